@@ -22,9 +22,11 @@ from qai_hub import public_rest_api as api
 from qai_hub.util.session import create_session
 from qai_hub.util.zipped_model import zip_model
 
+from qexport.cache.digests import hash_file
 from qexport.errors import CompilerError, InputError, QexportError
+from qexport.files import write_text
+from qexport.lower.graphs import WEIGHTS_FILE
 
-_WEIGHTS = "weights.data"
 _CONFIGURE = "run `qai-hub configure --api_token TOKEN` with the token on your AI Hub account page"
 _RERUN = "Run the command again: uploads and jobs are reused."
 
@@ -62,7 +64,7 @@ def compile_binary(
     deadline = time.monotonic() + timeout_s
     hub = _connect()
     target = _pick_device(_call(hub, api.get_device_list, device, select=True), device)
-    weights = _file_digest(graphs[0].with_name(_WEIGHTS))
+    weights = hash_file(graphs[0].with_name(WEIGHTS_FILE))
 
     compiles = []
     for graph in graphs:
@@ -87,6 +89,13 @@ def compile_binary(
     binary.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=binary.parent) as folder:
         os.replace(_call(hub, api.download_model, linked, f"{folder}/linked"), binary)
+
+
+def is_linked(device: str, journal: Path) -> bool:
+    """Whether AI Hub still has the binary that was linked under `journal`."""
+    hub = _connect()
+    link_id = _read(_record(hub, journal, "binary", device))
+    return bool(link_id) and _is_alive(hub, link_id)
 
 
 def profile_binary(
@@ -176,7 +185,7 @@ def _compile_options(graph: Path) -> str:
 
 def _upload(hub: _Hub, journal: Path, graph: Path, weights_digest: str) -> str:
     """The id of the model that holds `graph` and its weights; uploads only what AI Hub lacks."""
-    record = _record(hub, journal, "model", graph.name, _file_digest(graph), weights_digest)
+    record = _record(hub, journal, "model", graph.name, hash_file(graph), weights_digest)
     if model_id := _read(record):
         try:
             return _call(hub, api.get_model, model_id).model_id
@@ -185,7 +194,7 @@ def _upload(hub: _Hub, journal: Path, graph: Path, weights_digest: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, graph.name)  # AI Hub wants a folder with one .onnx and one .data
         folder.mkdir()
-        for name in (graph.name, _WEIGHTS):
+        for name in (graph.name, WEIGHTS_FILE):
             (folder / name).symlink_to(graph.with_name(name).absolute())
         model_id = _call(
             hub,
@@ -258,7 +267,7 @@ def _call(
 ) -> _T:
     try:
         return function(hub.config, *args, **kwargs)
-    except Exception as error:  # noqa: BLE001 (the client, requests, botocore, protobuf, the disk)
+    except Exception as error:  # the client, requests, botocore, protobuf, the disk
         raise _explain(hub, error) from None
 
 
@@ -304,19 +313,4 @@ def _read(record: Path) -> str:
 
 def _write(record: Path, value: str) -> None:
     record.parent.mkdir(parents=True, exist_ok=True)
-    partial = record.with_suffix(f".{os.getpid()}.tmp")
-    with partial.open("w") as file:
-        file.write(f"{value}\n")
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(record)
-    folder = os.open(record.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    write_text(record, f"{value}\n")

@@ -1,0 +1,3 @@
+from qexport.cli.app import main
+
+main()

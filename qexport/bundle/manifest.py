@@ -1,0 +1,42 @@
+"""Reading a bundle's manifest, and checking the files against it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from qexport.errors import InputError
+from qexport.files import read_json_object
+from qexport.versions import BUNDLE_FORMAT
+
+MANIFEST_FILE = "manifest.json"
+PROMPT_FILE = "sample_prompt.txt"
+REPORT_JSON, REPORT_HTML = "report.json", "report.html"
+GENERATOR = "qexport"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    file = folder / MANIFEST_FILE
+    manifest = read_json_object(file) if file.is_file() else {}
+    if manifest.get("generator") != GENERATOR or not isinstance(manifest.get("files"), dict):
+        raise InputError(
+            f"{folder} is not a qexport bundle: it has no {MANIFEST_FILE} of ours. "
+            "Give the folder that `output` names."
+        )
+    if manifest.get("format_version") not in range(1, BUNDLE_FORMAT + 1):
+        raise InputError(f"{folder} was written by a newer qexport. Upgrade qexport.")
+    return manifest
+
+
+def check_files(
+    folder: Path, manifest: dict[str, Any], digest: Callable[[Path], str]
+) -> dict[str, str]:
+    """Each listed file's state: ok, missing or changed."""
+
+    def state(name: str, listed: dict[str, Any]) -> str:
+        file = folder / Path(name).name
+        if not file.is_file():
+            return "missing"
+        same = file.stat().st_size == listed["bytes"] and digest(file) == listed["sha256"]
+        return "ok" if same else "changed"
+
+    return {name: state(name, listed) for name, listed in manifest["files"].items()}

@@ -1,0 +1,166 @@
+"""Puts a bundle in place in one step, and never over anything that qexport did not write."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock
+
+from qexport.bundle.html import render_report
+from qexport.bundle.manifest import (
+    MANIFEST_FILE,
+    REPORT_HTML,
+    REPORT_JSON,
+    check_files,
+    read_manifest,
+)
+from qexport.cache.digests import Digests
+from qexport.errors import InputError
+from qexport.files import write_json, write_text
+from qexport.report import Report
+
+_REPORTS = {REPORT_JSON, REPORT_HTML}
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    sha256: str
+
+
+Content = Stored | bytes
+
+
+def describe(content: Content) -> dict[str, Any]:
+    if isinstance(content, bytes):
+        return {"sha256": hashlib.sha256(content).hexdigest(), "bytes": len(content)}
+    return {"sha256": content.sha256, "bytes": content.file.stat().st_size}
+
+
+def _previous_manifest(output: Path) -> dict[str, Any] | None:
+    try:
+        return read_manifest(output)
+    except InputError:
+        return None
+
+
+def output_faults(output: Path) -> Iterator[str]:
+    output = output.resolve()
+    above = next(parent for parent in (*output.parents, output) if parent.exists())
+    if output.exists() and not (
+        output.is_dir() and (not any(output.iterdir()) or _previous_manifest(output))
+    ):
+        yield (
+            f"output: {output} exists and is not a bundle that qexport wrote, so it is left alone. "
+            "Choose a new or empty folder."
+        )
+    elif os.path.ismount(output) or Path.cwd().is_relative_to(output):
+        yield (
+            f"output: {output} is a mount point or the working directory, which cannot be replaced "
+            f"in one step. Use a folder inside it, such as {output / 'bundle'}."
+        )
+    elif not above.is_dir() or not os.access(above, os.W_OK | os.X_OK):
+        yield f"output: {above} is not a folder that you can write to. Choose another."
+
+
+class Publication(contextlib.ExitStack):
+    """`stage` the files beside the output, then `commit` them with the report."""
+
+    def __init__(self, output: Path, digests: Digests) -> None:
+        super().__init__()
+        self._output, self._digests = output.resolve(), digests
+        self._staging = self._output.with_name(f".{self._output.name}.partial")
+        self._files: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._output.parent.mkdir(parents=True, exist_ok=True)
+        lock = self._output.with_name(f".{self._output.name}.lock")
+        self.enter_context(FileLock(lock))
+        self.callback(lock.unlink, missing_ok=True)
+        self.callback(shutil.rmtree, self._staging, ignore_errors=True)
+        shutil.rmtree(self._staging, ignore_errors=True)  # a killed run's
+        return self
+
+    def stage(self, files: Mapping[str, Content], manifest: dict[str, Any]) -> bool:
+        """True if this very bundle is in place already, so that only its report will be new."""
+        if fault := next(output_faults(self._output), None):
+            raise InputError(fault)
+        previous = _previous_manifest(self._output)
+        if previous == manifest:
+            if set(check_files(self._output, manifest, self._digests.of).values()) == {"ok"}:
+                return True
+        self._files = manifest["files"]
+        if previous:  # keep whatever the user has added, such as the runtime's libraries
+            ours = {MANIFEST_FILE, *_REPORTS, *previous["files"], *files}
+            shutil.copytree(
+                self._output,
+                self._staging,
+                symlinks=True,
+                ignore=lambda folder, _: ours if Path(folder) == self._output else (),
+            )
+        self._staging.mkdir(exist_ok=True)
+        for name, content in files.items():
+            if isinstance(content, bytes):
+                (self._staging / name).write_bytes(content)
+            else:
+                shutil.copyfile(content.file, self._staging / name)
+        write_json(self._staging / MANIFEST_FILE, manifest)
+        return False
+
+    def commit(self, report: Report) -> None:
+        _write_report(self._staging if self._files else self._output, report)
+        if self._files:
+            _swap(self._staging, self._output)
+            for name, file in self._files.items():
+                self._digests.remember(self._output / name, file["sha256"])
+        if (failed := _failure_folder(self._output)) and failed.exists():
+            shutil.rmtree(failed, ignore_errors=True)
+
+
+def _swap(new: Path, output: Path) -> None:
+    """Afterwards `output` is the new folder, and `new` is the old one or nothing."""
+    if not output.exists():
+        new.rename(output)
+        return
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    paths = (_AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(output))
+    if exchange and exchange(*paths, _RENAME_EXCHANGE) == 0:
+        return
+    # No exchange on this file system: for an instant the old bundle has another name.
+    old = output.with_name(f".{output.name}.previous")
+    shutil.rmtree(old, ignore_errors=True)
+    shutil.move(output, old)
+    try:
+        new.rename(output)
+    finally:
+        old.rename(new if output.exists() else output)
+
+
+def _write_report(folder: Path, report: Report) -> None:
+    write_json(folder / REPORT_JSON, report.to_dict())
+    write_text(folder / REPORT_HTML, render_report(report))
+
+
+def _failure_folder(output: Path) -> Path | None:
+    """None if that name is taken by anything but our own reports."""
+    folder = output.with_name(f"{output.name}.failed")
+    if folder.exists() and not (folder.is_dir() and set(os.listdir(folder)) == _REPORTS):
+        return None
+    return folder
+
+
+def write_failure_report(output: Path, report: Report) -> Path:
+    """Beside the output, whose previous bundle stays whole. Returns the page for people."""
+    assert report.log
+    folder = _failure_folder(output) or Path(report.log).with_suffix(".failed")
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_report(folder, report)
+    return folder / REPORT_HTML

@@ -1,0 +1,58 @@
+"""SHA-256 of files, remembered by size, inode and change times so that a rerun reads nothing."""
+
+import contextlib
+import hashlib
+import json
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from qexport.files import write_text
+
+_SECOND = 10**9
+
+
+def digest_of(value: object) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def hash_file(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def identity(file: Path) -> str:
+    """Changes whenever the file's content may have: no program can set the change time back."""
+    stat = file.stat()
+    return digest_of([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, file.name])
+
+
+@dataclass(frozen=True)
+class Digests:
+    folder: Path
+
+    def remembered(self, file: Path) -> str | None:
+        try:
+            digest = (self.folder / identity(file)).read_text(errors="replace")
+        except OSError:
+            return None
+        return digest if re.fullmatch("[0-9a-f]{64}", digest) else None
+
+    def of(self, file: Path) -> str:
+        if digest := self.remembered(file):
+            return digest
+        before, changed = identity(file), file.stat().st_ctime_ns
+        # A second write within one tick of the file system's clock would leave the times alone.
+        tick = _SECOND // 50 if changed % _SECOND else 2 * _SECOND
+        settled = time.time_ns() - changed > tick
+        digest = hash_file(file)
+        if settled and identity(file) == before:
+            self.remember(file, digest)
+        return digest
+
+    def remember(self, file: Path, digest: str) -> None:
+        with contextlib.suppress(OSError):  # forgetting costs only time
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_text(self.folder / identity(file), digest)

@@ -1,0 +1,125 @@
+"""The content-addressed cache, which many processes and machines may share.
+
+    entries/KIND-KEY/[ITEM/]   finished results; each has a list of its files' checksums
+    locks/                     who is building a group, and who is using it
+    digests/                   remembered file hashes
+
+An entry is built under another name and renamed into place, so nobody sees half of one. Locks are
+the operating system's, so they end with the process that held them.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from qexport.cache.digests import Digests, digest_of, hash_file
+
+_CHECKSUMS = "checksums.json"
+
+
+def cache_root(given: str | Path | None) -> Path:
+    folder = given or os.environ.get("QEXPORT_CACHE_DIR") or platformdirs.user_cache_dir("qexport")
+    return Path(os.path.abspath(os.path.expanduser(folder)))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A folder of results. Entries that share a group are locked, leased and pruned together."""
+
+    root: Path
+    group: str
+    item: str = "result"
+
+    @property
+    def path(self) -> Path:
+        return self.root / "entries" / self.group / self.item
+
+    def checksums(self) -> dict[str, str]:
+        listed: dict[str, str] = json.loads((self.path / _CHECKSUMS).read_text())
+        return listed
+
+    def exists(self) -> bool:
+        return (self.path / _CHECKSUMS).exists()
+
+    def is_whole(self) -> bool:
+        digests = Digests(self.root / "digests")
+        try:
+            listed = self.checksums()
+            return set(os.listdir(self.path)) >= {*listed} != set() and all(
+                digests.of(self.path / name) == digest for name, digest in listed.items()
+            )
+        except (OSError, ValueError, AttributeError, TypeError):
+            return False
+
+    def digest(self) -> str:
+        """Of the content, for the keys of what is made from it."""
+        return digest_of(self.checksums())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with lock(self.root, f"{self.group}.build"):
+            yield
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """A folder to fill, which becomes the entry. Hold the lock."""
+        partial = self.path.with_name(f"{self.item}.partial")
+        shutil.rmtree(partial, ignore_errors=True)  # a killed builder's
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            files = sorted(partial.iterdir())
+            listed = {file.name: hash_file(file) for file in files}
+            (partial / _CHECKSUMS).write_text(json.dumps(listed))
+            self.discard()
+            partial.rename(self.path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        for name, digest in listed.items():
+            Digests(self.root / "digests").remember(self.path / name, digest)
+
+    def discard(self) -> None:
+        (self.path / _CHECKSUMS).unlink(missing_ok=True)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def ensure(self, build: Callable[[Path], object]) -> bool:
+        """Build the entry unless someone has, or is doing so. True if it was not built here."""
+        with self.locked():
+            if self.is_whole():
+                return True
+            with self.writing() as folder:
+                build(folder)
+            return False
+
+
+def lock(root: Path, name: str) -> FileLock:
+    (root / "locks").mkdir(parents=True, exist_ok=True)
+    return FileLock(root / "locks" / name, thread_local=False)
+
+
+class Cache(ExitStack):
+    """One run's use of the cache. Until it is closed, `prune` spares every entry it has named."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__()
+        self.root, self.digests = root, Digests(root / "digests")
+        self._leased: set[str] = set()
+
+    def entry(self, group: str, item: str = "result") -> Entry:
+        if group not in self._leased:
+            self._leased.add(group)
+            lease = lock(self.root, f"{group}.{uuid.uuid4().hex}.lease")
+            with lock(self.root, "prune"):
+                self.callback(Path(lease.lock_file).unlink, missing_ok=True)
+                self.enter_context(lease)
+                if (folder := self.root / "entries" / group).exists():
+                    os.utime(folder)  # when it was last used
+        return Entry(self.root, group, item)

@@ -1,0 +1,225 @@
+"""The command line. Each command imports its own module when it runs, so `--help` is instant."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qexport import __version__
+from qexport.errors import explain
+
+app = typer.Typer(
+    help="Take a Hugging Face LLM to Qualcomm's NPU.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+cache_app = typer.Typer(help="List or prune the cache.", no_args_is_help=True)
+app.add_typer(cache_app, name="cache")
+
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY.PATH=VALUE", help="Override a key of the config; repeatable."
+    ),
+]
+CacheDir = Annotated[
+    Path | None, typer.Option(envvar="QEXPORT_CACHE_DIR", help="Where stage results are kept.")
+]
+Jobs = Annotated[int | None, typer.Option(help="Compiles at once. Default: one for each CPU.")]
+MaxMemory = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Such as 6GB. Default: the machine's or the container's."),
+]
+Device = Annotated[
+    str, typer.Option(metavar="auto|cpu|cuda", help="For calibration, rounding and evaluation.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"qexport {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    configs: Annotated[list[Path], typer.Argument(help="YAML configs.", metavar="CONFIG...")],
+    overrides: Overrides = None,
+    until: Annotated[str, typer.Option(metavar="STAGE", help="Stop after this stage.")] = "package",
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Reuse and keep nothing.")] = False,
+    cache_dir: CacheDir = None,
+    jobs: Jobs = None,
+    max_memory: MaxMemory = None,
+    device: Device = "auto",
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Send the work to a Dask cluster.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Quantize, evaluate, compile, verify and package a model."""
+    from qexport.cli.options import make_options
+    from qexport.cli.run import run
+
+    options = make_options(cache_dir, max_memory, jobs, device, until, not no_cache, scheduler)
+    raise typer.Exit(run(configs, overrides or [], options, as_json))
+
+
+@app.command()
+def generate(
+    config: ConfigFile,
+    prompt: Annotated[str, typer.Argument(help="It is put in the model's chat template.")],
+    max_tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The longest answer.")] = 64,
+    overrides: Overrides = None,
+    cache_dir: CacheDir = None,
+    jobs: Jobs = None,
+    max_memory: MaxMemory = None,
+    device: Device = "auto",
+) -> None:
+    """Answer a prompt with the compiled model, through Genie on the emulator."""
+    from qexport.cli.generate import generate
+    from qexport.cli.options import make_options
+
+    options = make_options(cache_dir, max_memory, jobs, device)
+    generate(config, overrides or [], options, prompt, max_tokens)
+
+
+@app.command()
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    cache_dir: CacheDir = None,
+    max_memory: MaxMemory = None,
+    as_json: Json = False,
+) -> None:
+    """Show what would be built and what it needs, without reading weights."""
+    from qexport.cli.options import make_options
+    from qexport.cli.plan import plan
+
+    plan(config, overrides or [], make_options(cache_dir, max_memory), as_json)
+
+
+@app.command()
+def profile(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    cache_dir: CacheDir = None,
+    jobs: Jobs = None,
+    max_memory: MaxMemory = None,
+    as_json: Json = False,
+) -> None:
+    """Time the model on a real device, through Qualcomm AI Hub."""
+    from qexport.cli.options import make_options
+    from qexport.cli.profile import profile
+
+    profile(config, overrides or [], make_options(cache_dir, max_memory, jobs), as_json)
+
+
+@app.command()
+def init(
+    model: Annotated[str, typer.Argument(help="A Hub id or a folder.")],
+    soc: Annotated[str, typer.Option(help="See `qexport socs`.")] = "SM8750",
+    preset: Annotated[str, typer.Option(metavar="w8a16|w4a16|w4a16-block")] = "w8a16",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file. Default: the model's name.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a commented config for a model."""
+    from qexport.cli.init import init
+
+    init(model, soc, preset, output, force)
+
+
+@app.command()
+def inspect(
+    bundle: Annotated[Path, typer.Argument(help="Its folder.")], as_json: Json = False
+) -> None:
+    """Show a bundle and check its checksums."""
+    from qexport.cli.inspect import inspect
+
+    inspect(bundle, as_json)
+
+
+@app.command()
+def socs(as_json: Json = False) -> None:
+    """List the chips that target.soc can name."""
+    from qexport.cli.socs import socs
+
+    socs(as_json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from qexport.cli.output import print_json
+    from qexport.config.editor import json_schema
+
+    print_json(json_schema())
+
+
+@cache_app.command("list")
+def cache_list(cache_dir: CacheDir = None, as_json: Json = False) -> None:
+    """Show what the cache holds."""
+    from qexport.cli.cache import show
+
+    show(cache_dir, as_json)
+
+
+@cache_app.command("prune")
+def cache_prune(
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep the most recently used, such as 20GB.")
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove what went unused for, say, 30d.")
+    ] = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Remove entries by size or age. What a running export uses is kept."""
+    from qexport.cli.cache import prune
+
+    prune(cache_dir, max_size, older_than)
+
+
+class _Stopped(BaseException):
+    """A signal. It is no Exception, so nothing on the way up takes it for a failure to report."""
+
+
+def _stop(number: int, _: object) -> None:
+    for name in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(name, signal.SIG_IGN)  # let the clean-up finish
+    raise _Stopped(number)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="qexport")
+    except _Stopped as stop:
+        cause = "Interrupted" if stop.args[0] == signal.SIGINT else "Stopped by SIGTERM"
+        print(f"\n{cause}. Run the same command to resume from the cache.", file=sys.stderr)
+        sys.exit(128 + stop.args[0])
+    except Exception as cause:
+        from qexport.cli.output import print_error
+
+        error = explain(cause)
+        print_error(error)
+        sys.exit(error.exit_code)

@@ -1,0 +1,63 @@
+"""Printing. Whatever it holds, text is shown as it is: no markup, no control codes."""
+
+import json
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from qexport.errors import QexportError
+from qexport.redact import redact
+from qexport.tables import Table
+
+_UNWRAPPED = 160
+
+
+def _console(stderr: bool) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _UNWRAPPED
+    return console
+
+
+stdout, stderr = _console(False), _console(True)
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
+
+
+def print_line(text: str = "", style: str = "", console: Console = stdout) -> None:
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_note(label: str, text: str, style: str) -> None:
+    stderr.print(Text.assemble((f"{label}: ", style), printable(redact(text))), soft_wrap=True)
+
+
+def print_error(error: QexportError) -> None:
+    log = error.report.log if error.exit_code == 1 and error.report else None
+    print_note(
+        "Error", f"{error}\nLog: {log}" if log and log not in str(error) else str(error), "bold red"
+    )
+
+
+def print_table(table: Table, console: Console = stdout, numbers: bool = True) -> None:
+    """`numbers` aligns every column but the first to the right."""
+    header, *rows = table
+    lines = box.SIMPLE_HEAD if console.is_terminal else None
+    shown = RichTable(box=lines, show_edge=False, pad_edge=False)
+    for position, name in enumerate(header):
+        shown.add_column(
+            Text(name), justify="right" if position and numbers else "left", overflow="fold"
+        )
+    for row in rows:
+        shown.add_row(*(Text(printable(cell)) for cell in row))
+    console.print()
+    console.print(shown)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))

@@ -1,0 +1,96 @@
+"""qexport plan"""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from qexport.cli.output import print_json, print_line, print_note, print_table
+from qexport.config.load import load_config
+from qexport.errors import InputError
+from qexport.lower.graphs import Split
+from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs
+from qexport.plan.plan import Plan, make_plan
+from qexport.session import Options
+from qexport.steps.survey import cached_stages
+from qexport.units import size
+
+
+def plan(file: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:
+    made = make_plan(load_config(file, overrides), options.memory)
+    described = _describe(made, options)
+    if as_json:
+        print_json(described)
+    elif not made.faults:
+        _print(described)
+    for warning in described["warnings"]:
+        print_note("Warning", warning, "bold yellow")
+    if made.all_faults:
+        raise InputError("\n".join(made.all_faults))
+
+
+def _describe(made: Plan, options: Options) -> dict[str, Any]:
+    layers = made.spec.num_hidden_layers
+
+    def holds(split: Split) -> dict[str, Any]:
+        return {
+            "embedding": split.start == 0,
+            "layers": [block - 1 for block in split.blocks if 0 < block <= layers],
+            "head": split.stop == layers + 2,
+            "graphs": [variant.graph_name(split) for variant in made.variants],
+        }
+
+    return {
+        "model": made.config.model.id,
+        "model_type": made.spec.model_type,
+        "preset": made.config.quantizer.preset,
+        "splits": [holds(split) for split in made.splits],
+        "graphs": [v.graph_name(split) for v in made.variants for split in made.splits],
+        "bundle_bytes": bundle_bytes(made, made.targets[0]),
+        "targets": [
+            {
+                "soc": target.soc.id,
+                "htp_arch": f"v{target.soc.htp_arch}",
+                "output": str(target.output),
+                "weight_sharing": target.weight_sharing,
+                "binaries": {binary.name: binary.bytes for binary in target.binaries},
+                "bundle_bytes": bundle_bytes(made, target),
+                "device_memory_bytes": device_memory(made, target),
+            }
+            for target in made.targets
+        ],
+        **asdict(needs(made)),
+        "memory_budget_bytes": options.memory,
+        "cached": cached_stages(made, options.cache_root),
+        "warnings": [*made.warnings, *disk_warnings(made, options.cache_root)],
+        "violations": made.all_faults,
+    }
+
+
+def _print(plan: dict[str, Any]) -> None:
+    def contents(split: dict[str, Any]) -> str:
+        layers = split["layers"] and f"layers {split['layers'][0]}-{split['layers'][-1]}"
+        parts = [split["embedding"] and "embedding", layers, split["head"] and "head"]
+        return ", ".join(filter(None, parts))
+
+    print_line(f"{plan['model']} ({plan['model_type']}), {plan['preset']}", "bold")
+    rows = [[f"{n}", contents(s), "\n".join(s["graphs"])] for n, s in enumerate(plan["splits"], 1)]
+    print_table([["Split", "Holds", "Graphs"], *rows], numbers=False)
+    rows = [
+        [
+            f"{target['soc']} ({target['htp_arch']})",
+            f"{len(target['binaries'])} {'shared' if target['weight_sharing'] else 'unshared'}",
+            *map(
+                size,
+                (target["bundle_bytes"], plan["kv_cache_bytes"], target["device_memory_bytes"]),
+            ),
+        ]
+        for target in plan["targets"]
+    ]
+    print_table([["SoC", "Binaries", "Bundle", "KV cache", "Device memory"], *rows])
+    cached = ", ".join(stage for stage, is_cached in plan["cached"].items() if is_cached)
+    print_line(
+        f"\nHost memory: {size(plan['host_memory_bytes'])} of {size(plan['memory_budget_bytes'])}"
+        f"\nDisk: {size(plan['disk_bytes'])} for a cold run, besides the model"
+        f"\nCached: {cached or 'nothing'}"
+    )

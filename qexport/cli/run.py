@@ -1,0 +1,82 @@
+"""qexport run"""
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from qexport import pipeline, tables
+from qexport.cli import output
+from qexport.cli.progress import show_progress
+from qexport.cli.summary import append_markdown, print_summary
+from qexport.config.load import load_config
+from qexport.config.schema import Config
+from qexport.errors import InputError, QexportError
+from qexport.report import Report
+from qexport.session import Options
+
+
+def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_json: bool) -> int:
+    """Returns the highest exit code of any config."""
+    console = output.stderr if as_json else output.stdout
+    several, printing = len(files) > 1, threading.Lock()
+    reports: dict[int, Report] = {}
+
+    def failed(error: QexportError) -> Report:
+        report: Report = error.report or Report("", "", error=str(error), exit_code=error.exit_code)
+        return report
+
+    def export(position: int, config: Config) -> None:
+        failure = None
+        prefix = f"{files[position]}: " if several and options.scheduler else ""
+        try:
+            with show_progress(prefix) as listener:
+                report = pipeline.run(config, **vars(options) | {"listener": listener})
+        except QexportError as error:
+            report, failure = failed(error), error
+        reports[position] = report
+        with printing:
+            if several:
+                output.print_line(f"\n{files[position]}", "bold", console)
+            print_summary(report, console)
+            if failure:
+                output.print_error(failure)
+
+    # Every config is read first, so that a typing error in the last shows at once.
+    configs: dict[int, Config] = {}
+    for position, file in enumerate(files):
+        try:
+            config = load_config(file, overrides)
+            _refuse_shared_output(config, {files[n]: other for n, other in configs.items()})
+            configs[position] = config
+        except QexportError as error:
+            output.print_error(error)
+            reports[position] = failed(error)
+
+    if several and options.scheduler:  # a cluster has room for them all at once
+        threads = [
+            threading.Thread(target=export, args=job, daemon=True) for job in configs.items()
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    else:
+        for position, config in configs.items():
+            export(position, config)
+
+    named = [(str(file), reports[position]) for position, file in enumerate(files)]
+    if several or len(named[0][1].bundles) > 1:
+        output.print_table(tables.outcomes(named), console, numbers=False)
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        append_markdown(Path(summary), named)
+    if as_json:
+        values = [report.to_dict() for _, report in named]
+        output.print_json(values if several else values[0])
+    return max(report.exit_code for _, report in named)
+
+
+def _refuse_shared_output(config: Config, earlier: dict[Path, Config]) -> None:
+    for file, other in earlier.items():
+        if other.output == config.output:
+            raise InputError(f"output: {file} writes to {config.output} too. Give each its own.")

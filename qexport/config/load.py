@@ -1,0 +1,165 @@
+"""A YAML file and `--set` overrides to a Config, or to a list of everything wrong with them."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from qexport.config.document import MAX_BYTES, Document, KeyPath, dotted, normal_key
+from qexport.config.schema import BUILTIN, Config, nearest
+from qexport.errors import InputError
+from qexport.files import open_text
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+DATA_SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Read a config. Each override is `key.path=value`, as `--set` takes it."""
+    file = Path(os.path.expanduser(path))
+    document = Document(origins={(): str(file)})
+    values = document.parse(_read(file), str(file))
+    if not isinstance(values, dict | None):
+        raise InputError(f"{file}: expected sections such as model: and target:, one a line.")
+    values = values or {}
+    for override in overrides:
+        _override(values, override, document)
+    for required in ("model", "target"):
+        values[required] = values.get(required) or {}
+    values["output"] = values.get("output") or f"out/{file.stem}"
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        document.faults += [_describe(fault, document) for fault in error.errors()]
+    if document.faults:
+        raise InputError("\n".join(document.faults))
+    _resolve_paths(config, file.parent, document)
+    return config
+
+
+def _read(file: Path) -> str:
+    try:
+        with open_text(file) as stream:
+            text = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the config {file}: {error.strerror}. `qexport init MODEL` writes one."
+        ) from None
+    except UnicodeError:
+        raise InputError(f"{file} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_BYTES >> 10} KiB. Is it a config?")
+    return text
+
+
+def _override(values: dict[str, Any], override: str, document: Document) -> None:
+    name, equals, text = override.partition("=")
+    keys = [normal_key(key) for key in re.sub(r"\[(\d+)\]", r".\1", name).split(".")]
+    if not equals or not all(keys):
+        document.faults.append(f"--set {override}: write it as key.path=value")
+        return
+    holder: Any = values
+    path: KeyPath = ()
+    for position, word in enumerate(keys, 1):
+        key: str | int = word
+        if isinstance(holder, list):
+            if word not in map(str, range(len(holder))):
+                fault = f"{dotted(path)} has {len(holder)} items, numbered from 0"
+                document.faults.append(f"--set {override}: {fault}")
+                return
+            key = int(word)
+        path = (*path, key)
+        if position < len(keys):
+            inner = holder[key] if isinstance(key, int) else holder.get(key)
+            if not isinstance(inner, dict | list):
+                inner = holder[key] = {}
+                document.origins[path] = "--set"
+            holder = inner
+    document.origins = {p: at for p, at in document.origins.items() if p[: len(path)] != path}
+    document.origins[path] = "--set"
+    # Anything but a list, a mapping, a quoted string or null is text, even with * or # in it.
+    is_yaml = text.lstrip()[:1] in "[{\"'" or text.strip().lower() == "null"
+    holder[key] = document.parse(text, "--set", path) if is_yaml else text
+
+
+def _describe(fault: Mapping[str, Any], document: Document) -> str:
+    path = tuple(key for key in fault["loc"] if not re.fullmatch(r"<\w+>", str(key)))
+    kind, limits, given = fault["type"], fault.get("ctx", {}), repr(fault["input"])[:80]
+    if kind == "extra_forbidden":
+        problem = f"unknown key; did you mean {_meant(path or fault['loc'])}?"
+    elif kind == "missing":
+        problem = "this key is required; add it"
+    elif kind == "value_error":
+        problem = str(limits["error"])
+    elif kind == "multiple_of":
+        step = limits["multiple_of"]
+        legal = max(round(float(fault["input"]) / step), 1) * step
+        problem = f"{given} is not a multiple of {step}; did you mean {legal}?"
+    elif kind in ("greater_than_equal", "less_than_equal"):
+        side, limit = ("least", limits["ge"]) if "ge" in limits else ("most", limits["le"])
+        problem = f"{given} is out of range; use at {side} {limit}"
+    elif kind == "model_type":
+        keys = ", ".join(_sections()[_names(path)].model_fields)
+        problem = f"{given} stands where a section belongs; give it keys from: {keys}"
+    elif kind == "union_tag_invalid":
+        problem = f"{given} is neither a single value nor a list of them"
+    elif kind == "bool_parsing":
+        problem = f"{given} is not true or false; did you mean {nearest(given, ['true', 'false'])}?"
+    else:
+        problem = f"{given} is wrong: {fault['msg'].split(', unable')[0].lower()}"
+    return f"{document.origin(path)}: {dotted(path)}: {problem}"
+
+
+def _names(path: KeyPath) -> KeyPath:
+    return tuple(key for key in path if isinstance(key, str))
+
+
+def _sections(model: type[BaseModel] = Config, at: KeyPath = ()) -> dict[KeyPath, type[BaseModel]]:
+    def models(annotation: Any) -> Iterator[type[BaseModel]]:
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            yield annotation
+        for part in get_args(annotation):
+            yield from models(part)
+
+    found = {at: model}
+    for name, field in model.model_fields.items():
+        for inner in models(field.annotation):
+            found |= _sections(inner, (*at, name))
+    return found
+
+
+def _meant(path: KeyPath) -> str:
+    """The key elsewhere that has this very name, or else the nearest in its own section."""
+    sections = _sections()
+    for at, section in sections.items():
+        if path[-1] in section.model_fields and len(at) == 1:
+            return dotted((*at, path[-1]))
+    return nearest(path[-1], sections.get(_names(path[:-1]), Config).model_fields)
+
+
+def _resolve_paths(config: Config, folder: Path, document: Document) -> None:
+    """Make every path absolute. What stays relative afterwards is a name on the Hub."""
+    for path in (
+        ("model", "id"),
+        ("model", "adapter"),
+        ("calibration", "data"),
+        ("evaluation", "data"),
+        ("evaluation", "prompts"),
+    ):
+        section, key = getattr(config, path[0]), path[1]
+        if (value := getattr(section, key)) is None:
+            continue
+        if key == "data" and value.lower() == BUILTIN:
+            section.data = BUILTIN
+            continue
+        base = Path.cwd() if document.origin(path) == "--set" else folder
+        local = os.path.abspath(base / os.path.expanduser(value))
+        on_hub = HUB_ID.fullmatch(value) and key != "prompts"
+        if key == "data":
+            on_hub = on_hub and "/" in value and not value.lower().endswith(DATA_SUFFIXES)
+        if os.path.exists(local) or not on_hub:
+            setattr(section, key, local)
+    config.output = Path(os.path.abspath(os.path.expanduser(config.output)))

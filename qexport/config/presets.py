@@ -1,0 +1,20 @@
+"""What each preset decides, unless the YAML says otherwise."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preset:
+    bits: int
+    block_size: int | None
+    embedding_bits: int
+    max_kl: float  # the default gate; docs/accuracy.md has the figures behind it
+
+
+PRESETS = {
+    "w8a16": Preset(bits=8, block_size=None, embedding_bits=16, max_kl=0.05),
+    "w4a16": Preset(bits=4, block_size=None, embedding_bits=8, max_kl=0.3),
+    "w4a16-block": Preset(bits=4, block_size=32, embedding_bits=8, max_kl=0.2),
+}
+
+CALIBRATION_TOKENS = {"nearest": 8192, "gptq": 16384}

@@ -1,0 +1,308 @@
+"""The YAML's schema. A validated Config has the preset's choices filled in."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+from qexport.config.presets import CALIBRATION_TOKENS, PRESETS
+from qexport.qnn.socs import SOCS, find_soc
+
+BUILTIN = "builtin"
+MAX_CONTEXT = 131_072
+MAX_SEQUENCE = 32_768
+MAX_TOKENS = 16_777_216
+
+
+def nearest(value: object, legal: Iterable[object]) -> str:
+    """The legal value that a mistyped one most likely meant."""
+    options = list(legal)
+    numbers = [option for option in options if isinstance(option, int)]
+    if numbers and str(value).isdecimal() and len(str(value)) < 20:
+        return str(min(numbers, key=lambda number: abs(number - int(str(value)))))
+    by_case = {str(option).lower(): str(option) for option in options}
+    return by_case[difflib.get_close_matches(str(value).lower()[:80], by_case, 1, 0)[0]]
+
+
+def _one_of(*legal: object) -> BeforeValidator:
+    def choose(value: object) -> object:
+        for option in legal:
+            if str(option) == str(value).strip().lower():
+                return option
+        listed = ", ".join(map(str, legal))
+        raise ValueError(f"{value!r} is not one of {listed}; did you mean {nearest(value, legal)}?")
+
+    return BeforeValidator(choose)
+
+
+def known_soc(name: str) -> str:
+    if soc := find_soc(name):
+        return soc.id
+    guess = nearest(name, [label for soc in SOCS for label in (soc.id, soc.name)])
+    raise ValueError(
+        f"{name!r} is not a known chip; did you mean {guess}? `qexport socs` lists them, and "
+        "another can be described as {id: ..., soc_model: ..., htp_arch: ...}"
+    )
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    names = [getattr(value, "id", value) for value in values]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{twice[0]} is listed twice; remove one")
+    return values
+
+
+def _shape(value: object) -> str:
+    """Picks a union's branch, so that a fault is reported once and not for every branch."""
+    if isinstance(value, list):
+        return "<list>"
+    return "<section>" if isinstance(value, dict | BaseModel) else "<value>"
+
+
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+WeightBits = Annotated[Literal[4, 8], _one_of(4, 8)]
+TensorBits = Annotated[Literal[8, 16], _one_of(8, 16)]
+BlockSize = Annotated[int, Field(ge=16, le=65_536, multiple_of=16)]
+SequenceLength = Annotated[int, Field(ge=2, le=MAX_SEQUENCE)]
+ContextLength = Annotated[int, Field(ge=2, le=MAX_CONTEXT)]
+Vtcm = Annotated[int, Field(ge=1, le=64)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty(cls, given: Any) -> Any:
+        """An empty key or section means its default. Only `block_size: null` says something."""
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value
+            for key, value in given.items()
+            if value is not None or key == "block_size" or key not in cls.model_fields
+        }
+
+    def default_to(self, **values: object) -> None:
+        """Fill in the keys that the YAML left out. They still count as left out."""
+        for key, value in values.items():
+            if key not in self.model_fields_set:
+                setattr(self, key, value)
+                self.model_fields_set.discard(key)
+
+
+class Model(Section):
+    id: Text
+    """A Hugging Face Hub id, or a folder with config.json, safetensors and a tokenizer."""
+    revision: Text = "main"
+    """A branch, tag or commit on the Hub."""
+    adapter: Text | None = None
+    """A PEFT LoRA, as a folder or a Hub id, merged on load."""
+
+
+class WeightFormat(Section):
+    bits: WeightBits = 8
+    """4 or 8."""
+    block_size: BlockSize | None = None
+    """Inputs that share a scale, at 4 bits; null is one scale for each output channel."""
+
+    @model_validator(mode="after")
+    def _blocks_are_4_bit(self) -> Self:
+        if self.block_size and self.bits == 8 and "bits" in self.model_fields_set:
+            raise ValueError("block_size needs 4-bit weights; set bits: 4 or block_size: null")
+        return self
+
+    def inherit(self, bits: int, block_size: int | None) -> None:
+        self.default_to(bits=4 if self.block_size else bits)
+        self.default_to(block_size=block_size if self.bits == 4 else None)
+
+
+class Table(Section):
+    bits: TensorBits = 16
+    """8 or 16."""
+
+
+class Head(Section):
+    bits: WeightBits = 8
+    """4 or 8."""
+
+
+class Activations(Section):
+    bits: Annotated[Literal[16], _one_of(16)] = 16
+    """Always 16."""
+    observer: Annotated[Literal["minmax", "mse"], _one_of("minmax", "mse")] = "minmax"
+    """minmax covers all that calibration saw; mse clips where that lowers the squared error."""
+
+
+class KvCache(Section):
+    bits: TensorBits = 8
+    """8 or 16."""
+
+
+class Rule(Section):
+    match: Text
+    """A glob over Hugging Face module names, such as model.layers.*.mlp.down_proj."""
+    weights: WeightFormat
+    """The format of the modules that match."""
+
+
+class Recipe(Section):
+    preset: Annotated[Literal["w8a16", "w4a16", "w4a16-block"], _one_of(*PRESETS)] = "w8a16"
+    """The starting point; the other keys override it."""
+    weights: WeightFormat = Field(default_factory=WeightFormat)
+    """The decoder's linears."""
+    embedding: Table = Field(default_factory=Table)
+    head: Head = Field(default_factory=Head)
+    activations: Activations = Field(default_factory=Activations)
+    kv_cache: KvCache = Field(default_factory=KvCache)
+    rotate: bool = True
+    """Flatten outliers with rotations that fold into the weights."""
+    rounding: Annotated[Literal["nearest", "gptq"], _one_of("nearest", "gptq")] = "nearest"
+    """How weights are rounded; gptq is the default when any are 4-bit."""
+    average_bits: Annotated[float, Field(ge=4, le=8)] | None = None
+    """Give 8 bits to the 4-bit modules that gain most, up to this mean over the decoder."""
+    rules: Annotated[list[Rule], Field(max_length=2048)] = Field(default_factory=list)
+    """Formats for single modules; the last match wins."""
+
+    @model_validator(mode="after")
+    def _apply_preset(self) -> Self:
+        preset = PRESETS[self.preset]
+        self.weights.inherit(preset.bits, preset.block_size)
+        for rule in self.rules:
+            rule.weights.inherit(self.weights.bits, self.weights.block_size)
+        self.embedding.default_to(bits=preset.embedding_bits)
+        self.default_to(rounding="gptq" if any(f.bits == 4 for f in self.formats) else "nearest")
+        return self
+
+    @property
+    def formats(self) -> list[WeightFormat]:
+        return [self.weights, *(rule.weights for rule in self.rules)]
+
+
+class Data(Section):
+    data: Text = BUILTIN
+    """builtin, a file, a folder, or a Hub data set as owner/name."""
+    column: Text | None = None
+    """The field that holds the text, where it is not text, messages, or prompt and completion."""
+    subset: Text | None = None
+    """A Hub data set's configuration."""
+    split: Text = "train"
+    """A Hub data set's split."""
+    sequence_length: SequenceLength = 512
+    """Tokens in a window; independent of target.context_length."""
+
+
+class Calibration(Data):
+    tokens: Annotated[int, Field(ge=2, le=MAX_TOKENS)] = 8192
+    """How many tokens to calibrate on."""
+
+
+class Evaluation(Data):
+    tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 4096
+    """How many tokens to score; 0 skips the evaluation and its gate."""
+    max_kl: Annotated[float, Field(ge=0)] = 0.05
+    """The gate: the highest mean KL(float || quantized) a token, in nats."""
+    prompts: Text | None = None
+    """A file of prompts to answer with both the float and the quantized model."""
+    answer_tokens: Annotated[int, Field(ge=1, le=1024)] = 32
+    """The longest answer to each of those prompts."""
+
+
+class Chip(Section):
+    id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_+-]{0,63}$")]
+    """A name of letters, digits, _, + and -."""
+    soc_model: Annotated[int, Field(ge=1, le=65_535)]
+    """QNN's number for the chip."""
+    htp_arch: Annotated[
+        int, Field(ge=68, le=999), BeforeValidator(lambda arch: str(arch).lstrip("vV"))
+    ]
+    """The NPU's generation, such as v79."""
+    vtcm_mb: Vtcm | None = None
+    """Its tightly coupled memory."""
+    aihub_device: Text | None = None
+    """Its device name on Qualcomm AI Hub."""
+
+
+_KnownSoc = Annotated[Annotated[Text, AfterValidator(known_soc)], Tag("<value>")]
+_OwnSoc = Annotated[Chip, Tag("<section>")]
+_SocList = Annotated[
+    list[Annotated[_KnownSoc | _OwnSoc, Discriminator(_shape)]],
+    Field(min_length=1, max_length=64),
+    AfterValidator(_distinct),
+    Tag("<list>"),
+]
+_ContextList = Annotated[
+    list[ContextLength], Field(min_length=1, max_length=8), AfterValidator(_distinct), Tag("<list>")
+]
+_Auto = Annotated[Literal["auto"], _one_of("auto"), Tag("<word>")]
+_Count = Annotated[int, Field(ge=1, le=1024), Tag("<value>")]
+
+
+class Target(Section):
+    soc: Annotated[_KnownSoc | _OwnSoc | _SocList, Discriminator(_shape)]
+    """A chip's id or name, a description of one, or a list: one bundle each, under output/SOC/."""
+    context_length: Annotated[
+        Annotated[ContextLength, Tag("<value>")] | _ContextList, Discriminator(_shape)
+    ] = 1024
+    """Prompt and answer together, in tokens. A list shares one set of weights."""
+    prefill_length: Annotated[int, Field(ge=1, le=4096)] = 128
+    """Prompt tokens in one step."""
+    splits: Annotated[
+        _Auto | _Count, Discriminator(lambda v: "<word>" if str(v)[:1].isalpha() else "<value>")
+    ] = "auto"
+    """How many parts the model is compiled in."""
+    weight_sharing: bool = True
+    """One binary for a split's graphs; false gives one for each, which an x86 host can load."""
+    vtcm_mb: Vtcm | None = None
+    """Overrides the chip's tightly coupled memory."""
+    backend: Annotated[Literal["local", "aihub"], _one_of("local", "aihub")] = "local"
+    """Compile here, or on Qualcomm AI Hub."""
+    aihub_timeout_s: Annotated[float, Field(gt=0, le=604_800)] = 14_400
+    """How long to wait for one binary's AI Hub jobs."""
+    verify: bool = True
+    """Check the compiled graphs on the emulator."""
+
+    @property
+    def context_lengths(self) -> list[int]:
+        lengths = self.context_length
+        return sorted(lengths) if isinstance(lengths, list) else [lengths]
+
+
+class Config(Section):
+    """A qexport config."""
+
+    model: Model
+    quantizer: Recipe = Field(default_factory=Recipe)
+    calibration: Calibration = Field(default_factory=Calibration)
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    target: Target
+    output: Path = Path("out/model")
+    """The bundle's folder; by default out/ and the config file's name."""
+
+    @model_validator(mode="after")
+    def _apply_preset(self) -> Self:
+        recipe = self.quantizer
+        self.calibration.default_to(tokens=CALIBRATION_TOKENS[recipe.rounding])
+        # The gate of the coarsest format in use, which the preset's name need not tell.
+        used = {(form.bits, bool(form.block_size)) for form in recipe.formats}
+        used.add((recipe.head.bits, bool(recipe.weights.block_size)))
+        gates = [p.max_kl for p in PRESETS.values() if (p.bits, bool(p.block_size)) in used]
+        self.evaluation.default_to(max_kl=max(gates))
+        return self

@@ -1,0 +1,43 @@
+"""Warnings about the text that a run was given."""
+
+from collections.abc import Iterator
+
+from qexport.config.schema import BUILTIN, Config
+from qexport.data.prepared import Texts
+from qexport.model.spec import ModelSpec
+
+_OVERLAP = 0.05
+
+
+def enough_for_gptq(spec: ModelSpec) -> int:
+    """With fewer tokens than this, the widest linear's Hessian is mostly noise."""
+    return max(spec.intermediate_size, spec.hidden_size, 4096)
+
+
+def data_warnings(config: Config, spec: ModelSpec, texts: Texts) -> Iterator[str]:
+    calibration, evaluation = config.calibration, config.evaluation
+    for key, asked, found in (
+        ("calibration", calibration.tokens, texts.calibration_tokens),
+        ("evaluation", evaluation.tokens, sum(map(len, texts.evaluation))),
+    ):
+        if found < asked - 1:
+            yield (
+                f"{key}.data: too little text: it gives only {found:,} of the {asked:,} tokens "
+                f"asked for. Give it more, or lower {key}.tokens."
+            )
+    if 0 < len(texts.full_context) < config.target.context_lengths[-1]:
+        yield (
+            "evaluation.data: too little text to fill the context, so the full-context window has "
+            f"only {len(texts.full_context):,} tokens. Give it a longer text."
+        )
+    if config.quantizer.rounding == "gptq" and texts.calibration_tokens < enough_for_gptq(spec):
+        yield (
+            f"calibration.tokens: {texts.calibration_tokens:,} tokens are too few for GPTQ on this "
+            f"model, and it will overfit them. Use at least {enough_for_gptq(spec):,}."
+        )
+    same = (calibration.data, calibration.split) == (evaluation.data, evaluation.split)
+    if texts.overlap > _OVERLAP or (same and evaluation.tokens and evaluation.data != BUILTIN):
+        yield (
+            f"evaluation.data overlaps calibration.data ({texts.overlap:.0%} of it was calibrated "
+            "on), so the quality figures are too good. Evaluate on other text."
+        )

@@ -1,0 +1,107 @@
+"""What running work tells whoever watches: time spent, progress, warnings and generated text."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+STAGES = (
+    "plan",
+    "load",
+    "export",
+    "prepare",
+    "calibrate",
+    "convert",
+    "evaluate",
+    "lower",
+    "compile",
+    "verify",
+    "package",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    stage: str
+    start: float  # seconds since the epoch
+    end: float
+    cpu_s: float
+    peak_rss: int  # of the process that did the work; 0 where the system does not tell
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    """Items of a stage that are done."""
+
+    stage: str
+    items: int
+    cached: int
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    label: str
+    done: float
+    total: float
+    expected_s: float | None = None  # for work whose few steps are too long to take a rate from
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """A warning."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Generated text."""
+
+    text: str
+
+
+Event = Span | Count | Progress | Notice | Piece
+Listener = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Meter:
+    send: Listener = lambda event: None
+    in_child: bool = False  # a child is ours alone, so its peak memory may be reset
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        if self.in_child:
+            with contextlib.suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
+        start, cpu = time.time(), time.process_time()
+        try:
+            yield
+        finally:
+            peak = _peak_rss() if self.in_child else 0
+            self.send(Span(name, start, time.time(), time.process_time() - cpu, peak))
+
+    def count(self, stage: str, items: int, cached: bool) -> None:
+        self.send(Count(stage, items, items if cached else 0))
+
+    def progress(
+        self, label: str, total: int, done: int = 0, expected_s: float | None = None
+    ) -> Callable[[], None]:
+        """Start a progress bar; call the result once for each step that is finished."""
+        steps = iter(range(done, total + 1))
+
+        def step() -> None:
+            self.send(Progress(label, next(steps, total), total, expected_s))
+
+        step()
+        return step
+
+
+def _peak_rss() -> int:
+    if not os.path.exists("/proc/self/status"):
+        return 0
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(found[1]) << 10 if found else 0

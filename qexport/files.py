@@ -1,0 +1,53 @@
+"""Reading text as people save it, and writing so that no reader sees half a file."""
+
+import codecs
+import json
+import uuid
+from pathlib import Path
+from typing import Any, TextIO
+
+from qexport.errors import InputError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def open_text(path: Path) -> TextIO:
+    """Open UTF-8, UTF-16 or UTF-32 text, with or without a BOM, whatever its line ends."""
+    with path.open("rb") as stream:
+        head = stream.read(256)
+    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    return path.open(encoding=encoding)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        with open_text(path) as stream:
+            value = json.load(stream)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Restore the file.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore the file.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object. Restore the file.")
+    return value
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,83 @@
+"""The two checks that stop a bad model from being packaged, and what they advise."""
+
+from collections.abc import Mapping
+
+from qexport.config.schema import Config
+from qexport.errors import QualityError
+from qexport.report import GraphCheck, Report, decibels
+
+# One window is a noisier measure than many, so the full-context one has more room.
+_FULL_CONTEXT_SLACK = 2
+
+# The lowest signal-to-noise ratio of a compiled graph's output against the simulation's, in dB.
+# docs/accuracy.md has the measurements behind it.
+_MIN_DB = 12.0
+
+
+def check_quality(config: Config, report: Report) -> None:
+    if report.quality is None or report.full_context is None:
+        return
+    limit = config.evaluation.max_kl
+    if report.quality.kl > limit:
+        fault = f"KL is {report.quality.kl:.4g}, over evaluation.max_kl of {limit:g}"
+    elif report.full_context.kl > _FULL_CONTEXT_SLACK * limit:
+        fault = (
+            f"KL over a full context of {report.full_context.tokens:,} tokens is "
+            f"{report.full_context.kl:.4g}, over twice evaluation.max_kl of {limit:g}"
+        )
+    else:
+        return
+    worst = sorted(report.layers, key=lambda layer: -layer["error"])[:3]
+    named = ", ".join(f"model.layers.{w['layer']} ({decibels(w['error']):.0f} dB)" for w in worst)
+    raise QualityError(
+        f"The quality gate failed: {fault}. Nothing was compiled.\n"
+        f"Worst layers, by signal-to-noise ratio: {named}.\n"
+        f"Most likely to help: {_advice(config, int(worst[0]['layer']))}"
+    )
+
+
+def _advice(config: Config, worst_layer: int) -> str:
+    """The first change on a ladder that is ordered by how much each was measured to gain."""
+    recipe, four_bit = config.quantizer, any(form.bits == 4 for form in config.quantizer.formats)
+    widen = f'{{match: "model.layers.{worst_layer}.*", weights: {{bits: 8}}}}'
+    ladder = [
+        (four_bit and recipe.rounding == "nearest", "quantizer.rounding: gptq"),
+        (not recipe.rotate, "quantizer.rotate: true"),
+        (config.calibration.tokens < 2048, "calibration.tokens: 16384"),
+        (recipe.head.bits == 4, "quantizer.head.bits: 8"),
+        (four_bit and config.calibration.tokens < 16384, "calibration.tokens: 16384"),
+        (
+            recipe.weights.bits == 4 and not recipe.weights.block_size,
+            "quantizer.preset: w4a16-block",
+        ),
+        (
+            four_bit,
+            f"quantizer.average_bits: {min((recipe.average_bits or 4) + 0.5, 8):g}, "
+            f"or quantizer.rules: [{widen}]",
+        ),
+        (recipe.kv_cache.bits == 8, "quantizer.kv_cache.bits: 16"),
+        (recipe.embedding.bits == 8, "quantizer.embedding.bits: 16"),
+        (recipe.rounding == "nearest", "quantizer.rounding: gptq"),
+        (True, "calibration.data: text like the evaluation's"),
+    ]
+    return next(change for applies, change in ladder if applies)
+
+
+def judge_graph(soc: str, graph: str, ratios: Mapping[str, float]) -> GraphCheck:
+    tensor = min(ratios, key=ratios.__getitem__)
+    return GraphCheck(soc, graph, tensor, ratios[tensor], _MIN_DB)
+
+
+def check_graphs(checks: list[GraphCheck]) -> None:
+    if failed := [check for check in checks if not check.passed]:
+        lines = [
+            f"  {c.graph}: {c.tensor} is at {c.sqnr_db:g} dB, and must be at least {c.min_db:g}"
+            for c in failed
+        ]
+        raise QualityError(
+            "\n".join(
+                ["Verification failed: the compiled graphs disagree with the simulation.", *lines]
+            )
+            + "\nNo bundle was written. Try quantizer.kv_cache.bits: 16 or another "
+            "quantizer.preset, and report this with the config and the log."
+        )

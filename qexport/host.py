@@ -1,0 +1,73 @@
+"""What this machine or container really has, and whether Qualcomm's compiler runs on it."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_MAX_THREADS = 16  # a window's matrices are too small to keep more busy
+_GLIBC = (2, 35)
+
+
+def _cgroup_values(root: Path, controller: str, *names: str) -> Iterator[list[str]]:
+    """The words of the named files, for this process's cgroup and each above it (v1 and v2)."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        own = Path(path.lstrip("/"))
+        for folder in (own, *own.parents):
+            try:
+                yield [w for name in names for w in (mount / folder / name).read_text().split()]
+            except OSError:
+                continue
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    limits = [
+        int(words[0])
+        for name in ("memory.max", "memory.limit_in_bytes")
+        for words in _cgroup_values(root, "memory", name)
+        if words[0].isdigit()
+    ]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def cpu_limit(root: Path = Path("/")) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [
+        math.ceil(int(quota) / int(period))
+        for names in (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+        for quota, period in _cgroup_values(root, "cpu", *names)
+        if quota.isdigit()
+    ]
+    return min([allowed or 1, *quotas])
+
+
+def threads() -> int:
+    """For torch: real cores within the quota, since a core's second thread only gets in the way."""
+    return min(cpu_limit(), psutil.cpu_count(logical=False) or _MAX_THREADS, _MAX_THREADS)
+
+
+def compiler_problem() -> str | None:
+    """Why the local compiler cannot run here, with the ways out."""
+    system, machine = platform.system(), platform.machine()
+    library, version = platform.libc_ver()
+    if (system, machine) != ("Linux", "x86_64"):
+        found = f"{system} on {machine}"
+    elif library != "glibc" or tuple(int(part) for part in version.split(".")[:2]) < _GLIBC:
+        found = f"Linux with {library or 'another C library'} {version}".strip()
+    else:
+        return None
+    return (
+        f"Qualcomm's compiler needs x86-64 Linux with glibc {_GLIBC[0]}.{_GLIBC[1]} or newer, and "
+        f"this is {found}. Use qexport's Docker image, or compile on Qualcomm AI Hub with "
+        "target.backend: aihub."
+    )

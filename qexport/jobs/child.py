@@ -1,0 +1,119 @@
+"""Runs a function in a child process, whose noise goes to a log and whose crash is a message.
+
+All heavy work is done this way. The parent never imports torch or Qualcomm's libraries, and each
+job's memory is given back when it ends.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import qexport
+from qexport import host
+from qexport.errors import CompilerError, InputError, QexportError
+from qexport.events import Listener
+from qexport.qnn.failures import diagnose
+from qexport.redact import redact
+
+_QUIET = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies no matrices here
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    function: str  # "module:name"; it is called as function(meter, *args)
+    args: tuple[Any, ...]
+    stage: str  # which its start-up time counts toward
+    log: Path
+    memory: int = 0  # its expected peak, in bytes
+    native: bool = False  # it runs Qualcomm's libraries, so that a crash is theirs
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any = None
+    error: QexportError | None = None
+
+
+class Child:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        threads = str(host.threads())
+        defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **_QUIET}
+        # The child must be this very qexport, installed or not, whatever its working directory has.
+        home = str(Path(qexport.__file__).parent.parent)
+        start = f"import sys; sys.path.append({home!r}); import qexport.jobs.worker as w; w.main()"
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", start, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=defaults | dict(os.environ),
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
+        )
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self, listener: Listener) -> Any:
+        """Pass the job's events on, and return its result or raise its error."""
+        process, outcome = self._process, None
+        assert process.stdin and process.stdout and process.stderr
+        tail: deque[str] = deque(maxlen=200)
+        logger = threading.Thread(target=self._log, args=(process.stderr, tail))
+        logger.start()
+        try:
+            # The pipe joins this process to its own child; nothing stored is ever unpickled.
+            with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+                with process.stdin:
+                    pickle.dump(self.job, process.stdin)
+                while not isinstance(message := pickle.load(process.stdout), Outcome):
+                    listener(message)
+                outcome = message
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+        finally:
+            process.kill()
+            process.wait()
+            logger.join()
+            process.stdout.close()
+        if outcome is not None and outcome.error is None:
+            return outcome.value
+        raise self._failure(outcome and outcome.error, list(tail))
+
+    def _log(self, output: IO[bytes], tail: deque[str]) -> None:
+        with output:
+            while chunk := output.readlines(1):
+                tail.append(line := redact(chunk[0].decode(errors="replace")))
+                with contextlib.suppress(OSError), self.job.log.open("a", encoding="utf-8") as log:
+                    log.write(f"[{self.job.stage} {self._process.pid}] {line}")
+
+    def _failure(self, error: QexportError | None, tail: list[str]) -> QexportError:
+        code, job = self._process.returncode, self.job
+        kind: type[QexportError] = CompilerError if job.native else QexportError
+        if error is not None and error.exit_code != QexportError.exit_code:
+            kind = type(error)
+        if kind is InputError:
+            return InputError(redact(str(error)))
+        if error is None:
+            ending = f"signal: {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+            error = kind(f"The {job.stage} process ended with {ending}.")
+        text = str(error)
+        if job.native:
+            text = diagnose(text, tail)
+        elif "signal: Killed" in text:
+            text += " That usually means too little memory: set --max-memory to what is free."
+        return kind(redact(f"{text}\nLog: {job.log}"))

@@ -1,0 +1,54 @@
+"""Where jobs run: the interface, and the pool on this machine."""
+
+import threading
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from qexport.events import Listener
+from qexport.jobs.child import Child, Job
+
+
+class Executor(Protocol):
+    def submit(self, job: Job, listener: Listener) -> Future[Any]: ...
+
+    def close(self) -> None:
+        """Drop what waits and end what runs."""
+
+
+class LocalPool:
+    """At most `jobs` children at once, whose expected peaks together fit `memory`."""
+
+    def __init__(self, jobs: int, memory: int) -> None:
+        self._threads = ThreadPoolExecutor(jobs)
+        self._memory = memory
+        self._running: set[Child] = set()
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def submit(self, job: Job, listener: Listener) -> Future[Any]:
+        return self._threads.submit(self._run, job, listener)
+
+    def _run(self, job: Job, listener: Listener) -> Any:
+        def may_start() -> bool:
+            used = sum(child.job.memory for child in self._running)
+            return self._closed or not self._running or used + job.memory <= self._memory
+
+        with self._changed:
+            self._changed.wait_for(may_start)
+            if self._closed:
+                raise CancelledError
+            self._running.add(child := Child(job))
+        try:
+            return child.wait(listener)
+        finally:
+            with self._changed:
+                self._running.remove(child)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for child in self._running:
+                child.kill()
+            self._changed.notify_all()
+        self._threads.shutdown(cancel_futures=True)

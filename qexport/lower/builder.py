@@ -1,0 +1,123 @@
+"""Collects the nodes of one QDQ ONNX graph. Weights go to a data file that graphs share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from qexport.lower.graphs import WEIGHTS_FILE
+from qexport.quantized import Array, Encoding
+
+_OPSET, _IR_VERSION = 23, 11  # opset 23 has RMSNormalization
+_ALIGNMENT = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """An integer tensor of the graph."""
+
+    name: str
+    encoding: Encoding | None  # None for token ids
+
+
+class WeightFile:
+    """Writes each tensor once, however many graphs read it."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._tensors: dict[str, TensorProto] = {}
+
+    def tensor(self, name: str, data: Array, kind: int, shape: Sequence[int]) -> TensorProto:
+        if name not in self._tensors:
+            self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
+            place = {"location": WEIGHTS_FILE, "offset": self._stream.tell(), "length": data.nbytes}
+            self._stream.write(np.ascontiguousarray(data).data)
+            tensor = TensorProto(
+                name=name, data_type=kind, dims=shape, data_location=TensorProto.EXTERNAL
+            )
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            self._tensors[name] = tensor
+        return self._tensors[name]
+
+
+def element_type(dtype: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+class GraphBuilder:
+    def __init__(self, name: str, weights: WeightFile) -> None:
+        self.model = helper.make_model(
+            helper.make_graph([], name, [], []),
+            opset_imports=[helper.make_opsetid("", _OPSET)],
+            ir_version=_IR_VERSION,
+            producer_name="qexport",
+        )
+        self._graph = self.model.graph
+        self._weights = weights
+        self._encodings: dict[Encoding, list[str]] = {}
+        self._integers: dict[tuple[int, ...], str] = {}
+        self._stored: set[str] = set()
+
+    def declare(self, value: Value, shape: Sequence[int], is_input: bool) -> None:
+        kind = element_type(value.encoding.dtype if value.encoding else "int32")
+        ports = self._graph.input if is_input else self._graph.output
+        ports.append(helper.make_tensor_value_info(value.name, kind, shape))
+
+    def stored(self, name: str, data: Array, kind: int, shape: Sequence[int]) -> str:
+        if name not in self._stored:
+            self._stored.add(name)
+            self._graph.initializer.append(self._weights.tensor(name, data, kind, shape))
+        return name
+
+    def integers(self, values: Sequence[int]) -> str:
+        key = tuple(values)
+        if key not in self._integers:
+            self._integers[key] = self._inline(f"i{len(self._integers)}", np.array(key, np.int64))
+        return self._integers[key]
+
+    def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **fields: Any) -> None:
+        node = self._graph.node.add(op_type=op, input=inputs, output=outputs)
+        node.name = f"n{len(self._graph.node)}"
+        node.attribute.extend(helper.make_attribute(key, value) for key, value in fields.items())
+
+    def temporary(self) -> str:
+        """A name for the output of the next node."""
+        return f"t{len(self._graph.node)}"
+
+    def dequantized(self, value: Value) -> str:
+        """A DequantizeLinear for one reader: the compiler fuses only those that it has alone."""
+        if value.encoding is None:
+            return value.name
+        real = self.temporary()
+        self.node("DequantizeLinear", [value.name, *self._parameters(value.encoding)], [real])
+        return real
+
+    def quantize(self, real: str, value: Value) -> None:
+        assert value.encoding is not None
+        self.node("QuantizeLinear", [real, *self._parameters(value.encoding)], [value.name])
+
+    def op(
+        self, op: str, inputs: Sequence[Value | str], outputs: Sequence[Value], **fields: Any
+    ) -> None:
+        """An op between dequantized inputs and quantized outputs. A string is used as it is."""
+        reals = [item if isinstance(item, str) else self.dequantized(item) for item in inputs]
+        results = [f"{self.temporary()}_{n}" for n in range(len(outputs))]
+        self.node(op, reals, results, **fields)
+        for real, value in zip(results, outputs, strict=True):
+            self.quantize(real, value)
+
+    def _parameters(self, encoding: Encoding) -> list[str]:
+        if encoding not in self._encodings:
+            index = len(self._encodings)
+            self._encodings[encoding] = [
+                self._inline(f"s{index}", np.array(encoding.scale, np.float32)),
+                self._inline(f"z{index}", np.array(encoding.zero_point, encoding.dtype)),
+            ]
+        return self._encodings[encoding]
+
+    def _inline(self, name: str, array: Array) -> str:
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        return name

@@ -1,0 +1,98 @@
+"""The table of ATen op -> ONNX op, and the loop that applies it to a block."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from qexport.lower.builder import GraphBuilder, Value, element_type
+from qexport.quantized import REQUANTIZE, QuantizedBlock, Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A linear's weight."""
+
+    name: str
+    weight: Weight
+
+
+Rule = Callable[..., None]  # (graph, outputs, *ATen's arguments)
+
+
+def _same(op: str, **fields: Any) -> Rule:
+    return lambda graph, out, *inputs: graph.op(op, inputs, out, **fields)
+
+
+def _linear(graph: GraphBuilder, out: Sequence[Value], x: Value, matrix: Matrix) -> None:
+    """A 1x1 convolution. The transposes cancel against the compiler's own change of layout."""
+    name, weight = matrix.name, matrix.weight
+    assert weight.scales is not None
+    rows, columns = weight.shape
+    blocks = weight.scales.shape[1]
+    kind = TensorProto.INT4 if weight.bits == 4 else TensorProto.INT8
+    shape, fields = [rows], {"axis": 0}
+    if blocks > 1:
+        shape, fields = [rows, blocks, 1, 1], {"axis": 1, "block_size": columns // blocks}
+    # Without explicit zero points, int4 weights compile and then compute garbage.
+    zeros = np.zeros((weight.scales.size * weight.bits + 7) // 8, np.uint8)
+    parts = [
+        graph.stored(name, weight.data, kind, [rows, columns, 1, 1]),
+        graph.stored(f"{name}.scales", weight.scales, TensorProto.FLOAT, shape),
+        graph.stored(f"{name}.zeros", zeros, kind, shape),
+    ]
+    channels_first = Value(f"{out[0].name}.in", x.encoding)
+    product = Value(f"{out[0].name}.out", out[0].encoding)
+    graph.op("Transpose", [x], [channels_first], perm=[0, 3, 1, 2])
+    graph.node("DequantizeLinear", parts, [kernel := graph.temporary()], **fields)
+    graph.op("Conv", [channels_first, kernel], [product], kernel_shape=[1, 1])
+    graph.op("Transpose", [product], out, perm=[0, 2, 3, 1])
+
+
+RULES: dict[str, Rule] = {
+    REQUANTIZE: lambda graph, out, x: graph.quantize(graph.dequantized(x), out[0]),
+    "add": _same("Add"),
+    "cat": lambda graph, out, parts, axis=0: graph.op("Concat", parts, out, axis=axis),
+    "embedding": _same("Gather"),
+    "gelu": _same("Gelu", approximate="tanh"),
+    "linear": _linear,
+    "matmul": _same("MatMul"),
+    "mul": _same("Mul"),
+    "permute": lambda graph, out, x, order: graph.op("Transpose", [x], out, perm=order),
+    "reshape": lambda graph, out, x, shape: graph.op("Reshape", [x, graph.integers(shape)], out),
+    "rms_norm": lambda graph, out, x, _, gain, eps: graph.op(
+        "RMSNormalization", [x, gain], out, axis=-1, epsilon=eps
+    ),
+    "sigmoid": _same("Sigmoid"),
+    "slice": lambda graph, out, x, axis, start, stop: graph.op(
+        "Slice", [x, *(graph.integers([n]) for n in (start, stop, axis))], out
+    ),
+    "softmax": lambda graph, out, x, axis: graph.op("Softmax", [x], out, axis=axis),
+    "split_with_sizes": lambda graph, out, x, sizes, axis=0: graph.op(
+        "Split", [x, graph.integers(sizes)], out, axis=axis
+    ),
+    "sub": _same("Sub"),
+}
+
+
+def lower_block(
+    graph: GraphBuilder, block: QuantizedBlock, prefix: str, bound: Mapping[str, str]
+) -> None:
+    """Append a block. `bound` gives the graph's names for its inputs and outputs."""
+
+    def resolve(arg: Any) -> Any:
+        if isinstance(arg, list):
+            return [resolve(item) for item in arg]
+        if not isinstance(arg, str):
+            return arg
+        name = bound.get(arg) or f"{prefix}.{arg}"
+        if (weight := block.weights.get(arg)) is not None:
+            if weight.scales is not None:
+                return Matrix(name, weight)
+            graph.stored(name, weight.data, element_type(weight.data.dtype.name), weight.shape)
+        return Value(name, block.encodings.get(arg))
+
+    for op in block.ops:
+        RULES[op.target](graph, [resolve(name) for name in op.outputs], *map(resolve, op.args))

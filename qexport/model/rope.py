@@ -1,0 +1,114 @@
+"""Rotary position embeddings: a model's frequencies, and the settings that make Genie use them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qexport.errors import InputError
+
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    divisors: tuple[float, ...]  # one a pair of channels: how much slower than plain RoPE it turns
+    gain: float = 1.0  # on cos and sin; folded into Q and K, so that the tables stay in [-1, 1]
+    genie_scaling: Mapping[str, Any] | None = None  # Genie's own name for the divisors, if any
+    max_context: int | None = None  # past this the model switches to other frequencies
+
+    @property
+    def frequencies(self) -> list[float]:
+        plain = _plain_frequencies(self.theta, len(self.divisors))
+        return [frequency / by for frequency, by in zip(plain, self.divisors, strict=True)]
+
+
+def _plain_frequencies(theta: float, pairs: int) -> list[float]:
+    return [theta ** (-pair / pairs) for pair in range(pairs)]
+
+
+def read_rope(parameters: Mapping[str, Any], pairs: int, max_positions: int) -> Rope:
+    """Interpret one set of `rope_parameters`, as transformers 5 names them."""
+    kind = parameters.get("rope_type") or parameters.get("type") or "default"
+    theta = float(parameters["rope_theta"])
+    original = parameters.get("original_max_position_embeddings") or max_positions
+    factor = parameters.get("factor") or max_positions / original
+    gain = parameters.get("attention_factor")
+    if kind == "default":
+        return Rope(theta, (1.0,) * pairs)
+    if kind == "linear":
+        return Rope(theta, (factor,) * pairs, 1.0, {"rope-type": "linear", "factor": factor})
+    if kind == "llama3":
+        low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+        turns = [original * f / math.tau for f in _plain_frequencies(theta, pairs)]
+        scaling = {
+            "rope-type": "llama3",
+            "factor": factor,
+            "low-freq-factor": low,
+            "high-freq-factor": high,
+            "original-max-position-embeddings": original,
+        }
+        return Rope(theta, _blend([(high - n) / (high - low) for n in turns], factor), 1.0, scaling)
+    if kind == "longrope":
+        divisors = tuple(float(by) for by in parameters["short_factor"])
+        if len(divisors) != pairs:
+            raise ValueError(f"short_factor has {len(divisors)} values, not {pairs}")
+        gain = gain or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        return Rope(theta, divisors, gain, max_context=original)
+    if kind == "yarn":
+        slowed = _yarn_ramp(parameters, theta, pairs, original)
+        return Rope(theta, _blend(slowed, factor), gain or _yarn_gain(parameters, factor))
+    raise InputError(
+        f"RoPE type {kind!r} cannot be expressed in a static graph. "
+        f"Use a model whose RoPE type is one of: {', '.join(ROPE_TYPES)}."
+    )
+
+
+def _blend(slowed: Sequence[float], factor: float) -> tuple[float, ...]:
+    """Divisors that move each frequency from itself (0) to `factor` times slower (1)."""
+    shares = (min(max(share, 0.0), 1.0) for share in slowed)
+    return tuple(1 / (1 - share + share / factor) for share in shares)
+
+
+def _yarn_ramp(
+    parameters: Mapping[str, Any], theta: float, pairs: int, original: int
+) -> list[float]:
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (times * math.tau), theta)
+
+    first = pair_that_turns(parameters.get("beta_fast") or 32)
+    last = pair_that_turns(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return [(pair - first) / (last - first or 1e-3) for pair in range(pairs)]
+
+
+def _yarn_gain(parameters: Mapping[str, Any], factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    top, bottom = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    return float((1 + top * growth) / (1 + bottom * growth)) if top and bottom else 1 + growth
+
+
+def genie_positional_encoding(ropes: Sequence[Rope], context_length: int) -> dict[str, Any]:
+    """Genie's `positional-encoding` for one table that holds every RoPE side by side."""
+    frequencies = [frequency for rope in ropes for frequency in rope.frequencies]
+    first = ropes[0]
+    encoding = {"type": "rope", "rope-dim": len(frequencies), "rope-theta": first.theta}
+    if len(ropes) == 1 and first.genie_scaling:
+        return encoding | {"rope-scaling": dict(first.genie_scaling)}
+    if len(ropes) == 1 and set(first.divisors) == {1.0}:
+        return encoding
+    # Genie's longrope takes a divisor for each frequency, so it can spell any table. With a
+    # factor of 1 it applies no gain.
+    plain = _plain_frequencies(first.theta, len(frequencies))
+    divisors = [base / wanted for base, wanted in zip(plain, frequencies, strict=True)]
+    scaling = {
+        "rope-type": "longrope",
+        "factor": 1.0,
+        "original-max-position-embeddings": context_length,
+        "short-factor": divisors,
+        "long-factor": divisors,
+    }
+    return encoding | {"rope-scaling": scaling}

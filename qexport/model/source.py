@@ -1,0 +1,182 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qexport.config.schema import Model
+from qexport.errors import InputError
+from qexport.events import Meter, Progress
+from qexport.files import read_json_object
+from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from qexport.model.layout import refuse_lfs_pointer
+
+_CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder on disk. For a Hub id it is the snapshot of one commit, and may be incomplete."""
+
+    folder: Path
+    hub_id: str | None
+    key: str  # in the YAML
+
+    @property
+    def commit(self) -> str | None:
+        return self.folder.name if self.hub_id else None
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    shards: tuple[Path, ...]
+    tokenizer: tuple[Path, ...]
+    adapter: Path | None
+
+    @property
+    def config(self) -> Path:
+        return self.folder / _CONFIG
+
+    @property
+    def weight_files(self) -> list[Path]:
+        adapter = [self.adapter / n for n in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if self.adapter]
+        return [self.config, *self.shards, *adapter]
+
+
+def locate(name: str, key: str, revision: str = "main", first_file: str = _CONFIG) -> Repository:
+    """Fetches nothing but `first_file`."""
+    folder = Path(name)
+    if folder.is_file() and folder.name == first_file:
+        folder = folder.parent
+    if (folder / first_file).is_file():
+        return Repository(folder.absolute(), None, key)
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise InputError(
+            f"{key}: {folder} is a LoRA adapter. Put it in model.adapter, and its base in model.id."
+        )
+    if folder.is_absolute():
+        fault = f"has no {first_file}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{key}: {folder} {fault}. Give what save_pretrained wrote, or a Hub id.")
+    with _hub(name, key) as hub:
+        file = hub.hf_hub_download(name, first_file, revision=revision)
+    return Repository(Path(file).parent, name, key)
+
+
+def read_config(repository: Repository) -> dict[str, Any]:
+    refuse_lfs_pointer(repository.folder / _CONFIG)
+    return read_json_object(repository.folder / _CONFIG)
+
+
+def fetch(repository: Repository, model: Model, meter: Meter) -> ModelFiles:
+    """Download whatever is missing."""
+    wanted = [_SINGLE, _INDEX, "model-*.safetensors", *_TOKENIZER_FILES]
+    _download(repository, wanted, meter)
+    adapter = None
+    if model.adapter:
+        adapter = locate(model.adapter, "model.adapter", first_file=ADAPTER_CONFIG)
+        _download(adapter, [ADAPTER_WEIGHTS], meter)
+        _require(adapter, ADAPTER_WEIGHTS)
+    return local_files(repository, adapter and adapter.folder)
+
+
+def local_files(repository: Repository, adapter: Path | None) -> ModelFiles:
+    folder, names = repository.folder, [_SINGLE]
+    if not (folder / _SINGLE).exists() and (folder / _INDEX).exists():
+        listed = read_json_object(folder / _INDEX).get("weight_map")
+        if not isinstance(listed, dict) or not listed:
+            raise InputError(f"{folder / _INDEX} has no weight_map. Save the model again.")
+        names = sorted({Path(str(name)).name for name in listed.values()})
+    shards = tuple(_require(repository, name) for name in names)
+    tokenizer = tuple(folder / name for name in _TOKENIZER_FILES if (folder / name).is_file())
+    return ModelFiles(folder, shards, tokenizer, adapter)
+
+
+def _require(repository: Repository, name: str) -> Path:
+    if (repository.folder / name).is_file():
+        return repository.folder / name
+    fix = "Connect to the network once to download it" if repository.hub_id else "Copy it there"
+    raise InputError(
+        f"{repository.key}: {repository.hub_id or repository.folder} has no {name} on this "
+        f"machine. {fix}. Pickled weights (.bin, .pth) are never read: save those again with "
+        "save_pretrained, which writes safetensors."
+    )
+
+
+def _download(repository: Repository, patterns: Sequence[str], meter: Meter) -> None:
+    if repository.hub_id is None:
+        return
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.unit == "B" and self.total and self.n:
+                meter.send(Progress("download", self.n, self.total))
+
+    # Offline, what is there may be all that is needed; `_require` says if it is not.
+    with (
+        _hub(repository.hub_id, repository.key) as hub,
+        contextlib.suppress(hub.errors.LocalEntryNotFoundError),
+    ):
+        hub.snapshot_download(
+            repository.hub_id,
+            revision=repository.commit,
+            allow_patterns=list(patterns),
+            tqdm_class=Bar,
+        )
+
+
+@contextlib.contextmanager
+def _hub(name: str, key: str) -> Iterator[Any]:
+    """huggingface_hub, with its failures put in plain words."""
+    import huggingface_hub
+    from huggingface_hub import errors
+    from huggingface_hub.utils import disable_progress_bars
+
+    login = "run `hf auth login` or set HF_TOKEN"
+    missing = (
+        f"is neither a folder nor a model that the Hub will serve. Check the spelling; if it is "
+        f"private or gated, {login}"
+    )
+    unreachable = "is not on this machine, and the Hub cannot be reached. Connect once"
+    if os.environ.get("HF_HUB_OFFLINE", "0") != "0":
+        unreachable = "is not on this machine, and HF_HUB_OFFLINE is set. Unset it once"
+    try:
+        with disable_progress_bars():
+            yield huggingface_hub
+        return
+    except errors.GatedRepoError:
+        fault = f"is gated. Accept its licence at https://huggingface.co/{name}, then {login}"
+    except errors.RevisionNotFoundError:
+        fault = "has no such revision. Set model.revision to a branch, tag or commit of it"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        fault = missing
+    except errors.LocalEntryNotFoundError as error:
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        fault = missing if status in (401, 403, 404) else f"{unreachable}, or give a folder"
+    except errors.EntryNotFoundError:
+        fault = f"{missing}; it must be a transformers model, with a config.json"
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        fault = f"could not be downloaded ({str(error).strip()[:200]}). Try again, or give a folder"
+    raise InputError(f"{key}: {name} {fault}.")

@@ -1,0 +1,66 @@
+"""The stages in order.
+
+    plan -> load -> export -> prepare -> calibrate -> convert -> evaluate
+         -> lower -> compile -> verify -> package
+
+Each step looks in the cache first, and sends what is missing to a child process or a cluster.
+"""
+
+from typing import Any
+
+from qexport import gates
+from qexport.bundle.publish import write_failure_report
+from qexport.config.schema import Config
+from qexport.errors import QualityError
+from qexport.plan.plan import Plan
+from qexport.report import Report
+from qexport.session import Options, Session, open_session
+from qexport.steps import binaries, inputs, model, package
+from qexport.steps.targets import Targets
+
+
+def run(config: Config, **options: Any) -> Report:
+    """Export a model. The keyword arguments are the fields of `qexport.session.Options`.
+
+    Raises a QexportError, with the command's `exit_code` and the `report` so far.
+    """
+    try:
+        with open_session(config, Options(**options)) as session:
+            plan, targets = inputs.plan(session, config)
+            _export(session, plan, targets)
+            targets.raise_failures()
+    except QualityError as error:
+        error.args = (f"{error}\nReport: {write_failure_report(config.output, error.report)}",)
+        raise
+    return session.report
+
+
+def _export(session: Session, plan: Plan, targets: Targets) -> None:
+    if session.stops_before("load"):
+        return
+    loaded = inputs.load(session, plan)
+
+    if session.stops_before("export"):
+        return
+    # export and prepare each distinct block once; calibrate and convert a layer at a time
+    quantized = model.quantize(session, plan, loaded, targets)
+
+    if quantized is None or session.stops_before("evaluate"):
+        return
+    model.evaluate(session, plan, loaded, quantized)
+    gates.check_quality(plan.config, session.report)
+
+    if session.stops_before("lower"):
+        return
+    lowered = binaries.lower(session, plan, quantized)
+
+    if session.stops_before("compile"):
+        return
+    compiled = binaries.compile_and_verify(session, plan, loaded, quantized, lowered, targets)
+
+    if session.stops_before("package"):
+        return
+    for target in targets:
+        with targets.guard(target):
+            tasks, bundle = compiled[target.soc.id], targets.bundle(target)
+            package.package(session, plan, loaded, quantized, target, tasks, bundle)

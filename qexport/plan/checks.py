@@ -1,0 +1,158 @@
+"""What cannot work, found from the YAML and `config.json`. Each fault names a key and a fix."""
+
+import math
+from collections.abc import Iterator
+
+from qexport import host, units
+from qexport.config.presets import PRESETS
+from qexport.config.rules import linear_modules
+from qexport.config.schema import Config, nearest
+from qexport.data.sources import data_files
+from qexport.errors import InputError
+from qexport.lower.graphs import Split
+from qexport.model.spec import HEAD, ModelSpec
+from qexport.plan.estimates import PARENT_MEMORY
+from qexport.plan.splits import Splitter
+from qexport.qnn import socs
+from qexport.qnn.socs import Soc
+
+
+def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
+    recipe = config.quantizer
+    modules = linear_modules(spec, recipe)
+    matched = {position for module in modules.values() for position in module.rules}
+    for position, rule in enumerate(recipe.rules):
+        if position not in matched:
+            yield (
+                f"quantizer.rules[{position}].match: {rule.match!r} matches no module. Names look "
+                f"like {nearest(rule.match, modules)}, and * stands for any part."
+            )
+    reported = set()
+    for module in modules.values():
+        columns, block_size = module.shape[1], module.format.block_size
+        owner = f"quantizer.rules[{module.rules[-1]}]" if module.rules else "quantizer"
+        if block_size and columns % block_size and (owner, columns) not in reported:
+            reported.add((owner, columns))
+            peers = [m.shape[1] for m in modules.values() if m.rules[-1:] == module.rules[-1:]]
+            common = math.gcd(*peers)
+            legal = [size for size in range(16, common + 1, 16) if common % size == 0]
+            yield (
+                f"{owner}.weights.block_size: {block_size} does not divide the {columns} inputs of "
+                f"{module.name}. Use {nearest(block_size, legal) if legal else 'null'}."
+            )
+        if module.format.bits == 4 and columns % 2 and (owner, columns) not in reported:
+            reported.add((owner, columns))
+            yield f"{owner}.weights.bits: {module.name} has an odd number of inputs. Use 8."
+    decoder = [module for name, module in modules.items() if name != HEAD]
+    mean = sum(m.format.bits * m.size for m in decoder) / sum(m.size for m in decoder)
+    if recipe.average_bits and recipe.average_bits < mean - 1e-9:
+        yield (
+            f"quantizer.average_bits: the weights and rules already average {mean:.2f} bits. "
+            f"Use at least {math.ceil(mean * 100) / 100}, or quantizer.preset: w4a16-block."
+        )
+
+
+def length_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
+    target = config.target
+    shortest, longest = target.context_lengths[0], target.context_lengths[-1]
+    if target.prefill_length >= shortest:
+        yield (
+            f"target.prefill_length: {target.prefill_length} must be less than "
+            f"target.context_length, {shortest}. Use {max(shortest // 2, 1)}."
+        )
+    for reason, limit in spec.context_limits.items():
+        if longest > limit:
+            yield f"target.context_length: {longest} is longer than {reason}. Use at most {limit}."
+
+
+def data_faults(config: Config) -> Iterator[str]:
+    evaluation = config.evaluation
+    for key, data in (
+        ("calibration.data", config.calibration.data),
+        ("evaluation.data", evaluation.data if evaluation.tokens else None),
+        ("evaluation.prompts", evaluation.prompts),
+    ):
+        try:
+            if data:
+                data_files(data, key)
+        except InputError as error:
+            yield str(error)
+
+
+def size_faults(
+    config: Config, splitter: Splitter, splits: list[Split], quantize_memory: int
+) -> Iterator[str]:
+    most, asked = len(splitter.blocks), config.target.splits
+    finest, enough = splitter.cut(most), splitter.fewest()
+    needed = max(quantize_memory, *map(splitter.compile_memory, finest))
+    if asked != "auto" and asked > most:
+        yield (
+            f"target.splits: {asked} is more than the model's {most - 2} layers, embedding and "
+            f"head. Use at most {most}, or auto."
+        )
+    if not splitter.fits_a_binary(finest):
+        yield (
+            "quantizer.embedding.bits: the embedding or another single block is over the 2 GiB "
+            "that a binary can hold. Use 8, and 4-bit weights."
+        )
+    elif not splitter.fits_a_binary(splits):
+        yield (
+            f"target.splits: with {asked}, a binary would be "
+            f"{units.size(max(map(splitter.binary_bytes, splits)))}, too near or over the cap of "
+            f"2 GiB. Use {f'{len(enough)} or ' if enough else ''}auto."
+        )
+    elif enough and not splitter.fits(splits):
+        yield (
+            f"target.splits: with {asked}, one compile needs more memory than the budget of "
+            f"{units.size(splitter.memory + PARENT_MEMORY)}. Use {len(enough)} or auto."
+        )
+    if needed > splitter.memory:
+        yield (
+            f"--max-memory: this export needs {units.size(needed + PARENT_MEMORY)}, and the budget "
+            f"is {units.size(splitter.memory + PARENT_MEMORY)}. Allow more, or use "
+            "quantizer.embedding.bits: 8, quantizer.rounding: nearest or a shorter context."
+        )
+
+
+def host_faults(config: Config) -> Iterator[str]:
+    if config.target.backend == "local" and (problem := host.compiler_problem()):
+        yield f"target.backend: {problem}"
+
+
+def chip_faults(config: Config, soc: Soc) -> Iterator[str]:
+    recipe, chip = config.quantizer, f"{soc.id} is v{soc.htp_arch}"
+    if soc.htp_arch < socs.BLOCK_WEIGHTS_ARCH:
+        owners = ["quantizer", *(f"quantizer.rules[{n}]" for n in range(len(recipe.rules)))]
+        for owner, form in zip(owners, recipe.formats, strict=True):
+            if form.block_size:
+                yield (
+                    f"{owner}.weights.block_size: block weights need HTP v69, and {chip}. "
+                    "Use null, or quantizer.preset: w4a16."
+                )
+    if soc.htp_arch < socs.WIDE_MATMUL_ARCH and recipe.kv_cache.bits == 16:
+        yield f"quantizer.kv_cache.bits: a 16-bit cache needs HTP v73, and {chip}. Use 8."
+    if config.target.backend == "aihub" and not soc.aihub_device:
+        yield f"target.soc: {soc.id} has no aihub_device. Add one, or use target.backend: local."
+
+
+def warnings(config: Config, chips: list[Soc]) -> Iterator[str]:
+    recipe, target = config.quantizer, config.target
+    preset, weights = PRESETS[recipe.preset], recipe.weights
+    contradictions = {
+        f"weights.bits: {weights.bits}": weights.bits != preset.bits,
+        f"weights.block_size: {weights.block_size or 'null'}": (
+            weights.bits == preset.bits and bool(weights.block_size) != bool(preset.block_size)
+        ),
+        "rounding: nearest": preset.bits == weights.bits == 4 and recipe.rounding == "nearest",
+    }
+    for key, contradicts in contradictions.items():
+        if contradicts:
+            yield f"quantizer.{key} contradicts the preset {recipe.preset}, and overrides it."
+    for soc in chips:
+        if soc.htp_arch < socs.GENIE_ARCH:
+            yield (
+                f"target.soc: Genie does not support {soc.id} (HTP v{soc.htp_arch}, older than "
+                "v73). It gets unshared binaries, to be run with your own QNN code."
+            )
+    if target.backend == "aihub" and target.verify:
+        yield "target.verify: AI Hub's binaries cannot be run on this host, so they go unverified."

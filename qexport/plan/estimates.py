@@ -1,0 +1,129 @@
+"""Sizes, memory and time from a model's shape. docs/performance.md compares them with real runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qexport.config.rules import Module, linear_modules
+from qexport.config.schema import Config, Recipe
+from qexport.lower.graphs import Variant
+from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
+
+MIB = 1 << 20
+PARENT_MEMORY = 128 * MIB
+
+# Fitted to QAIRT 2.51, on models from 1M to 8B parameters.
+_GRAPH_BYTES = 24_000
+_OP_BYTES = 150
+_TILE_BYTES = 40
+_COMPILER_MEMORY = 300 * MIB
+_MEMORY_PER_WEIGHT = 5.0
+_MEMORY_PER_TILE = 5000
+_TORCH_MEMORY = 700 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class BlockSize:
+    """The embedding, a layer or the head."""
+
+    weights: int  # how many
+    bytes: int  # as stored
+    worst_bytes: int  # if mixed precision widens all of it
+    ops: int
+    is_layer: bool
+
+
+def _stored(module: Module, bits: float) -> int:
+    rows, columns = module.shape
+    block_size = module.format.block_size
+    block_scales = rows * columns // block_size if block_size else 0
+    return int(module.size * bits / 8) + block_scales + 8 * rows
+
+
+def block_sizes(spec: ModelSpec, config: Config) -> list[BlockSize]:
+    recipe = config.quantizer
+    modules = linear_modules(spec, recipe)
+    head = modules.pop(HEAD)
+    mean = sum(m.format.bits * m.size for m in modules.values()) / sum(
+        m.size for m in modules.values()
+    )
+    extra = max((recipe.average_bits or 0) - mean, 0)
+    table = head.size * recipe.embedding.bits // 8
+    sizes = [BlockSize(table, table, table, 2, False)]
+    ops = 50 + 4 * spec.num_attention_heads + 2 * spec.num_key_value_heads
+    for layer in range(spec.num_hidden_layers):
+        own = [modules[module_name(layer, linear)] for linear in LINEARS]
+        stored = sum(_stored(m, m.format.bits + extra) for m in own)
+        worst = sum(_stored(m, 8) for m in own) if extra else stored
+        sizes.append(BlockSize(spec.layer_parameters, stored, worst, ops, True))
+    stored = _stored(head, head.format.bits)
+    return [*sizes, BlockSize(head.size, stored, stored, 4, False)]
+
+
+def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
+    table = spec.vocab_size * spec.hidden_size * recipe.embedding.bits // 8
+    sizes = {"embedding": table, "attention": 0, "mlp": 0, "head": 0}
+    for name, module in linear_modules(spec, recipe).items():
+        part = "head" if name == HEAD else "mlp" if ".mlp." in name else "attention"
+        sizes[part] += _stored(module, module.format.bits)
+    return sizes
+
+
+def _tiles(spec: ModelSpec, block: BlockSize, variant: Variant) -> float:
+    """Roughly how many pieces the compiler cuts a block's work into."""
+    if not block.is_layer:
+        return block.weights / 32768 * (block.ops > 2)
+    rows = max(variant.tokens, 16)
+    scores = spec.num_attention_heads * rows * variant.context
+    cache = spec.num_key_value_heads * spec.head_dim * variant.context
+    activations = rows * (spec.intermediate_size + 3 * spec.hidden_size)
+    return block.weights / 32768 + (scores + cache + activations) / 4096
+
+
+def binary_bytes(
+    spec: ModelSpec, blocks: Sequence[BlockSize], variants: Sequence[Variant], worst: bool = False
+) -> int:
+    code = sum(
+        block.ops * _OP_BYTES + _tiles(spec, block, variant) * _TILE_BYTES
+        for block in blocks
+        for variant in variants
+    )
+    weights = sum(block.worst_bytes if worst else block.bytes for block in blocks)
+    return int(weights + code + _GRAPH_BYTES * len(variants))
+
+
+def compile_memory(
+    spec: ModelSpec, blocks: Sequence[BlockSize], variants: Sequence[Variant]
+) -> int:
+    tiles = sum(_tiles(spec, block, variant) for block in blocks for variant in variants)
+    weights = sum(block.weights for block in blocks)
+    return int(_COMPILER_MEMORY + weights * _MEMORY_PER_WEIGHT + tiles * _MEMORY_PER_TILE)
+
+
+def compile_seconds(blocks: Sequence[BlockSize], graphs: int) -> float:
+    return 1 + graphs * sum(block.ops * 0.004 + block.weights * 4e-8 for block in blocks)
+
+
+def quantize_memory(spec: ModelSpec, config: Config) -> int:
+    """The peak of calibration or evaluation, whichever is higher."""
+    recipe, table = config.quantizer, spec.vocab_size * spec.hidden_size
+    layer, widest = 4 * spec.layer_parameters, max(spec.intermediate_size, spec.hidden_size)
+    length = config.calibration.sequence_length
+    window = 4 * length * (6 * widest + 4 * length)
+    calibrate = 2 * layer + window
+    if recipe.rounding == "gptq" or recipe.average_bits:
+        calibrate += 2 * layer + 16 * widest**2 + 768 * MIB
+    context = config.target.context_lengths[-1] if config.evaluation.tokens else 0
+    evaluate = 2 * layer + 4 * context * (4 * spec.hidden_size + 8 * 512) + 384 * MIB
+    tables = table * max(2 * recipe.embedding.bits // 8, 3)
+    return _TORCH_MEMORY + max(calibrate, evaluate, tables)
+
+
+def kv_cache_bytes(spec: ModelSpec, config: Config) -> int:
+    values = 2 * spec.num_hidden_layers * spec.num_key_value_heads * spec.head_dim
+    return values * config.target.context_lengths[-1] * config.quantizer.kv_cache.bits // 8
+
+
+def activation_bytes(spec: ModelSpec, config: Config) -> int:
+    """What calibration keeps on disk: a layer's inputs and outputs, and GPTQ's steps between."""
+    copies = 10 if config.quantizer.rounding == "gptq" else 2
+    return 4 * copies * config.calibration.tokens * spec.hidden_size

@@ -1,0 +1,79 @@
+"""Cuts the blocks into splits that each fit a binary and a compile."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from qexport.lower.graphs import Split
+from qexport.model.spec import ModelSpec
+from qexport.lower.graphs import Variant
+from qexport.plan import estimates
+from qexport.plan.estimates import BlockSize
+from qexport.qnn.socs import MAX_BINARY_BYTES
+
+_SIZE_MARGIN = 0.9  # for the error of the estimate
+# From this depth on, two splits compile side by side. It does not depend on --jobs, so that every
+# machine makes the same binaries.
+_PARALLEL_FROM_LAYERS = 8
+
+
+class Splitter:
+    def __init__(
+        self, spec: ModelSpec, blocks: Sequence[BlockSize], variants: Sequence[Variant], memory: int
+    ) -> None:
+        self.spec, self.blocks, self.variants, self.memory = spec, blocks, variants, memory
+
+    def compile_memory(self, split: Split) -> int:
+        return estimates.compile_memory(self.spec, self._of(split), self.variants)
+
+    def binary_bytes(self, split: Split) -> int:
+        return estimates.binary_bytes(self.spec, self._of(split), self.variants, worst=True)
+
+    def fits_a_binary(self, splits: Sequence[Split]) -> bool:
+        return max(map(self.binary_bytes, splits)) <= MAX_BINARY_BYTES * _SIZE_MARGIN
+
+    def fits(self, splits: Sequence[Split]) -> bool:
+        return self.fits_a_binary(splits) and max(map(self.compile_memory, splits)) <= self.memory
+
+    def fewest(self, at_least: int = 1) -> list[Split] | None:
+        if not self.fits(self.cut(len(self.blocks))):
+            return None
+        return next(filter(self.fits, map(self.cut, range(at_least, len(self.blocks) + 1))))
+
+    def automatic(self) -> list[Split] | None:
+        return self.fewest(2 if self.spec.num_hidden_layers >= _PARALLEL_FROM_LAYERS else 1)
+
+    def cut(self, count: int) -> list[Split]:
+        """Even in compile time, or else in memory, or else in size: the first way that fits."""
+        spec, variants = self.spec, self.variants
+        fixed = estimates.compile_memory(spec, [], variants)
+        ways = (
+            [estimates.compile_seconds([block], 1) - 1 for block in self.blocks],
+            [estimates.compile_memory(spec, [block], variants) - fixed for block in self.blocks],
+            [block.worst_bytes for block in self.blocks],
+        )
+        cuts = [_even(costs, count) for costs in ways]
+        return next(filter(self.fits, cuts), next(filter(self.fits_a_binary, cuts), cuts[-1]))
+
+    def _of(self, split: Split) -> Sequence[BlockSize]:
+        return self.blocks[split.start : split.stop]
+
+
+def _even(costs: Sequence[float], count: int) -> list[Split]:
+    """`count` consecutive runs, the costliest of which is as cheap as it can be."""
+
+    def starts(limit: float) -> list[int]:
+        found, total = [0], 0.0
+        for index, cost in enumerate(costs):
+            needed_for_the_rest = len(costs) - index <= count - len(found)
+            if index and (total + cost > limit or needed_for_the_rest):
+                found.append(index)
+                total = 0.0
+            total += cost
+        return found
+
+    low, high = max(costs), sum(costs) * 1.001
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (low, middle) if len(starts(middle)) <= count else (middle, high)
+    bounds = pairwise([*starts(high), len(costs)])
+    return [Split(number, count, start, stop) for number, (start, stop) in enumerate(bounds, 1)]

@@ -1,0 +1,70 @@
+"""QDQ ONNX to a QNN context binary, with the HTP compiler inside onnxruntime-qnn.
+
+Call this in a child process only: the native libraries print, hold memory and can crash.
+"""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime
+import onnxruntime_qnn
+
+from qexport.errors import CompilerError
+from qexport.qnn.socs import Soc
+
+Session = onnxruntime.InferenceSession
+
+
+def compile_binary(graphs: Sequence[Path], target: Soc, binary: Path) -> dict[str, Session]:
+    """Compile ONNX files from one folder into one binary, in which they share their weights.
+
+    Returns each graph's session on the emulator, by the file's stem. An x86 host cannot load a
+    weight-shared binary, so these sessions are the only way to run it before it reaches a device.
+    """
+    onnxruntime.disable_telemetry_events()
+    binary = binary.absolute()
+    sessions = {}
+    # The binary's bytes depend on the ONNX path as given, so give a bare name.
+    with (
+        tempfile.TemporaryDirectory(dir=binary.parent) as scratch,
+        contextlib.chdir(graphs[0].parent),
+    ):
+        for graph in graphs:
+            options = _options(graph.stem, target, Path(scratch))
+            if len(graphs) > 1:
+                options.add_session_config_entry("ep.share_ep_contexts", "1")
+                if graph == graphs[-1]:
+                    options.add_session_config_entry("ep.stop_share_ep_contexts", "1")
+            try:
+                sessions[graph.stem] = Session(graph.name, options, enable_fallback=False)
+            except Exception as error:  # onnxruntime's errors share no base class
+                raise CompilerError(f"{graph.stem}: {error}") from error
+        (written,) = Path(scratch).glob("*.bin")
+        shutil.move(written, binary)
+    return sessions
+
+
+def _options(graph: str, target: Soc, scratch: Path) -> onnxruntime.SessionOptions:
+    # The QNN graph takes its name from the provider's, and Genie orders the splits by that name.
+    onnxruntime.register_execution_provider_library(graph, onnxruntime_qnn.get_library_path())
+    provider = {
+        "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
+        "soc_model": str(target.soc_model),
+        "offload_graph_io_quantization": "0",
+        "htp_graph_finalization_optimization_mode": "3",  # slowest to compile, fastest to run
+        "enable_block_quant_weight_optimization": "1",  # block int4 becomes LPBQ
+    }
+    if target.vtcm_mb is not None:
+        provider["vtcm_mb"] = str(target.vtcm_mb)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_session_config_entry("ep.context_enable", "1")
+    options.add_session_config_entry("ep.context_embed_mode", "0")
+    options.add_session_config_entry("ep.context_file_path", str(scratch / f"{graph}_ctx.onnx"))
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == graph]
+    options.add_provider_for_devices(devices, provider)
+    return options

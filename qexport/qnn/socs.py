@@ -1,0 +1,48 @@
+"""The chips that qexport knows, and what each generation of the NPU can do."""
+
+import re
+from dataclasses import dataclass
+
+# The first HTP generation that has each feature.
+BLOCK_WEIGHTS_ARCH = 69
+WIDE_MATMUL_ARCH = 73  # 16-bit by 16-bit, which a 16-bit KV cache needs
+WEIGHT_SHARING_ARCH = 73
+GENIE_ARCH = 73
+
+MAX_BINARY_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Soc:
+    id: str
+    name: str
+    soc_model: int  # QNN's number for the chip
+    htp_arch: int
+    vtcm_mb: int | None  # None leaves it to the compiler
+    aihub_device: str | None
+
+
+SOCS = (
+    Soc("SM8450", "Snapdragon 8 Gen 1", 36, 69, 8, "Samsung Galaxy S22 5G"),
+    Soc("SM8550", "Snapdragon 8 Gen 2", 43, 73, 8, "Samsung Galaxy S23"),
+    Soc("SM8650", "Snapdragon 8 Gen 3", 57, 75, 8, "Samsung Galaxy S24"),
+    Soc("SM8750", "Snapdragon 8 Elite", 69, 79, 8, "Samsung Galaxy S25"),
+    Soc("SM8850", "Snapdragon 8 Elite Gen 5", 87, 81, 8, "Samsung Galaxy S26"),
+    Soc("SM8950", "Snapdragon 8 Elite Gen 6", 113, 85, None, "Snapdragon 8 Elite Gen 6 QRD"),
+    Soc("SC8380XP", "Snapdragon X Elite", 60, 73, 8, "Snapdragon X Elite CRD"),
+    Soc("SC8480XP", "Snapdragon X2 Elite", 88, 81, 8, "Snapdragon X2 Elite CRD"),
+    Soc("QCS6490", "Dragonwing QCS6490", 93, 68, 2, "Dragonwing RB3 Gen 2 Vision Kit"),
+    Soc("QCS8275", "Dragonwing IQ-8275", 82, 75, None, "Arduino VENTUNO Q"),
+    Soc("QCS9075", "Dragonwing IQ-9075", 77, 73, 8, "Dragonwing IQ-9075 EVK"),
+    Soc("SA8295P", "Snapdragon SA8295P", 39, 68, 8, "SA8295P ADP"),
+    Soc("SA8775P", "Snapdragon SA8775P", 52, 73, 8, "SA8775P ADP"),
+)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"qualcomm|snapdragon|dragonwing|[^a-z0-9+]", "", name.lower())
+
+
+def find_soc(name: str) -> Soc | None:
+    """Look a chip up by id or marketing name, whatever its case, spacing and brand words."""
+    return next((soc for soc in SOCS if _plain(name) in (_plain(soc.id), _plain(soc.name))), None)

@@ -1,0 +1,197 @@
+"""Rounds a layer with GPTQ so that it imitates the float model, not just its own float weights.
+
+Two streams run side by side: the float model's, and that of the layers rounded so far. Each linear
+reads the second and is first refitted, by least squares, to give what the first has there. So it
+also undoes what it can of all earlier errors, those in the residual stream included.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+import os
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qexport.config.rules import Format
+from qexport.model.decoder import Block, Weights, float_block, with_weights
+from qexport.model.spec import ModelSpec
+from qexport.quantize.gptq import Hessian, round_gptq
+from qexport.quantize.rotation import NORM_READERS
+from qexport.quantize.rounding import Grid
+from qexport.quantize.windows import Windows
+
+SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
+
+# How much of the least-squares correction to apply; all of it overfits the calibration text.
+_CORRECTION = float(os.environ.get("X_ALPHA", 0.7))
+# Every later token attends to the first, so its keys and values count for more than one token's.
+_FIRST_TOKEN_WEIGHT = float(os.environ.get("X_FIRST", 4.0))
+_RESCALE = float(os.environ.get("X_RESCALE", 0.25))
+_TW = float(os.environ.get("X_TW", 1))
+_NR = int(os.environ.get("X_NR", 1))
+_STRIP = 256
+
+
+class Moments:
+    """Sums of x^T x and target^T x over tokens."""
+
+    def __init__(self, samples: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+        """Each sample is a window's inputs, its targets, and a weight for each of its tokens."""
+        for number, (inputs, targets, weights) in enumerate(samples):
+            x, y = (inputs * weights)[0, 0], (targets * weights)[0, 0]
+            if number == 0:
+                self.inputs = x.new_zeros(x.shape[1], x.shape[1])
+                self.cross = x.new_zeros(y.shape[1], x.shape[1])
+            for start in range(0, x.shape[1], _STRIP):  # the upper triangle alone
+                strip = slice(start, start + _STRIP)
+                self.inputs[strip, start:].addmm_(x[:, strip].T, x[:, start:])
+            self.cross.addmm_(y.T, x)
+        self.inputs.triu_().add_(self.inputs.triu(1).T)
+
+
+class Fit:
+    """Rounds the linears that share one input."""
+
+    def __init__(self, moments: Moments, targets_are_inputs: bool) -> None:
+        self._moments, self._targets_are_inputs = moments, targets_are_inputs
+        self._hessians: dict[int | None, Hessian] = {}
+        self._gain = torch.ones_like(moments.inputs[0])
+
+    def rescale(self, weights: Sequence[Tensor]) -> Tensor:
+        """Give more of the grid to columns whose inputs are strong and whose weights are small.
+
+        Returns what each input channel must now be divided by.
+        """
+        power = self._moments.inputs.diagonal()
+        spread = torch.stack(
+            [functional.normalize(weight, dim=1).square().sum(0) for weight in weights]
+        ).sum(0)
+        ratio = (power + 0.01 * power.mean() + 1e-30) / (spread + 0.01 * spread.mean() + 1e-30)
+        gain = ratio**_RESCALE
+        self._gain = (gain / gain.median()).clamp_(1 / 8, 8)
+        self._moments.inputs.div_(self._gain).div_(self._gain[:, None])
+        self._moments.cross.div_(self._gain)
+        return self._gain
+
+    def round(self, weight: Tensor, form: Format) -> tuple[Tensor, Grid]:
+        moments = self._moments
+        if form.block_size not in self._hessians:
+            self._hessians[form.block_size] = Hessian.factor(moments.inputs, form.block_size)
+        hessian = self._hessians[form.block_size]
+        cross = weight @ moments.cross if self._targets_are_inputs else moments.cross
+        weight = weight * self._gain
+        weight.add_(hessian.solve(cross.addmm(weight, moments.inputs, alpha=-1)), alpha=_CORRECTION)
+        return round_gptq(weight, hessian, form)
+
+
+def fit_after_norm(
+    norm: nn.Module, rounded: Iterable[Tensor], exact: Iterable[Tensor], first_token: float = 1
+) -> Fit:
+    def sample(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        weights = ours.new_ones(ours.shape[2], 1)
+        weights[0] = first_token
+        return norm(ours), norm(theirs), weights
+
+    return Fit(Moments(map(sample, rounded, exact)), targets_are_inputs=True)
+
+
+@dataclass
+class LayerFit:
+    """Rounds one layer's `weights` in place, a group of linears at a time."""
+
+    spec: ModelSpec
+    layer: int
+    weights: Weights
+    formats: Mapping[str, Format]
+    side_inputs: SideInputs
+    scratch: Path
+
+    def run(self, exact: Windows, rounded: Windows) -> tuple[dict[str, Grid], Iterable[Tensor]]:
+        """Takes the layer's inputs in both streams. Returns its grids and the float outputs."""
+        self._grids: dict[str, Grid] = {}
+        block = self._block = float_block(self.spec, self.layer, self.weights)
+        keep = self._keep
+        # The float stream goes first, since the block's weights change from here on.
+        exact_attention = keep(block.o_proj(x) for x in self._attend(exact))
+        exact_middle = keep(map(self._sum(block.attention_out_norm), exact, exact_attention))
+        exact_mlp = keep(block.down_proj(block.expand(x)) for x in exact_middle)
+        exact_out = keep(map(self._sum(block.mlp_out_norm), exact_middle, exact_mlp))
+
+        self._round_readers("attention_norm", rounded, exact, _FIRST_TOKEN_WEIGHT)
+        attended = keep(self._attend(rounded))
+        fit = self._fit_writer("o_proj", attended, rounded, exact_attention, exact_middle)
+        self._round(fit, "o_proj")
+        projected = map(block.o_proj, attended)
+        middle = keep(map(self._sum(block.attention_out_norm), rounded, projected))
+
+        self._round_readers("mlp_norm", middle, exact_middle)
+        fit = self._fit_writer("down_proj", map(block.expand, middle), middle, exact_mlp, exact_out)
+        self._divide_outputs("up_proj", fit.rescale([self.weights["down_proj.weight"]]))
+        self._round(fit, "down_proj")
+        return self._grids, exact_out
+
+    def _keep(self, tensors: Iterable[Tensor]) -> Windows:
+        return Windows.spool(tensors, self.scratch, self.weights["q_proj.weight"].device)
+
+    @staticmethod
+    def _sum(norm: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda residual, branch: residual + norm(branch)
+
+    def _attend(self, hidden: Windows) -> Iterable[Tensor]:
+        return (self._block.attend(x, *self.side_inputs(n, x))[0] for n, x in enumerate(hidden))
+
+    def _round_readers(
+        self, norm: str, rounded: Windows, exact: Windows, first_token: float = 1
+    ) -> None:
+        fit = fit_after_norm(self._block.get_submodule(norm), rounded, exact, first_token)
+        readers = NORM_READERS[norm]
+        if _NR:
+            self.weights[f"{norm}.weight"] /= fit.rescale(
+                [self.weights[f"{r}.weight"] for r in readers]
+            )
+        for linear in readers:
+            self._round(fit, linear)
+
+    def _fit_writer(
+        self,
+        linear: str,
+        inputs: Iterable[Tensor],
+        residual: Windows,
+        exact_branch: Windows,
+        exact_sum: Windows,
+    ) -> Fit:
+        """For a linear that adds to the residual stream."""
+        bias = self.weights.get(f"{linear}.bias", 0)
+        sandwich = self.spec.family.sandwich
+
+        def sample(
+            x: Tensor, before: Tensor, branch: Tensor, after: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            # The next norm divides by each token's size, so an error counts relative to it. That
+            # keeps the first token's huge activations from owning the Hessian.
+            normed = branch if sandwich else after
+            weights = (
+                normed.square().mean(-1, keepdim=True) + self.spec.rms_norm_eps
+            ).rsqrt() ** _TW
+            weights[0, 0, 0] *= _FIRST_TOKEN_WEIGHT
+            return x, (branch if sandwich else after - before) - bias, weights
+
+        moments = Moments(map(sample, inputs, residual, exact_branch, exact_sum))
+        return Fit(moments, targets_are_inputs=False)
+
+    def _round(self, fit: Fit, linear: str) -> None:
+        name = f"{linear}.weight"
+        self.weights[name], self._grids[linear] = fit.round(
+            self.weights[name], self.formats[linear]
+        )
+        with_weights(self._block, {name: self.weights[name]})
+
+    def _divide_outputs(self, linear: str, by: Tensor) -> None:
+        """Free of error for a linear that is already rounded: only its rows' scales change."""
+        self.weights[f"{linear}.weight"] /= by[:, None]
+        if f"{linear}.bias" in self.weights:
+            self.weights[f"{linear}.bias"] /= by
+        grid = self._grids[linear]
+        self._grids[linear] = replace(grid, scales=grid.scales / by[:, None])

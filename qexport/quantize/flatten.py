@@ -1,0 +1,81 @@
+"""A converted PT2E graph to a QuantizedBlock, in one pass over its nodes."""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from qexport.quantize.quantizer import op_name
+from qexport.quantized import MOVES, REQUANTIZE, Array, Encoding, Op, QuantizedBlock, Weight
+
+
+def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBlock:
+    """`parameters` names the constant that each op reads, since conversion renames them."""
+    names: dict[Node, Any] = {}  # a value's name; for a split, a tuple of them
+    inputs: list[str] = []
+    ops: list[Op] = []
+    encodings: dict[str, Encoding] = {}
+    weights: dict[str, Weight] = {}
+    constants: dict[Node, tuple[Weight, Encoding | None]] = {}
+
+    for node in converted.graph.nodes:
+        target, source = op_name(node), next(iter(node.all_input_nodes), node)
+        if target == "placeholder":
+            names[node] = node.name
+            inputs.append(node.name)
+        elif target.startswith("dequantize") and source.op == "get_attr":
+            constants[node] = _constant(converted, node)
+        elif target.startswith("dequantize"):
+            names[node] = names[source]
+        elif target == "quantize_per_tensor":
+            name, encoding = names[source], _encoding(node)
+            if encodings.setdefault(name, encoding) != encoding:
+                ops.append(Op(REQUANTIZE, (name,), (f"{name}_{encoding.dtype}_{len(ops)}",)))
+                name = ops[-1].outputs[0]
+                encodings[name] = encoding
+            names[node] = name
+        elif target == "getitem":
+            names[node] = names[source][node.args[1]]
+        elif target not in ("get_attr", "output"):
+            for read in node.all_input_nodes:
+                if read in constants:
+                    name = names[read] = parameters[node.name]
+                    weights[name], per_tensor = constants[read]
+                    if per_tensor is not None:
+                        encodings[name] = per_tensor
+            outputs: tuple[str, ...] = (node.name,)
+            names[node] = node.name
+            if target == "split_with_sizes":
+                outputs = names[node] = tuple(f"{node.name}_{n}" for n in range(len(node.args[1])))
+            args = map_arg(node.args, names.__getitem__)
+            plain = tuple(list(arg) if isinstance(arg, list | tuple) else arg for arg in args)
+            ops.append(op := Op(target, plain, outputs))
+            if target in MOVES:
+                (kept,) = {encodings[name] for name in op.inputs if name != "input_ids"}
+                encodings.update(dict.fromkeys(outputs, kept))
+
+    if floats := [name for op in ops for name in op.outputs if name not in encodings]:
+        raise ValueError(f"the quantizer left these tensors in float: {floats}")
+    results = tuple(names[node] for node in converted.graph.output_node().all_input_nodes)
+    return QuantizedBlock(tuple(inputs), results, tuple(ops), encodings, weights)
+
+
+def _encoding(node: Node) -> Encoding:
+    args: tuple[Any, ...] = node.args
+    _, scale, zero_point, _, _, dtype = args
+    return Encoding(torch.iinfo(dtype).bits, scale, zero_point)
+
+
+def _constant(converted: GraphModule, node: Node) -> tuple[Weight, Encoding | None]:
+    def array(position: int) -> Array:
+        return np.asarray(attrgetter(node.all_input_nodes[position].target)(converted).cpu())
+
+    target, integers = op_name(node), array(0)
+    if target == "dequantize_per_tensor":
+        encoding = _encoding(node)
+        return Weight(integers, encoding.bits), encoding
+    bits = 4 if target == "dequantize_affine" or node.args[5] == 7 else 8
+    return Weight.signed(integers, bits, array(1).reshape(len(integers), -1)), None

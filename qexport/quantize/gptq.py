@@ -1,0 +1,144 @@
+"""GPTQ (Frantar et al., 2022), in the LDL form of QuIP (Chee et al., 2023): one factorization.
+
+Columns are rounded in turn, and the later ones make up for the errors of the earlier, as far as
+the inputs' correlations allow. Several scales are tried side by side, and the one whose real loss
+is least is kept: for each block as it is reached, or for each whole row.
+"""
+
+from dataclasses import dataclass
+import os
+
+import torch
+from torch import Tensor
+
+from qexport.config.rules import Format
+from qexport.quantize.rounding import LPBQ_LEVELS, Grid, covering_scale, limits, search_scales
+
+_DAMPING = float(os.environ.get("X_DAMP", 0.01))  # of the Hessian's mean diagonal
+_STRIDE = 32  # columns between matrix products
+_CHANNEL_TRIALS = eval(
+    os.environ.get("X_CT", "(0.94, 0.98, 1.02, 1.06, 1.12)")
+)  # times the scale that suits plain rounding
+_BLOCK_TRIALS = eval(
+    os.environ.get("X_BT", "(1.06, 1.0, 0.94, 0.88, 0.82)")
+)  # times the scale that clips nothing
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """The inputs' second moments, damped and factored as (I + F) diag(variance) (I + F)^T."""
+
+    order: Tensor  # the columns, as they are rounded; the other fields are in this order
+    feedback: Tensor  # F, strictly upper triangular
+    variance: Tensor  # of each input, given those that are rounded after it
+
+    @classmethod
+    def factor(cls, moments: Tensor, block_size: int | None) -> "Hessian":
+        """Strong inputs go first, while most columns are still free; a block stays together."""
+        power = moments.diagonal().view(-1, block_size or len(moments))
+        blocks = power.sum(1).argsort(descending=True, stable=True)
+        within = power.argsort(dim=1, descending=True, stable=True)[blocks]
+        order = (within + blocks[:, None] * power.shape[1]).flatten()
+        backwards = order.flip(0)
+        damped = moments[backwards[:, None], backwards]
+        damping = _DAMPING * float(power.mean()) or 1.0
+        for _ in range(8):
+            damped.diagonal().add_(damping)
+            lower, failed = torch.linalg.cholesky_ex(damped)
+            if not failed:
+                break
+            damping *= 10
+        else:
+            raise FloatingPointError("the inputs of a linear are NaN or infinite")
+        upper = lower.flip(0, 1)
+        roots = upper.diagonal().clone()
+        return cls(order, upper.div_(roots).triu_(1), roots.square())
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """rows @ H^-1"""
+        half = torch.linalg.solve_triangular(
+            self.feedback.T, rows[:, self.order], upper=False, left=False, unitriangular=True
+        )
+        solved: Tensor = torch.linalg.solve_triangular(
+            self.feedback, half.div_(self.variance), upper=True, left=False, unitriangular=True
+        )
+        return solved[:, self.order.argsort()]
+
+
+def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Grid]:
+    """A [rows, columns] weight on its grid, and the grid."""
+    ordered = weight[:, hessian.order].contiguous()
+    start = search_scales(ordered, form, hessian.variance)
+    columns = ordered.T.contiguous()
+    if form.block_size:
+        rounded, scales, loss = _by_block(columns, hessian, form.block_size, start.T)
+        scales = scales[(hessian.order[:: form.block_size] // form.block_size).argsort()]
+    else:
+        rounded, scales, loss = _by_channel(columns, hessian, form.bits, start[:, 0])
+    sample = ordered[:: max(len(ordered) // 64, 1)]
+    signal = (sample + sample @ hessian.feedback).square() @ hessian.variance
+    grid = Grid(form, scales.T.contiguous(), float(loss.mean()) / (float(signal.mean()) or 1))
+    return rounded[hessian.order.argsort()].T.contiguous(), grid
+
+
+def _by_channel(
+    columns: Tensor, hessian: Hessian, bits: int, start: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    trials = columns.new_tensor(_CHANNEL_TRIALS if bits == 4 else (1.0,))
+    scales = trials[:, None] * start
+    size, rows = columns.shape
+    rounded = columns.new_empty(size, scales.numel())
+    errors = torch.empty_like(rounded)
+    loss = torch.zeros_like(scales)
+    for first in range(0, size, _STRIDE):
+        part = slice(first, min(first + _STRIDE, size))
+        original = columns[part].repeat(1, len(trials))
+        wanted = torch.addmm(original, hessian.feedback[:first, part].T, errors[:first])
+        rounded[part], cost = _round_run(original, wanted, scales.flatten(), hessian, part, bits)
+        torch.sub(original, rounded[part], out=errors[part])
+        loss += cost.view_as(loss)
+    least, best = loss.min(0)
+    chosen = best * rows + torch.arange(rows, device=columns.device)
+    return rounded[:, chosen], scales.flatten()[chosen][None], least
+
+
+def _by_block(
+    columns: Tensor, hessian: Hessian, block_size: int, start: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    trials = columns.new_tensor(_BLOCK_TRIALS)
+    size, rows = columns.shape
+    widest, widest_block = start.max(0)
+    channel = widest / LPBQ_LEVELS
+    rounded, errors, scales = (torch.empty_like(like) for like in (columns, columns, start))
+    loss = torch.zeros_like(channel)
+    for block, first in enumerate(range(0, size, block_size)):
+        part = slice(first, first + block_size)
+        wanted = torch.addmm(columns[part], hessian.feedback[:first, part].T, errors[:first])
+        levels = (trials[:, None] * (covering_scale(wanted, 4, 0) / channel)).round_()
+        levels.clamp_(1, LPBQ_LEVELS).masked_fill_(widest_block == block, LPBQ_LEVELS)
+        tried = (levels * channel).flatten()
+        copies = (1, len(trials))
+        result, cost = _round_run(
+            columns[part].repeat(copies), wanted.repeat(copies), tried, hessian, part, 4
+        )
+        least, best = cost.view_as(levels).min(0)
+        chosen = best * rows + torch.arange(rows, device=columns.device)
+        rounded[part], scales[block] = result[:, chosen], tried[chosen]
+        torch.sub(columns[part], rounded[part], out=errors[part])
+        loss += least
+    return rounded, scales, loss
+
+
+def _round_run(
+    original: Tensor, wanted: Tensor, scales: Tensor, hessian: Hessian, part: slice, bits: int
+) -> tuple[Tensor, Tensor]:
+    """Round a few columns, each a row here. `wanted` has the feedback of all earlier ones."""
+    low, high = limits(bits)
+    feedback = hessian.feedback[part, part].T.contiguous()
+    errors, wanted = original / scales, wanted / scales
+    integers = torch.empty_like(wanted)
+    for column, (value, integer, error) in enumerate(zip(wanted, integers, errors, strict=True)):
+        value.addmv_(errors[:column].T, feedback[column, :column])
+        error -= torch.round(value, out=integer).clamp_(low, high)
+    cost = hessian.variance[part] @ wanted.sub_(integers).square_() * scales.square()
+    return integers.mul_(scales), cost

@@ -1,0 +1,132 @@
+"""Export and prepare a block once; then copy, fill and convert it for every layer."""
+
+import copy
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from qexport.config.schema import Recipe
+from qexport.model.decoder import Block, Embedding, Head, Weights, with_weights
+from qexport.model.spec import ModelSpec
+from qexport.quantize.flatten import flatten
+from qexport.quantize.observers import BlockScales, ChannelScales
+from qexport.quantize.quantizer import HtpQuantizer, deepest_mask
+from qexport.quantize.rounding import Grid
+from qexport.quantized import Encoding, QuantizedBlock, Weight
+
+# Example sizes only: the exported graphs take any number of new and past tokens.
+_TOKENS, _PAST = 3, 5
+
+
+def export_embedding(spec: ModelSpec) -> GraphModule:
+    with torch.device("meta"):
+        ids = torch.empty(1, _TOKENS, dtype=torch.int32)
+        return _export(Embedding(spec), [(ids, [1])])
+
+
+def export_head(spec: ModelSpec) -> GraphModule:
+    with torch.device("meta"):
+        return _export(Head(spec), [(torch.empty(1, 1, _TOKENS, spec.hidden_size), [2])])
+
+
+def export_block(spec: ModelSpec, rope: int | None, mix_keys: bool) -> GraphModule:
+    heads, size = spec.num_key_value_heads, spec.head_dim
+    pairs = spec.rotary_pairs * len(spec.ropes)
+    with torch.device("meta"):
+        inputs = [
+            (torch.empty(1, 1, _TOKENS, spec.hidden_size), [2]),
+            (torch.empty(1, 1, _TOKENS, _PAST + _TOKENS), [2, 3]),
+            (torch.empty(1, 1, _TOKENS, pairs), [2]),
+            (torch.empty(1, 1, _TOKENS, pairs), [2]),
+            (torch.empty(heads, 1, size, _PAST), [3]),
+            (torch.empty(heads, 1, _PAST, size), [2]),
+        ]
+        return _export(Block(spec, rope, mix_keys), inputs)
+
+
+def _export(module: nn.Module, inputs: list[tuple[Tensor, list[int]]]) -> GraphModule:
+    """Export a module that has no weights yet. Each input comes with its dynamic axes."""
+    program = torch.export.export(
+        module.requires_grad_(False),
+        tuple(example for example, _ in inputs),
+        dynamic_shapes=[dict.fromkeys(axes, Dim.DYNAMIC) for _, axes in inputs],
+    )
+    graph_module = program.module(check_guards=False)
+    graph = graph_module.graph
+    # Assertions on the symbolic sizes; what is left is arithmetic on tensors.
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    return graph_module
+
+
+def prepare(exported: GraphModule, recipe: Recipe) -> GraphModule:
+    prepared: GraphModule = prepare_pt2e(exported, HtpQuantizer(recipe))
+    for node in prepared.graph.nodes:
+        node.meta.clear()  # provenance and fake tensors, which each copy and conversion would walk
+    return prepared
+
+
+class ObservedBlock:
+    """One layer's copy of a prepared block. Call it on calibration data, then convert it."""
+
+    def __init__(self, prepared: GraphModule, hidden: Encoding | None = None) -> None:
+        self.module = copy.deepcopy(prepared)
+        graph = self.module.graph
+        self._inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
+        self._constants = {str(node.target): node for node in graph.find_nodes(op="get_attr")}
+        if hidden is not None:
+            self._observer(self._inputs["hidden"]).preset = hidden
+
+    def load(self, weights: Weights, grids: Mapping[str, Grid]) -> None:
+        """Take float weights, the linears' already rounded onto their grids."""
+        with_weights(self.module, weights)
+        for linear, grid in grids.items():
+            (observer,) = self._constants[f"{linear}.weight"].users
+            block_size = grid.format.block_size
+            self.module.set_submodule(
+                str(observer.target),
+                BlockScales(grid.scales, block_size)
+                if block_size
+                else ChannelScales(grid.scales, grid.format.bits),
+            )
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs: tuple[Tensor, ...] = self.module(*inputs)
+        return outputs
+
+    def convert(self) -> QuantizedBlock:
+        """Consumes the module."""
+        if "mask" in self._inputs:
+            (observed_mask,) = self._inputs["mask"].users
+            scores = [add.all_input_nodes[0] for add in observed_mask.users]
+            encodings = [self.module.get_submodule(str(n.target)).encoding() for n in scores]
+            self._observer(self._inputs["mask"]).preset = deepest_mask(encodings)
+        parameters = {
+            reader.name: name
+            for name, node in self._constants.items()
+            for observer in node.users
+            for reader in observer.users
+        }
+        self.module = convert_pt2e(self.module)
+        return flatten(self.module, parameters)
+
+    def convert_slices(
+        self, slices: Iterable[tuple[Weights, Mapping[str, Grid]]]
+    ) -> QuantizedBlock:
+        """Convert the embedding or the head a slice of the vocabulary at a time, and join them.
+
+        Converting a tensor takes several times its size in memory.
+        """
+        parts = []
+        for weights, grids in slices:
+            self.load(weights, grids)
+            parts.append(ObservedBlock(self.module).convert())
+        name = next(name for name, weight in parts[0].weights.items() if len(weight.shape) == 2)
+        return parts[0].with_weight(name, Weight.stack([part.weights[name] for part in parts]))
+
+    def _observer(self, node: Node) -> nn.Module:
+        (observer,) = node.users
+        return self.module.get_submodule(str(observer.target))

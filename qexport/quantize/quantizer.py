@@ -1,0 +1,175 @@
+"""The torchao Quantizer: which tensors get which encodings on Qualcomm's NPU.
+
+Only ops that compute get an observer. An op that moves values keeps its input's encoding, and an
+encoding that follows from another is derived from it, so neither costs any calibration time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer import (
+    DerivedQuantizationSpec,
+    QuantizationSpec,
+    QuantizationSpecBase,
+    Quantizer,
+    SharedQuantizationSpec,
+    annotate_input_qspec_map,
+    annotate_output_qspec,
+)
+
+from qexport.config.schema import Recipe
+from qexport.quantize.observers import (
+    ACTIVATION_OBSERVERS,
+    ChannelScales,
+    FixedObserver,
+    MinMaxObserver,
+    covering,
+    qparams,
+)
+from qexport.quantized import MOVES, Encoding
+
+_DTYPES = {8: torch.uint8, 16: torch.uint16}
+
+# Text unlike the calibration's goes past its range, and at 16 bits clipping costs far more than a
+# slightly wider step does.
+_HEADROOM = 1.25
+# A masked score saturates this far below the lowest real one: a weight of e^-24 in the softmax.
+_MASK_MARGIN = 24.0
+
+
+def op_name(node: Node) -> str:
+    """ATen's name for a node's op without the overload; for other nodes, their kind."""
+    if node.op != "call_function":
+        return node.op
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+class HtpQuantizer(Quantizer):  # type: ignore[misc]
+    """Annotates the embedding, a decoder block or the head, as the YAML's `quantizer` says."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        for node in model.graph.nodes:
+            if (spec := self._output_spec(node)) is not None:
+                annotate_output_qspec(node, spec)
+            if op_name(node) == "embedding":  # the residual stream is 16-bit whatever the table is
+                widened = _derived(node.all_input_nodes[:1], _as_16_bits)
+                annotate_input_qspec_map(next(iter(node.users)), node, widened)
+        if model.graph.find_nodes(op="placeholder", target="mask"):
+            self._annotate_rotary(model)
+            self._annotate_attention(model)
+        return model
+
+    def validate(self, model: GraphModule) -> None:
+        """Nothing to check here: `flatten` refuses a converted graph that has a float tensor."""
+
+    def _output_spec(self, node: Node) -> QuantizationSpecBase | None:
+        name = op_name(node)
+        if name == "get_attr":
+            reader = op_name(next(iter(node.users)))
+            if reader == "linear":
+                return QuantizationSpec(torch.int8, ChannelScales.with_args())
+            bits = self.recipe.embedding.bits if reader == "embedding" else 16
+            return _spec(MinMaxObserver, bits)
+        if name == "placeholder":
+            if node.name in ("cos", "sin") and node.users:
+                return _spec(FixedObserver, scale=1 / 32767, zero_point=32768)
+            # The encoding of the block before, set for each layer.
+            return _spec(FixedObserver) if node.name == "hidden" else None
+        if name in ("softmax", "sigmoid"):
+            return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
+        return None if name in MOVES or name in ("getitem", "output") else self._observed()
+
+    def _observed(
+        self, bits: int = 16, symmetric: bool = False, headroom: float = _HEADROOM
+    ) -> QuantizationSpec:
+        observer = ACTIVATION_OBSERVERS[self.recipe.activations.observer]
+        return _spec(observer, bits, symmetric=symmetric, headroom=headroom)
+
+    def _annotate_rotary(self, model: GraphModule) -> None:
+        """Bound RoPE's values for every position, not just those that calibration reached."""
+        for joined in _ops_in(model, "rotary", "cat"):
+            sums = joined.all_input_nodes[:2]
+            products = [product for total in sums for product in total.all_input_nodes]
+            source = _computed_by(products[0].all_input_nodes[0])
+            annotate_output_qspec(source, self._observed(symmetric=True, headroom=math.sqrt(2)))
+            for node in products + sums:
+                annotate_output_qspec(node, _derived([source], lambda same: same))
+
+    def _annotate_attention(self, model: GraphModule) -> None:
+        inputs = {node.name: node for node in model.graph.find_nodes(op="placeholder")}
+        _, key, value = model.graph.output_node().all_input_nodes
+        bits = self.recipe.kv_cache.bits
+        for new, past in ((key, inputs["past_key"]), (value, inputs["past_value"])):
+            # One observer for the past, the new tokens and so their concatenation.
+            producer = new.all_input_nodes[0]
+            spec = self._observed(bits, symmetric=True, headroom=1 if bits == 8 else _HEADROOM)
+            annotate_output_qspec(past, spec)
+            if bits == 16 and op_name(source := _computed_by(producer)) != "cat":
+                annotate_output_qspec(source, SharedQuantizationSpec(past))
+            elif bits == 16:  # straight from RoPE, whose encoding is already symmetric
+                turned = source.all_input_nodes[0].all_input_nodes[0].all_input_nodes[0]
+                annotate_output_qspec(past, _derived([_computed_by(turned)], lambda same: same))
+            else:
+                annotate_input_qspec_map(new, producer, SharedQuantizationSpec(past))
+
+        masked = list(inputs["mask"].users)
+        scores = [node.all_input_nodes[0] for node in masked]
+        for node, score in zip(masked, scores, strict=True):
+            annotate_output_qspec(node, _derived([score], _masked_scores))
+        annotate_output_qspec(inputs["mask"], _spec(FixedObserver))  # set by `deepest_mask`
+
+        first, *others = _ops_in(model, "attention", "cat")[-1].all_input_nodes
+        for head in others:
+            annotate_output_qspec(head, SharedQuantizationSpec(first))
+
+
+def _as_16_bits(encoding: Encoding) -> Encoding:
+    """The same range, with every old value still exact."""
+    steps = 1 << 16 - encoding.bits
+    return Encoding(16, encoding.scale / steps, encoding.zero_point * steps)
+
+
+def _masked_scores(scores: Encoding) -> Encoding:
+    """Masked scores saturate, so the depth of the mask costs the real ones no precision."""
+    low = -scores.zero_point * scores.scale
+    return covering(low - _MASK_MARGIN, low + scores.top * scores.scale, 16)
+
+
+def deepest_mask(scores: Sequence[Encoding]) -> Encoding:
+    """An encoding of [-M, 0], with M enough to push any head's highest score to its floor."""
+    return Encoding(16, max(_masked_scores(head).scale for head in scores), 65535)
+
+
+def _spec(observer: Any, bits: int = 16, **options: object) -> QuantizationSpec:
+    return QuantizationSpec(_DTYPES[bits], observer.with_args(**options))
+
+
+def _derived(source: list[Node], rule: Callable[[Encoding], Encoding]) -> DerivedQuantizationSpec:
+    def derive(observers: Sequence[FixedObserver]) -> tuple[Tensor, Tensor]:
+        return qparams(rule(observers[0].encoding()))
+
+    return DerivedQuantizationSpec(source, derive, torch.uint16, 0, 65535, torch.per_tensor_affine)
+
+
+def _computed_by(node: Node) -> Node:
+    """The op whose values a chain of reshapes and splits only moves."""
+    while op_name(node) in (MOVES | {"getitem"}) - {"cat"}:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _ops_in(model: GraphModule, module: str, op: str) -> list[Node]:
+    return [
+        node
+        for node in model.graph.nodes
+        if op_name(node) == op
+        and any(path == module for path, _ in node.meta["nn_module_stack"].values())
+    ]

@@ -1,0 +1,111 @@
+"""Orthogonal changes of basis that leave the model's function alone and flatten its outliers.
+
+After QuaRot (Ashkboos et al., 2024): fold each norm's gain into the linears that read it, so that
+the norm commutes with a rotation of the residual stream; rotate between V and O; and, for an 8-bit
+KV cache, rotate Q and K. Only the last costs the NPU anything.
+"""
+
+import math
+import random
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from qexport.config.schema import Recipe
+from qexport.model.decoder import Weights
+from qexport.model.spec import ModelSpec
+
+NORM_READERS = {
+    "attention_norm": ("q_proj", "k_proj", "v_proj"),
+    "mlp_norm": ("gate_proj", "up_proj"),
+}
+
+
+def hadamard(size: int) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / math.sqrt(size)
+
+
+def _hartley(size: int) -> Tensor:
+    """Orthogonal for any size, with no entry above sqrt(2 / size)."""
+    index = torch.arange(size, dtype=torch.float64)
+    angles = torch.outer(index, index).remainder(size) * (math.tau / size)
+    return ((angles.cos() + angles.sin()) / math.sqrt(size)).float()
+
+
+@cache
+def _factors(size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Random signs, and two small matrices whose Kronecker product mixes every channel."""
+    twos = size & -size
+    inner = min(twos, 64)
+    outer = torch.kron(hadamard(twos // inner), _hartley(size // twos))
+    generator = random.Random(size)
+    signs = torch.tensor([1.0 if generator.random() < 0.5 else -1.0 for _ in range(size)])
+    return signs, outer, hadamard(inner)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """x @ R along the last axis, in about 2 * sqrt(size) multiplications an element."""
+    signs, outer, inner = (factor.to(x.device) for factor in _factors(x.shape[-1]))
+    mixed = (x * signs).reshape(-1, len(outer), len(inner)) @ inner
+    return (outer @ mixed).reshape(x.shape)
+
+
+def _rotate_outputs(x: Tensor, size: int) -> Tensor:
+    """Rotate each run of `size` rows of a weight or a bias."""
+    signs, outer, inner = (factor.to(x.device) for factor in _factors(size))
+    runs = len(x) // size
+    mixed = inner @ (x.reshape(runs, size, -1) * signs[:, None]).reshape(
+        runs * len(outer), len(inner), -1
+    )
+    return (outer @ mixed.reshape(runs, len(outer), -1)).reshape(x.shape)
+
+
+class Rotation:
+    """The rotations that a recipe asks for and a model allows."""
+
+    def __init__(self, spec: ModelSpec, recipe: Recipe) -> None:
+        self.spec = spec
+        self.values = recipe.rotate
+        # A norm after the projection has a gain that folds into nothing.
+        self.residual = recipe.rotate and not spec.family.sandwich
+        self.keys = recipe.rotate and recipe.kv_cache.bits == 8
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """A hidden state, or rows of the embedding."""
+        return rotate(x) if self.residual else x
+
+    def head(self, weights: Weights) -> Weights:
+        if self.residual:
+            self._fold(weights, "norm", ("lm_head",))
+        return weights
+
+    def layer(self, weights: Weights) -> Weights:
+        size = self.spec.head_dim
+        if self.residual:
+            for norm, readers in NORM_READERS.items():
+                self._fold(weights, norm, readers)
+        for name in weights:
+            if self.residual and name.startswith(("o_proj", "down_proj")):
+                weights[name] = _rotate_outputs(weights[name], self.spec.hidden_size)
+            if self.values and name.startswith("v_proj"):
+                weights[name] = _rotate_outputs(weights[name], size)
+        if self.values:
+            out = weights["o_proj.weight"]
+            weights["o_proj.weight"] = rotate(out.view(len(out), -1, size)).view(out.shape)
+        if self.keys:
+            # This matrix is itself quantized to 8 bits, and only a Hadamard's entries survive that.
+            twos = size & -size
+            mix = torch.block_diag(*[hadamard(twos)] * (size // twos))
+            weights["mix.weight"] = mix.to(weights["k_proj.weight"].device)
+        return weights
+
+    @staticmethod
+    def _fold(weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
+        gain = weights[f"{norm}.weight"]
+        for reader in readers:
+            weights[f"{reader}.weight"] = rotate(weights[f"{reader}.weight"].mul_(gain))
+        weights[f"{norm}.weight"] = torch.ones_like(gain)

@@ -1,0 +1,90 @@
+"""Runs a QuantizedBlock in float arithmetic, with the same bits as the converted PT2E graph.
+
+It is faster than that graph because weights are dequantized once, not on every call, and each
+quantize/dequantize pair is four operations in place.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qexport.quantized import MOVES, REQUANTIZE, Encoding, QuantizedBlock, Weight
+
+# Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    REQUANTIZE: torch.clone,
+    "gelu": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "linear": torch.nn.functional.linear,
+    "add": torch.add,
+    "mul": torch.mul,
+    "matmul": torch.matmul,
+    "softmax": torch.softmax,
+}
+
+
+def fake_quantize_(x: Tensor, encoding: Encoding) -> Tensor:
+    low, high = -encoding.zero_point, encoding.top - encoding.zero_point
+    return x.mul_(1 / encoding.scale).round_().clamp_(low, high).mul_(encoding.scale)
+
+
+def dequantize(weight: Weight, encoding: Encoding | None, device: torch.device) -> Tensor:
+    if weight.scales is None:
+        assert encoding is not None
+        return torch.from_numpy(encoding.dequantize(weight.data)).to(device)
+    scales = torch.from_numpy(np.ascontiguousarray(weight.scales)).to(device)
+    values = torch.from_numpy(weight.integers()).to(device).float()
+    return values.view(*scales.shape, -1).mul_(scales[..., None]).view(weight.shape)
+
+
+class Simulation:
+    def __init__(self, block: QuantizedBlock, device: torch.device) -> None:
+        self.block = block
+        self._weights = {
+            name: dequantize(weight, block.encodings.get(name), device)
+            for name, weight in block.weights.items()
+        }
+        last_reader = {name: op for op in block.ops for name in op.inputs}
+        self._steps = [
+            (
+                op,
+                _FUNCTIONS.get(op.target) or getattr(torch.ops.aten, op.target),
+                None if op.target in MOVES else block.encodings[op.outputs[0]],
+                {name for name in op.inputs if last_reader[name] is op} - set(block.outputs),
+            )
+            for op in block.ops
+        ]
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        block, values = self.block, dict(self._weights)
+        for name, tensor in zip(block.inputs, inputs, strict=True):
+            encoding = block.encodings.get(name)
+            values[name] = tensor if encoding is None else fake_quantize_(tensor.clone(), encoding)
+
+        def resolve(arg: object) -> object:
+            if isinstance(arg, list):
+                return [resolve(item) for item in arg]
+            return values[arg] if isinstance(arg, str) else arg
+
+        for op, function, encoding, finished in self._steps:
+            result = function(*map(resolve, op.args))
+            if isinstance(result, Tensor):
+                result = [result if encoding is None else fake_quantize_(result, encoding)]
+            values.update(zip(op.outputs, result, strict=True))
+            for name in finished:
+                del values[name]
+        return tuple(values[name] for name in block.outputs)
+
+
+def embed(embedding: QuantizedBlock, input_ids: Tensor, device: torch.device) -> Tensor:
+    """[T] ids to the first hidden state, dequantizing only the rows that they name."""
+    ((name, table),) = embedding.weights.items()
+    used = embedding.with_weight(name, table.rows(input_ids.cpu().numpy()))
+    return Simulation(used, device)(torch.arange(len(input_ids), device=device)[None])[0]
+
+
+def head_slice(head: QuantizedBlock, rows: slice, device: torch.device) -> Simulation:
+    name = "lm_head.weight"
+    return Simulation(head.with_weight(name, head.weights[name].rows(rows)), device)

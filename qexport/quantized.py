@@ -1,0 +1,166 @@
+"""A converted PT2E graph as plain data: what is cached, evaluated and lowered.
+
+Each quantize/dequantize pair of the graph is an Encoding here, and each quantized constant a
+Weight. Nothing in this module needs torch, so a compile job never imports it.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+Array = NDArray[Any]
+
+REQUANTIZE = "requantize"  # the one op that is not ATen's: the same values in another encoding
+# Ops that only move values, so that their output has their input's encoding.
+MOVES = frozenset({"cat", "embedding", "permute", "reshape", "slice", "split_with_sizes"})
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """real = (unsigned integer - zero_point) * scale"""
+
+    bits: int
+    scale: float
+    zero_point: int
+
+    @property
+    def dtype(self) -> str:
+        return f"uint{self.bits}"
+
+    @property
+    def top(self) -> int:
+        return (1 << self.bits) - 1
+
+    def quantize(self, real: Array) -> Array:
+        steps = np.rint(real.astype(np.float64) / self.scale) + self.zero_point
+        return np.clip(steps, 0, self.top).astype(self.dtype)
+
+    def dequantize(self, integers: Array) -> Array:
+        return (integers.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    target: str  # ATen's name, without the overload
+    args: tuple[Any, ...]  # a string is the name of a value or a weight
+    outputs: tuple[str, ...]
+
+    @property
+    def inputs(self) -> list[str]:
+        flat = (item for arg in self.args for item in (arg if isinstance(arg, list) else [arg]))
+        return [item for item in flat if isinstance(item, str)]
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A constant. With `scales` it is a linear's signed matrix; without, it has an Encoding."""
+
+    data: Array  # at 4 bits, two to a byte with the first in the low half, as ONNX packs them
+    bits: int
+    scales: Array | None = None  # [rows, blocks]; one block a row is per channel
+
+    @classmethod
+    def signed(cls, integers: Array, bits: int, scales: Array) -> "Weight":
+        if bits == 4:
+            halves = integers.view(np.uint8)
+            integers = (halves[:, ::2] & 15) | (halves[:, 1::2] << 4)
+        return cls(integers, bits, scales)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.data), 2 * self.data.shape[1]) if self.bits == 4 else self.data.shape
+
+    def integers(self) -> Array:
+        if self.bits != 4:
+            return self.data
+        unpacked = np.empty(self.shape, np.int8)
+        unpacked[:, ::2] = (self.data << 4).view(np.int8) >> 4
+        unpacked[:, 1::2] = self.data.view(np.int8) >> 4
+        return unpacked
+
+    def rows(self, rows: slice | Array) -> "Weight":
+        scales = None if self.scales is None else self.scales[rows]
+        return Weight(self.data[rows], self.bits, scales)
+
+    @staticmethod
+    def stack(parts: Sequence["Weight"]) -> "Weight":
+        scales = [part.scales for part in parts if part.scales is not None]
+        data = np.concatenate([part.data for part in parts])
+        return Weight(data, parts[0].bits, np.concatenate(scales) if scales else None)
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedBlock:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    ops: tuple[Op, ...]
+    encodings: dict[str, Encoding]  # of every value but token ids and inputs that no op reads
+    weights: dict[str, Weight]
+
+    def with_weight(self, name: str, weight: Weight) -> "QuantizedBlock":
+        return replace(self, weights=self.weights | {name: weight})
+
+    def with_encoding(self, name: str, encoding: Encoding) -> "QuantizedBlock":
+        return replace(self, encodings=self.encodings | {name: encoding})
+
+    def save(self, folder: Path) -> None:
+        graph = {
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "ops": [(op.target, op.args, op.outputs) for op in self.ops],
+            "encodings": {name: asdict(encoding) for name, encoding in self.encodings.items()},
+            "weights": {name: weight.bits for name, weight in self.weights.items()},
+        }
+        (folder / "graph.json").write_text(json.dumps(graph))
+        arrays = {name: weight.data for name, weight in self.weights.items()}
+        for name, weight in self.weights.items():
+            if weight.scales is not None:
+                arrays[f"{name}.scales"] = weight.scales
+        save_arrays(folder / "weights.safetensors", arrays)
+
+    @classmethod
+    def load(cls, folder: Path, with_weights: bool = True) -> "QuantizedBlock":
+        graph = json.loads((folder / "graph.json").read_text())
+        arrays = load_file(folder / "weights.safetensors") if with_weights else {}
+        return cls(
+            tuple(graph["inputs"]),
+            tuple(graph["outputs"]),
+            tuple(
+                Op(target, tuple(args), tuple(outputs)) for target, args, outputs in graph["ops"]
+            ),
+            {name: Encoding(**fields) for name, fields in graph["encodings"].items()},
+            {
+                name: Weight(arrays[name], bits, arrays.get(f"{name}.scales"))
+                for name, bits in graph["weights"].items()
+                if with_weights
+            },
+        )
+
+
+def save_arrays(file: Path, arrays: dict[str, Array]) -> None:
+    save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, file)
+
+
+@dataclass(frozen=True)
+class QuantizedModel:
+    """The folders of a model's blocks: the embedding, each layer, the head."""
+
+    folders: Sequence[Path]
+    mask: Encoding
+
+    @classmethod
+    def open(cls, folders: Sequence[Path]) -> "QuantizedModel":
+        # Every layer reads the same mask tensor, so it gets the deepest that any layer asks for.
+        layers = (QuantizedBlock.load(folder, with_weights=False) for folder in folders[1:-1])
+        masks = (layer.encodings["mask"] for layer in layers)
+        return cls(folders, max(masks, key=lambda encoding: encoding.scale))
+
+    def block(self, index: int) -> QuantizedBlock:
+        block = QuantizedBlock.load(self.folders[index])
+        return block.with_encoding("mask", self.mask) if "mask" in block.inputs else block

@@ -1,0 +1,89 @@
+"""The Report of a run: what `qexport.run` returns, `--json` prints and report.json holds."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    wall_s: float
+    cpu_s: float
+    peak_rss_mb: float
+    cached: bool
+    items: int
+    items_cached: int
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Of the simulated quantized model, against the float one."""
+
+    float_ppl: float
+    quantized_ppl: float
+    kl: float
+    top1: float
+    tokens: int
+
+
+@dataclass(frozen=True)
+class GraphCheck:
+    """A compiled graph on the emulator against the simulation: its worst output."""
+
+    soc: str
+    graph: str
+    tensor: str
+    sqnr_db: float
+    min_db: float
+
+    @property
+    def passed(self) -> bool:
+        return self.sqnr_db >= self.min_db
+
+
+@dataclass
+class Bundle:
+    soc: str
+    htp_arch: int
+    vtcm_mb: int | None
+    output: str
+    written: bool = False
+    bytes: int = 0
+    error: str | None = None
+
+
+@dataclass
+class Report:
+    model: str
+    preset: str
+    log: str | None = None
+    error: str | None = None
+    exit_code: int = 0
+    wall_s: float = 0.0
+    peak_rss_mb: float = 0.0
+    stages: list[Stage] = field(default_factory=list)
+    quality: Quality | None = None
+    full_context: Quality | None = None
+    max_kl: float | None = None
+    verification: list[GraphCheck] = field(default_factory=list)
+    bundles: list[Bundle] = field(default_factory=list)
+    qairt: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    # For report.html; docs/bundle.md describes each.
+    layers: list[dict[str, float]] = field(default_factory=list)
+    modules: dict[str, float] = field(default_factory=dict)
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    answers: list[dict[str, str]] = field(default_factory=list)
+    evaluation_seconds: dict[str, float] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    timeline: list[tuple[str, float, float]] = field(default_factory=list)
+    memory: list[tuple[float, float]] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def decibels(error: float) -> float:
+    """The signal-to-noise ratio of a relative squared error."""
+    return -10 * math.log10(max(error, 1e-12))

@@ -1,0 +1,128 @@
+"""What one run works with: its cache, its log, somewhere to run jobs, and the growing report."""
+
+import contextlib
+import tempfile
+import time
+import traceback
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qexport import host
+from qexport.cache.store import Cache, cache_root
+from qexport.config.schema import Config
+from qexport.errors import InputError, explain
+from qexport.events import STAGES, Listener, Meter, Notice
+from qexport.files import write_text
+from qexport.jobs.child import Job
+from qexport.jobs.executor import Executor, LocalPool
+from qexport.plan.estimates import PARENT_MEMORY
+from qexport.recorder import Recorder
+from qexport.redact import redact
+from qexport.report import Report
+from qexport.versions import all_versions
+
+DEVICES = ("auto", "cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a run is carried out. Only `max_memory` changes what it makes, through `splits: auto`."""
+
+    until: str = STAGES[-1]
+    cache_dir: str | Path | None = None
+    use_cache: bool = True
+    jobs: int | None = None
+    max_memory: int | None = None  # bytes
+    device: str = "auto"
+    scheduler: str | None = None
+    listener: Listener = lambda event: None
+
+    def __post_init__(self) -> None:
+        for flag, value, legal in (("until", self.until, STAGES), ("device", self.device, DEVICES)):
+            if value not in legal:
+                raise InputError(f"--{flag}: {value!r} is not one of {', '.join(legal)}.")
+        if self.jobs is not None and self.jobs < 1:
+            raise InputError(f"--jobs: {self.jobs} is too few. Use at least 1.")
+
+    @property
+    def cache_root(self) -> Path:
+        return cache_root(self.cache_dir)
+
+    @property
+    def parallel_jobs(self) -> int:
+        return self.jobs or host.cpu_limit()
+
+    @property
+    def memory(self) -> int:
+        return host.memory_limit() if self.max_memory is None else self.max_memory
+
+
+@dataclass(frozen=True)
+class Session:
+    options: Options
+    cache: Cache
+    executor: Executor
+    recorder: Recorder
+    log: Path
+
+    @property
+    def meter(self) -> Meter:
+        return Meter(self.recorder)
+
+    @property
+    def report(self) -> Report:
+        return self.recorder.report
+
+    def stops_before(self, stage: str) -> bool:
+        return STAGES.index(self.options.until) < STAGES.index(stage)
+
+    def warn(self, text: str) -> None:
+        self.recorder(Notice(text))
+
+    def submit(
+        self, stage: str, function: str, *args: object, memory: int = 0, native: bool = False
+    ) -> Future[Any]:
+        """`function` is "module:name" under qexport.stages."""
+        job = Job(f"qexport.stages.{function}", args, stage, self.log, memory, native)
+        return self.executor.submit(job, self.recorder)
+
+
+@contextlib.contextmanager
+def open_session(config: Config, options: Options) -> Iterator[Session]:
+    """However the block ends, no child is left running. An error leaves with the report on it."""
+    report = Report(config.model.id, config.quantizer.preset)
+    try:
+        with contextlib.ExitStack() as stack:
+            recorder = stack.enter_context(contextlib.closing(Recorder(report, options.listener)))
+            root = options.cache_root
+            log = root / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.log"
+            log.parent.mkdir(parents=True, exist_ok=True)
+            write_text(log, f"{all_versions()}\n")
+            report.log = str(log)
+            if not options.use_cache:
+                # Inside the cache's folder, since /tmp is often small or in memory.
+                root = Path(stack.enter_context(tempfile.TemporaryDirectory(None, "once-", root)))
+            cache = stack.enter_context(Cache(root))
+            executor = stack.enter_context(contextlib.closing(_executor(options)))
+            yield Session(options, cache, executor, recorder, log)
+    except Exception as cause:
+        error = explain(cause)
+        report.error, report.exit_code, error.report = str(error), error.exit_code, report
+        if error is cause:
+            raise
+        if report.log:
+            with contextlib.suppress(OSError), open(report.log, "a", encoding="utf-8") as stream:
+                stream.write(redact(traceback.format_exc()))
+        raise error from cause
+
+
+def _executor(options: Options) -> Executor:
+    if options.scheduler:
+        from qexport.jobs.cluster import Cluster
+
+        return Cluster(options.scheduler)
+    return LocalPool(options.parallel_jobs, options.memory - PARENT_MEMORY)

@@ -1,0 +1,46 @@
+"""Generation through Genie, from a folder laid out like a bundle."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from qexport.bundle.genie import GENIE_CONFIG
+from qexport.errors import InputError
+from qexport.events import Meter, Piece
+from qexport.model.source import ModelFiles
+from qexport.model.spec import ModelSpec
+from qexport.qnn.genie import Dialog
+from qexport.stages.load import load_tokenizer
+
+
+def _open(folder: Path, max_tokens: int) -> Dialog:
+    """A greedy dialog from the folder's own config."""
+    os.chdir(folder)
+    config = json.loads(Path(GENIE_CONFIG).read_text())
+    config["dialog"]["max-num-tokens"] = max_tokens
+    config["dialog"]["sampler"] |= {"temp": 0, "top-k": 1}
+    return Dialog(config)
+
+
+def answer(
+    meter: Meter,
+    folder: Path,
+    files: ModelFiles,
+    spec: ModelSpec,
+    question: str,
+    max_tokens: int,
+    context: int,
+) -> None:
+    tokenizer = load_tokenizer(files, spec)
+    prompt = tokenizer.prompt(question)
+    if (length := len(tokenizer.encode(prompt))) >= context:
+        raise InputError(
+            f"The prompt has {length:,} tokens in the chat template, and the context holds "
+            f"{context:,}. Shorten it, or raise target.context_length."
+        )
+    _open(folder, max_tokens).ask(prompt, lambda text: meter.send(Piece(text)))
+
+
+def continue_tokens(meter: Meter, folder: Path, ids: Sequence[int], max_tokens: int) -> list[int]:
+    return _open(folder, max_tokens).continue_tokens(ids)

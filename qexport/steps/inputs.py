@@ -1,0 +1,91 @@
+"""plan and load."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from qexport import keys
+from qexport.cache.store import Entry
+from qexport.config.schema import Config
+from qexport.data.advice import data_warnings
+from qexport.data.prepared import Texts
+from qexport.errors import InputError
+from qexport.model.adapter import read_adapter
+from qexport.model.layout import check_checkpoint
+from qexport.model.source import ModelFiles, fetch
+from qexport.plan.needs import disk_warnings
+from qexport.plan.plan import Plan, Target, make_plan
+from qexport.report import Bundle
+from qexport.session import Session
+from qexport.steps.targets import Targets
+from qexport.versions import qairt_version
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: ModelFiles
+    data: Entry
+    texts: Texts
+
+
+def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
+    """Refuse what cannot work, and see that a compiler answers for each chip."""
+    with session.meter.stage("plan"):
+        made = make_plan(config, session.options.memory, not session.stops_before("package"))
+        if made.faults or all(target.faults for target in made.targets):
+            raise InputError("\n".join(made.all_faults))
+        for warning in (*made.warnings, *disk_warnings(made, session.cache.root)):
+            session.warn(warning)
+        session.report.qairt = qairt_version() if config.target.backend == "local" else None
+        session.report.bundles = [
+            Bundle(t.soc.id, t.soc.htp_arch, t.soc.vtcm_mb, str(t.output)) for t in made.targets
+        ]
+        targets = Targets(made.targets, session.report.bundles)
+        for target in made.targets:
+            if target.faults:
+                targets.fail(target, InputError("\n".join(target.faults)))
+        probes = [(target, _probe(session, made, target)) for target in targets]
+    for target, probe in probes:
+        with targets.guard(target):
+            if probe:
+                probe.result()
+    targets.stop_if_none_left()
+    return made, targets
+
+
+def _probe(session: Session, made: Plan, target: Target) -> Future[Any] | None:
+    if made.config.target.backend == "aihub":
+        return session.submit("plan", "remote:check_access", target.soc)
+    entry = session.cache.entry(keys.probe(target.soc))
+    if entry.is_whole():
+        session.meter.count("plan", 1, cached=True)
+        return None
+    return session.submit("plan", "build:probe", entry, target.soc, native=True)
+
+
+def load(session: Session, made: Plan) -> Inputs:
+    """Fetch and check the model's files, and tokenize the text."""
+    config, digests = made.config, session.cache.digests
+    with session.meter.stage("load"):
+        files = fetch(made.repository, config.model, session.meter)
+        check_checkpoint(made.spec, files.shards)
+        if files.adapter:
+            read_adapter(files.adapter, made.spec)
+        data, job = session.cache.entry(keys.load(config, files, digests.of)), None
+        if data.is_whole():
+            session.meter.count("load", 1, cached=True)
+        else:
+            job = session.submit("load", "load:tokenize", data, config, files, made.spec)
+        if unread := [file for file in files.weight_files if not digests.remembered(file)]:
+            step = session.meter.progress("load", len(unread) + 1)
+            for file in unread:
+                digests.of(file)
+                step()
+        if job:
+            job.result()
+        if unread:
+            step()
+        texts = Texts.load(data.path)
+    for warning in data_warnings(config, made.spec, texts):
+        session.warn(warning)
+    return Inputs(files, data, texts)

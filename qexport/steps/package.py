@@ -1,0 +1,113 @@
+"""package."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from qexport import units
+from qexport.bundle import publish
+from qexport.bundle.genie import BACKEND_CONFIG, GENIE_CONFIG, backend_config, genie_config
+from qexport.bundle.manifest import GENERATOR, PROMPT_FILE
+from qexport.bundle.publish import Content, Stored
+from qexport.data.prepared import TOKENIZER_FILE
+from qexport.errors import CompilerError
+from qexport.plan.estimates import component_bytes
+from qexport.plan.plan import Binary, Plan, Target
+from qexport.qnn.socs import MAX_BINARY_BYTES
+from qexport.report import Bundle
+from qexport.session import Session
+from qexport.stages.tasks import BINARY_FILE, INTERFACE_FILE, CompileTask
+from qexport.steps.inputs import Inputs
+from qexport.steps.model import Quantized
+from qexport.versions import BUNDLE_FORMAT, all_versions
+
+Tasks = Mapping[Binary, CompileTask]
+
+
+def runtime_files(plan: Plan, inputs: Inputs, target: Target, tasks: Tasks) -> dict[str, Content]:
+    """What Genie needs."""
+    files: dict[str, Content] = {
+        binary.name: Stored(task.binary.path / BINARY_FILE, task.binary.checksums()[BINARY_FILE])
+        for binary, task in tasks.items()
+    }
+    context, texts, data = plan.config.target.context_lengths[-1], inputs.texts, inputs.data
+    dialog = genie_config(plan.spec, context, texts.stop_tokens, list(files))
+    return files | {
+        GENIE_CONFIG: json.dumps(dialog, indent=2).encode(),
+        BACKEND_CONFIG: json.dumps(
+            backend_config(target.soc, target.weight_sharing), indent=2
+        ).encode(),
+        TOKENIZER_FILE: Stored(data.path / TOKENIZER_FILE, data.checksums()[TOKENIZER_FILE]),
+        PROMPT_FILE: texts.sample_prompt.encode(),
+    }
+
+
+def package(
+    session: Session,
+    plan: Plan,
+    inputs: Inputs,
+    model: Quantized,
+    target: Target,
+    tasks: Tasks,
+    bundle: Bundle,
+) -> None:
+    with publish.Publication(target.output, session.cache.digests) as publication:
+        with session.meter.stage("package"):
+            files = runtime_files(plan, inputs, target, tasks)
+            listed = {name: publish.describe(content) for name, content in files.items()}
+            _refuse_oversized(listed, len(plan.splits))
+            manifest = _manifest(session, plan, model, target, tasks) | {"files": listed}
+            unchanged = publication.stage(files, manifest)
+        session.meter.count("package", 1, cached=unchanged)
+        bundle.bytes = sum(file["bytes"] for file in listed.values())
+        session.report.sizes = _sizes(plan, model, listed)
+        session.recorder.update()
+        own = replace(session.report, bundles=[replace(bundle, written=True)])
+        publication.commit(own)
+    bundle.written = True
+
+
+def _refuse_oversized(listed: Mapping[str, Mapping[str, Any]], splits: int) -> None:
+    for name, file in listed.items():
+        if file["bytes"] >= MAX_BINARY_BYTES:
+            raise CompilerError(
+                f"{name} came to {units.size(file['bytes'])}, and a device loads at most 2 GiB. "
+                f"Set target.splits: {splits + 1}."
+            )
+
+
+def _manifest(
+    session: Session, plan: Plan, model: Quantized, target: Target, tasks: Tasks
+) -> dict[str, Any]:
+    config = plan.config.model_dump(mode="json")
+    config["quantizer"] = model.recipe.model_dump(mode="json")
+    config["target"] |= {"splits": len(plan.splits), "weight_sharing": target.weight_sharing}
+    graphs = {}
+    for binary, task in tasks.items():
+        interfaces = json.loads((task.lowered.path / INTERFACE_FILE).read_text())
+        graphs |= {g.stem: {"file": binary.name} | interfaces[g.stem] for g in task.graphs}
+    return {
+        "format_version": BUNDLE_FORMAT,
+        "generator": GENERATOR,
+        "model": plan.config.model.id,
+        "model_type": plan.spec.model_type,
+        "model_revision": plan.repository.commit,
+        "soc": target.soc.id,
+        "soc_model": target.soc.soc_model,
+        "htp_arch": f"v{target.soc.htp_arch}",
+        "vtcm_mb": target.soc.vtcm_mb,
+        "qairt_version": session.report.qairt,
+        "versions": all_versions(),
+        "config": config,
+        "chosen_rules": config["quantizer"]["rules"][len(plan.config.quantizer.rules) :],
+        "graphs": graphs,
+    }
+
+
+def _sizes(plan: Plan, model: Quantized, listed: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
+    """Bytes by component. Weights are counted once, as they are in a weight-shared bundle."""
+    sizes = component_bytes(plan.spec, model.recipe)
+    tokenizer = listed[TOKENIZER_FILE]["bytes"]
+    rest = sum(file["bytes"] for file in listed.values()) - sum(sizes.values()) - tokenizer
+    return sizes | {"tokenizer": tokenizer, "graphs and the rest": max(rest, 0)}

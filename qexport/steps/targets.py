@@ -1,0 +1,45 @@
+"""The chips of a run that are still going. One's failure does not stop the rest."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from qexport.errors import QexportError, explain
+from qexport.plan.plan import Target
+from qexport.report import Bundle
+
+
+class Targets:
+    def __init__(self, targets: Sequence[Target], bundles: Sequence[Bundle]) -> None:
+        self._targets = targets
+        self._bundles = {bundle.soc: bundle for bundle in bundles}
+        self._errors: dict[str, QexportError] = {}
+
+    def __iter__(self) -> Iterator[Target]:
+        return iter([target for target in self._targets if target.soc.id not in self._errors])
+
+    def bundle(self, target: Target) -> Bundle:
+        return self._bundles[target.soc.id]
+
+    def fail(self, target: Target, error: QexportError) -> None:
+        self._errors[target.soc.id] = error
+        self.bundle(target).error = str(error)
+
+    @contextlib.contextmanager
+    def guard(self, target: Target) -> Iterator[None]:
+        try:
+            yield
+        except (QexportError, OSError) as error:
+            self.fail(target, explain(error))
+
+    def stop_if_none_left(self) -> None:
+        if len(self._errors) == len(self._targets):
+            self.raise_failures()
+
+    def raise_failures(self) -> None:
+        """As one error, of the kind with the highest exit code."""
+        if not self._errors:
+            return
+        worst = max(self._errors.values(), key=lambda error: error.exit_code)
+        if len(self._targets) == 1:
+            raise worst
+        raise type(worst)("\n".join(f"{soc}: {error}" for soc, error in self._errors.items()))

@@ -1,0 +1,144 @@
+"""Time and memory, by stage. Run it on an otherwise idle machine.
+
+python scripts/benchmark.py                  everything but the large shapes
+python scripts/benchmark.py 1b 8b --work DIR  those need 10 and 40 GB of disk
+"""
+
+import argparse
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import baselines
+from measure import CONFIG, QEXPORT, Run, export, print_row
+from random_checkpoint import SHAPES, write_checkpoint
+
+_UNCHECKED = {"evaluation.tokens": 0, "target.verify": "false"}
+
+
+def _cold(work: Path, settings: dict[str, object], *flags: str) -> Run:
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        return export(Path(folder), settings, *flags)
+
+
+def _checkpoint(work: Path, shape: str, layers: int | None = None) -> Path:
+    config = SHAPES[shape] | {"num_hidden_layers": layers or SHAPES[shape]["num_hidden_layers"]}
+    folder = work / f"{shape}-{config['num_hidden_layers']}"
+    return folder if (folder / "config.json").exists() else write_checkpoint(config, folder)
+
+
+def _show(name: str, run: Run) -> None:
+    size = sum(bundle["bytes"] for bundle in run.report["bundles"]) / (1 << 20)
+    print_row(
+        name, f"{run.wall_s:.1f} s, {run.peak_gib:.2f} GiB, bundle {size:.0f} MiB", run.by_stage()
+    )
+
+
+def _ratio(name: str, ours: float, base: float) -> None:
+    print_row(name, f"{ours / base:.2f}x", f"{ours:.2f} s against {base:.2f} s")
+
+
+def _median_seconds(*arguments: str) -> str:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        subprocess.run([*QEXPORT, *arguments], check=True, capture_output=True)
+        times.append(time.perf_counter() - start)
+    return f"{statistics.median(times):.2f} s"
+
+
+def main_job(work: Path) -> None:
+    """configs/llama.yaml, cold and again; and its overheads."""
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        run = export(Path(folder), {})
+        _show("Cold run", run)
+        places = [str(CONFIG), f"--cache-dir={folder}/cache", f"--set=output={folder}/out"]
+        print_row("Rerun", _median_seconds("run", *places), "median of 5")
+        print_row("plan", _median_seconds("plan", *places), "median of 5")
+    print_row("--help", _median_seconds("--help"), "median of 5")
+    forward = baselines.float_forward(run.report["model"], windows=16, length=512)
+    _ratio("calibrate, against a float forward", run.seconds("calibrate"), forward)
+    sides = run.report["evaluation_seconds"]
+    _ratio("Quantized evaluation, against float", sides["quantized"], sides["float"])
+
+
+def peer_job(work: Path) -> None:
+    """The job that ExecuTorch's exporter is timed on."""
+    settings = {
+        "target.soc": "SM8650",
+        "target.context_length": 512,
+        "quantizer.kv_cache.bits": 16,
+        "calibration.tokens": 512,
+    }
+    _show("The peer's job", _cold(work, settings | _UNCHECKED))
+
+
+def depth(work: Path) -> None:
+    """64 layers against 4, beside stock PT2E."""
+    folders = [_checkpoint(work, "small", layers) for layers in (64, 4)]
+    settings = {"calibration.tokens": 512, **_UNCHECKED}
+    runs = [_cold(work, settings | {"model.id": folder}, "--until=lower") for folder in folders]
+    for stages in (("export", "prepare"), ("convert", "lower")):
+        _ratio(f"{' + '.join(stages)}, 64 layers against 4", *(r.seconds(*stages) for r in runs))
+    baselines.stock_pt2e(folders[1])  # the first export pays for imports
+    deep, shallow = (baselines.stock_pt2e(folder) for folder in folders)
+    for stage in deep:
+        _ratio(f"Stock PT2E {stage}, 64 layers against 4", deep[stage], shallow[stage])
+
+
+def tokens(work: Path) -> None:
+    """Ten times the calibration tokens."""
+    many, few = (_cold(work, {"calibration.tokens": n}, "--until=convert") for n in (20480, 2048))
+    _ratio(
+        "calibrate, 20,480 tokens against 2,048",
+        many.seconds("calibrate"),
+        few.seconds("calibrate"),
+    )
+    print_row("Their peak memory", f"{many.peak_gib:.2f} GiB", f"against {few.peak_gib:.2f} GiB")
+
+
+def one_billion(work: Path) -> None:
+    settings = {
+        "model.id": _checkpoint(work, "llama-3.2-1b"),
+        "calibration.tokens": 512,
+        "evaluation.tokens": 512,
+    }
+    _show("Llama-3.2-1B's shape", _cold(work, settings, "--max-memory=6GB"))
+
+
+def eight_billion(work: Path) -> None:
+    settings = {
+        "model.id": _checkpoint(work, "llama-3.1-8b"),
+        "quantizer.preset": "w4a16",
+        "quantizer.rounding": "nearest",
+        "calibration.tokens": 128,
+    }
+    _show("Llama-3.1-8B's shape", _cold(work, settings | _UNCHECKED, "--max-memory=10GB"))
+
+
+QUICK: dict[str, Callable[[Path], None]] = {
+    "main": main_job,
+    "peer": peer_job,
+    "depth": depth,
+    "tokens": tokens,
+}
+ALL = QUICK | {"1b": one_billion, "8b": eight_billion}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ALL))
+    parser.add_argument("--work", type=Path, help="keeps the random checkpoints between runs")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(ALL):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    print_row("What", "Result", "Detail")
+    print_row(*["---"] * 3)
+    with tempfile.TemporaryDirectory() as scratch:
+        (args.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        for name in args.names or QUICK:
+            ALL[name](args.work or Path(scratch))

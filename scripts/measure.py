@@ -1,0 +1,56 @@
+"""Runs the real command for the measuring scripts, and watches it from outside."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+CONFIG = Path(__file__).parent.parent / "configs" / "llama.yaml"
+QEXPORT = [sys.executable, "-m", "qexport"]
+
+
+@dataclass(frozen=True)
+class Run:
+    report: dict[str, Any]
+    wall_s: float
+    peak_gib: float  # resident memory, summed over the process tree
+
+    def seconds(self, *stages: str) -> float:
+        return float(sum(s["wall_s"] for s in self.report["stages"] if s["name"] in stages))
+
+    def by_stage(self) -> str:
+        return ", ".join(f"{s['name']} {s['wall_s']:.1f}" for s in self.report["stages"])
+
+
+def export(work: Path, settings: dict[str, object], *flags: str) -> Run:
+    """`qexport run configs/llama.yaml`, with its cache and output under `work`."""
+    overrides = [f"--set={key}={value}" for key, value in settings.items()]
+    places = [f"--cache-dir={work / 'cache'}", f"--set=output={work / 'out'}"]
+    command = [*QEXPORT, "run", str(CONFIG), "--json", *places, *overrides, *flags]
+    with tempfile.TemporaryFile("w+") as report, tempfile.TemporaryFile("w+") as messages:
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(command, stdout=report, stderr=messages)
+        while True:
+            with contextlib.suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in tree))
+            with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                code = process.wait(0.1)
+                break
+        wall = time.perf_counter() - start
+        report.seek(0)
+        messages.seek(0)
+        if code:
+            sys.exit(messages.read())
+        return Run(json.load(report), wall, peak / (1 << 30))
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
