@@ -1,3 +1,100 @@
+import functools
 import os
+import subprocess
+import sys
+from concurrent.futures import Future
+from importlib import import_module
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import pytest
+
+# Test processes run side by side, and the tiny models gain nothing from threads.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.pop("GITHUB_STEP_SUMMARY", None)
+
+import qexport
+from qexport import session
+from qexport.events import Meter
+from qexport.jobs.executor import LocalPool
+from tests import tiny
+
+CONFIG = """\
+model: {id: model}
+calibration: {tokens: 1024, sequence_length: 64}
+evaluation: {tokens: 256, sequence_length: 64, max_kl: 5}
+target: {soc: SM8750, context_length: 64, prefill_length: 16}
+"""
+
+
+class InlinePool(LocalPool):
+    """Runs torch's jobs in the test's process, which has imported it already. Qualcomm's libraries
+    still get a child of their own."""
+
+    def submit(self, job, listener):
+        if job.native or ".remote:" in job.function:
+            return super().submit(job, listener)
+        module, _, name = job.function.partition(":")
+        future = Future()
+        try:
+            future.set_result(getattr(import_module(module), name)(Meter(listener), *job.args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+@pytest.fixture(autouse=True)
+def _private_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("QEXPORT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("QAIHUB_CLIENT_INI", str(tmp_path / "client.ini"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A family's tiny model on disk. Do not change it: copy it."""
+
+    @functools.cache
+    def saved(family="llama", **changes):
+        return tiny.save(tiny.make_model(family, **changes), tmp_path_factory.mktemp(family))
+
+    return saved
+
+
+class Project:
+    """A config, a cache and an output in one temporary folder."""
+
+    def __init__(self, folder, model):
+        self.folder, self.cache, self.output = folder, folder / "cache", folder / "out" / "tiny"
+        self.file = folder / "tiny.yaml"
+        self.file.write_text(CONFIG.replace("id: model", f"id: '{model}'"))
+
+    def config(self, *overrides):
+        return qexport.load_config(self.file, [f"output={self.output}", *overrides])
+
+    def run(self, *overrides, **options):
+        return qexport.run(self.config(*overrides), **options)
+
+    def start(self, *arguments, env=None):
+        """The real command, with real child processes."""
+        return subprocess.Popen(
+            [sys.executable, "-m", "qexport", *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def cli(self, *arguments, env=None):
+        process = self.start(*arguments, env=env)
+        stdout, stderr = process.communicate(timeout=600)
+        assert "Traceback" not in stderr, stderr
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def binaries(self, folder=None):
+        return {file.name: file.read_bytes() for file in (folder or self.output).glob("*.bin")}
+
+
+@pytest.fixture
+def project(tmp_path, checkpoint, monkeypatch):
+    monkeypatch.setattr(session, "LocalPool", InlinePool)
+    return Project(tmp_path, checkpoint())

@@ -140,13 +140,14 @@ def make_model(family="llama", seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         if "norm" in name:
-            parameter.add_(0.25 * torch.randn_like(parameter))
+            parameter.add_(0.25 * torch.randn_like(parameter) + 0.5 * ("self_attn" in name))
         elif name.endswith("bias"):
             parameter.normal_(0, 0.3)
         elif "embed_tokens" in name or "lm_head" in name:
             parameter.normal_(0, 0.2)
         else:
-            parameter.normal_(0, parameter.shape[1] ** -0.5)
+            gain = 1.6 if "self_attn" in name else 1
+            parameter.normal_(0, gain * parameter.shape[1] ** -0.5)
     return model
 
 

@@ -51,6 +51,15 @@ def _linear(graph: GraphBuilder, out: Sequence[Value], x: Value, matrix: Matrix)
     graph.op("Transpose", [product], out, perm=[0, 2, 3, 1])
 
 
+def _matmul(graph: GraphBuilder, out: Sequence[Value], left: Value, right: Value) -> None:
+    # onnxruntime-qnn silently narrows a MatMul's second uint16 operand to 8 bits, which would undo
+    # a 16-bit KV cache. An Einsum becomes the same QNN op, with both operands left alone.
+    if right.encoding and right.encoding.bits == 16:
+        graph.op("Einsum", [left, right], out, equation="bhij,bhjk->bhik")
+    else:
+        graph.op("MatMul", [left, right], out)
+
+
 RULES: dict[str, Rule] = {
     REQUANTIZE: lambda graph, out, x: graph.quantize(graph.dequantized(x), out[0]),
     "add": _same("Add"),
@@ -58,7 +67,7 @@ RULES: dict[str, Rule] = {
     "embedding": _same("Gather"),
     "gelu": _same("Gelu", approximate="tanh"),
     "linear": _linear,
-    "matmul": _same("MatMul"),
+    "matmul": _matmul,
     "mul": _same("Mul"),
     "permute": lambda graph, out, x, order: graph.op("Transpose", [x], out, perm=order),
     "reshape": lambda graph, out, x, shape: graph.op("Reshape", [x, graph.integers(shape)], out),

@@ -37,6 +37,7 @@ _DTYPES = {8: torch.uint8, 16: torch.uint16}
 # Text unlike the calibration's goes past its range, and at 16 bits clipping costs far more than a
 # slightly wider step does.
 _HEADROOM = 1.25
+_ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 # A masked score saturates this far below the lowest real one: a weight of e^-24 in the softmax.
 _MASK_MARGIN = 24.0
 
@@ -98,8 +99,8 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         for joined in _ops_in(model, "rotary", "cat"):
             sums = joined.all_input_nodes[:2]
             products = [product for total in sums for product in total.all_input_nodes]
-            source = _computed_by(products[0].all_input_nodes[0])
-            annotate_output_qspec(source, self._observed(symmetric=True, headroom=math.sqrt(2)))
+            source = _turned_by(joined)
+            annotate_output_qspec(source, self._observed(symmetric=True, headroom=_ROTARY_HEADROOM))
             for node in products + sums:
                 annotate_output_qspec(node, _derived([source], lambda same: same))
 
@@ -110,15 +111,14 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         for new, past in ((key, inputs["past_key"]), (value, inputs["past_value"])):
             # One observer for the past, the new tokens and so their concatenation.
             producer = new.all_input_nodes[0]
-            spec = self._observed(bits, symmetric=True, headroom=1 if bits == 8 else _HEADROOM)
-            annotate_output_qspec(past, spec)
-            if bits == 16 and op_name(source := _computed_by(producer)) != "cat":
-                annotate_output_qspec(source, SharedQuantizationSpec(past))
-            elif bits == 16:  # straight from RoPE, whose encoding is already symmetric
-                turned = source.all_input_nodes[0].all_input_nodes[0].all_input_nodes[0]
-                annotate_output_qspec(past, _derived([_computed_by(turned)], lambda same: same))
-            else:
+            headroom = 1 if bits == 8 else _ROTARY_HEADROOM
+            annotate_output_qspec(past, self._observed(bits, symmetric=True, headroom=headroom))
+            if bits == 8:
                 annotate_input_qspec_map(new, producer, SharedQuantizationSpec(past))
+            else:
+                source = _computed_by(producer)
+                source = _turned_by(source) if op_name(source) == "cat" else source
+                annotate_output_qspec(source, SharedQuantizationSpec(past))
 
         masked = list(inputs["mask"].users)
         scores = [node.all_input_nodes[0] for node in masked]
@@ -164,6 +164,12 @@ def _computed_by(node: Node) -> Node:
     while op_name(node) in (MOVES | {"getitem"}) - {"cat"}:
         node = node.all_input_nodes[0]
     return node
+
+
+def _turned_by(joined: Node) -> Node:
+    """From RoPE's closing concatenation back to the op that computed its input."""
+    product = joined.all_input_nodes[0].all_input_nodes[0]
+    return _computed_by(product.all_input_nodes[0])
 
 
 def _ops_in(model: GraphModule, module: str, op: str) -> list[Node]:

@@ -1,5 +1,6 @@
 """export, prepare, calibrate, convert: one job, which resumes from the last finished layer."""
 
+import gc
 import json
 import tempfile
 from pathlib import Path
@@ -99,6 +100,7 @@ def _stream(meter: Meter, task: QuantizeTask, stream: Stream, first: int) -> Non
                 _save(converted, folder)
             before.discard()
             del converted
+            gc.collect()  # FX graphs are cycles, and these hold the layer's float weights
         if 0 < index < head:
             meter.count("calibrate", 1, cached=False)
             meter.count("convert", 1, cached=False)
@@ -120,6 +122,7 @@ def _compile_one_block(
 ) -> None:
     """Learn now, not after the calibration, whether the compiler takes this recipe."""
     step = meter.progress("compile one block", 1)
+    task.rules.path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=task.rules.path.parent) as scratch:
         with meter.stage("plan"):
             recipe = task.recipe.model_copy(update={"rounding": "nearest"})

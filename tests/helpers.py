@@ -1,0 +1,65 @@
+import json
+
+import torch
+import transformers
+
+from qexport.jobs.child import Child, Job
+from qexport.model.checkpoint import Checkpoint
+from qexport.model.inputs import advance
+from qexport.model.spec import read_spec
+from qexport.quantize.models import logits
+from qexport.quantized import QuantizedModel
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def open_checkpoint(folder, adapter=None):
+    spec = read_spec(json.loads((folder / "config.json").read_text()))
+    return Checkpoint(spec, sorted(folder.glob("model*.safetensors")), adapter)
+
+
+def reference_model(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model.eval().requires_grad_(False)
+
+
+def random_ids(count, seed=0):
+    return torch.randint(4, 500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def streamed_logits(model, steps):
+    """Feeds each list of ids after those before it, through the KV cache."""
+    pasts, found = {}, []
+    for hidden in model.embed(steps):
+        for layer in range(model.spec.num_hidden_layers):
+            block = model.layer(layer)
+            hidden, pasts[layer] = advance(block, model.spec, layer, hidden, pasts.get(layer))
+        found.append(logits(model, hidden))
+    return torch.cat(found)
+
+
+def cached_model(cache):
+    (group,) = cache.glob("entries/quantize-*")
+    blocks = sorted(group.glob("block-*"), key=lambda path: int(path.name.partition("-")[2]))
+    return QuantizedModel.open(blocks)
+
+
+def stages(report):
+    return {stage.name: stage for stage in report.stages}
+
+
+def recomputed(report):
+    return {stage.name for stage in report.stages if not stage.cached} - {"plan", "package"}
+
+
+def genie_tokens(bundle, prompt, count):
+    """Genie's greedy continuation, from the bundle's own config."""
+    arguments = (bundle, prompt, count)
+    job = Job("qexport.stages.generate:continue_tokens", arguments, "verify", bundle.parent / "log")
+    return Child(job).wait(lambda event: None)
+
+
+def greedy_regret(model, prompt, answer):
+    """For each token of the answer, how many nats less likely it is than the model's own choice."""
+    scores = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return scores.amax(1) - scores[range(len(answer)), answer]

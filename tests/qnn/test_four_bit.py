@@ -1,0 +1,55 @@
+"""4-bit weights through the compiler, the emulator and Genie."""
+
+import json
+
+import pytest
+
+from qexport.quantize.models import SimulatedModel
+from tests.helpers import cached_model, genie_tokens, open_checkpoint, random_ids, streamed_logits
+
+WIDE = {"hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": False}
+WEIGHTS = 2 * (2 * 256 * 256 + 2 * 128 * 256 + 3 * 256 * 1024)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["quantizer.preset=w4a16"],
+        ["quantizer.preset=w4a16-block"],
+        ["quantizer.preset=w4a16-block", "quantizer.weights.block_size=16", "quantizer.head.bits=4"],
+        ["quantizer.weights={bits: 4, block_size: 128}", "quantizer.rounding=nearest"],
+    ],
+)
+def test_the_binary_is_4_bit_and_computes_what_was_evaluated(project, checkpoint, overrides):
+    folder = checkpoint(**WIDE)
+    common = [f"model.id={folder}", "target.weight_sharing=false", "quantizer.embedding.bits=8"]
+    report = project.run(*common, *overrides, "quantizer.kv_cache.bits=16")
+    # Rounding to 4 bits is a noise of about 20 dB, so any second rounding would show here.
+    assert min(check.sqnr_db for check in report.verification) > 45
+
+    tables = 2 * 512 * 256
+    size = (project.output / "token_ar1_cl64_1_of_1.bin").stat().st_size - tables
+    assert 0.45 * WEIGHTS < size < 0.75 * WEIGHTS
+
+    prompt = random_ids(21)
+    answer = genie_tokens(project.output, prompt, 12)
+    simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(folder))
+    scores = streamed_logits(simulated, [prompt + answer])[len(prompt) - 1 : -1]
+    assert len(answer) == 12
+    assert (scores.amax(1) - scores[range(12), answer]).max() < 0.05
+
+
+def test_mixed_precision_reaches_its_average_and_is_recorded(project):
+    plain = project.run("quantizer.preset=w4a16", until="evaluate")
+    mixed = project.run("quantizer.preset=w4a16", "quantizer.average_bits=5.5")
+    assert mixed.quality.kl < 0.8 * plain.quality.kl
+    manifest = json.loads((project.output / "manifest.json").read_text())
+    rules = manifest["chosen_rules"]
+    assert rules == manifest["config"]["quantizer"]["rules"]
+    sizes = {"q": 96, "k": 48, "v": 48, "o": 96, "gate": 160, "up": 160, "down": 160}
+    widened = sum(sizes[rule["match"].split(".")[-1].removesuffix("_proj")] for rule in rules)
+    assert 5.2 < 4 + 4 * widened / (2 * sum(sizes.values())) <= 5.5
+
+    chosen = project.binaries()
+    project.run("quantizer.preset=w4a16", f"quantizer.rules={json.dumps(rules)}")
+    assert project.binaries() == chosen
