@@ -16,7 +16,7 @@ from qexport.data.prepared import CALIBRATION_FILE
 from qexport.data.sources import data_files, hub_revision, is_hub_dataset
 from qexport.lower.graphs import Split, Variant
 from qexport.model.source import ModelFiles
-from qexport.qnn.socs import Soc
+from qexport.socs import Soc
 from qexport.versions import CACHE_FORMAT, package_version, qairt_version
 
 FileDigest = Callable[[Path], str | None]

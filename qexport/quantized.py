@@ -16,6 +16,10 @@ from safetensors.numpy import load_file, save_file
 
 Array = NDArray[Any]
 
+# LPBQ stores a block's scale as the channel's scale times an integer from 1 to 16. The compiler
+# takes the channel's scale to be the row's largest over 16, so each row must have a 16.
+LPBQ_LEVELS = 16
+
 REQUANTIZE = "requantize"  # the one op that is not ATen's: the same values in another encoding
 # Ops that only move values, so that their output has their input's encoding.
 MOVES = frozenset({"cat", "embedding", "permute", "reshape", "slice", "split_with_sizes"})

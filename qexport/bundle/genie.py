@@ -6,9 +6,8 @@ from typing import Any
 from qexport.data.prepared import TOKENIZER_FILE
 from qexport.model.rope import genie_positional_encoding
 from qexport.model.spec import ModelSpec
-from qexport.qnn.socs import Soc
+from qexport.socs import Soc
 
-GENIE_CONFIG = "genie_config.json"
 BACKEND_CONFIG = "htp_backend_ext_config.json"
 
 

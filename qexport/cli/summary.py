@@ -9,12 +9,12 @@ from pathlib import Path
 from rich.console import Console
 
 from qexport import tables, units
-from qexport.bundle.genie import GENIE_CONFIG
 from qexport.bundle.manifest import PROMPT_FILE, REPORT_HTML
 from qexport.cli.output import print_line, print_note, print_table, printable
-from qexport.qnn.socs import GENIE_ARCH
+from qexport.qnn.genie import GENIE_CONFIG
 from qexport.redact import redact
 from qexport.report import Bundle, Report
+from qexport.socs import GENIE_ARCH
 
 _ON_DEVICE = "/data/local/tmp/qexport"
 

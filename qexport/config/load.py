@@ -102,7 +102,7 @@ def _describe(fault: Mapping[str, Any], document: Document) -> str:
         side, limit = ("least", limits["ge"]) if "ge" in limits else ("most", limits["le"])
         problem = f"{given} is out of range; use at {side} {limit}"
     elif kind == "model_type":
-        keys = ", ".join(_sections()[_names(path)].model_fields)
+        keys = ", ".join(sections()[_names(path)].model_fields)
         problem = f"{given} stands where a section belongs; give it keys from: {keys}"
     elif kind == "union_tag_invalid":
         problem = f"{given} is neither a single value nor a list of them"
@@ -117,7 +117,7 @@ def _names(path: KeyPath) -> KeyPath:
     return tuple(key for key in path if isinstance(key, str))
 
 
-def _sections(model: type[BaseModel] = Config, at: KeyPath = ()) -> dict[KeyPath, type[BaseModel]]:
+def sections(model: type[BaseModel] = Config, at: KeyPath = ()) -> dict[KeyPath, type[BaseModel]]:
     def models(annotation: Any) -> Iterator[type[BaseModel]]:
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             yield annotation
@@ -127,17 +127,17 @@ def _sections(model: type[BaseModel] = Config, at: KeyPath = ()) -> dict[KeyPath
     found = {at: model}
     for name, field in model.model_fields.items():
         for inner in models(field.annotation):
-            found |= _sections(inner, (*at, name))
+            found |= sections(inner, (*at, name))
     return found
 
 
 def _meant(path: KeyPath) -> str:
     """The key elsewhere that has this very name, or else the nearest in its own section."""
-    sections = _sections()
-    for at, section in sections.items():
+    known = sections()
+    for at, section in known.items():
         if path[-1] in section.model_fields and len(at) == 1:
             return dotted((*at, path[-1]))
-    return nearest(path[-1], sections.get(_names(path[:-1]), Config).model_fields)
+    return nearest(path[-1], known.get(_names(path[:-1]), Config).model_fields)
 
 
 def _resolve_paths(config: Config, folder: Path, document: Document) -> None:

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from qexport.config.presets import CALIBRATION_TOKENS, PRESETS
-from qexport.qnn.socs import SOCS, find_soc
+from qexport.socs import SOCS, find_soc
 
 BUILTIN = "builtin"
 MAX_CONTEXT = 131_072

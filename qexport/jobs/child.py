@@ -23,12 +23,13 @@ from qexport.events import Listener
 from qexport.qnn.failures import diagnose
 from qexport.redact import redact
 
-_QUIET = {
+_ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies no matrices here
+    "GOMP_SPINCOUNT": "20000",  # idle threads that spin for long starve each other on a busy host
 }
 
 
@@ -52,7 +53,7 @@ class Child:
     def __init__(self, job: Job) -> None:
         self.job = job
         threads = str(host.threads())
-        defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **_QUIET}
+        defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **_ENVIRONMENT}
         # The child must be this very qexport, installed or not, whatever its working directory has.
         home = str(Path(qexport.__file__).parent.parent)
         start = f"import sys; sys.path.append({home!r}); import qexport.jobs.worker as w; w.main()"

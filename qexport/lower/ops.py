@@ -1,5 +1,6 @@
 """The table of ATen op -> ONNX op, and the loop that applies it to a block."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,11 @@ import numpy as np
 from onnx import TensorProto
 
 from qexport.lower.builder import GraphBuilder, Value, element_type
-from qexport.quantized import REQUANTIZE, QuantizedBlock, Weight
+from qexport.quantized import LPBQ_LEVELS, REQUANTIZE, QuantizedBlock, Weight
+
+# With QAIRT 2.51, blocks of 48 compute wrong values and blocks of 64 or more can crash once the binary is
+# loaded. So a block is written as several of 32 or 16 that repeat its scale: the same weights.
+_LARGEST_BLOCK = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,21 +31,35 @@ def _same(op: str, **fields: Any) -> Rule:
     return lambda graph, out, *inputs: graph.op(op, inputs, out, **fields)
 
 
+def _compilable(weight: Weight) -> Weight:
+    """Block weights compute wrong values unless a row is a multiple of 32 long. Such a rare one is
+    written as the 8-bit integers that LPBQ expands it to: the same values, at twice the size."""
+    scales = weight.scales
+    if scales is None or scales.shape[1] == 1 or weight.shape[1] % _LARGEST_BLOCK == 0:
+        return weight
+    channel = scales.max(1, keepdims=True) / LPBQ_LEVELS
+    levels = np.rint(scales / channel).astype(np.int8)
+    expanded = weight.integers().reshape(*scales.shape, -1) * levels[..., None]
+    return Weight(expanded.reshape(weight.shape), 8, channel)
+
+
 def _linear(graph: GraphBuilder, out: Sequence[Value], x: Value, matrix: Matrix) -> None:
     """A 1x1 convolution. The transposes cancel against the compiler's own change of layout."""
-    name, weight = matrix.name, matrix.weight
+    name, weight = matrix.name, _compilable(matrix.weight)
     assert weight.scales is not None
     rows, columns = weight.shape
-    blocks = weight.scales.shape[1]
+    scales, blocks = weight.scales, weight.scales.shape[1]
     kind = TensorProto.INT4 if weight.bits == 4 else TensorProto.INT8
     shape, fields = [rows], {"axis": 0}
     if blocks > 1:
-        shape, fields = [rows, blocks, 1, 1], {"axis": 1, "block_size": columns // blocks}
+        size = math.gcd(columns // blocks, _LARGEST_BLOCK)
+        scales = scales.repeat(columns // blocks // size, axis=1)
+        shape, fields = [*scales.shape, 1, 1], {"axis": 1, "block_size": size}
     # Without explicit zero points, int4 weights compile and then compute garbage.
-    zeros = np.zeros((weight.scales.size * weight.bits + 7) // 8, np.uint8)
+    zeros = np.zeros((scales.size * weight.bits + 7) // 8, np.uint8)
     parts = [
         graph.stored(name, weight.data, kind, [rows, columns, 1, 1]),
-        graph.stored(f"{name}.scales", weight.scales, TensorProto.FLOAT, shape),
+        graph.stored(f"{name}.scales", scales, TensorProto.FLOAT, shape),
         graph.stored(f"{name}.zeros", zeros, kind, shape),
     ]
     channels_first = Value(f"{out[0].name}.in", x.encoding)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qexport.config.schema import Model
 from qexport.errors import InputError
 from qexport.events import Meter, Progress
 from qexport.files import read_json_object
@@ -84,13 +83,13 @@ def read_config(repository: Repository) -> dict[str, Any]:
     return read_json_object(repository.folder / _CONFIG)
 
 
-def fetch(repository: Repository, model: Model, meter: Meter) -> ModelFiles:
+def fetch(repository: Repository, adapter_name: str | None, meter: Meter) -> ModelFiles:
     """Download whatever is missing."""
     wanted = [_SINGLE, _INDEX, "model-*.safetensors", *_TOKENIZER_FILES]
     _download(repository, wanted, meter)
     adapter = None
-    if model.adapter:
-        adapter = locate(model.adapter, "model.adapter", first_file=ADAPTER_CONFIG)
+    if adapter_name:
+        adapter = locate(adapter_name, "model.adapter", first_file=ADAPTER_CONFIG)
         _download(adapter, [ADAPTER_WEIGHTS], meter)
         _require(adapter, ADAPTER_WEIGHTS)
     return local_files(repository, adapter and adapter.folder)

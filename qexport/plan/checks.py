@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from qexport import host, units
+from qexport import host, socs, units
 from qexport.config.presets import PRESETS
 from qexport.config.rules import linear_modules
 from qexport.config.schema import Config, nearest
@@ -13,8 +13,7 @@ from qexport.lower.graphs import Split
 from qexport.model.spec import HEAD, ModelSpec
 from qexport.plan.estimates import PARENT_MEMORY
 from qexport.plan.splits import Splitter
-from qexport.qnn import socs
-from qexport.qnn.socs import Soc
+from qexport.socs import Soc
 
 
 def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:

@@ -11,7 +11,7 @@ from qexport.model.spec import ModelSpec, read_spec
 from qexport.plan import checks, estimates
 from qexport.plan.estimates import BlockSize
 from qexport.plan.splits import Splitter
-from qexport.qnn.socs import WEIGHT_SHARING_ARCH, Soc, find_soc
+from qexport.socs import WEIGHT_SHARING_ARCH, Soc, find_soc
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import onnxruntime
 import onnxruntime_qnn
 
 from qexport.errors import CompilerError
-from qexport.qnn.socs import Soc
+from qexport.socs import Soc
 
 Session = onnxruntime.InferenceSession
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from qexport.errors import CompilerError
 
+GENIE_CONFIG = "genie_config.json"
+
 _TextCallback = CFUNCTYPE(None, c_char_p, c_int, c_void_p)
 _TokenCallback = CFUNCTYPE(None, POINTER(c_uint32), c_uint32, c_int, c_void_p)
 _LOG_ERRORS = 1

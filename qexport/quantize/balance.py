@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qexport.model.decoder import Weights, float_block
 from qexport.model.checkpoint import scale_heads
+from qexport.model.decoder import Weights, float_block
 from qexport.model.spec import ModelSpec
 
 _MOST = 16.0

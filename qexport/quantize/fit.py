@@ -5,17 +5,17 @@ reads the second and is first refitted, by least squares, to give what the first
 also undoes what it can of all earlier errors, those in the residual stream included.
 """
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-import os
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from qexport.config.rules import Format
-from qexport.model.decoder import Block, Weights, float_block, with_weights
+from qexport.model.decoder import Weights, float_block, with_weights
 from qexport.model.spec import ModelSpec
 from qexport.quantize.gptq import Hessian, round_gptq
 from qexport.quantize.rotation import NORM_READERS

@@ -5,14 +5,15 @@ the inputs' correlations allow. Several scales are tried side by side, and the o
 is least is kept: for each block as it is reached, or for each whole row.
 """
 
-from dataclasses import dataclass
 import os
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qexport.config.rules import Format
-from qexport.quantize.rounding import LPBQ_LEVELS, Grid, covering_scale, limits, search_scales
+from qexport.quantize.rounding import Grid, covering_scale, limits, search_scales
+from qexport.quantized import LPBQ_LEVELS
 
 _DAMPING = float(os.environ.get("X_DAMP", 0.01))  # of the Hessian's mean diagonal
 _STRIDE = 32  # columns between matrix products

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from qexport.config.rules import Format
-
-# LPBQ stores a block's scale as the channel's scale times an integer from 1 to 16. The compiler
-# takes the channel's scale to be the row's largest over 16, so each row must have a 16.
-LPBQ_LEVELS = 16
+from qexport.quantized import LPBQ_LEVELS
 
 _CHANNEL_RATIOS = (1.0, 0.9, 0.82, 0.74, 0.66, 0.58, 0.5, 0.4)
 _BLOCK_RATIOS = (1.0, 0.94, 0.88, 0.82)

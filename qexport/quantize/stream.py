@@ -1,10 +1,10 @@
 """The per-layer loop: load a block's weights, round them, observe, convert, move on."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-import os
 
 import torch
 from torch import Tensor

@@ -13,8 +13,8 @@ from qexport.model.spec import ModelSpec
 from qexport.qnn.compiler import Session, compile_binary
 from qexport.qnn.emulator import check_graph
 from qexport.qnn.reference import Reference
-from qexport.qnn.socs import Soc
 from qexport.quantized import Encoding, Op, QuantizedBlock, Weight
+from qexport.socs import Soc
 from qexport.stages.tasks import (
     BINARY_FILE,
     CHECKS_FILE,

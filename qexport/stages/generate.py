@@ -5,12 +5,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from qexport.bundle.genie import GENIE_CONFIG
 from qexport.errors import InputError
 from qexport.events import Meter, Piece
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
-from qexport.qnn.genie import Dialog
+from qexport.qnn.genie import GENIE_CONFIG, Dialog
 from qexport.stages.load import load_tokenizer
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from qexport.cache.store import Entry
 from qexport.events import Meter
 from qexport.qnn import aihub
-from qexport.qnn.socs import Soc
+from qexport.socs import Soc
 from qexport.stages.tasks import BINARY_FILE, CompileTask
 
 

@@ -9,7 +9,7 @@ from qexport.config.schema import Recipe, Rule
 from qexport.lower.graphs import Split, Variant
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
-from qexport.qnn.socs import Soc
+from qexport.socs import Soc
 
 BINARY_FILE = "context.bin"
 CHECKS_FILE = "checks.json"

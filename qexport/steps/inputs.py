@@ -67,7 +67,7 @@ def load(session: Session, made: Plan) -> Inputs:
     """Fetch and check the model's files, and tokenize the text."""
     config, digests = made.config, session.cache.digests
     with session.meter.stage("load"):
-        files = fetch(made.repository, config.model, session.meter)
+        files = fetch(made.repository, config.model.adapter, session.meter)
         check_checkpoint(made.spec, files.shards)
         if files.adapter:
             read_adapter(files.adapter, made.spec)

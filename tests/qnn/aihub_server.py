@@ -27,7 +27,7 @@ from google.protobuf.message import Message
 from qai_hub import public_api_pb2 as pb
 
 import qexport.errors
-from qexport.qnn.socs import SOCS
+from qexport.socs import SOCS
 
 TOKEN = "standin0token0123456789abcdef"
 LATENCY_S = 0.0125
@@ -38,7 +38,7 @@ _LINK = """
 import sys
 from pathlib import Path
 from qexport.qnn.compiler import compile_binary
-from qexport.qnn.socs import SOCS
+from qexport.socs import SOCS
 
 soc, binary, *graphs = sys.argv[1:]
 compile_binary([Path(g) for g in graphs], next(s for s in SOCS if s.id == soc), Path(binary))
@@ -190,7 +190,7 @@ class AiHubServer:
             if fail:
                 raise ValueError(self.failure_reason)
             {"compile": self._compile, "link": self._link, "profile": self._profile}[kind](job)
-        except Exception as error:  # noqa: BLE001 (any fault must end the job)
+        except Exception as error:
             job.failure_reason = str(error)
             job.job_state = pb.JOB_STATE_FAILED
         else:

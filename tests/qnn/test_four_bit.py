@@ -16,7 +16,11 @@ WEIGHTS = 2 * (2 * 256 * 256 + 2 * 128 * 256 + 3 * 256 * 1024)
     [
         ["quantizer.preset=w4a16"],
         ["quantizer.preset=w4a16-block"],
-        ["quantizer.preset=w4a16-block", "quantizer.weights.block_size=16", "quantizer.head.bits=4"],
+        [
+            "quantizer.preset=w4a16-block",
+            "quantizer.weights.block_size=16",
+            "quantizer.head.bits=4",
+        ],
         ["quantizer.weights={bits: 4, block_size: 128}", "quantizer.rounding=nearest"],
     ],
 )
@@ -37,6 +41,23 @@ def test_the_binary_is_4_bit_and_computes_what_was_evaluated(project, checkpoint
     scores = streamed_logits(simulated, [prompt + answer])[len(prompt) - 1 : -1]
     assert len(answer) == 12
     assert (scores.amax(1) - scores[range(12), answer]).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("hidden", "inner", "block_size"),
+    [(192, 384, 48), (576, 1536, 192), (80, 240, 16), (80, 240, "null")],
+)
+def test_sizes_that_the_compiler_gets_wrong_unaided(project, checkpoint, hidden, inner, block_size):
+    folder = checkpoint(hidden_size=hidden, intermediate_size=inner, num_hidden_layers=1)
+    report = project.run(
+        f"model.id={folder}",
+        f"quantizer.weights={{bits: 4, block_size: {block_size}}}",
+        "quantizer.rounding=nearest",
+        "quantizer.kv_cache.bits=16",
+        "target.weight_sharing=false",
+    )
+    assert min(check.sqnr_db for check in report.verification) > 45
+    assert len(genie_tokens(project.output, random_ids(21), 4)) == 4
 
 
 def test_mixed_precision_reaches_its_average_and_is_recorded(project):

@@ -1,0 +1,34 @@
+# Any x86-64 base with Python 3.11, its venv module and glibc 2.35 or newer.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS build
+# pip's options for finding torch. The default is the CPU build; an empty value gives the CUDA one.
+ARG TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+COPY requirements.txt .
+RUN python3 -m venv /opt/qexport \
+    && /opt/qexport/bin/pip install --no-deps ${TORCH_SOURCE} "$(grep '^torch==' requirements.txt)" \
+    && /opt/qexport/bin/pip install -r requirements.txt \
+    && rm -rf /opt/qexport/lib/python3*/site-packages/torch/include \
+              /opt/qexport/lib/python3*/site-packages/torch/test
+COPY pyproject.toml README.md LICENSE ./
+COPY qexport qexport
+RUN /opt/qexport/bin/pip install --no-deps .
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/qexport /opt/qexport
+COPY configs /opt/qexport/configs
+# Any --user can write to these. torch asks for a user name, which an unknown id does not have.
+RUN install -d -m 1777 /cache /work
+ENV PATH=/opt/qexport/bin:$PATH \
+    HOME=/tmp \
+    USER=qexport \
+    HF_HOME=/cache/huggingface \
+    QEXPORT_CACHE_DIR=/cache/qexport
+# /cache holds downloads and stage results; /work holds your config and, under out/, the bundle.
+VOLUME ["/cache", "/work"]
+WORKDIR /work
+USER 1000:1000
+ENTRYPOINT ["qexport"]
+CMD ["--help"]

@@ -1,0 +1,136 @@
+import csv
+import io
+import json
+
+import pyarrow.parquet
+import pytest
+
+from qexport.config.schema import Data
+from qexport.data.readers import read_documents
+from qexport.errors import InputError
+from tests import tiny
+
+TEXTS = ['Première ligne, "citée"; fin.\nSecond line', "日本語のテキスト", "[not json"]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+def read(path, **options):
+    return list(read_documents(Data(data=str(path), **options), "calibration.data", 1 << 20))
+
+
+def as_csv(delimiter=",", header=("id", "text")):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *enumerate(TEXTS)]
+    )
+    return stream.getvalue()
+
+
+FILES = {
+    "a.jsonl": "".join(json.dumps({"id": 1, "text": text}) + "\n\n" for text in TEXTS),
+    "b.JSON": json.dumps([{"Text": text} for text in TEXTS], indent=2, ensure_ascii=False),
+    "c.json": json.dumps(TEXTS),
+    "d.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
+    "e.csv": as_csv(),
+    "f.csv": "Exported, today\n\n" + as_csv(";", ("ID", " Text ")) + ";\n",
+    "g.tsv": as_csv("\t"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_every_format_gives_the_same_documents(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(FILES[name], encoding=encoding, newline=newline)
+    assert read(tmp_path / name) == TEXTS
+
+
+def test_parquet_a_named_column_and_a_folder(tmp_path):
+    table = pyarrow.table({"body": TEXTS, "other": [1, 2, 3]})
+    (tmp_path / "deep").mkdir()
+    pyarrow.parquet.write_table(table, tmp_path / "deep" / "z.parquet")
+    (tmp_path / "a.txt").write_text("\nplain\n\ntext\n")
+    (tmp_path / ".hidden.txt").write_text("no")
+    assert read(tmp_path, column="Body") == ["plain\n\ntext", *TEXTS]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CHAT},
+        CHAT,
+        {"prompt": "Hi", "completion": "Hello"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+    ],
+)
+@pytest.mark.parametrize("suffix", [".json", ".jsonl"])
+def test_chats(tmp_path, record, suffix):
+    lines = json.dumps([record] * 2) if suffix == ".json" else f"{json.dumps(record)}\n" * 2
+    (tmp_path / f"chat{suffix}").write_text(lines)
+    assert read(tmp_path / f"chat{suffix}") == [CHAT, CHAT]
+
+
+def test_a_hub_data_set_is_streamed_by_name(monkeypatch):
+    import datasets
+
+    asked = []
+
+    def load_dataset(*name, **options):
+        asked.append((name, options))
+        return datasets.Dataset.from_dict({"text": TEXTS}).to_iterable_dataset()
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert read("someone/corpus", subset="en", split="test") == TEXTS
+    assert asked == [(("someone/corpus", "en"), {"split": "test", "streaming": True})]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": oops}\n{"text": "b"}\n', "line 3 is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "cut', "line 2 is not JSON"),
+        ("a.jsonl", b'{"a": "x", "b": "y"}', r"a.jsonl:1: .* set column to one of \['a', 'b'\]"),
+        ("a.jsonl", b'{"messages": [{"content": "x"}]}', "lacks a role"),
+        ("a.csv", b"text\none, two\n", "line 2: more cells"),
+        ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
+        ("a.parquet", b"not parquet at all", "a.parquet"),
+    ],
+)
+def test_bad_data_is_named_with_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["big.jsonl", "big.txt"])
+def test_only_as_much_as_is_needed_is_read(project, name):
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in tiny.corpus_texts("calibration"))
+    (project.folder / name).write_bytes(lines.encode() * 4 + b"\xff\xfe broken")
+    report = project.run(f"calibration.data={project.folder / name}", until="load")
+    assert report.warnings == []
+
+
+def test_too_little_and_overlapping_text_are_said(project):
+    text = tiny.corpus_texts("evaluation")[1][:900]
+    for name in "ab":
+        (project.folder / f"{name}.txt").write_text(name * 7 + text)
+    files = f"calibration.data={project.folder}/a.txt", f"evaluation.data={project.folder}/b.txt"
+    little, overlap = project.run(*files, until="load").warnings
+    assert "calibration.data: too little text" in little
+    assert "overlaps calibration.data" in overlap
+    (project.folder / "a.txt").write_text(" \n")
+    with pytest.raises(InputError, match="has no text"):
+        project.run(*files)
+
+
+def test_the_built_in_texts_share_and_repeat_nothing():
+    def phrases(name):
+        words = " ".join(tiny.corpus_texts(name)).split()
+        return [tuple(words[at : at + 16]) for at in range(len(words) - 15)]
+
+    calibration, evaluation = phrases("calibration"), phrases("evaluation")
+    assert not set(calibration) & set(evaluation)
+    for found, words in ((calibration, 15_000), (evaluation, 6000)):
+        assert len(set(found)) > max(0.99 * len(found), words)

@@ -1,0 +1,100 @@
+"""The static decoder against transformers' logits."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+
+from qexport.errors import InputError
+from qexport.model.spec import read_spec
+from qexport.quantize.models import FloatModel
+from tests import tiny
+from tests.helpers import open_checkpoint, random_ids, reference_model, streamed_logits
+
+IDS = random_ids(40)
+
+
+def assert_same_logits(folder, reference, adapter=None, ids=IDS):
+    """A prefill, a second one with a past, and two decode steps."""
+    steps = [ids[:20], ids[20:-2], ids[-2:-1], ids[-1:]]
+    ours = streamed_logits(FloatModel(open_checkpoint(folder, adapter)), steps)
+    torch.testing.assert_close(ours, reference(torch.tensor([ids])).logits[0], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_prefill_and_cached_decode(checkpoint, family):
+    assert_same_logits(checkpoint(family), reference_model(checkpoint(family)))
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3"])
+def test_calibration_windows_may_be_longer_than_a_sliding_window(checkpoint, family):
+    folder = checkpoint(family)
+    assert_same_logits(folder, reference_model(folder), ids=random_ids(600))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sharded_half_precision(tmp_path, dtype):
+    tiny.save(tiny.make_model("phi3").to(dtype), tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_same_logits(tmp_path, reference_model(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["llama", "llama3", "qwen3", "phi3", "gemma3", "mistral"])
+def test_config_as_transformers_4_writes_it(checkpoint, tmp_path, family):
+    folder = shutil.copytree(checkpoint(family), tmp_path / "old")
+    config = json.loads((folder / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    if family == "gemma3":
+        del config["layer_types"]
+        config["sliding_window_pattern"] = 2
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    config["rope_theta"] = rope.pop("rope_theta")
+    if family == "phi3":
+        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        del rope["original_max_position_embeddings"]
+    rope["type"] = rope.pop("rope_type")
+    config["rope_scaling"] = None if rope["type"] == "default" else rope
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same_logits(folder, reference_model(checkpoint(family)))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_modules": "all-linear", "alpha_pattern": {"layers.1.mlp.up_proj": 3}}),
+        ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"], "use_rslora": True}),
+        ("qwen2", {"target_modules": ["embed_tokens", "lm_head"], "rank_pattern": {"lm_head": 2}}),
+        ("mistral", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_is_merged_as_peft_applies_it(checkpoint, tmp_path, family, options):
+    config = peft.LoraConfig(r=4, lora_alpha=8, **options)
+    tuned = peft.get_peft_model(reference_model(checkpoint(family)), config).eval()
+    for parameter in tuned.parameters():
+        if parameter.requires_grad:
+            parameter.requires_grad_(False).normal_(0, 0.1)
+    tuned.save_pretrained(tmp_path / "lora")
+    assert_same_logits(checkpoint(family), tuned, tmp_path / "lora")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantized .awq"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"hidden_act": "relu"}, "'relu'"),
+        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+    ],
+)
+def test_what_cannot_be_expressed_is_refused_by_name(checkpoint, change, named):
+    config = json.loads((checkpoint() / "config.json").read_text())
+    with pytest.raises(InputError, match=named):
+        read_spec(config | change)

@@ -1,0 +1,133 @@
+"""Plans are made from config.json alone, so these use real models' shapes without weights."""
+
+import json
+import platform
+
+import pytest
+
+from qexport import host
+from qexport.plan.plan import make_plan
+
+GIB = 1 << 30
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def plan(project):
+    def plan(*overrides, memory=64 * GIB, **changes):
+        (project.folder / "config.json").write_text(json.dumps(LLAMA_8B | changes))
+        return make_plan(project.config(f"model.id={project.folder}", *overrides), memory)
+
+    return plan
+
+
+@pytest.mark.parametrize("memory", [8 * GIB, 16 * GIB, 512 * GIB])
+@pytest.mark.parametrize("preset", ["w8a16", "w4a16-block"])
+def test_automatic_splits_cover_the_model_within_both_limits(plan, memory, preset):
+    made = plan(f"quantizer.preset={preset}", "quantizer.rounding=nearest", memory=memory)
+    assert made.all_faults == []
+    assert [block for split in made.splits for block in split.blocks] == list(range(34))
+    layer_bytes = 218_103_808 * (1 if preset == "w8a16" else 0.5)
+    for binary in made.targets[0].binaries:
+        layers = sum(0 < block < 33 for block in binary.split.blocks)
+        assert layers * layer_bytes <= binary.bytes < 2 * GIB
+        assert binary.compile_memory < memory
+
+
+def test_every_violation_is_listed_with_its_key_and_a_legal_value(plan):
+    made = plan(
+        "target={soc: QCS6490, context_length: 8192, prefill_length: 128, splits: 2}",
+        "quantizer={weights: {bits: 4, block_size: 48}, kv_cache: {bits: 16}}",
+        "quantizer.rules=[{match: '*.dwon_proj', weights: {bits: 8}}]",
+        "calibration.data=missing.txt",
+        model_type="mistral",
+    )
+    faults = "\n".join(made.all_faults)
+    for expected in (
+        "quantizer.rules[0].match: '*.dwon_proj' matches no module",
+        "block_size: 48 does not divide the 4096 inputs of model.layers.0.self_attn.q_proj. Use 32",
+        "target.context_length: 8192 is longer than the model's sliding window",
+        "Use at most 4096",
+        "target.splits: with 2, a binary would be",
+        "calibration.data: ",
+        "quantizer.weights.block_size: block weights need HTP v69, and QCS6490 is v68",
+        "quantizer.kv_cache.bits: a 16-bit cache needs HTP v73",
+    ):
+        assert expected in faults
+
+
+@pytest.mark.parametrize(
+    ("overrides", "memory", "expected"),
+    [
+        (["target.prefill_length=64"], 64, "target.prefill_length: 64 must be less"),
+        (["target.splits=40"], 64, "target.splits: 40 is more than the model's 32 layers"),
+        (["target.splits=6"], 6, "target.splits: with 6, one compile needs more memory"),
+        (["quantizer.average_bits=4.5"], 64, "quantizer.average_bits"),
+        ([], 1, "--max-memory: this export needs"),
+    ],
+)
+def test_single_faults(plan, overrides, memory, expected):
+    (fault,) = plan("quantizer.embedding.bits=8", *overrides, memory=memory * GIB).all_faults
+    assert fault.startswith(expected)
+
+
+def test_an_old_chip_gets_unshared_binaries_and_a_warning(plan):
+    made = plan("target.soc=[SM8450, SM8550]", num_hidden_layers=2)
+    assert [len(target.binaries) / len(made.splits) for target in made.targets] == [2, 1]
+    (warning,) = made.warnings
+    assert "Genie does not support SM8450" in warning
+
+
+def test_defaults_that_depend_on_the_model_and_keys_that_contradict_the_preset(plan):
+    assert plan(model_type="qwen2").config.quantizer.kv_cache.bits == 16
+    assert plan("quantizer.kv_cache.bits=8", model_type="qwen2").config.quantizer.kv_cache.bits == 8
+    (warning,) = plan("quantizer.preset=w4a16", "quantizer.weights.bits=8").warnings
+    assert "quantizer.weights.bits: 8 contradicts the preset w4a16" in warning
+
+
+@pytest.mark.parametrize(
+    ("function", "answer", "named"),
+    [
+        ("libc_ver", ("glibc", "2.31"), "2.31"),
+        ("system", "Darwin", "Darwin"),
+        ("machine", "aarch64", "aarch64"),
+    ],
+)
+def test_an_unsupported_host_is_told_the_ways_out(plan, monkeypatch, function, answer, named):
+    monkeypatch.setattr(platform, function, lambda: answer)
+    (fault,) = plan().all_faults
+    assert all(word in fault for word in (named, "Docker image", "aihub"))
+    assert plan("target.backend=aihub").all_faults == []
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/jobs/one",
+            "sys/fs/cgroup/jobs/one/memory.max": "max",
+            "sys/fs/cgroup/jobs/memory.max": "1048576",
+            "sys/fs/cgroup/jobs/one/cpu.max": "50000 100000",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1048576",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        },
+    ],
+)
+def test_a_containers_limits_are_read(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (host.memory_limit(tmp_path), host.cpu_limit(tmp_path)) == (1 << 20, 1)

@@ -1,0 +1,91 @@
+"""Verification must catch a compiled graph that differs from the simulation."""
+
+from dataclasses import replace
+
+import pytest
+
+from qexport.errors import CompilerError, QualityError
+from qexport.stages import lower
+from tests.helpers import recomputed
+
+
+def scaled(name, factor):
+    def corrupt(block):
+        encoding = block.encodings[name]
+        return block.with_encoding(name, replace(encoding, scale=encoding.scale * factor))
+
+    return corrupt
+
+
+def scaled_weight(name, factor):
+    def corrupt(block):
+        weight = block.weights[name]
+        return block.with_weight(name, replace(weight, scales=weight.scales * factor))
+
+    return corrupt
+
+
+@pytest.mark.parametrize(
+    ("index", "corrupt"),
+    [
+        (1, scaled("mlp_norm.weight", 1.3)),
+        (2, scaled("add_6", 0.05)),
+        (2, scaled_weight("down_proj.weight", 1.25)),
+        (3, scaled_weight("lm_head.weight", 1.25)),
+    ],
+)
+def test_a_corrupted_encoding_is_caught(project, monkeypatch, index, corrupt):
+    real = lower.lower_split
+
+    def corrupting(blocks, *rest):
+        return real(lambda n: corrupt(blocks(n)) if n == index else blocks(n), *rest)
+
+    monkeypatch.setattr(lower, "lower_split", corrupting)
+    with pytest.raises(QualityError, match="disagree with the simulation") as failure:
+        project.run("target.splits=2", "evaluation.tokens=0")
+    failed = {check.graph[-6:] for check in failure.value.report.verification if not check.passed}
+    assert failed == {"1_of_2" if index == 1 else "2_of_2"}
+    assert not project.output.exists()
+
+
+def test_verifying_a_binary_that_was_cached_unverified(project):
+    project.run("target.verify=false")
+    report = project.run()
+    assert recomputed(report) == {"verify"}
+    assert [check.passed for check in report.verification] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("override", "remedy"),
+    [
+        ("target.vtcm_mb=64", "target.vtcm_mb"),
+        ("target.soc={id: NEW, soc_model: 9999, htp_arch: v79}", "target.soc"),
+    ],
+)
+def test_the_compilers_refusal_comes_first_with_a_remedy_and_a_log(project, override, remedy):
+    with pytest.raises(CompilerError, match=remedy) as failure:
+        project.run(override)
+    assert [stage.name for stage in failure.value.report.stages] == ["plan"]
+    assert failure.value.report.log in str(failure.value)
+
+
+def test_one_block_is_compiled_before_a_long_calibration(project, monkeypatch):
+    from qexport.stages import quantize
+    from qexport.steps import model
+
+    monkeypatch.setattr(model, "_LONG_CALIBRATION", 0)
+    save = quantize._save
+
+    def unknown_shape(converted, folder):
+        ops = [
+            replace(op, args=(op.args[0], [1, -1, 5, 7])) if op.target == "reshape" else op
+            for op in converted.block.ops
+        ]
+        save(replace(converted, block=replace(converted.block, ops=tuple(ops))), folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(quantize, "_save", unknown_shape)
+        with pytest.raises(CompilerError) as failure:
+            project.run("quantizer.preset=w4a16-block")
+    assert "calibrate" not in [stage.name for stage in failure.value.report.stages]
+    assert project.run("quantizer.preset=w4a16-block").bundles[0].written

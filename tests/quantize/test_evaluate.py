@@ -1,0 +1,128 @@
+"""The reported figures against transformers and a plain computation of them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from qexport.errors import InputError, QualityError
+from qexport.model import checkpoint as checkpoint_module
+from qexport.quantize.models import SimulatedModel
+from tests import tiny
+from tests.helpers import cached_model, open_checkpoint, reference_model, streamed_logits
+
+FOUR_BIT = "quantizer.preset=w4a16"
+
+
+def test_quality_is_what_its_definition_says(project, checkpoint, monkeypatch):
+    monkeypatch.setattr(checkpoint_module, "_SLICE_WEIGHTS", 96 * 100)  # six uneven slices
+    text = project.folder / "held out.txt"
+    text.write_text(tiny.corpus_texts("evaluation")[1])
+    report = project.run(
+        FOUR_BIT, f"evaluation.data={text}", "target.context_length=600", until="evaluate"
+    )
+
+    ids = tiny.make_tokenizer().encode(text.read_text(), add_special_tokens=False)
+    windows = [[0, *ids[start : start + 63]] for start in range(0, 4 * 63, 63)]
+    simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(checkpoint()))
+    model = reference_model(checkpoint())
+    for quality, batch in ((report.quality, windows), (report.full_context, [[0, *ids[:599]]])):
+        tokens = torch.tensor(batch)
+        exact = model(tokens, labels=tokens)
+        ours = torch.stack([streamed_logits(simulated, [window]) for window in batch])
+        p, q = exact.logits.log_softmax(-1), ours.log_softmax(-1)
+        loss = torch.nn.functional.nll_loss(q[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        assert quality.tokens == tokens.numel()
+        assert quality.float_ppl == pytest.approx(exact.loss.exp().item(), rel=1e-4)
+        assert quality.quantized_ppl == pytest.approx(loss.exp().item(), rel=1e-3)
+        assert quality.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-3)
+        same = (p.argmax(-1) == q.argmax(-1)).float().mean().item()
+        assert quality.top1 == pytest.approx(same, abs=0.005)
+
+
+def test_answers_to_the_users_prompts(project, checkpoint):
+    prompts = project.folder / "prompts.txt"
+    prompts.write_text("Name a river.\n\nWhy is the sky blue today?\n")
+    model, tokenizer = reference_model(checkpoint("llama3")), tiny.make_tokenizer()
+    settings = [f"evaluation.prompts={prompts}", "evaluation.answer_tokens=6"]
+    report = project.run(f"model.id={checkpoint('llama3')}", *settings, until="evaluate")
+    assert [row["prompt"] for row in report.answers] == [
+        "Name a river.",
+        "Why is the sky blue today?",
+    ]
+    for row in report.answers:
+        chat = [{"role": "user", "content": row["prompt"]}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        expected = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)
+        assert row["float"] == tokenizer.decode(expected[0, len(ids) :])
+        assert row["quantized"][:1] == row["float"][:1]
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma3"])
+def test_gptq_beats_nearest_rounding_on_held_out_text(project, checkpoint, family):
+    settings = [f"model.id={checkpoint(family)}", FOUR_BIT, "calibration.tokens=4096"]
+    gptq = project.run(*settings, until="evaluate")
+    nearest = project.run(*settings, "quantizer.rounding=nearest", until="evaluate")
+    assert gptq.quality.kl < 0.8 * nearest.quality.kl
+
+
+def test_dead_channels_and_a_few_tokens_do_not_fail_a_run(project, checkpoint):
+    folder = shutil.copytree(checkpoint(), project.folder / "dead")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"][:40] = 0
+    tensors["model.layers.0.input_layernorm.weight"][:9] = 0
+    tensors["model.layers.1.self_attn.v_proj.weight"][:] = 0
+    tensors["model.layers.1.self_attn.k_proj.weight"][:24] = 0
+    save_file(tensors, folder / "model.safetensors")
+    report = project.run(
+        f"model.id={folder}", "quantizer.preset=w4a16-block", "calibration.tokens=32"
+    )
+    assert report.quality.kl < 1
+    assert any("too few for GPTQ" in warning for warning in report.warnings)
+
+
+def test_rules_decide_each_modules_format(project):
+    rules = [
+        {"match": "*.mlp.*", "weights": {"bits": 4, "block_size": 16}},
+        {"match": "model.layers.1.mlp.down_proj", "weights": {"bits": 8}},
+    ]
+    project.run(f"quantizer.rules={json.dumps(rules)}", until="convert")
+    model = cached_model(project.cache)
+
+    def form(layer, name):
+        weight = model.block(layer + 1).weights[f"{name}.weight"]
+        return weight.bits, weight.scales.shape[1]
+
+    assert [form(0, "q_proj"), form(0, "down_proj")] == [(8, 1), (4, 10)]
+    assert [form(1, "up_proj"), form(1, "down_proj")] == [(4, 6), (8, 1)]
+
+
+def test_a_failed_gate_names_the_worst_layer_and_a_fix_and_keeps_the_bundle(project):
+    project.run("target.verify=false")
+    before = {file.name: file.read_bytes() for file in project.output.iterdir()}
+    rule = 'quantizer.rules=[{match: "model.layers.1.*", weights: {bits: 4}}]'
+    with pytest.raises(QualityError) as failure:
+        project.run(rule, "quantizer.rounding=nearest", "evaluation.max_kl=0.01")
+    assert "ratio: model.layers.1 (" in str(failure.value)
+    assert "quantizer.rounding: gptq" in str(failure.value)
+    assert {file.name: file.read_bytes() for file in project.output.iterdir()} == before
+    written = json.loads((project.output.with_name("tiny.failed") / "report.json").read_text())
+    assert written["quality"]["kl"] > 0.01
+    assert (written["exit_code"], written["stages"][-1]["name"]) == (3, "evaluate")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_a_missing_gpu(project):
+    with pytest.raises(InputError, match="--device cpu"):
+        project.run(device="cuda")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_gives_the_cpus_quality(project):
+    settings = [FOUR_BIT, "quantizer.average_bits=4.5"]
+    cpu, cuda = (
+        project.run(*settings, device=d, use_cache=False, until="evaluate") for d in ("cpu", "cuda")
+    )
+    assert cuda.quality.kl == pytest.approx(cpu.quality.kl, rel=0.25)

@@ -1,0 +1,124 @@
+"""The per-layer recipe: rotation, observers, conversion and the simulation of its result."""
+
+import pytest
+import torch
+
+from qexport.config.rules import Format
+from qexport.config.schema import Recipe
+from qexport.model.decoder import float_block, float_head
+from qexport.model.inputs import advance, side_inputs
+from qexport.model.spec import LINEARS
+from qexport.quantize import pt2e
+from qexport.quantize.balance import balance_keys
+from qexport.quantize.observers import ClippingObserver, MinMaxObserver, covering
+from qexport.quantize.rotation import Rotation, rotate
+from qexport.quantize.rounding import round_nearest_
+from qexport.quantize.simulate import Simulation, dequantize, fake_quantize_
+from qexport.quantized import QuantizedBlock
+from tests import tiny
+from tests.helpers import open_checkpoint, random_ids, reference_model
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("size", [1, 7, 96, 576, 1000, 2048])
+def test_rotation_is_orthogonal_and_flat_for_any_size(size):
+    matrix = rotate(torch.eye(size))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(size), atol=1e-5, rtol=0)
+    assert matrix.abs().max() <= 1.001 * (2 / size) ** 0.5
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
+    source, ids = open_checkpoint(checkpoint(family)), torch.tensor(random_ids(30))
+    spec, rotation = source.spec, Rotation(source.spec, Recipe())
+    hidden = rotation.hidden(source.embed(ids))
+    for layer in range(spec.num_hidden_layers):
+        weights = rotation.layer(source.layer(layer))
+        balance_keys(spec, layer, weights, hidden)
+        hidden, _ = advance(float_block(spec, layer, weights), spec, layer, hidden)
+    (ours,) = float_head(spec, rotation.head(source.head(slice(None))))(hidden)
+    expected = reference_model(checkpoint(family))(ids[None]).logits
+    torch.testing.assert_close(ours[0], expected, atol=2e-3, rtol=0)
+
+
+def convert_first_layer(folder, form, kv_bits=8, gain=1):
+    source, recipe = open_checkpoint(folder), Recipe(kv_cache={"bits": kv_bits})
+    spec, rotation = source.spec, Rotation(source.spec, recipe)
+    weights = rotation.layer(source.layer(0))
+    weights["q_proj.weight"] *= gain
+    names = [*LINEARS, "mix"] if rotation.keys else LINEARS
+    grids = {
+        n: round_nearest_(weights[f"{n}.weight"], Format(8) if n == "mix" else form) for n in names
+    }
+    hidden = rotation.hidden(source.embed(torch.tensor(random_ids(24))))
+    prepared = pt2e.prepare(pt2e.export_block(spec, spec.layer_ropes[0], rotation.keys), recipe)
+    observed = pt2e.ObservedBlock(prepared, covering(hidden.min().item(), hidden.max().item(), 16))
+    observed.load(weights, grids)
+    observed(hidden, *side_inputs(spec, 0, hidden))
+    return spec, weights, hidden, observed.convert(), observed.module
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "kv_bits"),
+    [("llama3", Format(8), 8), ("gemma3", Format(4), 16), ("phi3", Format(4, 32), 8)],
+)
+def test_the_simulation_has_the_bits_of_torchaos_converted_graph(
+    checkpoint, tmp_path, family, form, kv_bits
+):
+    spec, weights, hidden, block, stock = convert_first_layer(checkpoint(family), form, kv_bits)
+    block.save(tmp_path)
+    block = QuantizedBlock.load(tmp_path)
+    for name in LINEARS:  # PT2E gave back the very integers that rounding chose
+        stored = block.weights[f"{name}.weight"]
+        assert stored.bits == form.bits
+        assert torch.equal(dequantize(stored, None, CPU), weights[f"{name}.weight"])
+
+    simulation, past = Simulation(block, CPU), None
+    for step in (hidden[:, :, :20], hidden[:, :, 20:21]):
+        inputs = (step, *side_inputs(spec, 0, step, past))
+        ours = simulation(*inputs)
+        assert all(map(torch.equal, ours, stock(*inputs)))
+        past = ours[1:]
+    for given, returned in zip(("past_key", "past_value"), block.outputs[1:], strict=True):
+        encoding = block.encodings[given]
+        assert encoding == block.encodings[returned]
+        assert (encoding.bits, encoding.zero_point) == (kv_bits, 1 << kv_bits - 1)
+
+
+def test_the_mask_is_deep_enough_for_scores_in_the_thousands(checkpoint):
+    spec, _, hidden, block, _ = convert_first_layer(checkpoint("qwen2"), Format(8), 16, gain=300)
+    assert block.encodings["mask"].scale * 65535 > 1000
+    simulation = Simulation(block, CPU)
+    alone, _ = advance(simulation, spec, 0, hidden[:, :, :8])
+    followed, _ = advance(simulation, spec, 0, hidden)
+    torch.testing.assert_close(followed[:, :, :8], alone, atol=0.01, rtol=0)
+
+
+def test_positions_that_calibration_never_saw_are_not_clipped(checkpoint):
+    spec, weights, hidden, block, _ = convert_first_layer(checkpoint("llama"), Format(8), 16)
+    inputs = (hidden, *side_inputs(spec, 0, hidden, offset=1900))
+    _, keys, _ = Simulation(block, CPU)(*inputs)
+    torch.testing.assert_close(keys, float_block(spec, 0, weights)(*inputs)[1], atol=5e-3, rtol=0)
+
+
+def test_the_clipping_observer_finds_the_best_clip():
+    values = torch.randn(4000, 64, generator=torch.Generator().manual_seed(0))
+    values[0, 0] = 25
+
+    def error(observer):
+        return (fake_quantize_(values.clone(), observer.encoding()) - values).square().mean()
+
+    clipping, covering_all = (
+        k(torch.uint8, symmetric=True) for k in (ClippingObserver, MinMaxObserver)
+    )
+    for batch in values.split(500):
+        clipping(batch)
+        covering_all(batch)
+    assert covering_all.bounds() == (values.min().item(), 25)
+    by_trial = []
+    for high in range(8, 26):
+        trial = MinMaxObserver(torch.uint8, symmetric=True)
+        trial(torch.tensor([float(high)]))
+        by_trial.append(error(trial))
+    assert error(clipping) < min(1.02 * min(by_trial), 0.9 * error(covering_all))

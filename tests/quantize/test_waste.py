@@ -1,0 +1,105 @@
+"""Four kinds of waste, each guarded by counting calls and not seconds."""
+
+import sys
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qexport.lower import builder, ops
+from qexport.lower.graphs import Split, Variant
+from qexport.lower.split import lower_split
+from qexport.quantize import pt2e, simulate
+from qexport.quantized import Encoding, Op, Weight
+from tests.helpers import cached_model, open_checkpoint
+
+
+def count_calls(work):
+    calls = Counter()
+
+    def profiler(frame, event, function):
+        if event in ("call", "c_call"):
+            calls[frame.f_code.co_name if event == "call" else function.__name__] += 1
+
+    sys.setprofile(profiler)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def spy(monkeypatch, owner, name):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or real(*a, **k))
+    return calls
+
+
+def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
+    """So its look-ups for each node walk one block, and their number for a layer is constant."""
+    exports = spy(monkeypatch, torch.export, "export")
+    prepares = spy(monkeypatch, pt2e, "prepare_pt2e")
+    conversions, convert = [], pt2e.convert_pt2e
+
+    def counted(module):
+        nodes, done = len(module.graph.nodes), []
+        calls = count_calls(lambda: done.append(convert(module)))
+        conversions.append((nodes, calls["named_modules"], calls["parameters"]))
+        return done[0]
+
+    monkeypatch.setattr(pt2e, "convert_pt2e", counted)
+    project.run(until="convert")
+    shallow = set(conversions)
+    project.run(f"model.id={checkpoint(num_hidden_layers=6)}", until="convert")
+    assert len(exports) == len(prepares) == 3 + 3  # embedding, block and head, at either depth
+    assert len(conversions) == 4 + 8
+    assert set(conversions) == shallow
+    assert all(device_searches <= 4 for _, _, device_searches in conversions)
+
+
+def test_lowering_visits_each_op_once(project, checkpoint, monkeypatch, tmp_path):
+    folder = checkpoint(num_hidden_layers=6)
+    project.run(f"model.id={folder}", until="convert")
+    model, spec = cached_model(project.cache), open_checkpoint(folder).spec
+    blocks = [model.block(index) for index in range(8)]
+
+    def lower(layers):
+        split = Split(1, 1, 1, 1 + layers)
+        return lower_split(blocks.__getitem__, spec, split, [Variant(16, 64)], tmp_path)
+
+    one, six = (count_calls(lambda n=n: lower(n)) for n in (1, 6))
+    assert six.total() <= 6 * one.total()
+    visits = []
+    for name, rule in ops.RULES.items():
+        monkeypatch.setitem(
+            ops.RULES, name, lambda *a, r=rule: visits.append(a[1][0].name) or r(*a)
+        )
+    lower(6)
+    assert len(visits) == len(set(visits)) == sum(len(block.ops) for block in blocks[1:7])
+
+
+def test_hot_paths_hold_plain_tensors_and_slotted_records(project):
+    kinds = Counter()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            kinds.update(type(arg) for arg in args if isinstance(arg, torch.Tensor))
+            return op(*args, **kwargs or {})
+
+    project.run(until="convert")
+    with Watch():
+        calls = count_calls(lambda: project.run(until="evaluate"))
+    assert kinds.total() > 1000
+    assert set(kinds) <= {torch.Tensor, torch.nn.Parameter}
+    assert calls["__tensor_flatten__"] == 0
+    for record in (Op, Encoding, Weight, builder.Value, ops.Matrix):
+        assert "__slots__" in vars(record)
+
+
+def test_weights_are_dequantized_once_a_layer_not_once_a_batch(project, monkeypatch):
+    calls, counts = spy(monkeypatch, simulate, "dequantize"), []
+    for tokens in (64, 640):
+        project.run(f"evaluation.tokens={tokens}", until="evaluate")
+        counts.append(sum(weight.scales is not None for weight, *_ in calls))
+        calls.clear()
+    assert counts == [2 * 8 + 1] * 2  # two layers of seven linears and the key mix, and the head
