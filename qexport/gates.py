@@ -1,17 +1,21 @@
 """The two checks that stop a bad model from being packaged, and what they advise."""
 
+import math
+import re
 from collections.abc import Mapping
 
 from qexport.config.schema import Config
 from qexport.errors import QualityError
+from qexport.lower.graphs import Split
 from qexport.report import GraphCheck, Report, decibels
 
 # One window is a noisier measure than many, so the full-context one has more room.
 _FULL_CONTEXT_SLACK = 2
 
 # The lowest signal-to-noise ratio of a compiled graph's output against the simulation's, in dB.
-# docs/accuracy.md has the measurements behind it.
-_MIN_DB = 12.0
+# The two round a few values differently and that grows from layer to layer, so the limit falls with
+# depth. docs/accuracy.md has the measurements behind it.
+_MIN_DB, _DB_PER_TENFOLD_DEPTH, _CACHE_ALLOWANCE_DB = 32.0, 11.0, 6.0
 
 
 def check_quality(config: Config, report: Report) -> None:
@@ -63,9 +67,17 @@ def _advice(config: Config, worst_layer: int) -> str:
     return next(change for applies, change in ladder if applies)
 
 
-def judge_graph(soc: str, graph: str, ratios: Mapping[str, float]) -> GraphCheck:
-    tensor = min(ratios, key=ratios.__getitem__)
-    return GraphCheck(soc, graph, tensor, ratios[tensor], _MIN_DB)
+def judge_graph(soc: str, graph: str, split: Split, ratios: Mapping[str, float]) -> GraphCheck:
+    """The output that is nearest its limit, or furthest below it."""
+
+    def check(tensor: str) -> GraphCheck:
+        depth, limit = len(split.blocks), _MIN_DB
+        if cache := re.fullmatch(r"past_\w+_(\d+)_out", tensor):
+            depth, limit = int(cache[1]) + 2 - split.start, _MIN_DB - _CACHE_ALLOWANCE_DB
+        limit -= _DB_PER_TENFOLD_DEPTH * math.log10(depth)
+        return GraphCheck(soc, graph, tensor, ratios[tensor], round(limit, 1))
+
+    return min(map(check, ratios), key=lambda found: found.sqnr_db - found.min_db)
 
 
 def check_graphs(checks: list[GraphCheck]) -> None:

@@ -43,7 +43,7 @@ class Encoding:
 
     def quantize(self, real: Array) -> Array:
         steps = np.rint(real.astype(np.float64) / self.scale) + self.zero_point
-        return np.clip(steps, 0, self.top).astype(self.dtype)
+        return np.asarray(np.clip(steps, 0, self.top), self.dtype)
 
     def dequantize(self, integers: Array) -> Array:
         return (integers.astype(np.float32) - self.zero_point) * np.float32(self.scale)

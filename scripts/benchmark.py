@@ -116,7 +116,7 @@ def eight_billion(work: Path) -> None:
         "quantizer.rounding": "nearest",
         "calibration.tokens": 128,
     }
-    _show("Llama-3.1-8B's shape", _cold(work, settings | _UNCHECKED, "--max-memory=10GB"))
+    _show("Llama-3.1-8B's shape", _cold(work, settings | _UNCHECKED, "--max-memory=16GB"))
 
 
 QUICK: dict[str, Callable[[Path], None]] = {

@@ -94,9 +94,9 @@ class Publication(contextlib.ExitStack):
         if fault := next(output_faults(self._output), None):
             raise InputError(fault)
         previous = _previous_manifest(self._output)
-        if previous == manifest:
-            if set(check_files(self._output, manifest, self._digests.of).values()) == {"ok"}:
-                return True
+        states = previous == manifest and check_files(self._output, manifest, self._digests.of)
+        if states and set(states.values()) == {"ok"}:
+            return True
         self._files = manifest["files"]
         if previous:  # keep whatever the user has added, such as the runtime's libraries
             ours = {MANIFEST_FILE, *_REPORTS, *previous["files"], *files}

@@ -22,9 +22,7 @@ def inspect(folder: Path, as_json: bool) -> None:
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{folder / MANIFEST_FILE} is damaged. Export or copy it again.") from None
     if bad := [f"{name} ({state})" for name, state in states.items() if state != "ok"]:
-        raise QualityError(
-            f"These files do not match their checksums: {', '.join(bad)}. Export or copy them again."
-        )
+        raise QualityError(f"Wrong checksums: {', '.join(bad)}. Export or copy the bundle again.")
 
 
 def _print(manifest: dict[str, Any], states: dict[str, str]) -> None:

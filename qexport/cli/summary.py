@@ -39,13 +39,13 @@ def _closing_lines(report: Report) -> Iterator[tuple[str, str]]:
     if report.verification and all(check.passed for check in report.verification):
         count, lowest = len(report.verification), min(c.sqnr_db for c in report.verification)
         yield (
-            f"{count} compiled graphs match the simulation on the emulator ({lowest:g} dB at worst).",
+            f"{count} compiled graphs match the simulation ({lowest:g} dB at worst).",
             "",
         )
     for bundle in report.bundles:
         if bundle.written:
             yield (
-                f"Bundle: {_short(bundle.output)} ({units.size(bundle.bytes)}); see its {REPORT_HTML}",
+                f"Bundle: {_short(bundle.output)} ({units.size(bundle.bytes)}), with {REPORT_HTML}",
                 "bold green",
             )
             yield from ((line, "") for line in _how_to_run(bundle, report.qairt))

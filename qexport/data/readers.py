@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,6 +17,7 @@ from qexport.model.layout import refuse_lfs_pointer
 
 Rows = Iterator[tuple[str, Any]]  # each with where it stands, for messages
 
+_BARE_CHAT = re.compile(r'\[\s*\{\s*"(role|content)"')  # an array, but of one record's turns
 _CHUNK = 1 << 16
 _MAX_RECORD = 1 << 28  # characters
 
@@ -74,8 +76,8 @@ def _json_rows(stream: TextIO, column: str | None) -> Rows:
         line += text.count("\n", 0, len(text) - len(rest))
         text = rest
         if first and text:
-            in_array, first = text[0] == "[", False
-            text = text.removeprefix("[")
+            in_array, first = text[0] == "[" and not _BARE_CHAT.match(text), False
+            text = text[in_array:]
             continue
         try:
             record, end = decoder.raw_decode(text)

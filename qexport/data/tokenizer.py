@@ -82,7 +82,7 @@ class Tokenizer:
 
     def stop_tokens(self) -> list[int]:
         """Every id that ends an answer, wherever the checkpoint lists it."""
-        found = []
+        found: list[object] = []
         for name in ("generation_config.json", "config.json"):
             if (self._folder / name).exists():
                 listed = read_json_object(self._folder / name).get("eos_token_id")

@@ -93,7 +93,7 @@ class Child:
             process.stdout.close()
         if outcome is not None and outcome.error is None:
             return outcome.value
-        raise self._failure(outcome and outcome.error, list(tail))
+        raise self._failure(outcome.error if outcome else None, list(tail))
 
     def _log(self, output: IO[bytes], tail: deque[str]) -> None:
         with output:

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from qexport.lower.builder import GraphBuilder, Value, element_type
 from qexport.quantized import LPBQ_LEVELS, REQUANTIZE, QuantizedBlock, Weight
 
-# With QAIRT 2.51, blocks of 48 compute wrong values and blocks of 64 or more can crash once the binary is
+# With QAIRT 2.51, blocks of 48 compute wrong values and blocks of 64 or more can crash once
 # loaded. So a block is written as several of 32 or 16 that repeat its scale: the same weights.
 _LARGEST_BLOCK = 32
 

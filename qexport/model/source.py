@@ -92,7 +92,7 @@ def fetch(repository: Repository, adapter_name: str | None, meter: Meter) -> Mod
         adapter = locate(adapter_name, "model.adapter", first_file=ADAPTER_CONFIG)
         _download(adapter, [ADAPTER_WEIGHTS], meter)
         _require(adapter, ADAPTER_WEIGHTS)
-    return local_files(repository, adapter and adapter.folder)
+    return local_files(repository, adapter.folder if adapter else None)
 
 
 def local_files(repository: Repository, adapter: Path | None) -> ModelFiles:
@@ -125,7 +125,8 @@ def _download(repository: Repository, patterns: Sequence[str], meter: Meter) -> 
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+            options.update(file=io.StringIO(), disable=False)
+            super().__init__(*args, **options)
 
         def display(self, *_: Any, **__: Any) -> None:
             if self.unit == "B" and self.total and self.n:
@@ -149,7 +150,7 @@ def _hub(name: str, key: str) -> Iterator[Any]:
     """huggingface_hub, with its failures put in plain words."""
     import huggingface_hub
     from huggingface_hub import errors
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     login = "run `hf auth login` or set HF_TOKEN"
     missing = (

@@ -148,6 +148,12 @@ def warnings(config: Config, chips: list[Soc]) -> Iterator[str]:
         if contradicts:
             yield f"quantizer.{key} contradicts the preset {recipe.preset}, and overrides it."
     for soc in chips:
+        has = getattr(socs.find_soc(soc.id), "vtcm_mb", None)
+        if has and soc.vtcm_mb and soc.vtcm_mb > has:
+            yield (
+                f"target.vtcm_mb: {soc.id} is listed with {has} MB, and a binary that asks for "
+                f"more than the device has compiles but does not load. Use at most {has}."
+            )
         if soc.htp_arch < socs.GENIE_ARCH:
             yield (
                 f"target.soc: Genie does not support {soc.id} (HTP v{soc.htp_arch}, older than "

@@ -16,8 +16,8 @@ _GRAPH_BYTES = 24_000
 _OP_BYTES = 150
 _TILE_BYTES = 40
 _COMPILER_MEMORY = 300 * MIB
-_MEMORY_PER_WEIGHT = 5.0
-_MEMORY_PER_TILE = 5000
+_COPIES, _COPIES_PER_GRAPH = 1.0, 3.7  # of a binary's weights, in the compiler's memory
+_MEMORY_PER_TILE = 6000
 _TORCH_MEMORY = 700 * MIB
 
 
@@ -25,7 +25,7 @@ _TORCH_MEMORY = 700 * MIB
 class BlockSize:
     """The embedding, a layer or the head."""
 
-    weights: int  # how many
+    weights: int  # how many; a table's bytes count a third each, as they are only copied
     bytes: int  # as stored
     worst_bytes: int  # if mixed precision widens all of it
     ops: int
@@ -48,7 +48,7 @@ def block_sizes(spec: ModelSpec, config: Config) -> list[BlockSize]:
     )
     extra = max((recipe.average_bits or 0) - mean, 0)
     table = head.size * recipe.embedding.bits // 8
-    sizes = [BlockSize(table, table, table, 2, False)]
+    sizes = [BlockSize(table // 3, table, table, 2, False)]
     ops = 50 + 4 * spec.num_attention_heads + 2 * spec.num_key_value_heads
     for layer in range(spec.num_hidden_layers):
         own = [modules[module_name(layer, linear)] for linear in LINEARS]
@@ -95,12 +95,13 @@ def compile_memory(
     spec: ModelSpec, blocks: Sequence[BlockSize], variants: Sequence[Variant]
 ) -> int:
     tiles = sum(_tiles(spec, block, variant) for block in blocks for variant in variants)
-    weights = sum(block.weights for block in blocks)
-    return int(_COMPILER_MEMORY + weights * _MEMORY_PER_WEIGHT + tiles * _MEMORY_PER_TILE)
+    copies = _COPIES + _COPIES_PER_GRAPH * len(variants)
+    weights = sum(block.worst_bytes for block in blocks)
+    return int(_COMPILER_MEMORY + weights * copies + tiles * _MEMORY_PER_TILE)
 
 
 def compile_seconds(blocks: Sequence[BlockSize], graphs: int) -> float:
-    return 1 + graphs * sum(block.ops * 0.004 + block.weights * 4e-8 for block in blocks)
+    return 1 + graphs * sum(block.ops * 0.0056 + block.weights * 5e-8 for block in blocks)
 
 
 def quantize_memory(spec: ModelSpec, config: Config) -> int:

@@ -13,6 +13,9 @@ _SIZE_MARGIN = 0.9  # for the error of the estimate
 # From this depth on, two splits compile side by side. It does not depend on --jobs, so that every
 # machine makes the same binaries.
 _PARALLEL_FROM_LAYERS = 8
+# Automatic splits stay under this even where there is more, so that two fit in 16 GB and larger
+# machines all choose alike.
+_LAPTOP_COMPILE_MEMORY = 7 << 30
 
 
 class Splitter:
@@ -39,7 +42,10 @@ class Splitter:
         return next(filter(self.fits, map(self.cut, range(at_least, len(self.blocks) + 1))))
 
     def automatic(self) -> list[Split] | None:
-        return self.fewest(2 if self.spec.num_hidden_layers >= _PARALLEL_FROM_LAYERS else 1)
+        at_least = 2 if self.spec.num_hidden_layers >= _PARALLEL_FROM_LAYERS else 1
+        largest_block = max(map(self.compile_memory, self.cut(len(self.blocks))))
+        memory = min(self.memory, max(_LAPTOP_COMPILE_MEMORY, largest_block))
+        return Splitter(self.spec, self.blocks, self.variants, memory).fewest(at_least)
 
     def cut(self, count: int) -> list[Split]:
         """Even in compile time, or else in memory, or else in size: the first way that fits."""

@@ -11,15 +11,16 @@ from pathlib import Path
 
 import onnxruntime
 import onnxruntime_qnn
+from onnxruntime import InferenceSession
 
 from qexport.errors import CompilerError
 from qexport.socs import Soc
 
-Session = onnxruntime.InferenceSession
 
-
-def compile_binary(graphs: Sequence[Path], target: Soc, binary: Path) -> dict[str, Session]:
-    """Compile ONNX files from one folder into one binary, in which they share their weights.
+def compile_binary(
+    graphs: Sequence[Path], target: Soc, binary: Path
+) -> dict[str, InferenceSession]:
+    """Compile ONNX files from one folder into one binary, where they share their weights.
 
     Returns each graph's session on the emulator, by the file's stem. An x86 host cannot load a
     weight-shared binary, so these sessions are the only way to run it before it reaches a device.
@@ -39,7 +40,7 @@ def compile_binary(graphs: Sequence[Path], target: Soc, binary: Path) -> dict[st
                 if graph == graphs[-1]:
                     options.add_session_config_entry("ep.stop_share_ep_contexts", "1")
             try:
-                sessions[graph.stem] = Session(graph.name, options, enable_fallback=False)
+                sessions[graph.stem] = InferenceSession(graph.name, options, enable_fallback=False)
             except Exception as error:  # onnxruntime's errors share no base class
                 raise CompilerError(f"{graph.stem}: {error}") from error
         (written,) = Path(scratch).glob("*.bin")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qexport.model.inputs import advance
-from qexport.quantize.models import FloatModel, SimulatedModel
+from qexport.quantize.models import FloatModel, SimulatedModel, Streamed
 from qexport.quantize.rotation import Rotation
 from qexport.quantize.windows import Windows
 
@@ -50,7 +50,7 @@ def compare(
     on_layer: Callable[[], None],
 ) -> Comparison:
     spec, device, clock = exact.spec, quantized.device, _Clock()
-    models = {"float": exact, "quantized": quantized}
+    models: dict[str, Streamed] = {"float": exact, "quantized": quantized}
     hidden = {side: Windows.spool(m.embed(windows), scratch, device) for side, m in models.items()}
 
     def probe(side: str) -> Tensor:

@@ -5,14 +5,11 @@ reads the second and is first refitted, by least squares, to give what the first
 also undoes what it can of all earlier errors, those in the residual stream included.
 """
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from qexport.config.rules import Format
 from qexport.model.decoder import Weights, float_block, with_weights
@@ -24,13 +21,11 @@ from qexport.quantize.windows import Windows
 
 SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
 
-# How much of the least-squares correction to apply; all of it overfits the calibration text.
-_CORRECTION = float(os.environ.get("X_ALPHA", 0.7))
+# How much of the least-squares correction to apply: the rest is left as a guard against
+# fitting the calibration text too closely.
+_CORRECTION = 0.7
 # Every later token attends to the first, so its keys and values count for more than one token's.
-_FIRST_TOKEN_WEIGHT = float(os.environ.get("X_FIRST", 4.0))
-_RESCALE = float(os.environ.get("X_RESCALE", 0.25))
-_TW = float(os.environ.get("X_TW", 1))
-_NR = int(os.environ.get("X_NR", 1))
+_FIRST_TOKEN_WEIGHT = 4.0
 _STRIP = 256
 
 
@@ -39,15 +34,17 @@ class Moments:
 
     def __init__(self, samples: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
         """Each sample is a window's inputs, its targets, and a weight for each of its tokens."""
-        for number, (inputs, targets, weights) in enumerate(samples):
+        self.tokens = 0
+        for inputs, targets, weights in samples:
             x, y = (inputs * weights)[0, 0], (targets * weights)[0, 0]
-            if number == 0:
+            if not self.tokens:
                 self.inputs = x.new_zeros(x.shape[1], x.shape[1])
                 self.cross = x.new_zeros(y.shape[1], x.shape[1])
             for start in range(0, x.shape[1], _STRIP):  # the upper triangle alone
                 strip = slice(start, start + _STRIP)
                 self.inputs[strip, start:].addmm_(x[:, strip].T, x[:, start:])
             self.cross.addmm_(y.T, x)
+            self.tokens += len(x)
         self.inputs.triu_().add_(self.inputs.triu(1).T)
 
 
@@ -57,33 +54,17 @@ class Fit:
     def __init__(self, moments: Moments, targets_are_inputs: bool) -> None:
         self._moments, self._targets_are_inputs = moments, targets_are_inputs
         self._hessians: dict[int | None, Hessian] = {}
-        self._gain = torch.ones_like(moments.inputs[0])
-
-    def rescale(self, weights: Sequence[Tensor]) -> Tensor:
-        """Give more of the grid to columns whose inputs are strong and whose weights are small.
-
-        Returns what each input channel must now be divided by.
-        """
-        power = self._moments.inputs.diagonal()
-        spread = torch.stack(
-            [functional.normalize(weight, dim=1).square().sum(0) for weight in weights]
-        ).sum(0)
-        ratio = (power + 0.01 * power.mean() + 1e-30) / (spread + 0.01 * spread.mean() + 1e-30)
-        gain = ratio**_RESCALE
-        self._gain = (gain / gain.median()).clamp_(1 / 8, 8)
-        self._moments.inputs.div_(self._gain).div_(self._gain[:, None])
-        self._moments.cross.div_(self._gain)
-        return self._gain
 
     def round(self, weight: Tensor, form: Format) -> tuple[Tensor, Grid]:
         moments = self._moments
         if form.block_size not in self._hessians:
-            self._hessians[form.block_size] = Hessian.factor(moments.inputs, form.block_size)
+            self._hessians[form.block_size] = Hessian.factor(
+                moments.inputs, moments.tokens, form.block_size
+            )
         hessian = self._hessians[form.block_size]
         cross = weight @ moments.cross if self._targets_are_inputs else moments.cross
-        weight = weight * self._gain
-        weight.add_(hessian.solve(cross.addmm(weight, moments.inputs, alpha=-1)), alpha=_CORRECTION)
-        return round_gptq(weight, hessian, form)
+        correction = hessian.solve(cross.addmm(weight, moments.inputs, alpha=-1))
+        return round_gptq(weight.add(correction, alpha=_CORRECTION), hessian, form)
 
 
 def fit_after_norm(
@@ -128,7 +109,6 @@ class LayerFit:
 
         self._round_readers("mlp_norm", middle, exact_middle)
         fit = self._fit_writer("down_proj", map(block.expand, middle), middle, exact_mlp, exact_out)
-        self._divide_outputs("up_proj", fit.rescale([self.weights["down_proj.weight"]]))
         self._round(fit, "down_proj")
         return self._grids, exact_out
 
@@ -146,12 +126,7 @@ class LayerFit:
         self, norm: str, rounded: Windows, exact: Windows, first_token: float = 1
     ) -> None:
         fit = fit_after_norm(self._block.get_submodule(norm), rounded, exact, first_token)
-        readers = NORM_READERS[norm]
-        if _NR:
-            self.weights[f"{norm}.weight"] /= fit.rescale(
-                [self.weights[f"{r}.weight"] for r in readers]
-            )
-        for linear in readers:
+        for linear in NORM_READERS[norm]:
             self._round(fit, linear)
 
     def _fit_writer(
@@ -172,9 +147,7 @@ class LayerFit:
             # The next norm divides by each token's size, so an error counts relative to it. That
             # keeps the first token's huge activations from owning the Hessian.
             normed = branch if sandwich else after
-            weights = (
-                normed.square().mean(-1, keepdim=True) + self.spec.rms_norm_eps
-            ).rsqrt() ** _TW
+            weights = (normed.square().mean(-1, keepdim=True) + self.spec.rms_norm_eps).rsqrt()
             weights[0, 0, 0] *= _FIRST_TOKEN_WEIGHT
             return x, (branch if sandwich else after - before) - bias, weights
 
@@ -187,11 +160,3 @@ class LayerFit:
             self.weights[name], self.formats[linear]
         )
         with_weights(self._block, {name: self.weights[name]})
-
-    def _divide_outputs(self, linear: str, by: Tensor) -> None:
-        """Free of error for a linear that is already rounded: only its rows' scales change."""
-        self.weights[f"{linear}.weight"] /= by[:, None]
-        if f"{linear}.bias" in self.weights:
-            self.weights[f"{linear}.bias"] /= by
-        grid = self._grids[linear]
-        self._grids[linear] = replace(grid, scales=grid.scales / by[:, None])

@@ -71,7 +71,7 @@ def _encoding(node: Node) -> Encoding:
 
 def _constant(converted: GraphModule, node: Node) -> tuple[Weight, Encoding | None]:
     def array(position: int) -> Array:
-        return np.asarray(attrgetter(node.all_input_nodes[position].target)(converted).cpu())
+        return np.asarray(attrgetter(str(node.all_input_nodes[position].target))(converted).cpu())
 
     target, integers = op_name(node), array(0)
     if target == "dequantize_per_tensor":

@@ -5,7 +5,6 @@ the inputs' correlations allow. Several scales are tried side by side, and the o
 is least is kept: for each block as it is reached, or for each whole row.
 """
 
-import os
 from dataclasses import dataclass
 
 import torch
@@ -15,14 +14,12 @@ from qexport.config.rules import Format
 from qexport.quantize.rounding import Grid, covering_scale, limits, search_scales
 from qexport.quantized import LPBQ_LEVELS
 
-_DAMPING = float(os.environ.get("X_DAMP", 0.01))  # of the Hessian's mean diagonal
+# Shares of the Hessian's mean diagonal. The fewer tokens there are for each input, the more of the
+# Hessian is noise, and the more it is damped.
+_LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.02, 0.1, 0.5
 _STRIDE = 32  # columns between matrix products
-_CHANNEL_TRIALS = eval(
-    os.environ.get("X_CT", "(0.94, 0.98, 1.02, 1.06, 1.12)")
-)  # times the scale that suits plain rounding
-_BLOCK_TRIALS = eval(
-    os.environ.get("X_BT", "(1.06, 1.0, 0.94, 0.88, 0.82)")
-)  # times the scale that clips nothing
+_CHANNEL_TRIALS = (0.94, 0.98, 1.02, 1.06, 1.12)  # times the scale that suits plain rounding
+_BLOCK_TRIALS = (1.06, 1.0, 0.94, 0.88, 0.82)  # times the scale that clips nothing
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Hessian:
     variance: Tensor  # of each input, given those that are rounded after it
 
     @classmethod
-    def factor(cls, moments: Tensor, block_size: int | None) -> "Hessian":
+    def factor(cls, moments: Tensor, tokens: int, block_size: int | None) -> "Hessian":
         """Strong inputs go first, while most columns are still free; a block stays together."""
         power = moments.diagonal().view(-1, block_size or len(moments))
         blocks = power.sum(1).argsort(descending=True, stable=True)
@@ -42,7 +39,8 @@ class Hessian:
         order = (within + blocks[:, None] * power.shape[1]).flatten()
         backwards = order.flip(0)
         damped = moments[backwards[:, None], backwards]
-        damping = _DAMPING * float(power.mean()) or 1.0
+        share = _LEAST_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * len(moments) / tokens
+        damping = min(share, _MOST_DAMPING) * float(power.mean()) or 1.0
         for _ in range(8):
             damped.diagonal().add_(damping)
             lower, failed = torch.linalg.cholesky_ex(damped)

@@ -28,7 +28,7 @@ _WINDOWS, _LENGTH = 8, 256  # the sample that gradients are taken on
 def choose_rules(
     checkpoint: Checkpoint, recipe: Recipe, windows: Sequence[Sequence[int]], scratch: Path
 ) -> list[Rule]:
-    """Rules that raise the decoder's mean width as near to `average_bits` as whole modules allow."""
+    """Rules that bring the decoder as near to `average_bits` as whole modules allow."""
     assert recipe.average_bits is not None
     modules = linear_modules(checkpoint.spec, recipe)
     del modules[HEAD]
@@ -123,7 +123,7 @@ class _Probe:
             self.inputs.append(x * squares.sum(1, keepdim=True).sqrt())
             self.row_information += x.square().sum(1) @ squares
 
-        output.register_hook(record)  # type: ignore[no-untyped-call]
+        output.register_hook(record)
 
     def expected_kl(self, module: Module, gptq: bool) -> float:
         noise = search_scales(self.weight, module.format).square().mean(1) / 12
@@ -133,5 +133,5 @@ class _Probe:
         # GPTQ cancels the share of an input that the others predict.
         x = torch.cat(self.inputs)
         moments = x.T @ x
-        left = Hessian.factor(moments, None).variance.sum()
+        left = Hessian.factor(moments, len(x), None).variance.sum()
         return kl * float(left / moments.trace().clamp(min=1e-30))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +70,13 @@ def prepare(exported: GraphModule, recipe: Recipe) -> GraphModule:
     return prepared
 
 
+def _drop_tensors(module: nn.Module) -> None:
+    for part in module.modules():
+        held = [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]
+        for name, _ in [*held, *(i for i in vars(part).items() if isinstance(i[1], Tensor))]:
+            setattr(part, name, None)
+
+
 class ObservedBlock:
     """One layer's copy of a prepared block. Call it on calibration data, then convert it."""
 
@@ -101,8 +109,8 @@ class ObservedBlock:
         """Consumes the module."""
         if "mask" in self._inputs:
             (observed_mask,) = self._inputs["mask"].users
-            scores = [add.all_input_nodes[0] for add in observed_mask.users]
-            encodings = [self.module.get_submodule(str(n.target)).encoding() for n in scores]
+            scores = [add.all_input_nodes[0].all_input_nodes[0] for add in observed_mask.users]
+            encodings = [self._observer(node).encoding() for node in scores]
             self._observer(self._inputs["mask"]).preset = deepest_mask(encodings)
         parameters = {
             reader.name: name
@@ -110,8 +118,13 @@ class ObservedBlock:
             for observer in node.users
             for reader in observer.users
         }
-        self.module = convert_pt2e(self.module)
-        return flatten(self.module, parameters)
+        converted = convert_pt2e(self.module)
+        block = flatten(converted, parameters)
+        # torchao keeps every module that it has converted in a cache that is never emptied, which
+        # would add up to the whole model.
+        _drop_tensors(self.module)
+        _drop_tensors(converted)
+        return block
 
     def convert_slices(
         self, slices: Iterable[tuple[Weights, Mapping[str, Grid]]]
@@ -127,6 +140,7 @@ class ObservedBlock:
         name = next(name for name, weight in parts[0].weights.items() if len(weight.shape) == 2)
         return parts[0].with_weight(name, Weight.stack([part.weights[name] for part in parts]))
 
-    def _observer(self, node: Node) -> nn.Module:
+    def _observer(self, node: Node) -> Any:
+        """The one that watches a node's output."""
         (observer,) = node.users
         return self.module.get_submodule(str(observer.target))

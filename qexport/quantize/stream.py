@@ -1,6 +1,5 @@
 """The per-layer loop: load a block's weights, round them, observe, convert, move on."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -100,7 +99,7 @@ class Stream:
         with self.meter.stage("calibrate"):
             rounded, sides = self._open(before / _ROUNDED), partial(self._side_inputs, layer)
             weights = self.rotation.layer(self.checkpoint.layer(layer))
-            if self.rotation.keys and os.environ.get("X_BAL", "1") == "1":
+            if self.rotation.keys:
                 balance_keys(spec, layer, weights, next(iter(rounded)))
             formats = {name: self.modules[module_name(layer, name)].format for name in LINEARS}
             if self.gptq:

@@ -21,7 +21,7 @@ class Windows:
     @classmethod
     def spool(cls, tensors: Iterable[Tensor], folder: Path, device: torch.device) -> "Windows":
         """Held in memory while small, and in a nameless file in `folder` beyond that."""
-        windows = cls(tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder), device)  # noqa: SIM115
+        windows = cls(tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder)), device)  # noqa: SIM115
         for tensor in tensors:
             windows._stream.write(_raw(tensor))
             windows._shapes.append(tensor.shape)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from qexport.events import Meter
 from qexport.files import write_json
 from qexport.lower.graphs import WEIGHTS_FILE, Split
 from qexport.model.spec import ModelSpec
-from qexport.qnn.compiler import Session, compile_binary
+from qexport.qnn.compiler import compile_binary
 from qexport.qnn.emulator import check_graph
 from qexport.qnn.reference import Reference
 from qexport.quantized import Encoding, Op, QuantizedBlock, Weight
@@ -27,7 +28,7 @@ from qexport.stages.tasks import (
 
 def compile_and_verify(meter: Meter, task: CompileTask) -> None:
     """One job, because only the process that compiled a weight-shared graph can run it."""
-    sessions: dict[str, Session] = {}
+    sessions: dict[str, Any] = {}
 
     def compile_into(folder: Path) -> None:
         sessions.update(compile_binary(task.graphs, task.soc, folder / BINARY_FILE))

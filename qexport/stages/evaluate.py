@@ -120,7 +120,7 @@ def _quality(scores: Comparison, start: int, windows: list[list[int]]) -> dict[s
 
 @torch.no_grad()
 def simulate_sample(meter: Meter, entry: Entry, task: QuantizeTask, ids: list[int]) -> None:
-    """What the simulation computes for the sample prompt at every boundary that a split can have."""
+    """What the simulation computes for the sample prompt wherever a split can begin or end."""
 
     def build(folder: Path) -> None:
         _, model = _open(task)

@@ -52,7 +52,7 @@ def quantize(meter: Meter, task: QuantizeTask) -> None:
 
 
 def _resume_point(task: QuantizeTask) -> int:
-    """The first block to make. Everything after it is dropped, since it was built on the old one."""
+    """The first block to make. All after it are dropped: they were built on the old one."""
     missing = (index for index, block in enumerate(task.blocks) if not block.is_whole())
     first = next(missing, len(task.blocks)) if task.rules.is_whole() else 0
     if first < len(task.blocks) and not task.state(first).is_whole():
@@ -100,7 +100,7 @@ def _stream(meter: Meter, task: QuantizeTask, stream: Stream, first: int) -> Non
                 _save(converted, folder)
             before.discard()
             del converted
-            gc.collect()  # FX graphs are cycles, and these hold the layer's float weights
+            gc.collect()  # FX graphs are cycles
         if 0 < index < head:
             meter.count("calibrate", 1, cached=False)
             meter.count("convert", 1, cached=False)

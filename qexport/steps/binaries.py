@@ -108,7 +108,7 @@ def _submit(session: Session, plan: Plan, binary: Binary, task: CompileTask) -> 
 
 def _judge(session: Session, target: Target, tasks: list[CompileTask]) -> None:
     checks = [
-        gates.judge_graph(target.soc.id, graph, ratios)
+        gates.judge_graph(target.soc.id, graph, task.split, ratios)
         for task in tasks
         if task.checks
         for graph, ratios in json.loads((task.checks.path / CHECKS_FILE).read_text()).items()

@@ -84,7 +84,7 @@ def _manifest(
     config = plan.config.model_dump(mode="json")
     config["quantizer"] = model.recipe.model_dump(mode="json")
     config["target"] |= {"splits": len(plan.splits), "weight_sharing": target.weight_sharing}
-    graphs = {}
+    graphs: dict[str, Any] = {}
     for binary, task in tasks.items():
         interfaces = json.loads((task.lowered.path / INTERFACE_FILE).read_text())
         graphs |= {g.stem: {"file": binary.name} | interfaces[g.stem] for g in task.graphs}

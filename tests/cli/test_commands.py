@@ -50,7 +50,8 @@ def test_run_prints_its_table_and_a_rerun_needs_no_torch(project):
 def test_one_failure_does_not_stop_the_rest(project):
     project.run(*QUICK)
     text = project.file.read_text()
-    chips = "[SM8650, {id: NEW, soc_model: 9999, htp_arch: 79}, {id: MINE, soc_model: 43, htp_arch: v73}]"
+    chips = "[SM8650, {id: NEW, soc_model: 9999, htp_arch: 79}, "
+    chips += "{id: MINE, soc_model: 43, htp_arch: v73}]"
     (project.folder / "many.yaml").write_text(text.replace("SM8750", chips))
     (project.folder / "typo.yaml").write_text(text.replace("soc:", "sock:"))
     overrides = [f"--set={override}" for override in QUICK]

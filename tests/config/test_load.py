@@ -216,7 +216,7 @@ def test_shipped_configs_are_valid_and_follow_their_preset(file):
 
 
 def test_the_reference_lists_every_key_with_its_default(load):
-    page = (ROOT / "docs" / "config.md").read_text()
+    page = (ROOT / "docs" / "config.md").read_text().partition("## Presets")[0]
     rows = dict(re.findall(r"^\| `([a-z_.\[\]]+)` \| (.*?) \|", page, re.MULTILINE))
     rows = {key.replace("[]", ""): default for key, default in rows.items()}
     assert set(rows) - {"quantizer.rules", "target.soc"} == set(LEAVES)

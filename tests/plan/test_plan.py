@@ -87,6 +87,11 @@ def test_an_old_chip_gets_unshared_binaries_and_a_warning(plan):
     assert "Genie does not support SM8450" in warning
 
 
+def test_more_vtcm_than_the_chip_has_draws_a_warning(plan):
+    (warning,) = plan("target.vtcm_mb=16").warnings
+    assert "Use at most 8" in warning
+
+
 def test_defaults_that_depend_on_the_model_and_keys_that_contradict_the_preset(plan):
     assert plan(model_type="qwen2").config.quantizer.kv_cache.bits == 16
     assert plan("quantizer.kv_cache.bits=8", model_type="qwen2").config.quantizer.kv_cache.bits == 8

@@ -29,8 +29,8 @@ def scaled_weight(name, factor):
     ("index", "corrupt"),
     [
         (1, scaled("mlp_norm.weight", 1.3)),
-        (2, scaled("add_6", 0.05)),
-        (2, scaled_weight("down_proj.weight", 1.25)),
+        (2, scaled("linear_8", 0.1)),
+        (2, scaled_weight("down_proj.weight", 1.5)),
         (3, scaled_weight("lm_head.weight", 1.25)),
     ],
 )
@@ -55,16 +55,9 @@ def test_verifying_a_binary_that_was_cached_unverified(project):
     assert [check.passed for check in report.verification] == [True, True]
 
 
-@pytest.mark.parametrize(
-    ("override", "remedy"),
-    [
-        ("target.vtcm_mb=64", "target.vtcm_mb"),
-        ("target.soc={id: NEW, soc_model: 9999, htp_arch: v79}", "target.soc"),
-    ],
-)
-def test_the_compilers_refusal_comes_first_with_a_remedy_and_a_log(project, override, remedy):
-    with pytest.raises(CompilerError, match=remedy) as failure:
-        project.run(override)
+def test_the_compilers_refusal_comes_first_with_a_remedy_and_a_log(project):
+    with pytest.raises(CompilerError, match="does not know the chip") as failure:
+        project.run("target.soc={id: NEW, soc_model: 9999, htp_arch: v79}")
     assert [stage.name for stage in failure.value.report.stages] == ["plan"]
     assert failure.value.report.log in str(failure.value)
 

@@ -1,5 +1,8 @@
 """The per-layer recipe: rotation, observers, conversion and the simulation of its result."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
 
@@ -10,6 +13,7 @@ from qexport.model.inputs import advance, side_inputs
 from qexport.model.spec import LINEARS
 from qexport.quantize import pt2e
 from qexport.quantize.balance import balance_keys
+from qexport.quantize.flatten import flatten
 from qexport.quantize.observers import ClippingObserver, MinMaxObserver, covering
 from qexport.quantize.rotation import Rotation, rotate
 from qexport.quantize.rounding import round_nearest_
@@ -56,7 +60,14 @@ def convert_first_layer(folder, form, kv_bits=8, gain=1):
     observed = pt2e.ObservedBlock(prepared, covering(hidden.min().item(), hidden.max().item(), 16))
     observed.load(weights, grids)
     observed(hidden, *side_inputs(spec, 0, hidden))
-    return spec, weights, hidden, observed.convert(), observed.module
+    stock = []
+
+    def keep_a_copy(converted, parameters):
+        stock.append(copy.deepcopy(converted))
+        return flatten(converted, parameters)
+
+    with mock.patch.object(pt2e, "flatten", keep_a_copy):
+        return spec, weights, hidden, observed.convert(), stock[0]
 
 
 @pytest.mark.parametrize(

@@ -27,14 +27,16 @@ def assert_on_grid(weight, grid):
 def test_gptq_halves_the_output_error_of_nearest_rounding(form):
     weight, inputs = problem()
     assert_on_grid(nearest := weight.clone(), round_nearest_(nearest, form))
-    rounded, grid = round_gptq(weight, Hessian.factor(inputs.T @ inputs, form.block_size), form)
+    rounded, grid = round_gptq(
+        weight, Hessian.factor(inputs.T @ inputs, len(inputs), form.block_size), form
+    )
     assert_on_grid(rounded, grid)
 
     def error(candidate):
         return (inputs @ (candidate - weight).T).square().sum() / (inputs @ weight.T).square().sum()
 
     assert error(rounded) < 0.5 * error(nearest)
-    assert grid.error == pytest.approx(error(rounded), rel=0.4)
+    assert grid.error == pytest.approx(error(rounded).item(), rel=0.4)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -44,7 +46,9 @@ def test_degenerate_layers_still_round(form, fault):
     inputs[:, 5] *= fault != "dead channel"
     inputs *= fault != "no input"
     weight[7] *= fault != "dead row"
-    rounded, grid = round_gptq(weight, Hessian.factor(inputs.T @ inputs, form.block_size), form)
+    rounded, grid = round_gptq(
+        weight, Hessian.factor(inputs.T @ inputs, len(inputs), form.block_size), form
+    )
     assert_on_grid(rounded, grid)
     assert (rounded - weight).norm() < 0.5 * weight.norm()
 
@@ -52,6 +56,6 @@ def test_degenerate_layers_still_round(form, fault):
 def test_solve_is_the_damped_inverse():
     weight, inputs = problem()
     moments = inputs.T @ inputs
-    damped = moments + 0.01 * moments.diagonal().mean() * torch.eye(96)
-    solved = Hessian.factor(moments, 32).solve(weight)
+    damped = moments + 0.03 * moments.diagonal().mean() * torch.eye(96)
+    solved = Hessian.factor(moments, 960, 32).solve(weight)
     torch.testing.assert_close(solved @ damped, weight, atol=1e-3, rtol=0)

@@ -1,5 +1,6 @@
 """Four kinds of waste, each guarded by counting calls and not seconds."""
 
+import gc
 import sys
 from collections import Counter
 
@@ -44,7 +45,7 @@ def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     def counted(module):
         nodes, done = len(module.graph.nodes), []
         calls = count_calls(lambda: done.append(convert(module)))
-        conversions.append((nodes, calls["named_modules"], calls["parameters"]))
+        conversions.append((nodes, calls["named_modules"], calls["_assert_and_get_unique_device"]))
         return done[0]
 
     monkeypatch.setattr(pt2e, "convert_pt2e", counted)
@@ -54,7 +55,17 @@ def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     assert len(exports) == len(prepares) == 3 + 3  # embedding, block and head, at either depth
     assert len(conversions) == 4 + 8
     assert set(conversions) == shallow
-    assert all(device_searches <= 4 for _, _, device_searches in conversions)
+    assert all(device_searches <= 1 for _, _, device_searches in conversions)
+
+
+def test_no_layers_weights_outlive_its_conversion(project, checkpoint):
+    model = checkpoint(num_hidden_layers=6, intermediate_size=176)
+    project.run(f"model.id={model}", "quantizer.weights={bits: 4, block_size: 16}", until="convert")
+    gc.collect()
+    tensors = [
+        item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)
+    ]
+    assert [t.shape for t in tensors if not t.is_meta and t.dim() == 2 and 176 in t.shape] == []
 
 
 def test_lowering_visits_each_op_once(project, checkpoint, monkeypatch, tmp_path):
