@@ -1,7 +1,7 @@
 # Llama 3.2 1B. It is gated: accept its licence on the Hub, then run `hf auth login`.
 # llama.yaml explains every key.
 #
-# Tested on: random weights of this shape through to a verified bundle, and a tiny random model with
+# Tested on: random weights of this shape through to the bundle, and a tiny random model with
 # llama3 RoPE in Genie. Not on the real weights, and not on a device.
 
 model:

@@ -63,7 +63,7 @@ def generate(config: Config, options: Options, prompt: str, max_tokens: int) -> 
                     Path(folder, name).symlink_to(content.file)
             context = config.target.context_lengths[-1]
             arguments = (Path(folder), loaded.files, plan.spec, prompt, max_tokens, context)
-            session.submit("verify", "generate:answer", *arguments, native=True).result()
+            session.submit("generate", "generate:answer", *arguments, native=True).result()
 
 
 def profile(config: Config, options: Options) -> list[Speed]:

@@ -27,8 +27,8 @@ def run(config: Config, **options: Any) -> Report:
     try:
         with open_session(config, Options(**options)) as session:
             plan, targets = inputs.plan(session, config)
-            _export(session, plan, targets)
-            targets.raise_failures()
+            with targets.together():
+                _export(session, plan, targets)
     except QualityError as error:
         error.args = (f"{error}\nReport: {write_failure_report(config.output, error.report)}",)
         raise

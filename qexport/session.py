@@ -1,7 +1,7 @@
 """What one run works with: its cache, its log, somewhere to run jobs, and the growing report."""
 
 import contextlib
-import tempfile
+import shutil
 import time
 import traceback
 import uuid
@@ -104,8 +104,10 @@ def open_session(config: Config, options: Options) -> Iterator[Session]:
             write_text(log, f"{all_versions()}\n")
             report.log = str(log)
             if not options.use_cache:
-                # Inside the cache's folder, since /tmp is often small or in memory.
-                root = Path(stack.enter_context(tempfile.TemporaryDirectory(None, "once-", root)))
+                # A cache of its own, as a leased entry of the real one: if this run is killed,
+                # `prune` will find it.
+                root = stack.enter_context(Cache(root)).entry(f"once-{uuid.uuid4().hex}").path
+                stack.callback(shutil.rmtree, root.parent, ignore_errors=True)
             cache = stack.enter_context(Cache(root))
             executor = stack.enter_context(contextlib.closing(_executor(options)))
             yield Session(options, cache, executor, recorder, log)

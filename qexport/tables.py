@@ -62,11 +62,9 @@ def outcomes(reports: list[tuple[str, Report]]) -> Table:
     """A row for each config and chip."""
     rows = [["Config", "SoC", "Result", "Bundle or cause"]]
     for name, report in reports:
-        # An error that belongs to no chip stopped them all.
-        shared = None if any(bundle.error for bundle in report.bundles) else report.error
         for bundle in report.bundles:
-            if error := bundle.error or shared:
-                rows.append([name, bundle.soc, "failed", error.splitlines()[0]])
+            if bundle.error:
+                rows.append([name, bundle.soc, "failed", bundle.error.splitlines()[0]])
             else:
                 rows.append([name, bundle.soc, "ok", bundle.output if bundle.written else ""])
         if not report.bundles:

@@ -105,6 +105,7 @@ def one_billion(work: Path) -> None:
         "model.id": _checkpoint(work, "llama-3.2-1b"),
         "calibration.tokens": 512,
         "evaluation.tokens": 512,
+        "target.verify": "false",  # the emulator adds no memory, and takes ten minutes
     }
     _show("Llama-3.2-1B's shape", _cold(work, settings, "--max-memory=6GB"))
 

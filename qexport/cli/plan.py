@@ -11,7 +11,8 @@ from qexport.errors import InputError
 from qexport.lower.graphs import Split
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs
 from qexport.plan.plan import Plan, make_plan
-from qexport.session import Options
+from qexport.session import Options, open_session
+from qexport.steps.inputs import probe
 from qexport.steps.survey import cached_stages
 from qexport.units import size
 
@@ -27,6 +28,8 @@ def plan(file: Path, overrides: Sequence[str], options: Options, as_json: bool) 
         print_note("Warning", warning, "bold yellow")
     if made.all_faults:
         raise InputError("\n".join(made.all_faults))
+    with open_session(made.config, options) as session:
+        probe(session, made).raise_failures()
 
 
 def _describe(made: Plan, options: Options) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def _override(values: dict[str, Any], override: str, document: Document) -> None
     document.origins = {p: at for p, at in document.origins.items() if p[: len(path)] != path}
     document.origins[path] = "--set"
     # Anything but a list, a mapping, a quoted string or null is text, even with * or # in it.
-    is_yaml = text.lstrip()[:1] in "[{\"'" or text.strip().lower() == "null"
+    is_yaml = re.fullmatch(r"""\[.*\]|\{.*\}|".*"|'.*'|null|""", text.strip(), re.I | re.S)
     holder[key] = document.parse(text, "--set", path) if is_yaml else text
 
 

@@ -132,4 +132,5 @@ def _compile_one_block(
         arguments = (Path(scratch), task.spec, trial)
         job = Job("qexport.stages.build:compile_trial", arguments, "plan", trial.log, native=True)
         Child(job).wait(meter.send)
+    meter.count("plan", 1, cached=False)
     step()

@@ -29,28 +29,34 @@ class Inputs:
 
 
 def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
-    """Refuse what cannot work, and see that a compiler answers for each chip."""
+    """Refuse what cannot work."""
     with session.meter.stage("plan"):
         made = make_plan(config, session.options.memory, not session.stops_before("package"))
         if made.faults or all(target.faults for target in made.targets):
             raise InputError("\n".join(made.all_faults))
         for warning in (*made.warnings, *disk_warnings(made, session.cache.root)):
             session.warn(warning)
-        session.report.qairt = qairt_version() if config.target.backend == "local" else None
-        session.report.bundles = [
-            Bundle(t.soc.id, t.soc.htp_arch, t.soc.vtcm_mb, str(t.output)) for t in made.targets
-        ]
-        targets = Targets(made.targets, session.report.bundles)
-        for target in made.targets:
-            if target.faults:
-                targets.fail(target, InputError("\n".join(target.faults)))
-        probes = [(target, _probe(session, made, target)) for target in targets]
-    for target, probe in probes:
-        with targets.guard(target):
-            if probe:
-                probe.result()
+    targets = probe(session, made)
     targets.stop_if_none_left()
     return made, targets
+
+
+def probe(session: Session, made: Plan) -> Targets:
+    """See that a compiler answers for each chip."""
+    report = session.report
+    report.qairt = qairt_version() if made.config.target.backend == "local" else None
+    report.bundles = [
+        Bundle(t.soc.id, t.soc.htp_arch, t.soc.vtcm_mb, str(t.output)) for t in made.targets
+    ]
+    targets = Targets(made.targets, report.bundles)
+    for target in made.targets:
+        if target.faults:
+            targets.fail(target, InputError("\n".join(target.faults)))
+    for target, job in [(target, _probe(session, made, target)) for target in targets]:
+        with targets.guard(target):
+            if job:
+                job.result()
+    return targets
 
 
 def _probe(session: Session, made: Plan, target: Target) -> Future[Any] | None:

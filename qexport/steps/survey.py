@@ -1,4 +1,4 @@
-"""Which stages of a plan are cached, found without reading weights or writing anything."""
+"""Which stages of a plan are cached, found without reading weights."""
 
 from pathlib import Path
 

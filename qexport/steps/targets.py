@@ -31,6 +31,17 @@ class Targets:
         except (QexportError, OSError) as error:
             self.fail(target, explain(error))
 
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Around a whole run: an error that no `guard` took stops them all; the others' follow."""
+        try:
+            yield
+        except Exception as error:
+            for target in self:
+                self.bundle(target).error = str(explain(error))
+            raise
+        self.raise_failures()
+
     def stop_if_none_left(self) -> None:
         if len(self._errors) == len(self._targets):
             self.raise_failures()

@@ -24,6 +24,8 @@ def test_a_missing_or_wrong_token_is_found_by_the_plan_stage(project, server):
         with pytest.raises(InputError, match=message) as failure:
             project.run(*REMOTE)
         assert [stage.name for stage in failure.value.report.stages] == ["plan"]
+        planned = project.cli("plan", project.file, "--set=target.backend=aihub")
+        assert (planned.returncode, message in planned.stderr) == (2, True)
         (project.folder / "client.ini").unlink(missing_ok=True)
 
 
