@@ -20,6 +20,7 @@ format: .venv/test.stamp
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/python -m compileall -q qexport
 	touch $@
 
 .venv/test.stamp: .venv/run.stamp requirements-dev.txt

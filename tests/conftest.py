@@ -1,5 +1,8 @@
+import copy
 import functools
+import gc
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import Future
@@ -16,6 +19,7 @@ import qexport
 from qexport import session
 from qexport.events import Meter
 from qexport.jobs.executor import LocalPool
+from qexport.stages import quantize
 from tests import tiny
 
 CONFIG = """\
@@ -46,6 +50,13 @@ class InlinePool(LocalPool):
 def _private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("QEXPORT_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("QAIHUB_CLIENT_INI", str(tmp_path / "client.ini"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """A run collects garbage after each layer. Spare it the libraries' objects, as a child does."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +105,31 @@ class Project:
         return {file.name: file.read_bytes() for file in (folder or self.output).glob("*.bin")}
 
 
+@pytest.fixture(scope="session")
+def probed_cache(tmp_path_factory, checkpoint):
+    """A cache that holds the compiler's probe for the default chip, and nothing else."""
+    project = Project(tmp_path_factory.mktemp("probed"), checkpoint())
+    project.run(until="plan", cache_dir=project.cache)
+    return project.cache
+
+
+@pytest.fixture(scope="session")
+def export_once():
+    """Tracing is most of a tiny run's time, and many tests trace the same model."""
+    real, traced = quantize.export_blocks, {}
+
+    def export_blocks(spec, recipe):
+        key = repr(spec), recipe.rotate, recipe.kv_cache.bits
+        if key not in traced:
+            traced[key] = real(spec, recipe)
+        return copy.deepcopy(traced[key])
+
+    return export_blocks
+
+
 @pytest.fixture
-def project(tmp_path, checkpoint, monkeypatch):
+def project(tmp_path, checkpoint, probed_cache, export_once, monkeypatch):
     monkeypatch.setattr(session, "LocalPool", InlinePool)
+    monkeypatch.setattr(quantize, "export_blocks", export_once)
+    shutil.copytree(probed_cache / "entries", tmp_path / "cache" / "entries")
     return Project(tmp_path, checkpoint())

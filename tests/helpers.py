@@ -7,7 +7,7 @@ from qexport.jobs.child import Child, Job
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
 from qexport.model.spec import read_spec
-from qexport.quantize.models import logits
+from qexport.quantize.models import SimulatedModel, logits
 from qexport.quantized import QuantizedModel
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,5 +61,15 @@ def genie_tokens(bundle, prompt, count):
 
 def greedy_regret(model, prompt, answer):
     """For each token of the answer, how many nats less likely it is than the model's own choice."""
-    scores = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return _regret(model(torch.tensor([prompt + answer])).logits[0], answer)
+
+
+def simulated_regret(cache, folder, prompt, answer):
+    """The same against the simulation of the one quantized model in the cache."""
+    model = SimulatedModel(cached_model(cache), open_checkpoint(folder))
+    return _regret(streamed_logits(model, [prompt + answer]), answer)
+
+
+def _regret(scores, answer):
+    scores = scores[-len(answer) - 1 : -1]
     return scores.amax(1) - scores[range(len(answer)), answer]

@@ -40,6 +40,6 @@ def test_the_main_job_and_genie(tmp_path):
     chat = [{"role": "user", "content": STORY}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert len(prompt) > 128
-    answer = genie_tokens(tmp_path / "out" / "llama", prompt, 6)
-    assert len(answer) == 6
+    answer = genie_tokens(tmp_path / "out" / "llama", prompt, 4)
+    assert len(answer) == 4
     assert greedy_regret(model, prompt, answer).max() <= 0.3

@@ -148,6 +148,7 @@ def make_model(family="llama", seed=0, **changes):
         else:
             gain = 1.6 if "self_attn" in name else 1
             parameter.normal_(0, gain * parameter.shape[1] ** -0.5)
+    model.lm_head.weight[config.eos_token_id] *= 0.2  # so that answers run their full length
     return model
 
 

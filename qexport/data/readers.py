@@ -62,7 +62,7 @@ def _rows(file: Path, column: str | None, max_chars: int) -> Rows:
             text = stream.read(max_chars)
             if "\0" in text:
                 raise ValueError("it is binary, not text")
-            rows = iter([("1", text.strip("\n"))])
+            rows = iter([("1", text.lstrip("\n").rstrip())])
         for line, record in rows:
             yield f"{file}:{line}", record
 
@@ -109,7 +109,8 @@ def _csv_rows(stream: TextIO, column: str | None) -> Rows:
     csv.field_size_limit(_MAX_RECORD)
     head = list(itertools.islice(stream, 20))
     skipped, delimiter = _find_header(head, column)
-    reader = csv.reader(itertools.chain(head[skipped:], stream), delimiter=delimiter, strict=True)
+    lines = itertools.chain(head[skipped:], stream)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     names = next(reader, [])
     try:
         for cells in reader:

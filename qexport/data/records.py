@@ -30,9 +30,11 @@ def to_document(record: Any, column: str | None) -> Document:
             if isinstance(question, str) and isinstance(fields.get("input"), str):
                 question = f"{question}\n\n{fields['input']}".strip()
             return _turns("user", question) + _turns("assistant", _value(fields[answered]))
-    if "prompt" in fields or len(fields) == 1:
-        return _value(fields.get("prompt", next(iter(fields.values()))))
-    if any(name in fields for name in _TEXT_FIELDS):
+    if "prompt" in fields:
+        return _value(fields["prompt"])
+    if len(fields) == 1 and "id" not in fields:
+        return _value(*fields.values())
+    if not fields or any(name in fields for name in _TEXT_FIELDS):
         return ""
     raise ValueError(
         f"there is no text, messages, or prompt and completion; set column to one of {list(record)}"

@@ -74,8 +74,20 @@ def locate(name: str, key: str, revision: str = "main", first_file: str = _CONFI
         fault = f"has no {first_file}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{key}: {folder} {fault}. Give what save_pretrained wrote, or a Hub id.")
     with _hub(name, key) as hub:
-        file = hub.hf_hub_download(name, first_file, revision=revision)
+        cached = isinstance(hub.try_to_load_from_cache(name, first_file, revision=revision), str)
+        # Without a copy on disk, a download would retry a dead network for half a minute.
+        offline = not cached and not _answers(hub, hub.hf_hub_url(name, first_file))
+        file = hub.hf_hub_download(name, first_file, revision=revision, local_files_only=offline)
     return Repository(Path(file).parent, name, key)
+
+
+def _answers(hub: Any, url: str) -> bool:
+    """A refusal is an answer too."""
+    try:
+        hub.get_hf_file_metadata(url)
+    except Exception as error:  # the HTTP library differs between versions of huggingface_hub
+        return getattr(error, "response", None) is not None
+    return True
 
 
 def read_config(repository: Repository) -> dict[str, Any]:
@@ -85,8 +97,11 @@ def read_config(repository: Repository) -> dict[str, Any]:
 
 def fetch(repository: Repository, adapter_name: str | None, meter: Meter) -> ModelFiles:
     """Download whatever is missing."""
-    wanted = [_SINGLE, _INDEX, "model-*.safetensors", *_TOKENIZER_FILES]
-    _download(repository, wanted, meter)
+    _download(repository, [_SINGLE, _INDEX, *_TOKENIZER_FILES], meter)
+    if missing := [
+        n for n in _shard_names(repository.folder) if not (repository.folder / n).exists()
+    ]:
+        _download(repository, missing, meter)
     adapter = None
     if adapter_name:
         adapter = locate(adapter_name, "model.adapter", first_file=ADAPTER_CONFIG)
@@ -95,14 +110,18 @@ def fetch(repository: Repository, adapter_name: str | None, meter: Meter) -> Mod
     return local_files(repository, adapter.folder if adapter else None)
 
 
+def _shard_names(folder: Path) -> list[str]:
+    if (folder / _SINGLE).exists() or not (folder / _INDEX).exists():
+        return [_SINGLE]
+    listed = read_json_object(folder / _INDEX).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise InputError(f"{folder / _INDEX} has no weight_map. Save the model again.")
+    return sorted({Path(str(name)).name for name in listed.values()})
+
+
 def local_files(repository: Repository, adapter: Path | None) -> ModelFiles:
-    folder, names = repository.folder, [_SINGLE]
-    if not (folder / _SINGLE).exists() and (folder / _INDEX).exists():
-        listed = read_json_object(folder / _INDEX).get("weight_map")
-        if not isinstance(listed, dict) or not listed:
-            raise InputError(f"{folder / _INDEX} has no weight_map. Save the model again.")
-        names = sorted({Path(str(name)).name for name in listed.values()})
-    shards = tuple(_require(repository, name) for name in names)
+    folder = repository.folder
+    shards = tuple(_require(repository, name) for name in _shard_names(folder))
     tokenizer = tuple(folder / name for name in _TOKENIZER_FILES if (folder / name).is_file())
     return ModelFiles(folder, shards, tokenizer, adapter)
 

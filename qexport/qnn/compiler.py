@@ -4,6 +4,7 @@ Call this in a child process only: the native libraries print, hold memory and c
 """
 
 import contextlib
+import errno
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ def compile_binary(
             try:
                 sessions[graph.stem] = InferenceSession(graph.name, options, enable_fallback=False)
             except Exception as error:  # onnxruntime's errors share no base class
+                if "Failed to write" in str(error) or not shutil.disk_usage(scratch).free:
+                    raise OSError(errno.ENOSPC, str(error), str(binary)) from error
                 raise CompilerError(f"{graph.stem}: {error}") from error
         (written,) = Path(scratch).glob("*.bin")
         shutil.move(written, binary)

@@ -34,6 +34,8 @@ FILES = {
     "e.csv": as_csv(),
     "f.csv": "Exported, today\n\n" + as_csv(";", ("ID", " Text ")) + ";\n",
     "g.tsv": as_csv("\t"),
+    "h.csv": as_csv().replace("0,", "0, ").replace("1,", "1, "),
+    "i.jsonl": "".join(json.dumps({"body": text}) + "\n{}\n" for text in TEXTS),
 }
 
 
@@ -50,7 +52,7 @@ def test_parquet_a_named_column_and_a_folder(tmp_path):
     table = pyarrow.table({"body": TEXTS, "other": [1, 2, 3]})
     (tmp_path / "deep").mkdir()
     pyarrow.parquet.write_table(table, tmp_path / "deep" / "z.parquet")
-    (tmp_path / "a.txt").write_text("\nplain\n\ntext\n")
+    (tmp_path / "a.txt").write_text("\nplain\n\ntext\n  \n")
     (tmp_path / ".hidden.txt").write_text("no")
     assert read(tmp_path, column="Body") == ["plain\n\ntext", *TEXTS]
 
@@ -94,6 +96,7 @@ def test_a_hub_data_set_is_streamed_by_name(monkeypatch):
         ("a.jsonl", b'{"a": "x", "b": "y"}', r"a.jsonl:1: .* set column to one of \['a', 'b'\]"),
         ("a.jsonl", b'{"messages": [{"content": "x"}]}', "lacks a role"),
         ("a.csv", b"text\none, two\n", "line 2: more cells"),
+        ("a.csv", b"id\n1\n2\n", "there is no text"),
         ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
         ("a.parquet", b"not parquet at all", "a.parquet"),
     ],

@@ -90,10 +90,12 @@ def test_concurrent_runs_do_each_piece_of_work_once(project):
     assert project.binaries(project.folder / "0") == project.binaries(project.folder / "1") != {}
 
 
-def test_a_full_disk_is_said_and_loses_nothing(project):
+@pytest.mark.parametrize("change", ["quantizer.rotate=false", "target.soc=SM8650"])
+def test_a_full_disk_is_said_and_loses_nothing(project, change):
+    """It fills while calibrating, or while the compiler writes."""
     project.run(*QUICK)
     before = project.binaries()
-    process = project.start("run", project.file, *flags([*QUICK, "quantizer.rotate=false"]))
+    process = project.start("run", project.file, *flags([*QUICK, change]))
     psutil.Process(process.pid).rlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
     _, stderr = process.communicate()
     assert (process.returncode, "disk is full" in stderr, "Traceback" in stderr) == (2, True, False)

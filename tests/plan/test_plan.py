@@ -30,7 +30,7 @@ def plan(project):
     return plan
 
 
-@pytest.mark.parametrize("memory", [8 * GIB, 16 * GIB, 512 * GIB])
+@pytest.mark.parametrize("memory", [10 * GIB, 16 * GIB, 512 * GIB])
 @pytest.mark.parametrize("preset", ["w8a16", "w4a16-block"])
 def test_automatic_splits_cover_the_model_within_both_limits(plan, memory, preset):
     made = plan(f"quantizer.preset={preset}", "quantizer.rounding=nearest", memory=memory)

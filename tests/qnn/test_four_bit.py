@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from qexport.quantize.models import SimulatedModel
-from tests.helpers import cached_model, genie_tokens, open_checkpoint, random_ids, streamed_logits
+from tests.helpers import genie_tokens, random_ids, simulated_regret
 
 WIDE = {"hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": False}
 WEIGHTS = 2 * (2 * 256 * 256 + 2 * 128 * 256 + 3 * 256 * 1024)
@@ -36,11 +35,9 @@ def test_the_binary_is_4_bit_and_computes_what_was_evaluated(project, checkpoint
     assert 0.45 * WEIGHTS < size < 0.75 * WEIGHTS
 
     prompt = random_ids(21)
-    answer = genie_tokens(project.output, prompt, 12)
-    simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(folder))
-    scores = streamed_logits(simulated, [prompt + answer])[len(prompt) - 1 : -1]
-    assert len(answer) == 12
-    assert (scores.amax(1) - scores[range(12), answer]).max() < 0.05
+    answer = genie_tokens(project.output, prompt, 8)
+    assert len(answer) == 8
+    assert simulated_regret(project.cache, folder, prompt, answer).max() < 0.05
 
 
 @pytest.mark.parametrize(

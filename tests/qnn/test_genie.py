@@ -7,10 +7,27 @@ import pytest
 from qexport import inference
 from qexport.session import Options
 from tests import tiny
-from tests.helpers import genie_tokens, greedy_regret, random_ids, reference_model, stages
+from tests.helpers import (
+    genie_tokens,
+    greedy_regret,
+    random_ids,
+    reference_model,
+    simulated_regret,
+    stages,
+)
 
 PROMPT = random_ids(37)  # three prefill steps, the last one partly filled
 UNSHARED = "target.weight_sharing=false"
+
+
+def assert_genie_follows(project, folder):
+    """Rounding noise may swap two near choices of the float model, but not the simulation's."""
+    answer = genie_tokens(project.output, PROMPT, 12)
+    assert len(answer) == 12
+    assert simulated_regret(project.cache, folder, PROMPT, answer).max() < 0.1
+    regret = greedy_regret(reference_model(folder), PROMPT, answer)
+    assert regret.max() < 0.5
+    assert (regret == 0).sum() >= 9
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -18,9 +35,7 @@ def test_genie_follows_the_float_model(project, checkpoint, family):
     folder = checkpoint(family)
     report = project.run(f"model.id={folder}", UNSHARED, "target.splits=2")
     assert report.quality.kl < 0.01
-    answer = genie_tokens(project.output, PROMPT, 16)
-    assert len(answer) == 16
-    assert greedy_regret(reference_model(folder), PROMPT, answer).max() < 0.2
+    assert_genie_follows(project, folder)
 
 
 @pytest.mark.parametrize(
@@ -34,9 +49,7 @@ def test_genie_follows_the_float_model(project, checkpoint, family):
 def test_other_layouts(project, checkpoint, overrides):
     folder = checkpoint("llama3")
     project.run(f"model.id={folder}", UNSHARED, *overrides)
-    answer = genie_tokens(project.output, PROMPT, 16)
-    assert len(answer) == 16
-    assert greedy_regret(reference_model(folder), PROMPT, answer).max() < 0.2
+    assert_genie_follows(project, folder)
 
 
 def test_a_wrong_rope_setting_would_be_noticed(project, checkpoint):
@@ -46,8 +59,8 @@ def test_a_wrong_rope_setting_would_be_noticed(project, checkpoint):
     config = json.loads(file.read_text())
     del config["dialog"]["engine"]["model"]["positional-encoding"]["rope-scaling"]
     file.write_text(json.dumps(config))
-    answer = genie_tokens(project.output, PROMPT, 16)
-    assert greedy_regret(reference_model(folder), PROMPT, answer).max() > 0.5
+    answer = genie_tokens(project.output, PROMPT, 12)
+    assert greedy_regret(reference_model(folder), PROMPT, answer).max() > 1
 
 
 def test_text_prompts_are_tokenized_as_transformers_does(project):

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from qexport.lower import builder, ops
 from qexport.lower.graphs import Split, Variant
 from qexport.lower.split import lower_split
-from qexport.quantize import pt2e, simulate
+from qexport.quantize import pt2e, simulate, stream
 from qexport.quantized import Encoding, Op, Weight
+from qexport.stages import quantize
 from tests.helpers import cached_model, open_checkpoint
 
 
@@ -38,6 +39,7 @@ def spy(monkeypatch, owner, name):
 
 def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     """So its look-ups for each node walk one block, and their number for a layer is constant."""
+    monkeypatch.setattr(quantize, "export_blocks", stream.export_blocks)  # not the fixture's
     exports = spy(monkeypatch, torch.export, "export")
     prepares = spy(monkeypatch, pt2e, "prepare_pt2e")
     conversions, convert = [], pt2e.convert_pt2e
