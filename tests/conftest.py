@@ -14,6 +14,10 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
+# The emulator's threads spin on every core that they may use, so each test process gets its own.
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 import qexport
 from qexport import session
@@ -28,6 +32,10 @@ calibration: {tokens: 1024, sequence_length: 64}
 evaluation: {tokens: 256, sequence_length: 64, max_kl: 5}
 target: {soc: SM8750, context_length: 64, prefill_length: 16}
 """
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_smollm.py")  # the longest starts first
 
 
 class InlinePool(LocalPool):

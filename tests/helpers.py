@@ -52,9 +52,9 @@ def recomputed(report):
     return {stage.name for stage in report.stages if not stage.cached} - {"plan", "package"}
 
 
-def genie_tokens(bundle, prompt, count):
-    """Genie's greedy continuation, from the bundle's own config."""
-    arguments = (bundle, prompt, count)
+def genie_tokens(bundle, prompt, count, poll=False):
+    """Genie's greedy continuation, from the bundle's own config; `poll` keeps its busy waiting."""
+    arguments = (bundle, prompt, count, poll)
     job = Job("qexport.stages.generate:continue_tokens", arguments, "verify", bundle.parent / "log")
     return Child(job).wait(lambda event: None)
 

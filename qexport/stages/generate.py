@@ -13,12 +13,16 @@ from qexport.qnn.genie import GENIE_CONFIG, Dialog
 from qexport.stages.load import load_tokenizer
 
 
-def _open(folder: Path, max_tokens: int) -> Dialog:
-    """A greedy dialog from the folder's own config."""
+def _open(folder: Path, max_tokens: int, poll: bool = False) -> Dialog:
+    """A greedy dialog from the folder's own config.
+
+    Polling lowers a device's latency. On a host, its spinning threads only starve the emulator.
+    """
     os.chdir(folder)
     config = json.loads(Path(GENIE_CONFIG).read_text())
     config["dialog"]["max-num-tokens"] = max_tokens
     config["dialog"]["sampler"] |= {"temp": 0, "top-k": 1}
+    config["dialog"]["engine"]["backend"]["QnnHtp"]["poll"] &= poll
     return Dialog(config)
 
 
@@ -41,5 +45,7 @@ def answer(
     _open(folder, max_tokens).ask(prompt, lambda text: meter.send(Piece(text)))
 
 
-def continue_tokens(meter: Meter, folder: Path, ids: Sequence[int], max_tokens: int) -> list[int]:
-    return _open(folder, max_tokens).continue_tokens(ids)
+def continue_tokens(
+    meter: Meter, folder: Path, ids: Sequence[int], max_tokens: int, poll: bool
+) -> list[int]:
+    return _open(folder, max_tokens, poll).continue_tokens(ids)

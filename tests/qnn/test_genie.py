@@ -76,5 +76,5 @@ def test_text_prompts_are_tokenized_as_transformers_does(project):
     assert stages(project.run(*overrides, "target.verify=false"))["compile"].cached
     chat = [{"role": "user", "content": "Hello there"}]
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert "".join(pieces) == tokenizer.decode(genie_tokens(project.output, ids, 12))
+    assert "".join(pieces) == tokenizer.decode(genie_tokens(project.output, ids, 12, poll=True))
     assert "".join(pieces) != tokenizer.decode(genie_tokens(project.output, [0, *ids], 12))
