@@ -1,5 +1,6 @@
 """The command line. Each command imports its own module when it runs, so `--help` is instant."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -207,6 +208,7 @@ def _stop(number: int, _: object) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # it costs each run a request
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     for stream in (sys.stdout, sys.stderr):

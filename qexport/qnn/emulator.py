@@ -1,6 +1,9 @@
 """Runs one step of a compiled graph on the HTP emulator, and measures it against the simulation."""
 
-from collections.abc import Mapping
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,12 +38,32 @@ def check_graph(
         real[tuple(map(slice, given[name].shape))] = given[name]
         feed[name] = Encoding(**port["encoding"]).quantize(real) if port["encoding"] else real
     names = list(interface["outputs"])
+    with _on_one_core():
+        outputs = session.run(names, feed)
     ratios = {}
-    for name, integers in zip(names, session.run(names, feed), strict=True):
+    for name, integers in zip(names, outputs, strict=True):
         got = Encoding(**interface["outputs"][name]["encoding"]).dequantize(integers)
         got = got.swapaxes(2, 3) if name.startswith("past_key") else got
         ratios[name] = _decibels(got[..., :count, :], wanted[name])
     return ratios
+
+
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+    """One of the emulator's threads does nearly all the work, and six spin while they wait for it.
+    Kept on its core, they cannot slow other jobs or use up a container's quota."""
+
+    def allow(cores: set[int]) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(int(thread), cores)
+
+    before = os.sched_getaffinity(0)
+    allow({ctypes.CDLL(None).sched_getcpu()} & before or before)
+    try:
+        yield
+    finally:
+        allow(before)
 
 
 def _step(

@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -56,13 +57,16 @@ def _evaluate(
     if windows := texts.evaluation:
         step = meter.progress("evaluate", task.spec.num_hidden_layers + 1)
         rotation = Rotation(task.spec, task.recipe)
-        scores = compare(exact, quantized, rotation, [*windows, texts.full_context], scratch, step)
+        # The first window and the full context start at the same token, so one run serves both.
+        longer = max(windows[0], texts.full_context, key=len)
+        scores = compare(exact, quantized, rotation, [longer, *windows[1:]], scratch, step)
         step()
+        starts = [0, *accumulate(map(len, [longer, *windows[1:-1]]))][: len(windows)]
         errors = [json.loads((block.path / ERRORS_FILE).read_text()) for block in task.blocks]
         shown = windows[0][:_SAMPLE_TOKENS]
         result |= {
-            "quality": _quality(scores, 0, windows),
-            "full_context": _quality(scores, sum(map(len, windows)), [texts.full_context]),
+            "quality": _quality(scores, starts, windows),
+            "full_context": _quality(scores, [0], [texts.full_context]),
             "seconds": scores.seconds,
             "layers": [
                 {"layer": layer, "error": alone, "running_error": running}
@@ -101,9 +105,9 @@ def _evaluate(
     return result
 
 
-def _quality(scores: Comparison, start: int, windows: list[list[int]]) -> dict[str, float]:
+def _quality(scores: Comparison, starts: list[int], windows: list[list[int]]) -> dict[str, float]:
     has_next = torch.tensor([at < len(ids) for ids in windows for at in range(1, len(ids) + 1)])
-    part = slice(start, start + len(has_next))
+    part = torch.cat([at + torch.arange(len(ids)) for at, ids in zip(starts, windows, strict=True)])
     losses = -scores.log_chances[:, part][:, has_next].mean(1)
     kl = float(scores.kl[part].mean())
     if not math.isfinite(kl):

@@ -33,6 +33,7 @@ def test_each_change_redoes_only_what_depends_on_it(project, checkpoint, monkeyp
     def surveyed():
         return set(cached_stages(make_plan(project.config(), 1 << 34), project.cache).values())
 
+    shutil.rmtree(project.cache)
     assert surveyed() == {False}
     assert recomputed(project.run()) == {"load"} | QUANTIZING | AFTERWARDS
     assert surveyed() == {True}
