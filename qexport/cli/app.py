@@ -1,5 +1,7 @@
 """The command line. Each command imports its own module when it runs, so `--help` is instant."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -209,6 +211,9 @@ def _stop(number: int, _: object) -> None:
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # it costs each run a request
+    # A rerun is mostly imports, whose objects the collector would walk again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     for stream in (sys.stdout, sys.stderr):
