@@ -51,7 +51,7 @@ def _median_seconds(*arguments: str) -> str:
 
 
 def main_job(work: Path) -> None:
-    """configs/llama.yaml, cold and again; and its overheads."""
+    """configs/llama.yaml, cold and again; and its evaluation's two sides."""
     with tempfile.TemporaryDirectory(dir=work) as folder:
         run = export(Path(folder), {})
         _show("Cold run", run)
@@ -59,10 +59,18 @@ def main_job(work: Path) -> None:
         print_row("Rerun", _median_seconds("run", *places), "median of 5")
         print_row("plan", _median_seconds("plan", *places), "median of 5")
     print_row("--help", _median_seconds("--help"), "median of 5")
-    forward = baselines.float_forward(run.report["model"], windows=16, length=512)
-    _ratio("calibrate, against a float forward", run.seconds("calibrate"), forward)
     sides = run.report["evaluation_seconds"]
     _ratio("Quantized evaluation, against float", sides["quantized"], sides["float"])
+
+
+def calibration(work: Path) -> None:
+    """The two sides take turns, since a shared machine's speed drifts from minute to minute."""
+    ours, forward = 0.0, 0.0
+    for _ in range(2):
+        run = _cold(work, {}, "--until=convert")
+        ours += run.seconds("calibrate") / 2
+        forward += baselines.float_forward(run.report["model"], windows=16, length=512) / 2
+    _ratio("calibrate, against a float forward", ours, forward)
 
 
 def peer_job(work: Path) -> None:
@@ -122,6 +130,7 @@ def eight_billion(work: Path) -> None:
 
 QUICK: dict[str, Callable[[Path], None]] = {
     "main": main_job,
+    "calibration": calibration,
     "peer": peer_job,
     "depth": depth,
     "tokens": tokens,

@@ -22,6 +22,7 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from qexport.config.schema import Recipe
+from qexport.model.spec import HEAD
 from qexport.quantize.observers import (
     ACTIVATION_OBSERVERS,
     ChannelScales,
@@ -37,6 +38,7 @@ _DTYPES = {8: torch.uint8, 16: torch.uint16}
 # Text unlike the calibration's goes past its range, and at 16 bits clipping costs far more than a
 # slightly wider step does.
 _HEADROOM = 1.25
+_LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 # A masked score saturates this far below the lowest real one: a weight of e^-24 in the softmax.
 _MASK_MARGIN = 24.0
@@ -84,6 +86,8 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
                 return _spec(FixedObserver, scale=1 / 32767, zero_point=32768)
             # The encoding of the block before, set for each layer.
             return _spec(FixedObserver) if node.name == "hidden" else None
+        if name == "linear" and node.all_input_nodes[1].target == f"{HEAD}.weight":
+            return self._observed(headroom=_LOGIT_HEADROOM)
         if name in ("softmax", "sigmoid"):
             return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
         return None if name in MOVES or name in ("getitem", "output") else self._observed()

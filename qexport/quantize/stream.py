@@ -29,6 +29,8 @@ from qexport.quantized import Encoding, QuantizedBlock
 # The hidden states between two blocks: that of the rounded model and, for GPTQ, the float one's.
 _ROUNDED, _EXACT = "rounded.f32", "exact.f32"
 _POSITIONS = 32_768
+# The head can be a fifth of a model's work, all to learn one range, so it sees a sample of tokens.
+_FEWEST_LOGIT_TOKENS, _SPARSEST_LOGITS = 2048, 4
 
 Graphs = dict[str | int | None, GraphModule]  # "embedding", "head", and each RoPE a layer can have
 
@@ -134,11 +136,13 @@ class Stream:
                 self._open(before / _ROUNDED),
             )
             # Each slice waits as bytes until the logits' encoding has seen them all.
-            waiting = []
+            waiting: list[tuple[Tensor, Grid]] = []
+            tokens = sum(map(len, self.windows))
+            every = min(max(tokens // _FEWEST_LOGIT_TOKENS, 1), _SPARSEST_LOGITS)
             for weights, grid in self._rounded_head(before):
                 observed.load(weights, {HEAD: grid})
-                for x in rounded:
-                    observed(x)
+                for x in rounded:  # with the first slice, the norm's observer sees every token
+                    observed(x[:, :, ::every] if waiting else x)
                 blocks = weights[f"{HEAD}.weight"].view(*grid.scales.shape, -1)
                 waiting.append(((blocks / grid.scales[..., None]).round_().to(torch.int8), grid))
         with self.meter.stage("convert"):
