@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _MAX_THREADS = 16  # a window's matrices are too small to keep more busy
+_MAX_WINDOWS = 4
 _GLIBC = (2, 35)
 
 
@@ -54,6 +55,11 @@ def cpu_limit(root: Path = Path("/")) -> int:
 def threads() -> int:
     """For torch: real cores within the quota, since a core's second thread only gets in the way."""
     return min(cpu_limit(), psutil.cpu_count(logical=False) or _MAX_THREADS, _MAX_THREADS)
+
+
+def windows_at_once(threads: int) -> int:
+    """They share the threads evenly, and each has its activations in memory."""
+    return max(count for count in range(1, _MAX_WINDOWS + 1) if threads % count == 0)
 
 
 def compiler_problem() -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qexport import host
 from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config, Recipe
 from qexport.lower.graphs import Variant
@@ -109,12 +110,12 @@ def quantize_memory(spec: ModelSpec, config: Config) -> int:
     recipe, table = config.quantizer, spec.vocab_size * spec.hidden_size
     layer, widest = 4 * spec.layer_parameters, max(spec.intermediate_size, spec.hidden_size)
     length = config.calibration.sequence_length
-    window = 4 * length * (6 * widest + 4 * length)
+    window = 4 * length * (6 * widest + 4 * length) * host.windows_at_once(host.threads())
     calibrate = 2 * layer + window
     if recipe.rounding == "gptq" or recipe.average_bits:
         calibrate += 2 * layer + 16 * widest**2 + 768 * MIB
     context = config.target.context_lengths[-1] if config.evaluation.tokens else 0
-    evaluate = 2 * layer + 4 * context * (4 * spec.hidden_size + 8 * 512) + 384 * MIB
+    evaluate = 2 * layer + 4 * context * (4 * spec.hidden_size + 8 * 512) + max(window, 384 * MIB)
     tables = table * max(2 * recipe.embedding.bits // 8, 3)
     return _TORCH_MEMORY + max(calibrate, evaluate, tables)
 

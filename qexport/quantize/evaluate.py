@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qexport.model.inputs import advance
+from qexport.model.inputs import BlockFunction, advance
 from qexport.quantize.models import FloatModel, SimulatedModel, Streamed
+from qexport.quantize.parallel import map_windows
 from qexport.quantize.rotation import Rotation
 from qexport.quantize.windows import Windows
 
@@ -57,14 +58,17 @@ def compare(
         x = next(iter(hidden[side]))[:, :, :_PROBE_TOKENS]
         return rotation.hidden(x) if side == "float" else x
 
+    def through(block: BlockFunction, layer: int, inputs: Windows) -> Windows:
+        outputs = map_windows(lambda _, x: advance(block, spec, layer, x)[0], inputs)
+        return Windows.spool(outputs, scratch, device)
+
     layer_errors, running_errors = [], []
     for layer in range(spec.num_hidden_layers):
         before = probe("float")
         for side, model in models.items():
             with clock(side):
                 block = model.layer(layer)
-                outputs = (advance(block, spec, layer, x)[0] for x in hidden[side])
-                hidden[side] = Windows.spool(outputs, scratch, device)
+                hidden[side] = through(block, layer, hidden[side])
         after = probe("float")
         layer_errors.append(_relative_error(advance(block, spec, layer, before)[0], after))
         running_errors.append(_relative_error(probe("quantized"), after))

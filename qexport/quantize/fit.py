@@ -15,6 +15,7 @@ from qexport.config.rules import Format
 from qexport.model.decoder import Weights, float_block, with_weights
 from qexport.model.spec import ModelSpec
 from qexport.quantize.gptq import Hessian, round_gptq
+from qexport.quantize.parallel import map_windows
 from qexport.quantize.rotation import NORM_READERS
 from qexport.quantize.rounding import Grid
 from qexport.quantize.windows import Windows
@@ -95,13 +96,13 @@ class LayerFit:
         block = self._block = float_block(self.spec, self.layer, self.weights)
         keep = self._keep
         # The float stream goes first, since the block's weights change from here on.
-        exact_attention = keep(block.o_proj(x) for x in self._attend(exact))
+        exact_attention = keep(map_windows(lambda n, x: block.o_proj(self._attend(n, x)), exact))
         exact_middle = keep(map(self._sum(block.attention_out_norm), exact, exact_attention))
-        exact_mlp = keep(block.down_proj(block.expand(x)) for x in exact_middle)
+        exact_mlp = keep(map_windows(lambda _, x: block.down_proj(block.expand(x)), exact_middle))
         exact_out = keep(map(self._sum(block.mlp_out_norm), exact_middle, exact_mlp))
 
         self._round_readers("attention_norm", rounded, exact, _FIRST_TOKEN_WEIGHT)
-        attended = keep(self._attend(rounded))
+        attended = keep(map_windows(self._attend, rounded))
         fit = self._fit_writer("o_proj", attended, rounded, exact_attention, exact_middle)
         self._round(fit, "o_proj")
         projected = map(block.o_proj, attended)
@@ -119,8 +120,8 @@ class LayerFit:
     def _sum(norm: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda residual, branch: residual + norm(branch)
 
-    def _attend(self, hidden: Windows) -> Iterable[Tensor]:
-        return (self._block.attend(x, *self.side_inputs(n, x))[0] for n, x in enumerate(hidden))
+    def _attend(self, number: int, hidden: Tensor) -> Tensor:
+        return self._block.attend(hidden, *self.side_inputs(number, hidden))[0]
 
     def _round_readers(
         self, norm: str, rounded: Windows, exact: Windows, first_token: float = 1

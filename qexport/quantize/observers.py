@@ -1,6 +1,7 @@
 """PT2E observers: lean ones for activations, and ones that hand preset scales to weights."""
 
 import math
+import threading
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from qexport.quantized import Encoding
 
 _TAIL = 4096  # how many of the largest values the clipping observer keeps on each side
 _SMALLEST_RANGE = 1e-12
+_UPDATING = threading.Lock()  # windows run side by side; no result depends on their order
 
 
 class FixedObserver(ObserverBase):  # type: ignore[misc]
@@ -51,7 +53,8 @@ class MinMaxObserver(FixedObserver):
             low, high = (float(end) for end in torch.aminmax(_in_memory_order(x)))
             if not math.isfinite(high - low):
                 raise FloatingPointError("an activation is NaN or infinite")
-            self.low, self.high = min(self.low, low), max(self.high, high)
+            with _UPDATING:
+                self.low, self.high = min(self.low, low), max(self.high, high)
         return x
 
     def bounds(self) -> tuple[float, float]:
@@ -95,9 +98,10 @@ class ClippingObserver(MinMaxObserver):
         if x.numel():
             super().forward(x)
             ends = torch.stack([-x.amin(-1).flatten(), x.amax(-1).flatten()]).cpu()
-            seen = torch.cat([self.tails, ends], 1)
-            self.tails = seen.topk(min(_TAIL, seen.shape[1]), sorted=False).values
-            self.count += x.numel()
+            with _UPDATING:
+                seen = torch.cat([self.tails, ends], 1)
+                self.tails = seen.topk(min(_TAIL, seen.shape[1]), sorted=False).values
+                self.count += x.numel()
         return x
 
     def bounds(self) -> tuple[float, float]:
@@ -105,7 +109,9 @@ class ClippingObserver(MinMaxObserver):
         if self.symmetric:
             ends[:] = ends.max()
         limits = torch.linspace(1, 0.3, 71)[:, None] * ends
-        clipping = (self.tails - limits[..., None]).clamp_(min=0).square_().sum((1, 2))
+        clipping = (
+            (self.tails.sort().values - limits[..., None]).clamp_(min=0).square_().sum((1, 2))
+        )
         rounding = self.count * (limits.sum(1) / self.quant_max) ** 2 / 12
         below, above = limits[(clipping + rounding).argmin()].tolist()
         return -below, above

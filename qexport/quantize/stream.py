@@ -20,6 +20,7 @@ from qexport.quantize import pt2e
 from qexport.quantize.balance import balance_keys
 from qexport.quantize.fit import LayerFit, fit_after_norm
 from qexport.quantize.observers import covering
+from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import ObservedBlock
 from qexport.quantize.rotation import Rotation
 from qexport.quantize.rounding import Grid, round_nearest_
@@ -114,7 +115,7 @@ class Stream:
             if self.rotation.keys:
                 grids["mix"] = round_nearest_(weights["mix.weight"], Format(8))
             observed.load(weights, grids)
-            outputs = (observed(x, *sides(number, x))[0] for number, x in enumerate(rounded))
+            outputs = map_windows(lambda n, x: observed(x, *sides(n, x))[0], rounded)
             write_windows(after / _ROUNDED, outputs)
         with self.meter.stage("convert"):
             return Converted(observed.convert(), errors)

@@ -1,0 +1,36 @@
+"""Windows side by side. A layer's many small ops keep threads waiting for each other, so two
+windows on a thread each are faster than one on two."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import chain, islice, starmap
+
+import torch
+from torch import Tensor
+
+from qexport.host import windows_at_once
+
+
+@cache
+def _pool(workers: int, threads_each: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads_each,))
+
+
+def map_windows(
+    function: Callable[[int, Tensor], Tensor], windows: Iterable[Tensor]
+) -> Iterator[Tensor]:
+    """`function(number, window)` for each, in order."""
+    threads, rest = torch.get_num_threads(), enumerate(windows)
+    workers = windows_at_once(threads)
+    first = list(islice(rest, workers))
+    if workers == 1 or len(first) < workers or first[0][1].is_cuda:
+        yield from starmap(function, chain(first, rest))
+        return
+    pool = _pool(workers, threads // workers)
+    pending = deque(pool.submit(function, *item) for item in chain(first, islice(rest, workers)))
+    while pending:
+        result = pending.popleft().result()
+        pending.extend(pool.submit(function, *item) for item in islice(rest, 1))
+        yield result
