@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from qexport.quantize.parallel import map_windows
+from tests.helpers import cached_model
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 9])
+def test_windows_keep_their_numbers_and_order(two_threads, count):
+    windows = (torch.tensor(float(n)) for n in range(count))
+    assert list(map_windows(lambda n, x: 10 * n + x, windows)) == [11 * n for n in range(count)]
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("observer", ["minmax", "mse"])
+def test_side_by_side_windows_calibrate_alike_each_time(project, two_threads, observer):
+    def calibrate(name):
+        cache = project.folder / name
+        setting = f"quantizer.activations.observer={observer}"
+        project.run(setting, until="convert", cache_dir=cache)
+        return cached_model(cache).block(1).encodings
+
+    first, again = calibrate("first"), calibrate("again")
+    torch.set_num_threads(1)
+    in_turn = calibrate("in turn")
+    assert first == again
+    for name, encoding in in_turn.items():
+        assert first[name].scale == pytest.approx(encoding.scale, rel=0.01)
