@@ -1,4 +1,4 @@
-# Any x86-64 base with Python 3.11, its venv module and glibc 2.35 or newer.
+# Any x86-64 base with Python 3.11, its venv module and glibc 2.35 or newer, and apt or libatomic.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS build
@@ -17,6 +17,10 @@ COPY qexport qexport
 RUN /opt/qexport/bin/pip install --no-deps .
 
 FROM ${BASE_IMAGE}
+# Qualcomm's libraries need libatomic, which slim images leave out.
+RUN ldconfig -p | grep -q libatomic.so.1 \
+    || { apt-get update && apt-get install --yes --no-install-recommends libatomic1 \
+         && rm -rf /var/lib/apt/lists/*; }
 COPY --from=build /opt/qexport /opt/qexport
 COPY configs /opt/qexport/configs
 # Any --user can write to these. torch asks for a user name, which an unknown id does not have.

@@ -1,5 +1,6 @@
 """What this machine or container really has, and whether Qualcomm's compiler runs on it."""
 
+import ctypes
 import math
 import os
 import platform
@@ -11,6 +12,7 @@ import psutil
 _MAX_THREADS = 16  # a window's matrices are too small to keep more busy
 _MAX_WINDOWS = 4
 _GLIBC = (2, 35)
+_LIBRARY = "libatomic.so.1"  # the one that neither the wheel nor a slim system has
 
 
 def _cgroup_values(root: Path, controller: str, *names: str) -> Iterator[list[str]]:
@@ -71,9 +73,20 @@ def compiler_problem() -> str | None:
     elif library != "glibc" or tuple(int(part) for part in version.split(".")[:2]) < _GLIBC:
         found = f"Linux with {library or 'another C library'} {version}".strip()
     else:
-        return None
+        return _missing_library()
     return (
         f"Qualcomm's compiler needs x86-64 Linux with glibc {_GLIBC[0]}.{_GLIBC[1]} or newer, and "
         f"this is {found}. Use qexport's Docker image, or compile on Qualcomm AI Hub with "
         "target.backend: aihub."
     )
+
+
+def _missing_library() -> str | None:
+    try:
+        ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return (
+            f"Qualcomm's compiler needs {_LIBRARY}, which this system lacks. Install it (Debian "
+            "and Ubuntu: libatomic1), use qexport's Docker image, or set target.backend: aihub."
+        )
+    return None

@@ -114,6 +114,12 @@ def test_an_unsupported_host_is_told_the_ways_out(plan, monkeypatch, function, a
     assert plan("target.backend=aihub").all_faults == []
 
 
+def test_a_missing_system_library_is_named(plan, monkeypatch):
+    monkeypatch.setattr(host, "_LIBRARY", "libabsent.so.1")
+    (fault,) = plan().all_faults
+    assert "needs libabsent.so.1" in fault
+
+
 @pytest.mark.parametrize(
     "files",
     [
