@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the image with buildah, which needs no Docker engine, and exports a model inside it as a
-# user that the image has never heard of. Run it as root.
+# user that the image has never heard of. Run it as root, on a folder that anyone may read.
 #
 #   scripts/check_image.sh MODEL_FOLDER
 #
