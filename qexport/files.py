@@ -1,6 +1,6 @@
 """Reading text as people save it, and writing so that no reader sees half a file."""
 
-import codecs
+import io
 import json
 import uuid
 from pathlib import Path
@@ -8,22 +8,14 @@ from typing import Any, TextIO
 
 from qexport.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def open_text(path: Path) -> TextIO:
     """Open UTF-8, UTF-16 or UTF-32 text, with or without a BOM, whatever its line ends."""
-    with path.open("rb") as stream:
-        head = stream.read(256)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return path.open(encoding=encoding)
+    return as_text(path.open("rb"))
+
+
+def as_text(stream: io.BufferedReader) -> TextIO:
+    return io.TextIOWrapper(stream, encoding=json.detect_encoding(stream.peek(4)))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

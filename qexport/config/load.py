@@ -14,7 +14,10 @@ from qexport.errors import InputError
 from qexport.files import open_text
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-DATA_SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".zst")
+DATA_SUFFIXES = TEXT_SUFFIXES + RECORD_SUFFIXES + COMPRESSED_SUFFIXES
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:

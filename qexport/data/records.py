@@ -1,86 +1,259 @@
-"""A row of a data file, whatever its format, as a text or a chat."""
+"""Turn a record of a data file, whatever its format, into a text or a chat."""
 
-import json
-from collections.abc import Mapping
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
-Chat = list[dict[str, str]]
+from qexport.data.messages import Message as Message
+from qexport.data.messages import cleaned, is_turn, parse_cell, to_message, to_tools
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+
 Document = str | Chat
 
-_TEXT_FIELDS = ("messages", "conversations", "text")
+
+@dataclass
+class Fields:
+    """Filled in as records are read, with the names as the file spells them."""
+
+    used: set[str] = field(default_factory=set)
+    ignored: set[str] = field(default_factory=set)
+    unused_text: set[str] = field(default_factory=set)  # the ignored ones worth a warning
+
+
+# Each list is in order of preference.
+_WHOLE = ("messages", "conversations", "text", "conversation")
+_ASKING = ("prompt", "instruction", "question", "query", "problem")
+_QUESTIONS = (*_ASKING, "input", "inputs", "user")  # the last three only beside an answer
+_ANSWERS = (
+    *("completion", "response", "output", "chosen", "chosen_response", "solution", "answer"),
+    *("answers", "target", "targets", "assistant"),
+)
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"))
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_SYSTEM = ("system", "system_prompt", "system_message")
+_TOOLS = ("tools", "functions")
+
+_CHAT_CELL = re.compile(r"\s*\[\s*\{")
+_NOT_PROSE = re.compile(r"rejected.*|.*_rejected|(.*[_ .-])?(u?u?id|url|date|timestamp)")
+_PROSE = re.compile(r"[^\W\d_]{2}[,.:;!?]?\s+\S|\S\s+[^\W\d_]{2}|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 
 
-def to_document(record: Any, column: str | None) -> Document:
+def to_document(record: Any, column: str | None, fields: Fields) -> Document:
     """Raises ValueError with what is wrong. An empty document is one to skip."""
     if not isinstance(record, Mapping):
-        return _value(record)
-    fields = _by_plain_name(record)
-    if column is not None:
-        if column.lower() not in fields:
-            raise ValueError(f"there is no column {column!r}; set column to one of {list(record)}")
-        return _value(record[column] if column in record else fields[column.lower()])
-    for name in _TEXT_FIELDS:
-        if fields.get(name):
-            return _value(fields[name])
-    for asked, answered in _PAIRS:
-        if asked in fields and answered in fields:
-            question = _value(fields[asked])
-            if isinstance(question, str) and isinstance(fields.get("input"), str):
-                question = f"{question}\n\n{fields['input']}".strip()
-            return _turns("user", question) + _turns("assistant", _value(fields[answered]))
-    if "prompt" in fields:
-        return _value(fields["prompt"])
-    if len(fields) == 1 and "id" not in fields:
-        return _value(*fields.values())
-    if not fields or any(name in fields for name in _TEXT_FIELDS):
-        return ""
-    raise ValueError(
-        f"there is no text, messages, or prompt and completion; set column to one of {list(record)}"
-    )
+        said = _said(record, {})
+        return said if isinstance(said, str) else Chat(said) if said else ""
+    row = _Row(record)
+    said = _body(row) if column is None else _column(row, column)
+    document = _with_preamble(row, said, column) if said else ""
+    row.report(fields, document)
+    return document
 
 
 def is_known_field(name: str, column: str | None) -> bool:
-    known = [column.lower()] if column else [*_TEXT_FIELDS, *(asked for asked, _ in _PAIRS)]
+    """Whether a field of this name makes what holds it a record."""
+    known = (
+        [column.lower()]
+        if column
+        else ["messages", "conversations", "text", "prompt", "instruction"]
+    )
     return name.strip().lower() in known
 
 
-def _by_plain_name(record: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(name).strip().lower(): value for name, value in record.items()}
+def is_record(value: Mapping[str, Any], column: str | None) -> bool:
+    """Whether an object is a record itself, whatever lists it holds."""
+    row = _Row(value)
+    is_pair = any(isinstance(row.get(name), str) for name in _QUESTIONS) and row.first(_ANSWERS)
+    return bool(is_pair) or any(is_known_field(name, column) for name in value)
 
 
-def _turns(role: str, said: Document) -> Chat:
+def is_likely_field(name: str) -> bool:
+    """Whether data sets often keep text under this name."""
+    others = ("chosen", "content", "body", "sentence", "document")
+    return name.strip().lower() in _WHOLE + _QUESTIONS + others
+
+
+def strings(value: Any) -> Iterator[str]:
+    """Every string in a value, however deep."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from strings(inner)
+
+
+class _Row:
+    """A record whose fields are found in any case, and which knows those that were taken."""
+
+    def __init__(self, record: Mapping[Any, Any]) -> None:
+        self.record = record
+        self.spelling = {str(name).strip().lower(): name for name in record}
+        self.taken: set[str] = set()
+        self.left_out: dict[str, Any] = {}  # from inside the messages
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.spelling
+
+    def get(self, name: str) -> Any:
+        value = self.record[self.spelling[name]] if name in self else None
+        return None if isinstance(value, float) and math.isnan(value) else value  # pandas' null
+
+    def first(self, names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if self.get(name)), None)
+
+    def take(self, name: str) -> Any:
+        self.taken.add(self.spelling[name])
+        return self.get(name)
+
+    def said(self, name: str) -> str | list[Message]:
+        left_out: dict[str, Any] = {}
+        said = _said(self.take(name), left_out)
+        self.left_out |= {f"{self.spelling[name]}.{key}": value for key, value in left_out.items()}
+        return said
+
+    def report(self, fields: Fields, document: Document) -> None:
+        fields.used |= set(map(str, self.taken))
+        rest = {str(name): value for name, value in self.record.items() if name not in self.taken}
+        used = document if isinstance(document, str) else "\n".join(strings(document.messages))
+        for name, value in (rest | self.left_out).items():
+            fields.ignored.add(name)
+            plain = name.strip().lower()
+            if name in fields.unused_text or _NOT_PROSE.fullmatch(plain):
+                continue
+            meant_as_text = isinstance(value, str) and plain in _WHOLE + _QUESTIONS + _ANSWERS
+            texts = (text for text in strings(value) if meant_as_text or _PROSE.search(text))
+            if any(cleaned(text).strip() not in used for text in texts):
+                fields.unused_text.add(name)
+        fields.ignored -= fields.used - fields.unused_text  # empty in one record, used in another
+
+
+def _column(row: _Row, column: str) -> str | list[Message]:
+    if column in row.record:
+        row.spelling[column.lower()] = column
+    if column.lower() not in row:
+        raise ValueError(f"there is no column {column!r}; set column to one of {list(row.record)}")
+    return row.said(column.lower())
+
+
+def _body(row: _Row) -> str | list[Message]:
+    if name := row.first(_WHOLE):
+        said = row.said(name)
+        if isinstance(said, list) and said and said[-1]["role"] != "assistant":
+            return _joined(said, _answer(row, ("chosen",)))
+        return said
+    for asked, answered in _PAIRS:
+        if asked in row and answered in row and (row.get(asked) or row.get(answered)):
+            answer = _answer(row, (answered, *_ANSWERS))
+            return _joined(_turns("user", _question(row, asked)), answer)
+    if name := row.first(_QUESTIONS):
+        if answer := _answer(row, _ANSWERS):
+            return _joined(_turns("user", _question(row, name)), answer)
+        if name == "prompt":
+            return row.said(name)
+        if name in _ASKING:
+            return _question(row, name)
+    if row.get("chosen"):  # a preference pair whose prompt is part of both halves
+        return row.said("chosen")
+    if len(row.spelling) == 1 and "id" not in row:
+        return row.said(*row.spelling)
+    if not row.spelling or (not name and any(known in row for known in _WHOLE + _ASKING)):
+        return ""
+    raise ValueError(
+        "there is no text, messages, or prompt and completion; "
+        f"set column to one of {list(row.record)}"
+    )
+
+
+def _question(row: _Row, name: str) -> str | list[Message]:
+    question = row.said(name)
+    # A field called prompt is taken to hold its context already.
+    for extra in ("input",) if name == "prompt" else ("input", "context"):
+        if extra != name and isinstance(question, str) and isinstance(row.get(extra), str):
+            question = f"{question}\n\n{cleaned(row.take(extra))}".strip()
+    return question
+
+
+def _answer(row: _Row, names: tuple[str, ...]) -> list[Message]:
+    for name in names:
+        value = row.get(name)
+        if isinstance(value, Mapping) and isinstance(value.get("text"), list):  # SQuAD
+            value = value["text"]
+        if value and isinstance(value, list) and isinstance(value[0], str) and name == "answers":
+            row.take(name)
+            return _turns("assistant", cleaned(value[0]))
+        if isinstance(value, int | float | Decimal):
+            return _turns("assistant", str(row.take(name)))
+        holds_turns = is_turn(value) or (isinstance(value, list) and all(map(_is_object, value)))
+        if value and (isinstance(value, str) or holds_turns):
+            return _turns("assistant", row.said(name))
+    return []
+
+
+def _joined(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """Many preference sets repeat the prompt at the start of each answer."""
+    repeated = len(answer) > 1 and all(turn in answer[:-1] for turn in prompt)
+    return answer if repeated else prompt + answer
+
+
+def _with_preamble(row: _Row, said: str | list[Message], column: str | None) -> Document:
+    """Add the system prompt, the earlier turns and the tools that stand in fields of their own."""
+    system = row.first(tuple(name for name in _SYSTEM if isinstance(row.get(name), str)))
+    tools = None
+    with contextlib.suppress(ValueError):  # a field of that name that is something else
+        tools = to_tools(row.get(row.first(_TOOLS) or "")) or None
+    if isinstance(said, str):
+        is_question = column is None and any(row.spelling.get(q) in row.taken for q in _QUESTIONS)
+        if not (is_question and (system or tools)):
+            return said
+    messages = _turns("user", said)
+    history = row.get("history")
+    if column is None and isinstance(history, list) and all(map(_is_exchange, history)):
+        earlier = (_turns("user", q) + _turns("assistant", a) for q, a in row.take("history"))
+        messages = [cleaned(turn) for exchange in earlier for turn in exchange] + messages
+    if system and messages[0]["role"] != "system":
+        messages = _turns("system", cleaned(row.take(system))) + messages
+    if tools:
+        row.take(row.first(_TOOLS) or "")
+    return Chat(messages, tools)
+
+
+def _is_exchange(value: Any) -> bool:
+    return isinstance(value, list) and [type(text) for text in value] == [str, str]
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(parse_cell(value), Mapping)
+
+
+def _turns(role: str, said: str | list[Message]) -> list[Message]:
     if isinstance(said, list):
         return said
     return [{"role": role, "content": said}] if said else []
 
 
-def _value(value: Any) -> Document:
+def _said(value: Any, left_out: dict[str, Any]) -> str | list[Message]:
+    """A field's value as text, or as the turns of a chat."""
     if value is None:
         return ""
     if isinstance(value, str):
-        if value.startswith("[{"):  # a chat in a spreadsheet's cell
-            try:
-                return _value(json.loads(value))
-            except ValueError:
-                pass
-        return _text(value)
-    if isinstance(value, list) and all(isinstance(turn, Mapping) for turn in value):
-        return [_message(_by_plain_name(turn)) for turn in value]
+        if _CHAT_CELL.match(value) and isinstance(turns := parse_cell(value), list) and turns:
+            with contextlib.suppress(ValueError):  # or it is text that happens to be JSON
+                return _said(turns, left_out)
+        return str(cleaned(value))
+    if is_turn(value):
+        if all(isinstance(inner, list) for inner in value.values()):  # a list for each field
+            turns = zip(*value.values(), strict=True)
+            return _said([dict(zip(value, turn, strict=True)) for turn in turns], left_out)
+        value = [value]
+    if isinstance(value, list) and all(map(_is_object, value)):
+        return [to_message(parse_cell(turn), left_out) for turn in value]
     raise ValueError(f"{str(value)[:40]!r} is neither text nor a chat; set column to the text's")
-
-
-def _message(turn: Mapping[str, Any]) -> dict[str, str]:
-    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-    if isinstance(content, list):  # typed parts
-        content = "".join(str(p.get("text") or "") for p in content if isinstance(p, Mapping))
-    if not isinstance(role, str) or not isinstance(content, str | None):
-        raise ValueError("a message lacks a role or its content; give each both, as text")
-    role = role.strip().lower()
-    return {"role": _ROLES.get(role, role), "content": _text(content or "")}
-
-
-def _text(text: str) -> str:
-    # JSON can spell half a surrogate pair, which no tokenizer takes.
-    return text.replace("\r\n", "\n").encode(errors="replace").decode()

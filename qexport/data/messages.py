@@ -1,0 +1,129 @@
+"""Bring the turns and tools of a chat, however a data set spells them, into the form that
+`transformers`' chat templates take.
+"""
+
+import ast
+import contextlib
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+Message = dict[str, Any]  # role and content; tool_calls, name and the like only where present
+
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
+_CONTENT = ("content", "value", "parts", "text")
+_CALLS = ("tool_calls", "function_call")
+_KEPT = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+
+
+def is_turn(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    names = {str(name).strip().lower() for name in value}
+    said = names & {"content", "value", "parts", *_CALLS}
+    return bool(said and "role" in names) or {"from", "value"} <= names
+
+
+def to_message(turn: Mapping[str, Any], left_out: dict[str, Any]) -> Message:
+    """What the turn holds that a template cannot take is added to `left_out`."""
+    turn = {str(name).strip().lower(): value for name, value in turn.items()}
+    role = turn.get("role") or turn.get("from")
+    if not isinstance(role, str):
+        raise ValueError("a message lacks a role or its content; give each both, as text")
+    role = role.strip().lower()
+    said = next((name for name in _CONTENT if turn.get(name) is not None), "content")
+    content, calls = turn.get(said), turn.get("tool_calls") or turn.get("function_call")
+    if role == "function_call":  # ShareGPT keeps the call where the text would be
+        content, calls = None, content
+    message = {"role": _ROLES.get(role, role), "content": _content(content, left_out)}
+    if calls := _objects(calls, "tool_calls"):
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    for name, value in turn.items():
+        if name in _KEPT and value:
+            message[name] = value
+        elif name not in ("role", "from", said, *_CALLS) and value:
+            left_out[name] = value
+    return dict(cleaned(message))
+
+
+def to_tools(value: Any) -> list[dict[str, Any]]:
+    return [cleaned(tool) for tool in _objects(value, "tools")]
+
+
+def cleaned(value: Any) -> Any:
+    """A value of JSON's types alone, with text that a tokenizer takes."""
+    if isinstance(value, str):  # JSON can spell half a surrogate pair
+        return value.replace("\r\n", "\n").encode(errors="replace").decode()
+    if isinstance(value, Mapping):
+        return {cleaned(name): cleaned(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [cleaned(inner) for inner in value]
+    if isinstance(value, Decimal):
+        return float(value)
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(cleaned(value), ensure_ascii=False)
+
+
+def parse_cell(value: Any) -> Any:
+    """The list or object that a string spells, as JSON or as pandas saves it; else the value."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value)
+    # NumPy prints an array's items a line each, with no commas between.
+    source = re.sub(r"\}\n\s*\{", "}, {", value.strip())
+    with (
+        contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        return ast.literal_eval(_ArraysAsLists().visit(ast.parse(source, mode="eval")))
+    return value
+
+
+class _ArraysAsLists(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+
+def _content(content: Any, left_out: dict[str, Any]) -> str:
+    if isinstance(content, Mapping) and content.get("type") == "text":
+        content = [content]
+    if not isinstance(content, list):
+        return content or "" if isinstance(content, str | None) else as_json(content)
+    texts = []
+    for part in content:
+        if not isinstance(part, Mapping):
+            texts.append(str(part or ""))
+        elif part.get("text") or part.get("type") == "text":
+            texts.append(str(part.get("text") or part.get("content") or part.get("value") or ""))
+        else:
+            left_out[f"content.{part.get('type', 'part')}"] = part
+    return "".join(texts)
+
+
+def _objects(value: Any, name: str) -> list[Mapping[str, Any]]:
+    value = parse_cell(value) or []
+    items = [parse_cell(item) for item in value] if isinstance(value, list) else [value]
+    if not all(isinstance(item, Mapping) for item in items):
+        raise ValueError(f"{name} is not a list of JSON objects; correct it or remove it")
+    return items
+
+
+def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's format has the arguments as a JSON string, which a template would quote again."""
+    if not isinstance(call.get("function"), Mapping):
+        function = {name: value for name, value in call.items() if name not in ("id", "type")}
+        call = {"type": "function", "function": function} | {n: call[n] for n in call if n == "id"}
+    arguments = parse_cell(call["function"].get("arguments")) or {}
+    return {**call, "function": {**call["function"], "arguments": arguments}}
