@@ -71,9 +71,10 @@ def is_known_field(name: str, column: str | None) -> bool:
 
 def is_record(value: Mapping[str, Any], column: str | None) -> bool:
     """Whether an object is a record itself, whatever lists it holds."""
-    row = _Row(value)
-    is_pair = any(isinstance(row.get(name), str) for name in _QUESTIONS) and row.first(_ANSWERS)
-    return bool(is_pair) or any(is_known_field(name, column) for name in value)
+    return any(
+        is_known_field(name, column) or (is_likely_field(name) and isinstance(inner, str))
+        for name, inner in value.items()
+    )
 
 
 def is_likely_field(name: str) -> bool:

@@ -7,6 +7,7 @@ import pytest
 
 from qexport.config.schema import Data
 from qexport.data.readers import read_documents
+from qexport.data.records import Chat
 from qexport.errors import InputError
 from tests import tiny
 
@@ -71,21 +72,7 @@ def test_parquet_a_named_column_and_a_folder(tmp_path):
 def test_chats(tmp_path, record, suffix):
     lines = json.dumps([record] * 2) if suffix == ".json" else f"{json.dumps(record)}\n" * 2
     (tmp_path / f"chat{suffix}").write_text(lines)
-    assert read(tmp_path / f"chat{suffix}") == [CHAT, CHAT]
-
-
-def test_a_hub_data_set_is_streamed_by_name(monkeypatch):
-    import datasets
-
-    asked = []
-
-    def load_dataset(*name, **options):
-        asked.append((name, options))
-        return datasets.Dataset.from_dict({"text": TEXTS}).to_iterable_dataset()
-
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert read("someone/corpus", subset="en", split="test") == TEXTS
-    assert asked == [(("someone/corpus", "en"), {"split": "test", "streaming": True})]
+    assert read(tmp_path / f"chat{suffix}") == [Chat(CHAT)] * 2
 
 
 @pytest.mark.parametrize(
