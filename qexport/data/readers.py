@@ -79,7 +79,7 @@ def reading(file: Path, key: str) -> Iterator[None]:
         raise InputError(
             f"{key}: {file} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8."
         ) from None
-    except (ValueError, OSError, RecursionError) as error:
+    except (ValueError, OSError, RecursionError, NotImplementedError) as error:
         raise InputError(f"{key}: {file}: {str(error).rstrip('.')}. Correct the file.") from None
 
 

@@ -31,7 +31,7 @@ class Fields:
 
 
 # Each list is in order of preference.
-_WHOLE = ("messages", "conversations", "text", "conversation")
+_WHOLE = ("messages", "conversations", "text")
 _ASKING = ("prompt", "instruction", "question", "query", "problem")
 _QUESTIONS = (*_ASKING, "input", "inputs", "user")  # the last three only beside an answer
 _ANSWERS = (
@@ -61,11 +61,7 @@ def to_document(record: Any, column: str | None, fields: Fields) -> Document:
 
 def is_known_field(name: str, column: str | None) -> bool:
     """Whether a field of this name makes what holds it a record."""
-    known = (
-        [column.lower()]
-        if column
-        else ["messages", "conversations", "text", "prompt", "instruction"]
-    )
+    known = [column.lower()] if column else [*_WHOLE, "prompt", "instruction"]
     return name.strip().lower() in known
 
 
@@ -79,7 +75,7 @@ def is_record(value: Mapping[str, Any], column: str | None) -> bool:
 
 def is_likely_field(name: str) -> bool:
     """Whether data sets often keep text under this name."""
-    others = ("chosen", "content", "body", "sentence", "document")
+    others = ("conversation", "chosen", "content", "body", "sentence", "document")
     return name.strip().lower() in _WHOLE + _QUESTIONS + others
 
 
@@ -162,11 +158,11 @@ def _body(row: _Row) -> str | list[Message]:
             return row.said(name)
         if name in _ASKING:
             return _question(row, name)
-    if row.get("chosen"):  # a preference pair whose prompt is part of both halves
-        return row.said("chosen")
+    if name := row.first(("conversation", "chosen")):  # the prompt is part of `chosen`
+        return row.said(name)
     if len(row.spelling) == 1 and "id" not in row:
         return row.said(*row.spelling)
-    if not row.spelling or (not name and any(known in row for known in _WHOLE + _ASKING)):
+    if not row.spelling or any(known in row for known in _WHOLE + _ASKING):
         return ""
     raise ValueError(
         "there is no text, messages, or prompt and completion; "
@@ -191,7 +187,7 @@ def _answer(row: _Row, names: tuple[str, ...]) -> list[Message]:
         if value and isinstance(value, list) and isinstance(value[0], str) and name == "answers":
             row.take(name)
             return _turns("assistant", cleaned(value[0]))
-        if isinstance(value, int | float | Decimal):
+        if isinstance(value, int | float | Decimal) and name != "target":  # that one is a label
             return _turns("assistant", str(row.take(name)))
         holds_turns = is_turn(value) or (isinstance(value, list) and all(map(_is_object, value)))
         if value and (isinstance(value, str) or holds_turns):

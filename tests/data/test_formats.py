@@ -28,6 +28,7 @@ def lay_out(folder, files):
     [
         ("a.csv", 'remark\n"a\ntext\nb"\nc\n', ["a\ntext\nb", "c"]),
         ("a.csv", "content\na\ntext\nb\n", ["a", "text", "b"]),
+        ("a.csv", "remark\na\ntext\nbody\n", ["a", "text", "body"]),
         ("a.csv", "Export,today\nid,text\n1,a\n", ["a"]),
         ("a.csv", "Export\n\nbody\na\n", ["a"]),
         ("a.tsv", "text\nOne, two\n", ["One, two"]),

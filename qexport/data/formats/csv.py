@@ -91,16 +91,18 @@ def _rows_by_line(head: list[str], delimiter: str) -> dict[int, Cells]:
 def _is_header(table: dict[int, Cells], number: int, column: str | None) -> bool:
     cells = table[number]
     above = [row for start, row in table.items() if start < number]
+    # Under rows as wide as itself, a row with a cell such as "text" may well be data.
+    block = list(itertools.takewhile(lambda row: len(row) >= len(cells), reversed(above)))
     if not any(is_known_field(cell, column) for cell in cells):
         below = next((row for start, row in table.items() if start > number), [])
         is_title = not below or len(cells) == 1 < len(below)
-        if column or is_title or not any(map(is_likely_field, cells)):
-            return False
-    # Under rows as wide as itself, a row with a cell such as "text" may well be data.
-    block = list(itertools.takewhile(lambda row: len(row) >= len(cells), reversed(above)))
-    if not block or len(cells) == 1:
+        return not (column or block or is_title) and any(map(is_likely_field, cells))
+    if not block:
         return True
-    return not any(map(str.isdigit, cells)) and _non_names(cells) <= _non_names(block[-1])
+    top = block[-1]
+    if all(cell.isidentifier() and cell.islower() for cell in top):  # names, not a title
+        return False
+    return not any(map(str.isdigit, cells)) and _non_names(cells) <= _non_names(top)
 
 
 def _non_names(cells: Cells) -> int:
