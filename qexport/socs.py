@@ -23,20 +23,33 @@ class Soc:
 
 
 SOCS = (
+    Soc("SM7750", "Snapdragon 7 Gen 4", 86, 73, None, None),
     Soc("SM8450", "Snapdragon 8 Gen 1", 36, 69, 8, "Samsung Galaxy S22 5G"),
     Soc("SM8550", "Snapdragon 8 Gen 2", 43, 73, 8, "Samsung Galaxy S23"),
+    Soc("SM8635", "Snapdragon 8s Gen 3", 68, 73, None, None),
     Soc("SM8650", "Snapdragon 8 Gen 3", 57, 75, 8, "Samsung Galaxy S24"),
     Soc("SM8750", "Snapdragon 8 Elite", 69, 79, 8, "Samsung Galaxy S25"),
+    Soc("SM8845", "Snapdragon 8 Gen 5", 97, 81, None, None),
     Soc("SM8850", "Snapdragon 8 Elite Gen 5", 87, 81, 8, "Samsung Galaxy S26"),
     Soc("SM8950", "Snapdragon 8 Elite Gen 6", 113, 85, None, "Snapdragon 8 Elite Gen 6 QRD"),
+    Soc("SM8975", "Snapdragon 8 Elite Extreme Gen 6", 103, 85, None, None),
+    Soc("SC8340XP", "Snapdragon X Plus", 60, 73, 8, "Snapdragon X Plus 8-Core CRD"),
     Soc("SC8380XP", "Snapdragon X Elite", 60, 73, 8, "Snapdragon X Elite CRD"),
     Soc("SC8480XP", "Snapdragon X2 Elite", 88, 81, 8, "Snapdragon X2 Elite CRD"),
     Soc("QCS6490", "Dragonwing QCS6490", 93, 68, 2, "Dragonwing RB3 Gen 2 Vision Kit"),
     Soc("QCS8275", "Dragonwing IQ-8275", 82, 75, None, "Arduino VENTUNO Q"),
+    Soc("QCS8550", "Dragonwing QCS8550", 43, 73, 8, None),
     Soc("QCS9075", "Dragonwing IQ-9075", 77, 73, 8, "Dragonwing IQ-9075 EVK"),
     Soc("SA8295P", "Snapdragon SA8295P", 39, 68, 8, "SA8295P ADP"),
     Soc("SA8775P", "Snapdragon SA8775P", 52, 73, 8, "SA8775P ADP"),
 )
+
+
+def wrong_arch(soc: Soc, built: int) -> str:
+    return (
+        f"target.soc.htp_arch: {soc.id} is described as v{soc.htp_arch}, but the compiler builds "
+        f"v{built} for soc_model {soc.soc_model}. Use htp_arch: v{built}, or correct soc_model."
+    )
 
 
 def _plain(name: str) -> str:

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from qexport.data.sources import data_files
 from qexport.model.layout import expected_shapes
-from qexport.model.spec import read_spec
+from qexport.model.spec import read_spec, text_config
 
 _SHARD_WEIGHTS = 1 << 28
 
@@ -49,8 +49,9 @@ SHAPES = {
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
+    spec = read_spec(config)
     shards: list[dict[str, tuple[int, ...]]] = [{}]
-    for name, shape in expected_shapes(read_spec(config)).items():
+    for name, shape in expected_shapes(spec).items():
         if sum(map(math.prod, shards[-1].values())) > _SHARD_WEIGHTS:
             shards.append({})
         shards[-1][name] = shape
@@ -63,7 +64,7 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": index})
     )
-    _write_tokenizer(folder, config["vocab_size"])
+    _write_tokenizer(folder, spec.vocab_size)
     (folder / "config.json").write_text(json.dumps(config))  # last: it marks the folder as whole
     return folder
 
@@ -99,6 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int)
     args = parser.parse_args()
     chosen = SHAPES.get(args.shape) or json.loads(Path(args.shape).read_text())
+    chosen = dict(text_config(chosen))
     write_checkpoint(
         chosen | {"num_hidden_layers": args.layers or chosen["num_hidden_layers"]}, args.folder
     )

@@ -18,3 +18,9 @@ PRESETS = {
 }
 
 CALIBRATION_TOKENS = {"nearest": 8192, "gptq": 16384}
+
+
+def default_max_kl(bits: int, block_size: int | None) -> float:
+    """The gate of the preset that has this format of weights."""
+    form = (bits, bits == 4 and bool(block_size))
+    return next(p.max_kl for p in PRESETS.values() if (p.bits, bool(p.block_size)) == form)

@@ -16,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from qexport.config.presets import CALIBRATION_TOKENS, PRESETS
-from qexport.socs import SOCS, find_soc
+from qexport.config.presets import CALIBRATION_TOKENS, PRESETS, default_max_kl
+from qexport.socs import find_soc
 
 BUILTIN = "builtin"
 MAX_CONTEXT = 131_072
@@ -49,10 +49,11 @@ def _one_of(*legal: object) -> BeforeValidator:
 def known_soc(name: str) -> str:
     if soc := find_soc(name):
         return soc.id
-    guess = nearest(name, [label for soc in SOCS for label in (soc.id, soc.name)])
+    # No near name is offered: a binary for a neighbouring chip does not load.
     raise ValueError(
-        f"{name!r} is not a known chip; did you mean {guess}? `qexport socs` lists them, and "
-        "another can be described as {id: ..., soc_model: ..., htp_arch: ...}"
+        f"{name!r} is not a known chip. `qexport socs` lists them. Describe another in target.soc "
+        "as {id: ..., soc_model: ..., htp_arch: ...}, with the soc_model that QNN's documentation "
+        "gives it; a binary loads only on the chip that it was built for"
     )
 
 
@@ -301,8 +302,7 @@ class Config(Section):
         recipe = self.quantizer
         self.calibration.default_to(tokens=CALIBRATION_TOKENS[recipe.rounding])
         # The gate of the coarsest format in use, which the preset's name need not tell.
-        used = {(form.bits, bool(form.block_size)) for form in recipe.formats}
-        used.add((recipe.head.bits, bool(recipe.weights.block_size)))
-        gates = [p.max_kl for p in PRESETS.values() if (p.bits, bool(p.block_size)) in used]
+        gates = [default_max_kl(form.bits, form.block_size) for form in recipe.formats]
+        gates.append(default_max_kl(recipe.head.bits, recipe.weights.block_size))
         self.evaluation.default_to(max_kl=max(gates))
         return self

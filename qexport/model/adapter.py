@@ -1,82 +1,225 @@
-"""A PEFT LoRA adapter: which tensors it changes, and by what."""
+"""Reads a PEFT LoRA adapter: which of the model's tensors it changes, and by what."""
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from qexport.errors import InputError
 from qexport.files import read_json_object
-from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR, expected_shapes, read_headers
+from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR, expected_shapes
+from qexport.model.names import decoder_name, unwrapped
 from qexport.model.spec import ModelSpec
+from qexport.model.tensors import FLOAT_BYTES, Stored, are_equal, is_zero, read_headers
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
-_UNSUPPORTED = (
-    "use_dora",
-    "use_qalora",
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "trainable_token_indices",
+CHANGES_NOTHING = (
+    "model.adapter changes nothing: the text model is the same with it as without. "
+    "Check that it was saved after training, and that its lora_alpha is not 0."
 )
-_TENSOR = re.compile(r"base_model\.model\.(.+?)\.(lora_[AB]\.weight|lora_embedding_[AB])")
+
+# The values of init_lora_weights that leave the base alone. PiSSA, OLoRA, LoftQ and their like
+# take the adapter's starting value out of the base weights, so they fit another base.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT turns each variant of LoRA on with a key like these, so a newer one is refused too.
+_VARIANT_KEY = re.compile(
+    r"use_\w+|\w+_config|lora_bias|layer_replication|alora_invocation_tokens"
+    r"|trainable_token_indices"
+)
+_PLAIN_KEYS = {"use_rslora", "runtime_config", "megatron_config"} | {
+    f"{init}_config" for init in ("eva", "loftq", "corda", "astra", "lora_ga")
+}
+
+# A state dict that is saved without PEFT's help keeps the adapter's name, such as `default`.
+_FACTOR = re.compile(
+    r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])"
+    r"(\.(?!weight$)(?P<adapter>[^.]+))?(\.weight)?"
+)
+_WHOLE = re.compile(
+    r"(?P<module>.+?)(\.(?P<frozen>base_layer|original_module)"
+    r"|\.modules_to_save(\.(?P<adapter>[^.]+))?)?\.(?P<kind>weight|bias)"
+)
+_TABLES = (EMBEDDING_TENSOR, HEAD_TENSOR)
 
 
 @dataclass(frozen=True)
 class LowRank:
-    """The change `scale * B @ A`; for an embedding, its transpose."""
+    """The change `scale * B @ A`, or its transpose."""
 
-    a: str
-    b: str
+    a: Stored
+    b: Stored
     scale: float
+    transposed: bool  # as an embedding's is
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = (self.b.shape[0], self.a.shape[1])
+        return shape[::-1] if self.transposed else shape
 
 
 @dataclass(frozen=True)
 class Adapter:
-    file: Path
-    updates: dict[str, LowRank] = field(default_factory=dict)  # by the checkpoint's tensor name
-    replacements: dict[str, str] = field(default_factory=dict)  # tensors that were saved whole
+    folder: Path
+    spec: ModelSpec  # of the merged model, whose vocabulary may differ from the base's
+    updates: dict[str, LowRank]  # by the name of the tensor that each changes
+    replacements: dict[str, Stored]  # tensors that were saved whole
+
+    def changes_nothing(self, base: Mapping[str, Stored]) -> bool:
+        """A tensor that was saved whole counts as a change unless `base` has the same."""
+        return all(
+            not update.scale or is_zero(update.b) or is_zero(update.a)
+            for update in self.updates.values()
+        ) and all(
+            name in base and are_equal(tensor, base[name])
+            for name, tensor in self.replacements.items()
+        )
 
 
 def read_adapter(folder: Path, spec: ModelSpec) -> Adapter:
+    """Check an adapter against a model, from its config and the header of its weights."""
     config = read_json_object(folder / ADAPTER_CONFIG)
-    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
-    if config.get("peft_type", "LORA") != "LORA":
-        unsupported.append(f"peft_type {config['peft_type']}")
-    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
-        unsupported.append(f"init_lora_weights {config['init_lora_weights']}")  # alters the base
-    if unsupported:
-        raise _cannot_merge(f"it uses {', '.join(unsupported)}, and only plain LoRA is supported")
-    adapter = Adapter(folder / ADAPTER_WEIGHTS)
-    tensors = read_headers([adapter.file])
-    shapes = expected_shapes(spec)
-    shapes[HEAD_TENSOR] = shapes[EMBEDDING_TENSOR]
-    for name, stored in tensors.items():
-        if match := _TENSOR.fullmatch(name):
-            module, target = match[1], f"{match[1]}.weight"
-            a, b = (name.removesuffix(match[2]) + re.sub("[AB]", x, match[2]) for x in "AB")
-            if a not in tensors or b not in tensors:
-                raise _cannot_merge(f"{name} lacks its other half")
-            shape: tuple[int, ...] = (tensors[b].shape[0], tensors[a].shape[1])
-            shape = shape[::-1] if target == EMBEDDING_TENSOR else shape
-            rank, alpha = tensors[a].shape[0], config.get("lora_alpha", 8)
-            for pattern, value in (config.get("alpha_pattern") or {}).items():
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    alpha = value
-                    break
-            scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-            adapter.updates[target] = LowRank(a, b, scale)
-        else:
-            target = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
-            shape = stored.shape
-            adapter.replacements[target] = name
-        if shapes.get(target) != shape:
-            raise InputError(
-                f"model.adapter: {name} does not fit this model. "
-                "Set model.id to the model that the adapter was trained on."
-            )
+    _refuse_variants(config)
+    tensors = _text_tensors(folder / ADAPTER_WEIGHTS, spec)
+    try:
+        updates = _read_updates(tensors, config)
+        replacements = _read_replacements(tensors, config, spec)
+    except (TypeError, ValueError, AttributeError, re.error) as error:
+        raise InputError(
+            f"model.adapter: {folder / ADAPTER_CONFIG} has a wrong value ({error}). Check its "
+            "lora_alpha, alpha_pattern and modules_to_save, or save it again with PEFT."
+        ) from None
+    if spec.tie_word_embeddings and config.get("ensure_weight_tying"):
+        _tie(updates)
+        _tie(replacements)
+    adapter = Adapter(folder, _resized(spec, replacements), updates, replacements)
+    _check_shapes(adapter)
     return adapter
+
+
+def _refuse_variants(config: Mapping[str, Any]) -> None:
+    used = [k for k in config if config[k] and _VARIANT_KEY.fullmatch(k) and k not in _PLAIN_KEYS]
+    if config.get("peft_type", "LORA") != "LORA":
+        used.append(f"peft_type {config['peft_type']}")
+    if str(config.get("init_lora_weights")).lower() not in _PLAIN_INITS:
+        used.append(
+            f"init_lora_weights {config['init_lora_weights']}, which may change the base weights"
+        )
+    if used:
+        raise _cannot_merge(f"it uses {', '.join(used)}, and only plain LoRA is supported")
+
+
+def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
+    """All but those for a multimodal model's other parts."""
+    tensors = list(read_headers([file]).values())
+    empty = [tensor for tensor in tensors if 0 in tensor.shape]
+    if empty or not tensors:
+        fault = f"{empty[0].name} with the shape {list(empty[0].shape)}" if empty else "no tensors"
+        raise InputError(
+            f"model.adapter: {file} holds {fault}, so the trained weights were not saved. That "
+            "happens under DeepSpeed ZeRO-3 or FSDP: gather the weights, and save it again."
+        )
+    tensors = [t for t in tensors if decoder_name(t.name) or not spec.multimodal_type]
+    names = set()
+    for tensor in tensors:
+        match = _FACTOR.fullmatch(tensor.name) or _WHOLE.fullmatch(tensor.name)
+        if not match or not decoder_name(tensor.name):
+            raise _does_not_fit(tensor)
+        if tensor.dtype not in FLOAT_BYTES:
+            raise _cannot_merge(f"{tensor.name} is {tensor.dtype}, not fp32, fp16 or bf16")
+        names.add(match["adapter"])
+    if len(named := sorted(filter(None, names))) > 1:
+        raise InputError(
+            f"model.adapter: {file} holds several adapters ({', '.join(named)}). "
+            "Save the one to export with PEFT's save_pretrained."
+        )
+    return tensors
+
+
+def _read_updates(tensors: Iterable[Stored], config: Mapping[str, Any]) -> dict[str, LowRank]:
+    factors: dict[tuple[str, bool], dict[str, Stored]] = {}
+    for tensor in tensors:
+        if match := _FACTOR.fullmatch(tensor.name):
+            module = unwrapped(match["module"]).removeprefix("base_model.model.")
+            factors.setdefault((module, bool(match["embedding"])), {})[match["factor"]] = tensor
+    updates = {}
+    for (module, transposed), pair in factors.items():
+        if len(pair) < 2:
+            raise _cannot_merge(f"{next(iter(pair.values())).name} lacks its other half")
+        a, b = pair["A"], pair["B"]
+        if len(a.shape) != 2 or b.shape[1:] != a.shape[:1]:
+            raise _cannot_merge(f"{a.name} and {b.name} are not matrices of one rank")
+        rank = a.shape[0]
+        scale = _alpha(module, config) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        updates[f"{decoder_name(module)}.weight"] = LowRank(a, b, scale, transposed)
+    return updates
+
+
+def _alpha(module: str, config: Mapping[str, Any]) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    alpha = float(next(own, config.get("lora_alpha", 8)))
+    if not math.isfinite(alpha):
+        raise ValueError(f"an alpha of {alpha}")
+    return alpha
+
+
+def _read_replacements(
+    tensors: Iterable[Stored], config: Mapping[str, Any], spec: ModelSpec
+) -> dict[str, Stored]:
+    """PEFT trains a copy of each of `modules_to_save`. It also saves the base's own embedding and
+    head if they were resized, and those two are one tensor in a tied model."""
+    copied = tuple(config.get("modules_to_save") or ())
+    trained: dict[str, Stored] = {}
+    frozen: dict[str, Stored] = {}
+    for tensor in tensors:
+        if not _FACTOR.fullmatch(tensor.name) and (match := _WHOLE.fullmatch(tensor.name)):
+            is_copy = not match["frozen"] and unwrapped(match["module"]).endswith(copied)
+            name = f"{decoder_name(match['module'])}.{match['kind']}"
+            (trained if is_copy or ".modules_to_save." in tensor.name else frozen)[name] = tensor
+    if spec.tie_word_embeddings:
+        _tie(frozen)
+    return frozen | trained
+
+
+def _tie(changes: dict[str, Any]) -> None:
+    """Give the head the embedding's change, or the reverse, where only one of them has any."""
+    if len(found := [changes[name] for name in _TABLES if name in changes]) == 1:
+        changes.update(dict.fromkeys(_TABLES, found[0]))
+
+
+def _resized(spec: ModelSpec, replacements: Mapping[str, Stored]) -> ModelSpec:
+    """The vocabulary is that of the adapter's embedding and head, if it has them."""
+    rows = dict.fromkeys(_TABLES, spec.vocab_size)
+    for name in rows.keys() & replacements.keys():
+        if replacements[name].shape[1:] != (spec.hidden_size,):
+            raise _does_not_fit(replacements[name])
+        rows[name] = replacements[name].shape[0]
+    if rows[EMBEDDING_TENSOR] != rows[HEAD_TENSOR]:
+        raise InputError(
+            f"model.adapter: with it the embedding has {rows[EMBEDDING_TENSOR]:,} tokens and the "
+            f"head {rows[HEAD_TENSOR]:,}. An adapter that adds tokens must hold both: save it "
+            "again with save_pretrained(..., save_embedding_layers=True)."
+        )
+    return replace(spec, vocab_size=rows[HEAD_TENSOR])
+
+
+def _check_shapes(adapter: Adapter) -> None:
+    shapes = expected_shapes(replace(adapter.spec, tie_word_embeddings=False))
+    for name, update in adapter.updates.items():
+        if shapes.get(name) != update.shape:
+            raise _does_not_fit(update.a)
+    for name, tensor in adapter.replacements.items():
+        if shapes.get(name) != tensor.shape:
+            raise _does_not_fit(tensor)
+
+
+def _does_not_fit(tensor: Stored) -> InputError:
+    return InputError(
+        f"model.adapter: {tensor.name} does not fit this model. "
+        "Set model.id to the model that the adapter was trained on."
+    )
 
 
 def _cannot_merge(reason: str) -> InputError:

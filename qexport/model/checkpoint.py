@@ -8,16 +8,17 @@ from safetensors import safe_open
 from torch import Tensor
 
 from qexport.errors import InputError
-from qexport.model.adapter import read_adapter
+from qexport.model.adapter import LowRank, read_adapter
 from qexport.model.decoder import Weights
 from qexport.model.layout import (
     EMBEDDING_TENSOR,
     HEAD_TENSOR,
     NORM_TENSOR,
     layer_places,
-    read_headers,
+    read_tensors,
 )
 from qexport.model.spec import ModelSpec
+from qexport.model.tensors import Stored
 
 _WHOLE = slice(None)
 _SLICE_WEIGHTS = 1 << 22
@@ -34,8 +35,12 @@ class Checkpoint:
         device: str = "cpu",
     ) -> None:
         self.spec, self.device = spec, torch.device(device)
-        self._tensors = read_headers(files)
-        self._adapter = read_adapter(adapter, spec) if adapter else None
+        self._tensors = read_tensors(spec, files)
+        self._updates: dict[str, LowRank] = {}
+        if adapter:
+            lora = read_adapter(adapter, spec)
+            self.spec, self._updates = lora.spec, lora.updates
+            self._tensors |= lora.replacements
 
     def vocabulary_slices(self) -> list[slice]:
         """Row ranges in which to work through the embedding and the head."""
@@ -77,19 +82,15 @@ class Checkpoint:
         }
 
     def _read(self, name: str, rows: slice | Tensor = _WHOLE) -> Tensor:
-        adapter = self._adapter
-        if adapter and name in adapter.replacements:
-            tensor = self._load(adapter.file, adapter.replacements[name], rows)
-        else:
-            stored = name if name in self._tensors else EMBEDDING_TENSOR  # a tied head
-            tensor = self._load(self._tensors[stored].file, stored, rows)
-        if adapter and (update := adapter.updates.get(name)):
-            a, b = self._load(adapter.file, update.a), self._load(adapter.file, update.b)
-            left, right = (a.T, b.T) if name == EMBEDDING_TENSOR else (b, a)
+        tensor = self._load(self._tensors[name], rows)
+        if update := self._updates.get(name):
+            a, b = self._load(update.a), self._load(update.b)
+            left, right = (a.T, b.T) if update.transposed else (b, a)
             tensor.addmm_(left[rows], right, alpha=update.scale)
         return tensor
 
-    def _load(self, file: Path, name: str, rows: slice | Tensor = _WHOLE) -> Tensor:
+    def _load(self, source: Stored, rows: slice | Tensor = _WHOLE) -> Tensor:
+        file, name = source.file, source.name
         # Opened for each read: the mapped pages count as this process's memory until it is closed.
         with safe_open(file, "pt") as stored:
             tensor: Tensor = stored.get_tensor(name)[rows].to(self.device, torch.float32, copy=True)

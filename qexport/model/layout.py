@@ -1,27 +1,20 @@
 """Which tensors a checkpoint must hold, and a check of its files that reads only their headers."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qexport.errors import InputError
+from qexport.model.names import decoder_name
 from qexport.model.spec import LINEARS, ModelSpec, module_name
+from qexport.model.tensors import FLOAT_BYTES, Stored, read_headers
+from qexport.model.tensors import refuse_lfs_pointer as refuse_lfs_pointer
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"
 NORM_TENSOR = "model.norm.weight"
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_MAX_HEADER_BYTES = 100 << 20
-
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,41 +67,30 @@ def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def refuse_lfs_pointer(file: Path) -> None:
-    with file.open("rb") as stream:
-        if stream.read(24).startswith(b"version https://git-lfs"):
-            raise InputError(
-                f"{file} is a Git LFS pointer, not the file itself. "
-                "Run `git lfs install && git lfs pull` in that folder."
-            )
+def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, Stored]:
+    """A checkpoint's tensors under a plain decoder's names, less a multimodal model's other parts.
 
-
-def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
-    tensors = {}
-    for file in files:
-        refuse_lfs_pointer(file)
-        try:
-            with file.open("rb") as stream:
-                length = int.from_bytes(stream.read(8), "little")
-                header = json.loads(stream.read(min(length, _MAX_HEADER_BYTES)))
-            header.pop("__metadata__", None)
-            end = 8 + length + max((item["data_offsets"][1] for item in header.values()), default=0)
-            for name, item in header.items():
-                tensors[name] = Stored(file, item["dtype"], tuple(item["shape"]))
-        except (ValueError, KeyError, TypeError, AttributeError):
+    A tied model has both the embedding and the head, whichever of them is stored.
+    """
+    tensors: dict[str, Stored] = {}
+    for stored in read_headers(files).values():
+        name = decoder_name(stored.name)
+        if name is None and spec.multimodal_type:
+            continue
+        if (other := tensors.setdefault(name or stored.name, stored)) is not stored:
             raise InputError(
-                f"{file} is truncated or is not a safetensors file. Download or copy it again."
-            ) from None
-        if (size := file.stat().st_size) != end:
-            raise InputError(
-                f"{file} is {'truncated' if size < end else 'damaged'}: it has {size:,} bytes and "
-                f"its header needs {end:,}. Download or copy it again."
+                f"The checkpoint in {files[0].parent} holds both {other.name} and {stored.name}, "
+                "which name the same tensor. Save one model alone with save_pretrained."
             )
+    table = tensors.get(EMBEDDING_TENSOR) or tensors.get(HEAD_TENSOR)
+    if spec.tie_word_embeddings and table:
+        return {EMBEDDING_TENSOR: table, HEAD_TENSOR: table} | tensors
     return tensors
 
 
 def check_checkpoint(spec: ModelSpec, files: Sequence[Path]) -> None:
-    tensors, expected = read_headers(files), expected_shapes(spec)
+    tensors = read_tensors(spec, files)
+    expected = expected_shapes(replace(spec, tie_word_embeddings=False))
     for name, shape in expected.items():
         found = tensors.get(name)
         if found is None:
@@ -116,19 +98,19 @@ def check_checkpoint(spec: ModelSpec, files: Sequence[Path]) -> None:
                 f"The checkpoint in {files[0].parent} lacks {name}. Check that every shard is "
                 "there, and that config.json belongs to these weights."
             )
-        if found.dtype not in _FLOAT_TYPES:
+        if found.dtype not in FLOAT_BYTES:
             raise InputError(
-                f"{name} in {found.file} is {found.dtype}, so the checkpoint is already quantized "
-                "or not float. Point model.id at fp32, fp16 or bf16 weights."
+                f"{found.name} in {found.file} is {found.dtype}, so the checkpoint is already "
+                "quantized or not float. Point model.id at fp32, fp16 or bf16 weights."
             )
         if found.shape != shape:
             raise InputError(
-                f"{name} in {found.file} has shape {list(found.shape)}, but config.json implies "
-                f"{list(shape)}. Use the config.json that was saved with these weights."
+                f"{found.name} in {found.file} has shape {list(found.shape)}, but config.json "
+                f"implies {list(shape)}. Use the config.json that was saved with these weights."
             )
     for name in tensors.keys() - expected.keys():
-        if name.endswith((".weight", ".bias")) and name != HEAD_TENSOR:
+        if name.endswith((".weight", ".bias")):
             raise InputError(
-                f"The checkpoint holds {name}, which a {spec.model_type} model with this "
-                "config.json does not use. Use the config.json that was saved with these weights."
+                f"The checkpoint holds {tensors[name].name}, which a {spec.model_type} model with "
+                "this config.json does not use. Use the config.json saved with these weights."
             )

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from qexport.errors import InputError
 from qexport.events import Meter, Progress
 from qexport.files import read_json_object
 from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from qexport.model.layout import refuse_lfs_pointer
+from qexport.model.tensors import refuse_lfs_pointer
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_FILES = (
@@ -48,6 +48,7 @@ class ModelFiles:
     shards: tuple[Path, ...]
     tokenizer: tuple[Path, ...]
     adapter: Path | None
+    adapter_tokenizer: tuple[Path, ...] = ()  # the files of the same names beside the adapter
 
     @property
     def config(self) -> Path:
@@ -62,23 +63,49 @@ class ModelFiles:
 def locate(name: str, key: str, revision: str = "main", first_file: str = _CONFIG) -> Repository:
     """Fetches nothing but `first_file`."""
     folder = Path(name)
-    if folder.is_file() and folder.name == first_file:
+    if folder.is_file() and folder.name in (first_file, ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         folder = folder.parent
+    wants_model = first_file == _CONFIG
+    if wants_model and _is_adapter(lambda file: (folder / file).is_file()):
+        raise _adapter_as_model(key, folder)
     if (folder / first_file).is_file():
         return Repository(folder.absolute(), None, key)
-    if (folder / ADAPTER_CONFIG).is_file():
-        raise InputError(
-            f"{key}: {folder} is a LoRA adapter. Put it in model.adapter, and its base in model.id."
-        )
     if folder.is_absolute():
         fault = f"has no {first_file}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{key}: {folder} {fault}. Give what save_pretrained wrote, or a Hub id.")
     with _hub(name, key) as hub:
-        cached = isinstance(hub.try_to_load_from_cache(name, first_file, revision=revision), str)
+
+        def cached(file: str) -> bool:
+            return isinstance(hub.try_to_load_from_cache(name, file, revision=revision), str)
+
         # Without a copy on disk, a download would retry a dead network for half a minute.
-        offline = not cached and not _answers(hub, hub.hf_hub_url(name, first_file))
+        offline = not cached(first_file) and not _answers(hub, hub.hf_hub_url(name, first_file))
+
+        def holds(file: str) -> bool:
+            url = hub.hf_hub_url(name, file, revision=revision)
+            return cached(file) or (not offline and _serves(hub, url))
+
+        if wants_model and not any(map(cached, (_SINGLE, _INDEX))) and _is_adapter(holds):
+            raise _adapter_as_model(key, name)
         file = hub.hf_hub_download(name, first_file, revision=revision, local_files_only=offline)
     return Repository(Path(file).parent, name, key)
+
+
+def _is_adapter(holds: Callable[[str], bool]) -> bool:
+    """Trainers often save the base's config.json beside an adapter, so go by the weights."""
+    return holds(ADAPTER_CONFIG) and not holds(_SINGLE) and not holds(_INDEX)
+
+
+def _adapter_as_model(key: str, name: object) -> InputError:
+    return InputError(
+        f"{key}: {name} is a LoRA adapter. Put it in model.adapter, and its base in model.id."
+    )
+
+
+def _serves(hub: Any, url: str) -> bool:
+    with contextlib.suppress(Exception):  # the download that follows names any failure
+        return bool(hub.get_hf_file_metadata(url))
+    return False
 
 
 def _answers(hub: Any, url: str) -> bool:
@@ -95,19 +122,21 @@ def read_config(repository: Repository) -> dict[str, Any]:
     return read_json_object(repository.folder / _CONFIG)
 
 
-def fetch(repository: Repository, adapter_name: str | None, meter: Meter) -> ModelFiles:
-    """Download whatever is missing."""
+def fetch_adapter(name: str) -> Path:
+    """The adapter's folder, with its weights: their shapes decide the size of the vocabulary."""
+    adapter = locate(name, "model.adapter", first_file=ADAPTER_CONFIG)
+    _download(adapter, [ADAPTER_WEIGHTS, *_TOKENIZER_FILES], Meter(lambda event: None))
+    return _require(adapter, ADAPTER_WEIGHTS).parent
+
+
+def fetch(repository: Repository, adapter: Path | None, meter: Meter) -> ModelFiles:
+    """Download whatever the base model is missing. `adapter` is what `fetch_adapter` gave."""
     _download(repository, [_SINGLE, _INDEX, *_TOKENIZER_FILES], meter)
     if missing := [
         n for n in _shard_names(repository.folder) if not (repository.folder / n).exists()
     ]:
         _download(repository, missing, meter)
-    adapter = None
-    if adapter_name:
-        adapter = locate(adapter_name, "model.adapter", first_file=ADAPTER_CONFIG)
-        _download(adapter, [ADAPTER_WEIGHTS], meter)
-        _require(adapter, ADAPTER_WEIGHTS)
-    return local_files(repository, adapter.folder if adapter else None)
+    return local_files(repository, adapter)
 
 
 def _shard_names(folder: Path) -> list[str]:
@@ -122,8 +151,12 @@ def _shard_names(folder: Path) -> list[str]:
 def local_files(repository: Repository, adapter: Path | None) -> ModelFiles:
     folder = repository.folder
     shards = tuple(_require(repository, name) for name in _shard_names(folder))
-    tokenizer = tuple(folder / name for name in _TOKENIZER_FILES if (folder / name).is_file())
-    return ModelFiles(folder, shards, tokenizer, adapter)
+    beside_adapter = _tokenizer_files(adapter) if adapter else ()
+    return ModelFiles(folder, shards, _tokenizer_files(folder), adapter, beside_adapter)
+
+
+def _tokenizer_files(folder: Path) -> tuple[Path, ...]:
+    return tuple(folder / name for name in _TOKENIZER_FILES if (folder / name).is_file())
 
 
 def _require(repository: Repository, name: str) -> Path:
@@ -183,6 +216,8 @@ def _hub(name: str, key: str) -> Iterator[Any]:
         with disable_progress_bars():
             yield huggingface_hub
         return
+    except InputError:
+        raise
     except errors.GatedRepoError:
         fault = f"is gated. Accept its licence at https://huggingface.co/{name}, then {login}"
     except errors.RevisionNotFoundError:

@@ -1,7 +1,7 @@
 """`config.json` to a ModelSpec: all that the static decoder needs to know about a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qexport.errors import InputError
@@ -13,6 +13,7 @@ LINEARS = ATTENTION_LINEARS + MLP_LINEARS
 HEAD = "lm_head"
 
 _ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+_QUANTIZATION_KEYS = ("quantization_config", "quantization")
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _UNSUPPORTED_KEYS = (
     "attn_logit_softcapping",
@@ -25,6 +26,7 @@ _UNSUPPORTED_KEYS = (
 class Family:
     """What a `model_type` means, beyond the keys of its `config.json`."""
 
+    sizes: tuple[int, ...]  # transformers' defaults for _SIZE_KEYS, which a text_config leaves out
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys the file leaves out
     biases: tuple[str, ...] = ()
     qk_norm: bool = False
@@ -33,6 +35,13 @@ class Family:
     kv_bits: int = 8
 
 
+_SIZE_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
 _DEFAULTS = {
     "hidden_act": "silu",
     "max_position_embeddings": 2048,
@@ -43,14 +52,18 @@ _DEFAULTS = {
 _QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768, "max_window_layers": 28}
 
 FAMILIES = {
-    "llama": Family(),
+    "llama": Family((32000, 4096, 11008, 32, 32)),
     "mistral": Family(
-        {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+        (32000, 4096, 14336, 32, 32),
+        {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
     ),
     # The biases of Q and K make keys too wide for 8 bits.
-    "qwen2": Family(_QWEN, biases=("q_proj", "k_proj", "v_proj"), kv_bits=16),
-    "qwen3": Family(_QWEN | {"head_dim": 128}, qk_norm=True),
+    "qwen2": Family(
+        (151936, 4096, 22016, 32, 32), _QWEN, biases=("q_proj", "k_proj", "v_proj"), kv_bits=16
+    ),
+    "qwen3": Family((151936, 4096, 22016, 32, 32), _QWEN | {"head_dim": 128}, qk_norm=True),
     "phi3": Family(
+        (32064, 3072, 8192, 32, 32),
         {
             "rms_norm_eps": 1e-5,
             "max_position_embeddings": 4096,
@@ -58,8 +71,9 @@ FAMILIES = {
         },
         fused=True,
     ),
-    "granite": Family({"attention_multiplier": 1.0}),
+    "granite": Family((32000, 4096, 11008, 32, 32), {"attention_multiplier": 1.0}),
     "smollm3": Family(
+        (128256, 2048, 11008, 36, 16),
         {
             "rope_theta": 2e6,
             "max_position_embeddings": 32768,
@@ -67,9 +81,10 @@ FAMILIES = {
             "num_key_value_heads": 4,
             "use_sliding_window": False,
             "tie_word_embeddings": True,
-        }
+        },
     ),
     "gemma3_text": Family(
+        (262208, 2304, 9216, 26, 8),
         {
             "head_dim": 256,
             "hidden_activation": "gelu_pytorch_tanh",
@@ -86,6 +101,21 @@ FAMILIES = {
         sandwich=True,
     ),
 }
+
+
+# The family of a multimodal model's text_config that names none.
+_TEXT_TYPES = {
+    "gemma3": "gemma3_text",
+    "idefics2": "mistral",
+    "idefics3": "llama",
+    "internvl": "qwen2",
+    "llava": "llama",
+    "llava_next": "llama",
+    "llava_onevision": "qwen2",
+    "mistral3": "mistral",
+    "smolvlm": "llama",
+}
+_TIED_BY_DEFAULT = ("gemma3", "internvl", "mistral3")
 
 
 @dataclass(frozen=True)
@@ -110,6 +140,7 @@ class ModelSpec:
     attention_multiplier: float
     residual_multiplier: float
     logits_scaling: float
+    multimodal_type: str | None = None  # the checkpoint's model_type, if this is its text model
 
     @property
     def family(self) -> Family:
@@ -160,8 +191,10 @@ def module_name(layer: int, linear: str) -> str:
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     """Read a `config.json` of transformers 4 or 5; refuse by name what cannot be expressed."""
     try:
-        _refuse_unsupported(config)
-        return _read_spec(_DEFAULTS | dict(FAMILIES[config["model_type"]].defaults) | dict(config))
+        text = text_config(config)
+        _refuse_unsupported(text)
+        spec = _read_spec(_DEFAULTS | dict(FAMILIES[text["model_type"]].defaults) | dict(text))
+        return spec if text is config else replace(spec, multimodal_type=config["model_type"])
     except KeyError as error:
         fault = f"lacks the key {error}"
     except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError) as error:
@@ -169,9 +202,24 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     raise InputError(f"The model's config.json {fault}. Save the model again with transformers.")
 
 
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The text model's part of a multimodal `config.json`; any other as it is."""
+    kind = config["model_type"]
+    if kind in FAMILIES or not isinstance(config.get("text_config"), dict):
+        return config
+    text = {"model_type": _TEXT_TYPES.get(kind, kind), **config["text_config"]}
+    if family := FAMILIES.get(text["model_type"]):
+        text = dict(zip(_SIZE_KEYS, family.sizes, strict=True)) | text
+    # transformers 4 ties the head by the inner key, and 5 by the outer one. A head that the
+    # checkpoint stores is used either way.
+    if config.get("tie_word_embeddings", kind in _TIED_BY_DEFAULT):
+        text["tie_word_embeddings"] = True
+    return text | {key: config[key] for key in _QUANTIZATION_KEYS if config.get(key)}
+
+
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:
     kind = config["model_type"]
-    if config.get("quantization_config") or config.get("quantization"):
+    if any(config.get(key) for key in _QUANTIZATION_KEYS):
         method = (config.get("quantization_config") or {}).get("quant_method", "unnamed method")
         raise InputError(
             f"The checkpoint is already quantized ({method}: see quantization_config in its "

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 
 from qexport import host, socs, units
-from qexport.config.presets import PRESETS
+from qexport.config.presets import PRESETS, default_max_kl
 from qexport.config.rules import linear_modules
 from qexport.config.schema import Config, nearest
 from qexport.data.sources import data_files
 from qexport.errors import InputError
 from qexport.lower.graphs import Split
+from qexport.model.adapter import ADAPTER_CONFIG, CHANGES_NOTHING, Adapter
+from qexport.model.source import Repository
 from qexport.model.spec import HEAD, ModelSpec
 from qexport.plan.estimates import PARENT_MEMORY
 from qexport.plan.splits import Splitter
@@ -120,6 +122,10 @@ def host_faults(config: Config) -> Iterator[str]:
 
 def chip_faults(config: Config, soc: Soc) -> Iterator[str]:
     recipe, chip = config.quantizer, f"{soc.id} is v{soc.htp_arch}"
+    listed = next((known for known in socs.SOCS if known.soc_model == soc.soc_model), soc)
+    if listed.htp_arch != soc.htp_arch:
+        yield socs.wrong_arch(soc, listed.htp_arch)
+        return
     if soc.htp_arch < socs.BLOCK_WEIGHTS_ARCH:
         owners = ["quantizer", *(f"quantizer.rules[{n}]" for n in range(len(recipe.rules)))]
         for owner, form in zip(owners, recipe.formats, strict=True):
@@ -132,6 +138,45 @@ def chip_faults(config: Config, soc: Soc) -> Iterator[str]:
         yield f"quantizer.kv_cache.bits: a 16-bit cache needs HTP v73, and {chip}. Use 8."
     if config.target.backend == "aihub" and not soc.aihub_device:
         yield f"target.soc: {soc.id} has no aihub_device. Add one, or use target.backend: local."
+
+
+def model_warnings(
+    config: Config, repository: Repository, spec: ModelSpec, adapter: Adapter | None
+) -> Iterator[str]:
+    if spec.multimodal_type:
+        yield (
+            f"model.id is a multimodal model ({spec.multimodal_type}). Only its text model "
+            f"({spec.model_type}) is exported, so the bundle takes no images or audio."
+        )
+    if not config.model.adapter and (repository.folder / ADAPTER_CONFIG).is_file():
+        yield (
+            "model.id holds a LoRA adapter beside its weights, which is not applied. Unless the "
+            "weights have it merged in, give the same folder as model.adapter too."
+        )
+    if adapter and adapter.changes_nothing(base={}):
+        yield CHANGES_NOTHING
+
+
+def gate_warnings(config: Config, spec: ModelSpec) -> Iterator[str]:
+    """The default gate is that of the coarsest format, however few weights have that format."""
+    evaluation, weights = config.evaluation, config.quantizer.weights
+    if not evaluation.tokens or "max_kl" in evaluation.model_fields_set:
+        return
+    # Every preset's gate allows for an 8-bit head.
+    modules = linear_modules(spec, config.quantizer).values()
+    counted = [module for module in modules if module.name != HEAD or module.format.bits == 4]
+    total = sum(module.size for module in counted)
+    share = sum(module.size for module in counted if module.format.bits == 4) / total
+    # The modules' errors add up, so each format has its share of its own gate.
+    allowed = sum(default_max_kl(m.format.bits, m.format.block_size) * m.size for m in counted)
+    fitting, gate = round(allowed / total, 3), evaluation.max_kl
+    loosened = gate > default_max_kl(weights.bits, weights.block_size)
+    if fitting < (gate if loosened else gate / 2):
+        yield (
+            f"evaluation.max_kl defaults to {gate:g}, the gate for a model that is all in the "
+            f"coarsest format used, but {share:.1%} of these weights are 4-bit. "
+            f"Set evaluation.max_kl: {fitting:g}, which fits this mix."
+        )
 
 
 def warnings(config: Config, chips: list[Soc]) -> Iterator[str]:

@@ -1,12 +1,14 @@
-"""What a run would build and what it needs, from the YAML and `config.json` alone."""
+"""What a run would build and what it needs, from the YAML, `config.json` and the adapter."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qexport.bundle.publish import output_faults
 from qexport.config.schema import Chip, Config
+from qexport.errors import InputError
 from qexport.lower.graphs import Split, Variant
-from qexport.model.source import Repository, locate, read_config
+from qexport.model.adapter import Adapter, read_adapter
+from qexport.model.source import Repository, fetch_adapter, locate, read_config
 from qexport.model.spec import ModelSpec, read_spec
 from qexport.plan import checks, estimates
 from qexport.plan.estimates import BlockSize
@@ -37,7 +39,9 @@ class Target:
 class Plan:
     config: Config  # with the model's own defaults filled in
     repository: Repository
-    spec: ModelSpec
+    base_spec: ModelSpec  # of the checkpoint as it is stored
+    adapter: Adapter | None
+    spec: ModelSpec  # with the adapter merged in
     blocks: list[BlockSize]
     splits: list[Split]
     variants: tuple[Variant, ...]
@@ -47,6 +51,10 @@ class Plan:
     warnings: list[str]
 
     @property
+    def adapter_folder(self) -> Path | None:
+        return self.adapter.folder if self.adapter else None
+
+    @property
     def all_faults(self) -> list[str]:
         return [*self.faults, *(fault for target in self.targets for fault in target.faults)]
 
@@ -54,7 +62,14 @@ class Plan:
 def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
     """`memory` is the budget of the whole process tree."""
     repository = locate(config.model.id, "model.id", config.model.revision)
-    spec = read_spec(read_config(repository))
+    base_spec = read_spec(read_config(repository))
+    adapter, adapter_faults = None, []
+    if config.model.adapter:
+        try:
+            adapter = read_adapter(fetch_adapter(config.model.adapter), base_spec)
+        except InputError as error:
+            adapter_faults.append(str(error))
+    spec = adapter.spec if adapter else base_spec
     config = config.model_copy(deep=True)
     config.quantizer.kv_cache.default_to(bits=spec.family.kv_bits)
     target = config.target
@@ -91,6 +106,7 @@ def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
 
     chips = _chips(config)
     faults = [
+        *adapter_faults,
         *checks.host_faults(config),
         *checks.recipe_faults(config, spec),
         *checks.length_faults(config, spec),
@@ -100,6 +116,8 @@ def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
     return Plan(
         config=config,
         repository=repository,
+        base_spec=base_spec,
+        adapter=adapter,
         spec=spec,
         blocks=blocks,
         splits=splits,
@@ -107,7 +125,11 @@ def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
         targets=[plan_target(soc) for soc in chips],
         quantize_memory=quantize_memory,
         faults=faults,
-        warnings=list(checks.warnings(config, chips)),
+        warnings=[
+            *checks.model_warnings(config, repository, spec, adapter),
+            *checks.warnings(config, chips),
+            *checks.gate_warnings(config, spec),
+        ],
     )
 
 

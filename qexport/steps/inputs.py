@@ -10,13 +10,15 @@ from qexport.config.schema import Config
 from qexport.data.advice import data_warnings
 from qexport.data.prepared import Texts
 from qexport.errors import InputError
-from qexport.model.adapter import read_adapter
-from qexport.model.layout import check_checkpoint
+from qexport.model.adapter import CHANGES_NOTHING
+from qexport.model.layout import check_checkpoint, read_tensors
 from qexport.model.source import ModelFiles, fetch
 from qexport.plan.needs import disk_warnings
 from qexport.plan.plan import Plan, Target, make_plan
+from qexport.qnn.binary import check_arch
 from qexport.report import Bundle
 from qexport.session import Session
+from qexport.stages.tasks import BINARY_FILE
 from qexport.steps.targets import Targets
 from qexport.versions import qairt_version
 
@@ -42,7 +44,7 @@ def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
 
 
 def probe(session: Session, made: Plan) -> Targets:
-    """See that a compiler answers for each chip."""
+    """See that a compiler answers for each chip, and builds for its HTP generation."""
     report = session.report
     report.qairt = qairt_version() if made.config.target.backend == "local" else None
     report.bundles = [
@@ -56,6 +58,10 @@ def probe(session: Session, made: Plan) -> Targets:
         with targets.guard(target):
             if job:
                 job.result()
+            if made.config.target.backend == "local":
+                check_arch(
+                    session.cache.entry(keys.probe(target.soc)).path / BINARY_FILE, target.soc
+                )
     return targets
 
 
@@ -73,10 +79,15 @@ def load(session: Session, made: Plan) -> Inputs:
     """Fetch and check the model's files, and tokenize the text."""
     config, digests = made.config, session.cache.digests
     with session.meter.stage("load"):
-        files = fetch(made.repository, config.model.adapter, session.meter)
-        check_checkpoint(made.spec, files.shards)
-        if files.adapter:
-            read_adapter(files.adapter, made.spec)
+        files = fetch(made.repository, made.adapter_folder, session.meter)
+        check_checkpoint(made.base_spec, files.shards)
+        # The plan has no base weights with which to compare the tensors that were saved whole.
+        if (
+            made.adapter
+            and made.adapter.replacements
+            and made.adapter.changes_nothing(read_tensors(made.base_spec, files.shards))
+        ):
+            session.warn(CHANGES_NOTHING)
         data, job = session.cache.entry(keys.load(config, files, digests.of)), None
         if data.is_whole():
             session.meter.count("load", 1, cached=True)

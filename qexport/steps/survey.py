@@ -6,8 +6,7 @@ from qexport import keys
 from qexport.cache.digests import Digests, hash_file
 from qexport.cache.store import Entry
 from qexport.errors import InputError
-from qexport.model.adapter import ADAPTER_CONFIG
-from qexport.model.source import local_files, locate
+from qexport.model.source import local_files
 from qexport.plan.plan import Plan
 from qexport.stages.tasks import block_entries
 
@@ -19,14 +18,15 @@ def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
     if not config.evaluation.tokens:
         del cached["evaluate"]
 
+    if config.model.adapter and not plan.adapter:  # it is at fault
+        return cached
+
     def digest(file: Path) -> str | None:
         is_weights = file.suffix == ".safetensors"
         return digests.remembered(file) or (None if is_weights else hash_file(file))
 
     try:
-        name = config.model.adapter
-        adapter = locate(name, "model.adapter", first_file=ADAPTER_CONFIG).folder if name else None
-        files = local_files(plan.repository, adapter)
+        files = local_files(plan.repository, plan.adapter_folder)
         data = Entry(root, keys.load(config, files, digest))
         cached["load"] = data.exists()
         blocks = block_entries(Entry(root, keys.quantize(config, files, data, digest)), plan.spec)

@@ -1,0 +1,27 @@
+"""Maps the tensor names that trainers and multimodal models write to a plain decoder's names."""
+
+import itertools
+
+# What torch.compile, DDP, FSDP, activation checkpointing and Lightning put around a module.
+_WRAPPERS = {
+    "_orig_mod",
+    "module",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+}
+# The modules that a decoder lies in: PEFT's, a multimodal model's, and the causal LM's own.
+_CONTAINERS = {"base_model", "language_model", "text_model", "model"}
+_DECODER_MODULES = ("embed_tokens", "layers", "norm")
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def decoder_name(name: str) -> str | None:
+    """The name as LlamaForCausalLM has it; None for what is no part of the text model."""
+    parts = list(itertools.dropwhile(_CONTAINERS.__contains__, unwrapped(name).split(".")))
+    if parts and parts[0] in _DECODER_MODULES:
+        return ".".join(["model", *parts])
+    return ".".join(parts) if parts[:1] == ["lm_head"] else None

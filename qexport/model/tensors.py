@@ -1,0 +1,86 @@
+"""Reads safetensors files without torch or numpy, for the checks that must be quick."""
+
+import json
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qexport.errors import InputError
+
+FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+_MAX_HEADER_BYTES = 100 << 20
+_CHUNK_VALUES = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """One tensor in a file."""
+
+    file: Path
+    name: str  # in that file
+    dtype: str
+    shape: tuple[int, ...]
+    span: range  # its bytes
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(24).startswith(b"version https://git-lfs"):
+            raise InputError(
+                f"{file} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs install && git lfs pull` in that folder."
+            )
+
+
+def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
+    tensors = {}
+    for file in files:
+        refuse_lfs_pointer(file)
+        try:
+            with file.open("rb") as stream:
+                length = int.from_bytes(stream.read(8), "little")
+                header = json.loads(stream.read(min(length, _MAX_HEADER_BYTES)))
+            header.pop("__metadata__", None)
+            end = 8 + length
+            for name, item in header.items():
+                span = range(*(8 + length + offset for offset in item["data_offsets"]))
+                tensors[name] = Stored(file, name, item["dtype"], tuple(item["shape"]), span)
+                end = max(end, span.stop)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(
+                f"{file} is truncated or is not a safetensors file. Download or copy it again."
+            ) from None
+        if (size := file.stat().st_size) != end:
+            raise InputError(
+                f"{file} is {'truncated' if size < end else 'damaged'}: it has {size:,} bytes and "
+                f"its header needs {end:,}. Download or copy it again."
+            )
+    return tensors
+
+
+def is_zero(tensor: Stored) -> bool:
+    return not any(any(memoryview(chunk).cast("f")) for chunk in _float32_chunks(tensor))
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    """Whether two tensors hold the same values, whatever their float types."""
+    pairs = zip(_float32_chunks(first), _float32_chunks(second), strict=False)
+    return first.shape == second.shape and all(ours == theirs for ours, theirs in pairs)
+
+
+def _float32_chunks(tensor: Stored) -> Iterator[bytes]:
+    step = _CHUNK_VALUES * FLOAT_BYTES[tensor.dtype]
+    with tensor.file.open("rb") as stream:
+        stream.seek(tensor.span.start)
+        for start in tensor.span[::step]:
+            data = stream.read(min(step, tensor.span.stop - start))
+            if tensor.dtype == "BF16":  # the upper half of a float32
+                wide = bytearray(2 * len(data))
+                wide[2::4], wide[3::4] = data[::2], data[1::2]
+                data = bytes(wide)
+            elif tensor.dtype == "F16":
+                count = len(data) // 2
+                data = struct.pack(f"<{count}f", *struct.unpack(f"<{count}e", data))
+            yield data
