@@ -2,12 +2,14 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from qexport.jobs.child import Child, Job
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
+from qexport.model.layout import check_checkpoint
 from qexport.model.spec import read_spec
-from qexport.quantize.models import SimulatedModel, logits
+from qexport.quantize.models import FloatModel, SimulatedModel, logits
 from qexport.quantized import QuantizedModel
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,7 +17,9 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def open_checkpoint(folder, adapter=None):
     spec = read_spec(json.loads((folder / "config.json").read_text()))
-    return Checkpoint(spec, sorted(folder.glob("model*.safetensors")), adapter)
+    shards = sorted(folder.glob("model*.safetensors"))
+    check_checkpoint(spec, shards)
+    return Checkpoint(spec, shards, adapter)
 
 
 def reference_model(folder):
@@ -36,6 +40,20 @@ def streamed_logits(model, steps):
             hidden, pasts[layer] = advance(block, model.spec, layer, hidden, pasts.get(layer))
         found.append(logits(model, hidden))
     return torch.cat(found)
+
+
+def assert_same_logits(folder, reference, adapter=None, ids=None):
+    """A prefill, a second one with a past, and two decode steps."""
+    ids = ids or random_ids(40)
+    steps = [ids[:20], ids[20:-2], ids[-2:-1], ids[-1:]]
+    ours = streamed_logits(FloatModel(open_checkpoint(folder, adapter)), steps)
+    torch.testing.assert_close(ours, reference(torch.tensor([ids])).logits[0], atol=2e-3, rtol=0)
+
+
+def rename_tensors(file, rename):
+    """A tensor whose new name is None is dropped."""
+    tensors = {rename(name): tensor.clone() for name, tensor in load_file(file).items()}
+    save_file({name: tensor for name, tensor in tensors.items() if name}, file)
 
 
 def cached_model(cache):

@@ -37,9 +37,9 @@ _FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])"
     r"(\.(?!weight$)(?P<adapter>[^.]+))?(\.weight)?"
 )
-_WHOLE = re.compile(
-    r"(?P<module>.+?)(\.(?P<frozen>base_layer|original_module)"
-    r"|\.modules_to_save(\.(?P<adapter>[^.]+))?)?\.(?P<kind>weight|bias)"
+_WRAPPED = re.compile(
+    r"\.(?P<frozen>base_layer|original_module)(?=\.)"
+    r"|\.modules_to_save(\.(?P<adapter>[^.]+))?(?=\.)"
 )
 _TABLES = (EMBEDDING_TENSOR, HEAD_TENSOR)
 
@@ -123,12 +123,12 @@ def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
     tensors = [t for t in tensors if decoder_name(t.name) or not spec.multimodal_type]
     names = set()
     for tensor in tensors:
-        match = _FACTOR.fullmatch(tensor.name) or _WHOLE.fullmatch(tensor.name)
-        if not match or not decoder_name(tensor.name):
+        if not decoder_name(tensor.name):
             raise _does_not_fit(tensor)
         if tensor.dtype not in FLOAT_BYTES:
             raise _cannot_merge(f"{tensor.name} is {tensor.dtype}, not fp32, fp16 or bf16")
-        names.add(match["adapter"])
+        if match := _FACTOR.fullmatch(tensor.name) or _WRAPPED.search(tensor.name):
+            names.add(match["adapter"])
     if len(named := sorted(filter(None, names))) > 1:
         raise InputError(
             f"model.adapter: {file} holds several adapters ({', '.join(named)}). "
@@ -170,14 +170,18 @@ def _read_replacements(
 ) -> dict[str, Stored]:
     """PEFT trains a copy of each of `modules_to_save`. It also saves the base's own embedding and
     head if they were resized, and those two are one tensor in a tied model."""
-    copied = tuple(config.get("modules_to_save") or ())
+    copied = tuple(f"{module}.weight" for module in config.get("modules_to_save") or ())
     trained: dict[str, Stored] = {}
     frozen: dict[str, Stored] = {}
     for tensor in tensors:
-        if not _FACTOR.fullmatch(tensor.name) and (match := _WHOLE.fullmatch(tensor.name)):
-            is_copy = not match["frozen"] and unwrapped(match["module"]).endswith(copied)
-            name = f"{decoder_name(match['module'])}.{match['kind']}"
-            (trained if is_copy or ".modules_to_save." in tensor.name else frozen)[name] = tensor
+        if _FACTOR.fullmatch(tensor.name):
+            continue
+        name = decoder_name(_WRAPPED.sub("", tensor.name)) or tensor.name
+        if wrapped := _WRAPPED.search(tensor.name):
+            is_frozen = bool(wrapped["frozen"])
+        else:
+            is_frozen = name in _TABLES and not unwrapped(tensor.name).endswith(copied)
+        (frozen if is_frozen else trained)[name] = tensor
     if spec.tie_word_embeddings:
         _tie(frozen)
     return frozen | trained

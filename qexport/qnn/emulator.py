@@ -42,9 +42,10 @@ def check_graph(
         outputs = session.run(names, feed)
     ratios = {}
     for name, integers in zip(names, outputs, strict=True):
-        got = Encoding(**interface["outputs"][name]["encoding"]).dequantize(integers)
+        encoding = Encoding(**interface["outputs"][name]["encoding"])
+        got = encoding.dequantize(integers)
         got = got.swapaxes(2, 3) if name.startswith("past_key") else got
-        ratios[name] = _decibels(got[..., :count, :], wanted[name])
+        ratios[name] = _decibels(got[..., :count, :], wanted[name], encoding.scale)
     return ratios
 
 
@@ -92,8 +93,10 @@ def _step(
     return given, wanted
 
 
-def _decibels(got: Array, wanted: Array) -> float:
+def _decibels(got: Array, wanted: Array, step: float) -> float:
     """Token by token, so that one with huge values hides nothing."""
     others = tuple(axis for axis in range(got.ndim) if axis != got.ndim - 2)
     noise, signal = np.square(got - wanted).sum(others), np.square(wanted).sum(others)
+    # A token of zeros has no signal to measure against. It is right if it is within one step.
+    noise[(signal == 0) & (np.abs(got).max(others) < 1.5 * step)] = 0
     return round(float(-10 * np.log10(np.mean(noise / (signal + 1e-30)) + 1e-10)), 1)

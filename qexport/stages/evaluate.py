@@ -2,7 +2,7 @@
 
 import json
 import math
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any
 
@@ -122,13 +122,25 @@ def _quality(scores: Comparison, starts: list[int], windows: list[list[int]]) ->
     }
 
 
+def _trained_tokens(model: SimulatedModel, ids: list[int]) -> list[int]:
+    """Less those whose embedding is zero, or too near it for the first norm to lift.
+
+    Their queries, keys and values are nothing but rounding, which a later norm can raise to full
+    size. Two right implementations then disagree, on that token and on all that attend to it.
+    """
+    (hidden,) = model.embed([ids])
+    trained = hidden[0, 0].square().mean(-1) > model.spec.rms_norm_eps / 100
+    return list(compress(ids, trained.tolist()))
+
+
 @torch.no_grad()
 def simulate_sample(meter: Meter, entry: Entry, task: QuantizeTask, ids: list[int]) -> None:
     """What the simulation computes for the sample prompt wherever a split can begin or end."""
 
     def build(folder: Path) -> None:
         _, model = _open(task)
-        tokens = (ids * 2 if len(ids) < 2 else ids)[:_REFERENCE_TOKENS]
+        tokens = _trained_tokens(model, ids) or ids
+        tokens = (tokens * 2 if len(tokens) < 2 else tokens)[:_REFERENCE_TOKENS]
         hidden, pasts = list(model.embed([tokens])), []
         for layer in range(task.spec.num_hidden_layers):
             output, past = advance(model.layer(layer), task.spec, layer, hidden[-1])

@@ -114,7 +114,7 @@ target:
         r"c.yaml:4: quantizer.weights.bits: .* did you mean 4\?",
         r"c.yaml:4: quantizer.weights.block_size: .* did you mean 32\?",
         r"c.yaml:5: quantizer.rotat: unknown key; did you mean rotate\?",
-        r"c.yaml:7: target.soc: .* did you mean SM8750\?",
+        r"c.yaml:7: target.soc: 'SM8751' is not a known chip. `qexport socs` .* soc_model",
         r"c.yaml:8: target.context_length: .* at most 131072",
         r"c.yaml:10: target.splits: duplicate of .*c.yaml:9",
         r"c.yaml:11: target.max_kl: unknown key; did you mean evaluation.max_kl\?",

@@ -3,24 +3,13 @@
 import json
 import shutil
 
-import peft
 import pytest
 import torch
 
 from qexport.errors import InputError
 from qexport.model.spec import read_spec
-from qexport.quantize.models import FloatModel
 from tests import tiny
-from tests.helpers import open_checkpoint, random_ids, reference_model, streamed_logits
-
-IDS = random_ids(40)
-
-
-def assert_same_logits(folder, reference, adapter=None, ids=IDS):
-    """A prefill, a second one with a past, and two decode steps."""
-    steps = [ids[:20], ids[20:-2], ids[-2:-1], ids[-1:]]
-    ours = streamed_logits(FloatModel(open_checkpoint(folder, adapter)), steps)
-    torch.testing.assert_close(ours, reference(torch.tensor([ids])).logits[0], atol=2e-3, rtol=0)
+from tests.helpers import assert_same_logits, random_ids, reference_model
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -59,26 +48,6 @@ def test_config_as_transformers_4_writes_it(checkpoint, tmp_path, family):
     config["rope_scaling"] = None if rope["type"] == "default" else rope
     (folder / "config.json").write_text(json.dumps(config))
     assert_same_logits(folder, reference_model(checkpoint(family)))
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {"target_modules": "all-linear", "alpha_pattern": {"layers.1.mlp.up_proj": 3}}),
-        ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"], "use_rslora": True}),
-        ("qwen2", {"target_modules": ["embed_tokens", "lm_head"], "rank_pattern": {"lm_head": 2}}),
-        ("mistral", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
-    ],
-)
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_lora_is_merged_as_peft_applies_it(checkpoint, tmp_path, family, options):
-    config = peft.LoraConfig(r=4, lora_alpha=8, **options)
-    tuned = peft.get_peft_model(reference_model(checkpoint(family)), config).eval()
-    for parameter in tuned.parameters():
-        if parameter.requires_grad:
-            parameter.requires_grad_(False).normal_(0, 0.1)
-    tuned.save_pretrained(tmp_path / "lora")
-    assert_same_logits(checkpoint(family), tuned, tmp_path / "lora")
 
 
 @pytest.mark.parametrize(

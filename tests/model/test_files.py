@@ -63,13 +63,6 @@ def test_each_breakage_has_its_own_message(project, model, message):
         project.run(f"model.id={model}")
 
 
-def test_an_adapter_that_cannot_be_merged_is_refused(project, tmp_path):
-    (tmp_path / "adapter_config.json").write_text('{"use_dora": true}')
-    save_file({}, tmp_path / "adapter_model.safetensors")
-    with pytest.raises(InputError, match="use_dora"):
-        project.run(f"model.adapter={tmp_path}")
-
-
 def test_sentencepiece_alone_no_template_and_several_stop_tokens(project, model):
     for file in [*model.glob("tokenizer*"), *model.glob("chat_template*")]:
         file.unlink()

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 
 import pytest
 
@@ -85,6 +86,28 @@ def test_an_old_chip_gets_unshared_binaries_and_a_warning(plan):
     assert [len(target.binaries) / len(made.splits) for target in made.targets] == [2, 1]
     (warning,) = made.warnings
     assert "Genie does not support SM8450" in warning
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fitting"),
+    [
+        # 32 of these are 26.9% of the decoder: 0.05 + 0.269 * (0.3 - 0.05)
+        (["quantizer.rules=[{match: '*.down_proj', weights: {bits: 4}}]"], "0.117"),
+        (["quantizer.rules=[{match: '*.0.mlp.down_proj', weights: {bits: 4}}]"], "0.052"),
+        (["quantizer.rules=[{match: '*.down_proj', weights: {block_size: 32}}]"], "0.09"),
+        (["quantizer.head.bits=4"], "0.068"),
+        (["quantizer.head.bits=4", "evaluation.max_kl=0.3"], None),
+        (["quantizer.head.bits=4", "evaluation.tokens=0"], None),
+        (["quantizer.rules=[{match: '*', weights: {bits: 4}}]"], None),
+        (["quantizer.preset=w4a16"], None),
+        (["quantizer.preset=w4a16-block", "quantizer.head.bits=4"], None),
+        (["quantizer={preset: w4a16, rules: [{match: '*.v_proj', weights: {bits: 8}}]}"], None),
+    ],
+)
+def test_a_default_gate_that_few_weights_loosen_draws_a_warning(project, plan, overrides, fitting):
+    project.file.write_text("model: {id: model}\ntarget: {soc: SM8750}")
+    found = [re.search(r"Set evaluation.max_kl: (\S+),", w)[1] for w in plan(*overrides).warnings]
+    assert found == ([fitting] if fitting else [])
 
 
 def test_more_vtcm_than_the_chip_has_draws_a_warning(plan):

@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import transformers
 
 from qexport.errors import CompilerError, QualityError
+from qexport.qnn.emulator import _decibels
 from qexport.stages import lower
+from tests import tiny
 from tests.helpers import recomputed
 
 
@@ -25,6 +29,15 @@ def scaled_weight(name, factor):
     return corrupt
 
 
+def corrupt_block(monkeypatch, index, corrupt):
+    real = lower.lower_split
+
+    def corrupting(blocks, *rest):
+        return real(lambda n: corrupt(blocks(n)) if n == index else blocks(n), *rest)
+
+    monkeypatch.setattr(lower, "lower_split", corrupting)
+
+
 @pytest.mark.parametrize(
     ("index", "corrupt"),
     [
@@ -35,17 +48,34 @@ def scaled_weight(name, factor):
     ],
 )
 def test_a_corrupted_encoding_is_caught(project, monkeypatch, index, corrupt):
-    real = lower.lower_split
-
-    def corrupting(blocks, *rest):
-        return real(lambda n: corrupt(blocks(n)) if n == index else blocks(n), *rest)
-
-    monkeypatch.setattr(lower, "lower_split", corrupting)
+    corrupt_block(monkeypatch, index, corrupt)
     with pytest.raises(QualityError, match="disagree with the simulation") as failure:
         project.run("target.splits=2", "evaluation.tokens=0")
     failed = {check.graph[-6:] for check in failure.value.report.verification if not check.passed}
     assert failed == {"1_of_2" if index == 1 else "2_of_2"}
     assert not project.output.exists()
+
+
+def test_untrained_special_tokens_fail_no_good_bundle_and_hide_no_bad_one(project, monkeypatch):
+    model, folder = tiny.make_model("qwen3"), project.folder / "untrained"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save(model, folder))
+    chat = [{"role": "user", "content": "Hello"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    model.model.embed_tokens.weight[[prompt[0], *prompt[-2:]]] = 0
+    tiny.save(model, folder)
+    settings = (f"model.id={folder}", "evaluation.tokens=0")
+    assert [check.passed for check in project.run(*settings).verification] == [True, True]
+
+    corrupt_block(monkeypatch, 1, scaled("mlp_norm.weight", 1.3))
+    with pytest.raises(QualityError, match="disagree with the simulation"):
+        project.run(*settings, "target.splits=2")
+
+
+@pytest.mark.parametrize(("steps", "passes"), [(0, True), (1, True), (2, False)])
+def test_an_output_of_zeros_may_be_one_step_off(steps, passes):
+    wanted = np.array([[[3.0, 4.0], [0.0, 0.0]]])
+    got = wanted + np.array([[0], [0.01 * steps]])
+    assert (_decibels(got, wanted, step=0.01) > 32) == passes
 
 
 def test_verifying_a_binary_that_was_cached_unverified(project):

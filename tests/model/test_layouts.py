@@ -1,0 +1,93 @@
+"""Checkpoints as trainers and multimodal models save them, against transformers' logits."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+
+from qexport.errors import InputError
+from qexport.model.spec import FAMILIES, read_spec
+from qexport.plan.plan import make_plan
+from tests.helpers import assert_same_logits, open_checkpoint, reference_model, rename_tensors
+from tests.model.multimodal import KINDS, save_multimodal
+
+
+@pytest.fixture
+def copy(checkpoint, tmp_path):
+    return lambda family="llama": shutil.copytree(checkpoint(family), tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.replace("model.embed_tokens", "lm_head"),
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"module._orig_mod._fsdp_wrapped_module.{name}",
+        lambda name: name.replace(".mlp.", "._checkpoint_wrapped_module._fsdp_wrapped_module.mlp."),
+        lambda name: name.removeprefix("model."),
+    ],
+)
+def test_other_names_for_the_same_tensors(checkpoint, copy, rename):
+    folder = copy()
+    rename_tensors(folder / "model.safetensors", rename)
+    assert_same_logits(folder, reference_model(checkpoint()))
+
+
+@pytest.mark.parametrize(
+    ("rename", "message"),
+    [
+        (lambda name: None if "embed" in name else name, "lacks model.embed_tokens"),
+        (lambda name: name.replace("lm_head", "module.model.norm"), "name the same tensor"),
+    ],
+)
+def test_an_untied_model_needs_each_tensor_once(copy, rename, message):
+    folder = copy("qwen2")
+    rename_tensors(folder / "model.safetensors", rename)
+    with pytest.raises(InputError, match=message):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("old_names", [True, False])
+def test_a_multimodal_checkpoints_text_model(tmp_path, kind, old_names):
+    model = save_multimodal(kind, tmp_path, old_names)
+    assert_same_logits(tmp_path, model)
+    if kind == "gemma3":  # the check can fail
+        model.model.language_model.norm.weight += 0.1
+        with pytest.raises(AssertionError):
+            assert_same_logits(tmp_path, model)
+
+
+def test_the_plan_says_that_only_text_is_exported(project, tmp_path):
+    save_multimodal("llava", tmp_path / "llava")
+    (warning,) = make_plan(project.config(f"model.id={tmp_path / 'llava'}"), 1 << 34).warnings
+    assert "Only its text model (llama) is exported" in warning
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_text_config_leaves_out_what_transformers_defaults(family):
+    spec = read_spec({"model_type": "llava", "text_config": {"model_type": family}})
+    whole = json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False))
+    assert spec == read_spec({"model_type": "llava", "text_config": whole})
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}}, "'gemma'"),
+        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"a": 1}}, "quantized"),
+    ],
+)
+def test_a_multimodal_model_is_refused_as_a_plain_one_is(config, named):
+    with pytest.raises(InputError, match=named):
+        read_spec(config)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "tied"), [(True, False, True), (False, True, True), (False, False, False)]
+)
+def test_the_head_is_tied_at_either_level(outer, inner, tied):
+    text = {"tie_word_embeddings": inner}
+    config = {"model_type": "llava", "tie_word_embeddings": outer, "text_config": text}
+    assert read_spec(config).tie_word_embeddings == tied
