@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qexport.config.schema import Config
 from qexport.errors import InputError
+from qexport.model.text_files import TextFiles
 from qexport.plan.plan import Plan
 from qexport.session import Options, Session, open_session
 from qexport.socs import GENIE_ARCH
@@ -62,7 +63,8 @@ def generate(config: Config, options: Options, prompt: str, max_tokens: int) -> 
                 else:
                     Path(folder, name).symlink_to(content.file)
             context = config.target.context_lengths[-1]
-            arguments = (Path(folder), loaded.files, plan.spec, prompt, max_tokens, context)
+            text = TextFiles(loaded.files.folder, loaded.files.adapter)
+            arguments = (Path(folder), text, plan.spec, prompt, max_tokens, context)
             session.submit("generate", "generate:answer", *arguments, native=True).result()
 
 

@@ -13,9 +13,16 @@ from qexport.cache.digests import digest_of, identity
 from qexport.cache.store import Entry
 from qexport.config.schema import Config, Data
 from qexport.data.prepared import CALIBRATION_FILE
-from qexport.data.sources import data_files, hub_revision, is_hub_dataset
+from qexport.data.sources import (
+    data_files,
+    file_format,
+    hub_revision,
+    is_compressed,
+    is_hub_dataset,
+)
 from qexport.lower.graphs import Split, Variant
 from qexport.model.source import ModelFiles
+from qexport.model.text_files import TextFiles
 from qexport.socs import Soc
 from qexport.versions import CACHE_FORMAT, package_version, qairt_version
 
@@ -39,18 +46,21 @@ def probe(soc: Soc) -> str:
     return _key("probe", _chip(soc), packages=["onnxruntime", "onnxruntime-qnn"])
 
 
-def load(config: Config, files: ModelFiles, digest: FileDigest) -> str:
+def load(config: Config, files: TextFiles, vocab_size: int, digest: FileDigest) -> str:
     def data(section: Data, key: str) -> object:
-        found = data_files(section.data, key)
+        found = data_files(section.data, key, section.split)
         small = sum(file.stat().st_size for file in found) <= _HASHED_DATA_BYTES
-        content = [(f.suffix.lower(), digest(f) if small else identity(f)) for f in found]
+        content = [
+            (file_format(f), is_compressed(f), digest(f) if small else identity(f)) for f in found
+        ]
         remote = is_hub_dataset(section.data) and [section.data, hub_revision(section.data)]
         return [content, remote, section.model_dump(exclude={"data", "max_kl", "prompts"})]
 
     evaluation = config.evaluation
     return _key(
         "load",
-        {file.name: digest(file) for file in (*files.tokenizer, files.config)},
+        {name: digest(file) for name, file in files.listing().items()},
+        vocab_size,
         data(config.calibration, "calibration.data"),
         evaluation.tokens
         and [data(evaluation, "evaluation.data"), config.target.context_lengths[-1]],

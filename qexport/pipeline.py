@@ -6,13 +6,16 @@
 Each step looks in the cache first, and sends what is missing to a child process or a cluster.
 """
 
+import json
 from typing import Any
 
 from qexport import gates
 from qexport.bundle.publish import write_failure_report
 from qexport.config.schema import Config
-from qexport.errors import QualityError
-from qexport.plan.plan import Plan
+from qexport.data.advice import data_warnings
+from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Texts
+from qexport.errors import InputError, QualityError
+from qexport.plan.plan import Plan, make_plan
 from qexport.report import Report
 from qexport.session import Options, Session, open_session
 from qexport.steps import binaries, inputs, model, package
@@ -33,6 +36,27 @@ def run(config: Config, **options: Any) -> Report:
         error.args = (f"{error}\nReport: {write_failure_report(config.output, error.report)}",)
         raise
     return session.report
+
+
+def read_text(config: Config, options: Options) -> dict[str, Any]:
+    """What `qexport data` shows. It needs neither the weights nor the compiler."""
+    with open_session(config, options) as session:
+        plan = make_plan(config, options.memory, publishing=False)
+        if config.model.adapter and not plan.adapter:
+            raise InputError(plan.faults[0])
+        entry, job = inputs.tokenize(session, plan)
+        if job:
+            job.result()
+        texts = Texts.load(entry.path)
+        for warning in data_warnings(plan.config, plan.spec, texts):
+            session.warn(warning)
+        calibration = json.loads((entry.path / CALIBRATION_FILE).read_text())
+        return dict(json.loads((entry.path / DOCUMENTS_FILE).read_text())) | {
+            "windows": {"calibration": calibration, "evaluation": texts.evaluation},
+            "sample_prompt": texts.sample_prompt,
+            "stop_tokens": texts.stop_tokens,
+            "warnings": session.report.warnings,
+        }
 
 
 def _export(session: Session, plan: Plan, targets: Targets) -> None:

@@ -7,7 +7,7 @@ from qexport import __version__
 
 BUNDLE_FORMAT = 1
 # Raise it with any change to what a stage computes or stores: every older entry then misses.
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 
 _PACKAGES = (
     "torch",

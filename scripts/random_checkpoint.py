@@ -64,7 +64,7 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": index})
     )
-    _write_tokenizer(folder, spec.vocab_size)
+    write_tokenizer(folder, spec.vocab_size)
     (folder / "config.json").write_text(json.dumps(config))  # last: it marks the folder as whole
     return folder
 
@@ -74,7 +74,7 @@ def _random(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty(shape).normal_(mean, spread).bfloat16()
 
 
-def _write_tokenizer(folder: Path, vocabulary: int) -> None:
+def write_tokenizer(folder: Path, vocabulary: int) -> None:
     bytes_first = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = bytes_first(add_prefix_space=False)

@@ -1,16 +1,22 @@
 import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from qexport.jobs.child import Child, Job
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
 from qexport.model.layout import check_checkpoint
 from qexport.model.spec import read_spec
 from qexport.quantize.models import FloatModel, SimulatedModel, logits
 from qexport.quantized import QuantizedModel
+from tests.tiny_text import TEXTS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,8 +33,12 @@ def reference_model(folder):
     return model.eval().requires_grad_(False)
 
 
+def reference_tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
 def random_ids(count, seed=0):
-    return torch.randint(4, 500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return torch.randint(8, 500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def streamed_logits(model, steps):
@@ -70,11 +80,20 @@ def recomputed(report):
     return {stage.name for stage in report.stages if not stage.cached} - {"plan", "package"}
 
 
+def in_genie(bundle, **request):
+    """Runs tests/in_genie.py on a bundle, in a process of its own."""
+    command = [sys.executable, Path(__file__).with_name("in_genie.py"), json.dumps(request)]
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run([*command, folder], cwd=bundle, env=env, capture_output=True)
+        assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+        result = json.loads(Path(folder, "result.json").read_text())
+        return result | {"logits": torch.from_numpy(np.load(Path(folder, "logits.npy")))}
+
+
 def genie_tokens(bundle, prompt, count, poll=False):
     """Genie's greedy continuation, from the bundle's own config; `poll` keeps its busy waiting."""
-    arguments = (bundle, prompt, count, poll)
-    job = Job("qexport.stages.generate:continue_tokens", arguments, "verify", bundle.parent / "log")
-    return Child(job).wait(lambda event: None)
+    return in_genie(bundle, turns=[{"prompt": prompt}], max_tokens=count, poll=poll)["answers"][0]
 
 
 def greedy_regret(model, prompt, answer):
@@ -91,3 +110,24 @@ def simulated_regret(cache, folder, prompt, answer):
 def _regret(scores, answer):
     scores = scores[-len(answer) - 1 : -1]
     return scores.amax(1) - scores[range(len(answer)), answer]
+
+
+def assert_genie_text(bundle, folder, family):
+    """Genie's tokens for a prompt, its text for an answer, and its stop at the end of the turn."""
+    tokenizer, text = reference_tokenizer(folder), "The ferry left\n é 日🙂 at 9"
+    prompt = (bundle / "sample_prompt.txt").read_text()
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    closing = tokenizer.convert_tokens_to_ids(TEXTS[family].closing)
+    turn = {"prompt": "Hi there", "force": [*ids, closing, 20, 21, 1]}
+    heard = in_genie(bundle, turns=[turn], encode=[prompt, text])
+    assert heard["encoded"] == [tokenizer.encode(prompt, add_special_tokens=False), ids]
+    assert heard["answers"][0] in (tokenizer.decode(ids), f" {tokenizer.decode(ids)}")
+    assert text in heard["answers"][0]
+    asked = torch.tensor([tokenizer.encode("Hi there", add_special_tokens=False)])
+    assert decibels(heard["logits"][:1], reference_model(folder)(asked).logits[0, -1:]) > 6
+
+
+def decibels(got, wanted):
+    """The signal-to-noise ratio of logits, whose mean over the vocabulary means nothing."""
+    got, wanted = (x - x.mean(-1, keepdim=True) for x in (got, wanted))
+    return -10 * ((got - wanted).square().sum() / wanted.square().sum()).log10().item()

@@ -1,19 +1,13 @@
 """Tiny random checkpoints of every family, written by transformers itself."""
 
 import json
-from pathlib import Path
 
-import tokenizers
 import torch
 import transformers
 
-import qexport
+from tests import tiny_text
+from tests.tiny_text import VOCABULARY
 
-VOCABULARY = 512
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 _SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 96,  # not a power of two
@@ -29,6 +23,7 @@ _SHAPE = {
 # Each bends its RoPE within a few dozen positions, so that a wrong table shows in a short prompt.
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama2": ("llama", {"num_key_value_heads": 4}),
     "llama3": (
         "llama",
         {
@@ -106,31 +101,6 @@ FAMILIES = {
 }
 
 
-def corpus_texts(name):
-    file = Path(qexport.__file__).parent / "data" / "corpus" / f"{name}.jsonl"
-    records = [json.loads(line) for line in file.read_text().splitlines()]
-    return [r.get("text") or "\n".join(m["content"] for m in r["messages"]) for r in records]
-
-
-def make_tokenizer():
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=VOCABULARY - 8,
-        special_tokens=["<s>", "</s>", "<|user|>", "<|assistant|>"],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    inner.train_from_iterator(corpus_texts("calibration")[:6], trainer)
-    inner.post_processor = tokenizers.processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", 0)]
-    )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    )
-
-
 def make_model(family="llama", seed=0, **changes):
     """Weights are large enough that attention is sharp and the next token is seldom a tie."""
     model_type, own = FAMILIES[family]
@@ -148,11 +118,34 @@ def make_model(family="llama", seed=0, **changes):
         else:
             gain = 1.6 if "self_attn" in name else 1
             parameter.normal_(0, gain * parameter.shape[1] ** -0.5)
-    model.lm_head.weight[config.eos_token_id] *= 0.2  # so that answers run their full length
+    model.lm_head.weight[: tiny_text.SPECIAL_TOKENS] *= 0.2  # so that answers run their full length
+    model.family = family
     return model
 
 
 def save(model, folder, **options):
+    """With the family's kind of tokenizer, template and stop tokens, and its config's layout."""
     model.save_pretrained(folder, **options)
-    make_tokenizer().save_pretrained(folder)
+    tiny_text.save(getattr(model, "family", "llama"), folder)
+    file = folder / "config.json"
+    file.write_text(json.dumps(_as_published(json.loads(file.read_text()))))
     return folder
+
+
+def _as_published(config):
+    """Nearly every published config.json is transformers 4's, which spells RoPE in other keys."""
+    if config["model_type"] == "smollm3" or "rope_parameters" not in config:
+        return config
+    rope = config.pop("rope_parameters")
+    config["torch_dtype"] = config.pop("dtype")
+    if config["model_type"] == "gemma3_text":
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        config["sliding_window_pattern"] = config.pop("layer_types").index("full_attention") + 1
+        config.pop("_sliding_window_pattern", None)
+        rope = rope["full_attention"]
+    config["rope_theta"] = rope.pop("rope_theta")
+    if "partial_rotary_factor" in rope:
+        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if config["model_type"] == "phi3":
+        rope = {"type": rope["rope_type"]} | {k: v for k, v in rope.items() if "_factor" in k}
+    return config | {"rope_scaling": None if rope.get("rope_type") == "default" else rope}

@@ -117,6 +117,20 @@ def plan(
 
 
 @app.command()
+def data(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Show the calibration text, evaluation text and prompts as the model will get them."""
+    from qexport.cli.data import data
+    from qexport.cli.options import make_options
+
+    data(config, overrides or [], make_options(cache_dir, None), as_json)
+
+
+@app.command()
 def profile(
     config: ConfigFile,
     overrides: Overrides = None,

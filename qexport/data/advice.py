@@ -16,6 +16,7 @@ def enough_for_gptq(spec: ModelSpec) -> int:
 
 def data_warnings(config: Config, spec: ModelSpec, texts: Texts) -> Iterator[str]:
     calibration, evaluation = config.calibration, config.evaluation
+    yield from texts.warnings
     for key, asked, found in (
         ("calibration", calibration.tokens, texts.calibration_tokens),
         ("evaluation", evaluation.tokens, sum(map(len, texts.evaluation))),

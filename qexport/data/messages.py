@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-Message = dict[str, Any]  # role and content; tool_calls, name and the like only where present
+from qexport.model.chat import Message
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -42,7 +42,7 @@ def to_message(turn: Mapping[str, Any], left_out: dict[str, Any]) -> Message:
     content, calls = turn.get(said), turn.get("tool_calls") or turn.get("function_call")
     if role == "function_call":  # ShareGPT keeps the call where the text would be
         content, calls = None, content
-    message = {"role": _ROLES.get(role, role), "content": _content(content, left_out)}
+    message: Message = {"role": _ROLES.get(role, role), "content": _content(content, left_out)}
     if calls := _objects(calls, "tool_calls"):
         message["tool_calls"] = [_tool_call(call) for call in calls]
     for name, value in turn.items():

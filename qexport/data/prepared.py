@@ -1,4 +1,4 @@
-"""What the load stage leaves for the others."""
+"""The files that the load stage leaves for the others."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 
 TOKENIZER_FILE = "tokenizer.json"
 CALIBRATION_FILE = "calibration.json"  # apart, so that its checksum can key the quantization
+DOCUMENTS_FILE = "documents.json"  # what `qexport data` shows
 _FILE = "texts.json"
 
 
@@ -19,6 +20,7 @@ class Texts:
     stop_tokens: list[int]
     calibration_tokens: int
     overlap: float  # the share of the evaluation text that calibration saw
+    warnings: list[str]  # about the template, and about text that goes unused
 
     def save(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(asdict(self)))

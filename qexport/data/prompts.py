@@ -9,8 +9,9 @@ from qexport.config.load import RECORD_SUFFIXES
 from qexport.data.formats import read_lines, refuse_binary
 from qexport.data.messages import as_json, cleaned
 from qexport.data.readers import file_records, open_data, read_record, reading
-from qexport.data.records import Chat, Fields
+from qexport.data.records import Fields
 from qexport.data.sources import data_files, file_format
+from qexport.model.chat import Chat
 
 _KEY = "evaluation.prompts"
 
@@ -30,7 +31,7 @@ def read_prompts(file: str, fields: Fields | None = None) -> Iterator[Prompt]:
             record, expected = _without_expected(record, fields)
             document = read_record(record, None, f"{_KEY}: {where}", fields)
             if isinstance(document, str):
-                yield Prompt(Chat([{"role": "user", "content": document}]), expected)
+                yield Prompt(Chat.asking(document), expected)
             elif document:
                 yield _unanswered(document, expected)
 

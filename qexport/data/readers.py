@@ -15,7 +15,7 @@ from qexport.data.records import Document, Fields, strings, to_document
 from qexport.data.sources import data_files, file_format, is_compressed, is_hub_dataset
 from qexport.errors import InputError
 from qexport.files import as_text, open_text
-from qexport.model.layout import refuse_lfs_pointer
+from qexport.model.tensors import refuse_lfs_pointer
 
 
 def read_documents(

@@ -8,15 +8,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from qexport.data.messages import Message as Message
 from qexport.data.messages import cleaned, is_turn, parse_cell, to_message, to_tools
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
-
+from qexport.model.chat import Chat, Message
 
 Document = str | Chat
 

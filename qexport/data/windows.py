@@ -1,13 +1,18 @@
-"""Documents to windows of tokens."""
+"""Lays documents end to end as tokens, and cuts them into windows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from qexport.config.schema import BUILTIN, Calibration, Data
 from qexport.data.readers import read_documents
-from qexport.data.tokenizer import Tokenizer
+from qexport.data.records import Document, Fields
 from qexport.errors import InputError
+from qexport.model.chat import ChatFormat
 
 Window = list[int]
+
+# Stands in a window for a token that the template or a system prompt put there.
+TEMPLATE = -1
 
 _CHARS_PER_TOKEN = 12  # well above any tokenizer's mean, so that one read of a text is enough
 # Calibration takes evenly spaced windows from this many times the text it needs, as the first few
@@ -18,21 +23,57 @@ _CHAT_EVERY = 8
 _OVERLAP_RUN = 24
 
 
-def read_tokens(data: Data, key: str, count: int, tokenizer: Tokenizer) -> list[int]:
-    """The first `count` tokens of the documents laid end to end, or as many as there are."""
-    tokens: list[int] = []
-    gap = tokenizer.encode("\n\n")
-    limit = count * _CHARS_PER_TOKEN
-    for document in read_documents(data, key, limit):
-        tokens += gap if tokens else []
-        ids = tokenizer.encode(document[:limit] if isinstance(document, str) else document)
+@dataclass
+class Corpus:
+    """The start of a data set."""
+
+    documents: list[tuple[str, list[int]]] = field(default_factory=list)  # text and ids
+    tokens: list[int] = field(default_factory=list)  # the documents, end to end
+    own: list[int] = field(default_factory=list)  # the same, with TEMPLATE for what is not theirs
+    fields: Fields = field(default_factory=Fields)
+    left_out: set[str] = field(default_factory=set)  # parts of chats that the template skips
+
+
+def read_corpus(data: Data, key: str, count: int, chat_format: ChatFormat) -> Corpus:
+    """The first `count` tokens, or as many as there are."""
+    corpus, tokenizer = Corpus(), chat_format.tokenizer
+    gap, limit = tokenizer.encode("\n\n"), count * _CHARS_PER_TOKEN
+    for document in read_documents(data, key, limit, corpus.fields):
+        text = document if isinstance(document, str) else chat_format.render(document)
+        corpus.left_out |= set() if isinstance(document, str) else document.missing_from(text)
+        ids, offsets = tokenizer.encode_with_offsets(text := text[:limit])
+        corpus.documents.append((text, ids))
+        own = ids if isinstance(document, str) else _own(document, text, ids, offsets)
         # A template's own opening token would otherwise stand in the middle of a window.
-        tokens += ids[1:] if ids[:1] == tokenizer.opening else ids
-        if len(tokens) >= count:
+        start = len(tokenizer.opening) if ids[:1] == tokenizer.opening else 0
+        before = gap if corpus.tokens else []
+        corpus.tokens += before + ids[start:]
+        corpus.own += before + own[start:]
+        if len(corpus.tokens) >= count:
             break
-    if len(tokens) < 2:
+    if len(corpus.tokens) < 2:
         raise InputError(f"{key}: {data.data} has no text. Add some, or set {key}: {BUILTIN}.")
-    return tokens[:count]
+    del corpus.tokens[count:], corpus.own[count:]
+    return corpus
+
+
+def _own(
+    document: Document, text: str, ids: list[int], offsets: list[tuple[int, int]]
+) -> list[int]:
+    inside = bytearray(len(text) + 1)
+    for _, start, end in (span for span in turn_spans(document, text) if span[0] != "system"):
+        inside[start:end] = b"\1" * (end - start)
+    return [n if inside[end - 1] else TEMPLATE for n, (_, end) in zip(ids, offsets, strict=True)]
+
+
+def turn_spans(document: Document, text: str) -> Iterator[tuple[str, int, int]]:
+    """Each turn's role, and where its content stands in the rendered text."""
+    at = 0
+    for turn in () if isinstance(document, str) else document.messages:
+        content = turn["content"].strip()
+        if content and (start := text.find(content, at)) >= 0:
+            at = start + len(content)
+            yield turn["role"], start, at
 
 
 def cut(tokens: Sequence[int], length: int, opening: Window, total: int) -> list[Window]:
@@ -52,33 +93,35 @@ def _trimmed(windows: list[Window], total: int) -> list[Window]:
     return kept
 
 
-def calibration_windows(data: Calibration, tokenizer: Tokenizer, chat: Window) -> list[Window]:
-    """`chat` is a prompt in the model's template. Some windows begin with it, because the first
+def calibration_pool(data: Calibration) -> int:
+    """How many tokens to read."""
+    return max(min(data.tokens * _POOL, _MAX_POOL), data.tokens)
+
+
+def calibration_windows(
+    data: Calibration, tokens: Sequence[int], opening: Window, prompt: Window
+) -> list[Window]:
+    """Some windows begin with `prompt`, a question in the model's template, because the first
     token has the largest activations of all, and on the device the first token is the template's.
     """
     length = min(data.sequence_length, data.tokens)
-    pool_size = max(min(data.tokens * _POOL, _MAX_POOL), data.tokens)
-    tokens = read_tokens(data, "calibration.data", pool_size, tokenizer)
-    pool = cut(tokens, length, tokenizer.opening, 2 * pool_size)
+    pool = cut(tokens, length, opening, 2 * calibration_pool(data))
     wanted = min(-(-data.tokens // length), len(pool))
     windows = [pool[number * len(pool) // wanted] for number in range(wanted)]
-    if tokenizer.has_template:
-        for number in range(0, wanted, _CHAT_EVERY):
-            body = windows[number][len(tokenizer.opening) :]
-            windows[number] = (chat[: length // 2] + body)[:length]
+    for number in range(0, wanted if prompt else 0, _CHAT_EVERY):
+        windows[number] = (prompt[: length // 2] + windows[number][len(opening) :])[:length]
     return _trimmed(windows, data.tokens)
 
 
 def overlap(seen: Sequence[Window], scored: Sequence[Window]) -> float:
-    """The share of the scored text that repeats long runs of the seen text."""
+    """The share of the scored text that repeats long runs of the seen text, TEMPLATE aside."""
 
-    def runs(windows: Sequence[Window], step: int) -> list[int]:
-        return [
-            hash(tuple(window[at : at + _OVERLAP_RUN]))
-            for window in windows
-            for at in range(0, len(window) - _OVERLAP_RUN + 1, step)
-        ]
+    def runs(windows: Sequence[Window], step: int) -> Iterator[int]:
+        for window in windows:
+            own = [token for token in window if token != TEMPLATE]
+            for at in range(0, len(own) - _OVERLAP_RUN + 1, step):
+                yield hash(tuple(own[at : at + _OVERLAP_RUN]))
 
-    samples = runs(scored, _OVERLAP_RUN)
-    found = set(samples).intersection(run for window in seen for run in runs([window], 1))
+    samples = list(runs(scored, _OVERLAP_RUN))
+    found = set(samples).intersection(runs(seen, 1))
     return sum(run in found for run in samples) / max(len(samples), 1)

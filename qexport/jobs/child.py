@@ -106,7 +106,7 @@ class Child:
         code, job = self._process.returncode, self.job
         kind: type[QexportError] = CompilerError if job.native else QexportError
         if error is not None and error.exit_code != QexportError.exit_code:
-            kind = type(error)
+            kind = InputError if isinstance(error, InputError) else type(error)
         if kind is InputError:
             return InputError(redact(str(error)))
         if error is None:

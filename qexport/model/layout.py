@@ -8,7 +8,6 @@ from qexport.errors import InputError
 from qexport.model.names import decoder_name
 from qexport.model.spec import LINEARS, ModelSpec, module_name
 from qexport.model.tensors import FLOAT_BYTES, Stored, read_headers
-from qexport.model.tensors import refuse_lfs_pointer as refuse_lfs_pointer
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"

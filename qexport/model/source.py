@@ -13,20 +13,9 @@ from qexport.events import Meter, Progress
 from qexport.files import read_json_object
 from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from qexport.model.tensors import refuse_lfs_pointer
+from qexport.model.text_files import TEXT_FILE_PATTERNS, TextFiles
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-)
 
 
 @dataclass(frozen=True)
@@ -46,9 +35,7 @@ class Repository:
 class ModelFiles:
     folder: Path
     shards: tuple[Path, ...]
-    tokenizer: tuple[Path, ...]
     adapter: Path | None
-    adapter_tokenizer: tuple[Path, ...] = ()  # the files of the same names beside the adapter
 
     @property
     def config(self) -> Path:
@@ -125,13 +112,19 @@ def read_config(repository: Repository) -> dict[str, Any]:
 def fetch_adapter(name: str) -> Path:
     """The adapter's folder, with its weights: their shapes decide the size of the vocabulary."""
     adapter = locate(name, "model.adapter", first_file=ADAPTER_CONFIG)
-    _download(adapter, [ADAPTER_WEIGHTS, *_TOKENIZER_FILES], Meter(lambda event: None))
+    _download(adapter, [ADAPTER_WEIGHTS, *TEXT_FILE_PATTERNS], Meter())
     return _require(adapter, ADAPTER_WEIGHTS).parent
 
 
+def fetch_text(repository: Repository, adapter: Path | None) -> TextFiles:
+    """Download the tokenizer, template and generation config, and no weights."""
+    _download(repository, TEXT_FILE_PATTERNS, Meter())
+    return TextFiles(repository.folder, adapter)
+
+
 def fetch(repository: Repository, adapter: Path | None, meter: Meter) -> ModelFiles:
-    """Download whatever the base model is missing. `adapter` is what `fetch_adapter` gave."""
-    _download(repository, [_SINGLE, _INDEX, *_TOKENIZER_FILES], meter)
+    """Download the base's weights if need be. `adapter` is what `fetch_adapter` gave."""
+    _download(repository, [_SINGLE, _INDEX], meter)
     if missing := [
         n for n in _shard_names(repository.folder) if not (repository.folder / n).exists()
     ]:
@@ -151,12 +144,7 @@ def _shard_names(folder: Path) -> list[str]:
 def local_files(repository: Repository, adapter: Path | None) -> ModelFiles:
     folder = repository.folder
     shards = tuple(_require(repository, name) for name in _shard_names(folder))
-    beside_adapter = _tokenizer_files(adapter) if adapter else ()
-    return ModelFiles(folder, shards, _tokenizer_files(folder), adapter, beside_adapter)
-
-
-def _tokenizer_files(folder: Path) -> tuple[Path, ...]:
-    return tuple(folder / name for name in _TOKENIZER_FILES if (folder / name).is_file())
+    return ModelFiles(folder, shards, adapter)
 
 
 def _require(repository: Repository, name: str) -> Path:

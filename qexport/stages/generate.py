@@ -2,18 +2,18 @@
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from qexport.errors import InputError
 from qexport.events import Meter, Piece
-from qexport.model.source import ModelFiles
+from qexport.model.chat import Chat, ChatFormat
 from qexport.model.spec import ModelSpec
+from qexport.model.text_files import TextFiles
+from qexport.model.tokenizer import Tokenizer
 from qexport.qnn.genie import GENIE_CONFIG, Dialog
-from qexport.stages.load import load_tokenizer
 
 
-def _open(folder: Path, max_tokens: int, poll: bool = False) -> Dialog:
+def _open(folder: Path, max_tokens: int) -> Dialog:
     """A greedy dialog from the folder's own config.
 
     Polling lowers a device's latency. On a host, its spinning threads only starve the emulator.
@@ -22,30 +22,24 @@ def _open(folder: Path, max_tokens: int, poll: bool = False) -> Dialog:
     config = json.loads(Path(GENIE_CONFIG).read_text())
     config["dialog"]["max-num-tokens"] = max_tokens
     config["dialog"]["sampler"] |= {"temp": 0, "top-k": 1}
-    config["dialog"]["engine"]["backend"]["QnnHtp"]["poll"] &= poll
+    config["dialog"]["engine"]["backend"]["QnnHtp"]["poll"] = False
     return Dialog(config)
 
 
 def answer(
     meter: Meter,
     folder: Path,
-    files: ModelFiles,
+    files: TextFiles,
     spec: ModelSpec,
     question: str,
     max_tokens: int,
     context: int,
 ) -> None:
-    tokenizer = load_tokenizer(files, spec)
-    prompt = tokenizer.prompt(question)
+    tokenizer = Tokenizer(files, spec.vocab_size)
+    prompt = ChatFormat(files, tokenizer).prompt(Chat.asking(question))
     if (length := len(tokenizer.encode(prompt))) >= context:
         raise InputError(
             f"The prompt has {length:,} tokens in the chat template, and the context holds "
             f"{context:,}. Shorten it, or raise target.context_length."
         )
     _open(folder, max_tokens).ask(prompt, lambda text: meter.send(Piece(text)))
-
-
-def continue_tokens(
-    meter: Meter, folder: Path, ids: Sequence[int], max_tokens: int, poll: bool
-) -> list[int]:
-    return _open(folder, max_tokens, poll).continue_tokens(ids)

@@ -12,7 +12,7 @@ from qexport.data.prepared import Texts
 from qexport.errors import InputError
 from qexport.model.adapter import CHANGES_NOTHING
 from qexport.model.layout import check_checkpoint, read_tensors
-from qexport.model.source import ModelFiles, fetch
+from qexport.model.source import ModelFiles, fetch, fetch_text
 from qexport.plan.needs import disk_warnings
 from qexport.plan.plan import Plan, Target, make_plan
 from qexport.qnn.binary import check_arch
@@ -75,6 +75,16 @@ def _probe(session: Session, made: Plan, target: Target) -> Future[Any] | None:
     return session.submit("plan", "build:probe", entry, target.soc, native=True)
 
 
+def tokenize(session: Session, made: Plan) -> tuple[Entry, Future[Any] | None]:
+    files = fetch_text(made.repository, made.adapter_folder)
+    key = keys.load(made.config, files, made.spec.vocab_size, session.cache.digests.of)
+    data = session.cache.entry(key)
+    if data.is_whole():
+        session.meter.count("load", 1, cached=True)
+        return data, None
+    return data, session.submit("load", "load:tokenize", data, made.config, files, made.spec)
+
+
 def load(session: Session, made: Plan) -> Inputs:
     """Fetch and check the model's files, and tokenize the text."""
     config, digests = made.config, session.cache.digests
@@ -88,11 +98,7 @@ def load(session: Session, made: Plan) -> Inputs:
             and made.adapter.changes_nothing(read_tensors(made.base_spec, files.shards))
         ):
             session.warn(CHANGES_NOTHING)
-        data, job = session.cache.entry(keys.load(config, files, digests.of)), None
-        if data.is_whole():
-            session.meter.count("load", 1, cached=True)
-        else:
-            job = session.submit("load", "load:tokenize", data, config, files, made.spec)
+        data, job = tokenize(session, made)
         if unread := [file for file in files.weight_files if not digests.remembered(file)]:
             step = session.meter.progress("load", len(unread) + 1)
             for file in unread:

@@ -7,6 +7,7 @@ from qexport.cache.digests import Digests, hash_file
 from qexport.cache.store import Entry
 from qexport.errors import InputError
 from qexport.model.source import local_files
+from qexport.model.text_files import TextFiles
 from qexport.plan.plan import Plan
 from qexport.stages.tasks import block_entries
 
@@ -27,7 +28,10 @@ def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
 
     try:
         files = local_files(plan.repository, plan.adapter_folder)
-        data = Entry(root, keys.load(config, files, digest))
+        data = Entry(
+            root,
+            keys.load(config, TextFiles(files.folder, files.adapter), plan.spec.vocab_size, digest),
+        )
         cached["load"] = data.exists()
         blocks = block_entries(Entry(root, keys.quantize(config, files, data, digest)), plan.spec)
         model = keys.model(blocks)

@@ -11,8 +11,8 @@ from qexport.cache import digests, upkeep
 from qexport.cache.store import Cache
 from qexport.plan.plan import make_plan
 from qexport.steps.survey import cached_stages
-from tests import tiny
 from tests.helpers import recomputed
+from tests.tiny_text import corpus_texts
 
 QUANTIZING = {"export", "prepare", "calibrate", "convert"}
 AFTERWARDS = {"evaluate", "lower", "compile", "verify"}
@@ -51,7 +51,7 @@ def test_each_change_redoes_only_what_depends_on_it(project, checkpoint, monkeyp
 
     text = project.folder / "text.txt"
     for number in (1, 4):
-        text.write_text(tiny.corpus_texts("calibration")[number])
+        text.write_text(corpus_texts("calibration")[number])
         report = project.run(f"calibration.data={text}", until="convert")
         assert recomputed(report) == {"load"} | QUANTIZING
 

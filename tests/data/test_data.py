@@ -7,9 +7,9 @@ import pytest
 
 from qexport.config.schema import Data
 from qexport.data.readers import read_documents
-from qexport.data.records import Chat
 from qexport.errors import InputError
-from tests import tiny
+from qexport.model.chat import Chat
+from tests.tiny_text import corpus_texts
 
 TEXTS = ['Première ligne, "citée"; fin.\nSecond line', "日本語のテキスト", "[not json"]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -96,14 +96,14 @@ def test_bad_data_is_named_with_its_line(tmp_path, name, content, message):
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.txt"])
 def test_only_as_much_as_is_needed_is_read(project, name):
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in tiny.corpus_texts("calibration"))
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in corpus_texts("calibration"))
     (project.folder / name).write_bytes(lines.encode() * 4 + b"\xff\xfe broken")
     report = project.run(f"calibration.data={project.folder / name}", until="load")
     assert report.warnings == []
 
 
 def test_too_little_and_overlapping_text_are_said(project):
-    text = tiny.corpus_texts("evaluation")[1][:900]
+    text = corpus_texts("evaluation")[1][:900]
     for name in "ab":
         (project.folder / f"{name}.txt").write_text(name * 7 + text)
     files = f"calibration.data={project.folder}/a.txt", f"evaluation.data={project.folder}/b.txt"
@@ -117,7 +117,7 @@ def test_too_little_and_overlapping_text_are_said(project):
 
 def test_the_built_in_texts_share_and_repeat_nothing():
     def phrases(name):
-        words = " ".join(tiny.corpus_texts(name)).split()
+        words = " ".join(corpus_texts(name)).split()
         return [tuple(words[at : at + 16]) for at in range(len(words) - 15)]
 
     calibration, evaluation = phrases("calibration"), phrases("evaluation")

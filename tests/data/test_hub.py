@@ -25,6 +25,12 @@ FILES = {"README.md": f"---\nconfigs: {json.dumps(CONFIGS)}\n---\n"} | {
     for file in config["data_files"]
 }
 READER = f"""
+import pathlib, sys
+from qexport.model.text_files import TextFiles
+from qexport.model.tokenizer import Tokenizer
+
+Tokenizer(TextFiles(pathlib.Path(sys.argv[1])), 512)  # as in a run, where it hides torch a while
+
 import datasets
 from qexport.config.schema import Data
 from qexport.data.readers import read_documents
@@ -83,14 +89,13 @@ def hub_environment(tmp_path):
         server.shutdown()
 
 
-def test_a_subset_and_split_are_streamed_by_name(hub_environment):
+def test_a_subset_and_split_are_streamed_by_name(hub_environment, checkpoint):
     # The libraries read their endpoint when they are imported, so this needs a new process.
     done = subprocess.run(
-        [sys.executable, "-c", READER],
+        [sys.executable, "-c", READER, checkpoint()],
         env=os.environ | hub_environment,
         capture_output=True,
         text=True,
-        timeout=60,
     )
     assert done.returncode == 0, done.stderr
     found, refused = done.stdout.splitlines()

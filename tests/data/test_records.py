@@ -9,7 +9,8 @@ import pytest
 from qexport.config.schema import Data
 from qexport.data.prompts import Prompt, read_prompts
 from qexport.data.readers import read_documents
-from qexport.data.records import Chat, Fields
+from qexport.data.records import Fields
+from qexport.model.chat import Chat
 from tests.data.test_data import read
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -216,4 +216,4 @@ def test_text_files_beside_the_adapter_are_found(checkpoint, lora):
     lora.mkdir()
     (lora / "chat_template.jinja").touch()
     files = local_files(locate(str(checkpoint()), "model.id"), lora)
-    assert files.adapter_tokenizer == (lora / "chat_template.jinja",)
+    assert files.adapter == lora

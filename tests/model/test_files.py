@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from qexport.errors import InputError
 from tests import tiny
+from tests.tiny_text import corpus_texts
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -68,7 +69,7 @@ def test_sentencepiece_alone_no_template_and_several_stop_tokens(project, model)
         file.unlink()
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter("\n".join(tiny.corpus_texts("calibration")[:3]).splitlines()),
+        sentence_iterator=iter("\n".join(corpus_texts("calibration")[:3]).splitlines()),
         model_writer=trained,
         vocab_size=500,
         model_type="bpe",

@@ -8,10 +8,12 @@ from qexport import inference
 from qexport.session import Options
 from tests import tiny
 from tests.helpers import (
+    assert_genie_text,
     genie_tokens,
     greedy_regret,
     random_ids,
     reference_model,
+    reference_tokenizer,
     simulated_regret,
     stages,
 )
@@ -35,7 +37,9 @@ def test_genie_follows_the_float_model(project, checkpoint, family):
     folder = checkpoint(family)
     report = project.run(f"model.id={folder}", UNSHARED, "target.splits=2")
     assert report.quality.kl < 0.01
+    assert report.warnings == []
     assert_genie_follows(project, folder)
+    assert_genie_text(project.output, folder, family)
 
 
 @pytest.mark.parametrize(
@@ -63,9 +67,9 @@ def test_a_wrong_rope_setting_would_be_noticed(project, checkpoint):
     assert greedy_regret(reference_model(folder), PROMPT, answer).max() > 1
 
 
-def test_text_prompts_are_tokenized_as_transformers_does(project):
-    """Genie must add no second opening token to the template's."""
-    model, tokenizer = tiny.make_model("llama3"), tiny.make_tokenizer()
+def test_generate_streams_genies_answer_to_the_templated_prompt(project):
+    model = tiny.make_model("mistral")
+    tokenizer = reference_tokenizer(tiny.save(model, project.folder / "model"))
     for token in range(tiny.VOCABULARY):  # let it speak only in whole characters
         model.lm_head.weight[token] *= tokenizer.decode([token]).strip().isalpha()
     overrides = UNSHARED, f"model.id={tiny.save(model, project.folder / 'model')}"
@@ -76,5 +80,6 @@ def test_text_prompts_are_tokenized_as_transformers_does(project):
     assert stages(project.run(*overrides, "target.verify=false"))["compile"].cached
     chat = [{"role": "user", "content": "Hello there"}]
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert "".join(pieces) == tokenizer.decode(genie_tokens(project.output, ids, 12, poll=True))
-    assert "".join(pieces) != tokenizer.decode(genie_tokens(project.output, [0, *ids], 12))
+    text = "".join(pieces).removeprefix(" ")
+    assert text == tokenizer.decode(genie_tokens(project.output, ids, 12, poll=True))
+    assert text != tokenizer.decode(genie_tokens(project.output, [0, *ids], 12))

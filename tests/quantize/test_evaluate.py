@@ -10,8 +10,14 @@ from safetensors.torch import load_file, save_file
 from qexport.errors import InputError, QualityError
 from qexport.model import checkpoint as checkpoint_module
 from qexport.quantize.models import SimulatedModel
-from tests import tiny
-from tests.helpers import cached_model, open_checkpoint, reference_model, streamed_logits
+from tests.helpers import (
+    cached_model,
+    open_checkpoint,
+    reference_model,
+    reference_tokenizer,
+    streamed_logits,
+)
+from tests.tiny_text import corpus_texts
 
 FOUR_BIT = "quantizer.preset=w4a16"
 
@@ -19,12 +25,12 @@ FOUR_BIT = "quantizer.preset=w4a16"
 def test_quality_is_what_its_definition_says(project, checkpoint, monkeypatch):
     monkeypatch.setattr(checkpoint_module, "_SLICE_WEIGHTS", 96 * 100)  # six uneven slices
     text = project.folder / "held out.txt"
-    text.write_text(tiny.corpus_texts("evaluation")[1])
+    text.write_text(corpus_texts("evaluation")[1])
     report = project.run(
         FOUR_BIT, f"evaluation.data={text}", "target.context_length=600", until="evaluate"
     )
 
-    ids = tiny.make_tokenizer().encode(text.read_text(), add_special_tokens=False)
+    ids = reference_tokenizer(checkpoint()).encode(text.read_text(), add_special_tokens=False)
     windows = [[0, *ids[start : start + 63]] for start in range(0, 4 * 63, 63)]
     simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(checkpoint()))
     model = reference_model(checkpoint())
@@ -45,7 +51,10 @@ def test_quality_is_what_its_definition_says(project, checkpoint, monkeypatch):
 def test_answers_to_the_users_prompts(project, checkpoint):
     prompts = project.folder / "prompts.txt"
     prompts.write_text("Name a river.\n\nWhy is the sky blue today?\n")
-    model, tokenizer = reference_model(checkpoint("llama3")), tiny.make_tokenizer()
+    model, tokenizer = (
+        reference_model(checkpoint("llama3")),
+        reference_tokenizer(checkpoint("llama3")),
+    )
     settings = [f"evaluation.prompts={prompts}", "evaluation.answer_tokens=6"]
     report = project.run(f"model.id={checkpoint('llama3')}", *settings, until="evaluate")
     assert [row["prompt"] for row in report.answers] == [

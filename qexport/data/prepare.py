@@ -1,0 +1,107 @@
+"""Turns the text that a config names into the tokens that the later stages read."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from qexport.config.schema import MAX_SEQUENCE, Config
+from qexport.data import windows
+from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Texts
+from qexport.data.prompts import read_prompts
+from qexport.data.windows import TEMPLATE, Corpus, Window
+from qexport.errors import InputError
+from qexport.model.chat import Chat, ChatFormat
+
+SAMPLE_QUESTION = "What is the capital of France?"
+MAX_PROMPTS = 64
+
+
+def prepare_texts(config: Config, chat_format: ChatFormat, folder: Path) -> Texts:
+    calibration, evaluation, tokenizer = (
+        config.calibration,
+        config.evaluation,
+        chat_format.tokenizer,
+    )
+    sample = chat_format.prompt(Chat.asking(SAMPLE_QUESTION))
+    sample_ids, opening = tokenizer.encode(sample), tokenizer.opening
+    lead = sample_ids if chat_format.has_template else []
+
+    def blank(ids: Window) -> Window:
+        return [TEMPLATE] * len(ids)
+
+    def scored(tokens: list[int], opening: Window) -> list[Window]:
+        return windows.cut(tokens, evaluation.sequence_length, opening, max(evaluation.tokens, 2))
+
+    pool = windows.calibration_pool(calibration)
+    seen = windows.read_corpus(calibration, "calibration.data", pool, chat_format)
+    chosen = windows.calibration_windows(calibration, seen.tokens, opening, lead)
+    (folder / CALIBRATION_FILE).write_text(json.dumps(chosen))
+
+    held_out, context = Corpus(), config.target.context_lengths[-1]
+    if evaluation.tokens:
+        wanted = max(evaluation.tokens, context)
+        held_out = windows.read_corpus(evaluation, "evaluation.data", wanted, chat_format)
+    asked = Corpus()
+    prompts = _read_prompts(evaluation.prompts, chat_format, asked) if evaluation.prompts else []
+
+    corpora = {"calibration": seen, "evaluation": held_out, "prompts": asked}
+    _write_documents(corpora, folder)
+    texts = Texts(
+        evaluation=scored(held_out.tokens, opening),
+        full_context=(opening + held_out.tokens)[:context] if evaluation.tokens else [],
+        prompts=prompts,
+        sample_prompt=sample,
+        sample_ids=sample_ids,
+        stop_tokens=chat_format.stop_tokens(),
+        calibration_tokens=sum(map(len, chosen)),
+        overlap=windows.overlap(
+            windows.calibration_windows(calibration, seen.own, blank(opening), blank(lead)),
+            scored(held_out.own, blank(opening)),
+        ),
+        warnings=[*chat_format.warnings(), *_unused_text(corpora)],
+    )
+    texts.save(folder)
+    return texts
+
+
+def _read_prompts(file: str, chat_format: ChatFormat, asked: Corpus) -> list[tuple[str, list[int]]]:
+    prompts = list(itertools.islice(read_prompts(file, asked.fields), MAX_PROMPTS + 1))
+    if not 0 < len(prompts) <= MAX_PROMPTS:
+        raise InputError(f"evaluation.prompts: {file} must hold from 1 to {MAX_PROMPTS:,} prompts.")
+    for number, prompt in enumerate(prompts, 1):
+        text = chat_format.prompt(prompt.chat)
+        ids = chat_format.tokenizer.encode(text[: 32 * MAX_SEQUENCE])
+        if len(ids) > MAX_SEQUENCE or len(text) > 32 * MAX_SEQUENCE:
+            raise InputError(
+                f"evaluation.prompts: prompt {number} is too long. "
+                f"Shorten it to at most {MAX_SEQUENCE:,} tokens."
+            )
+        asked.documents.append((text, ids))
+        asked.left_out |= prompt.chat.missing_from(text)
+    return [
+        (prompt.chat.messages[-1]["content"], ids)
+        for prompt, (_, ids) in zip(prompts, asked.documents, strict=True)
+    ]
+
+
+def _write_documents(corpora: dict[str, Corpus], folder: Path) -> None:
+    documents = {
+        name: [{"text": text, "ids": ids} for text, ids in corpus.documents]
+        for name, corpus in corpora.items()
+    }
+    fields = {
+        name: {"used": sorted(corpus.fields.used), "ignored": sorted(corpus.fields.ignored)}
+        for name, corpus in corpora.items()
+    }
+    (folder / DOCUMENTS_FILE).write_text(json.dumps(documents | {"fields": fields}))
+
+
+def _unused_text(corpora: dict[str, Corpus]) -> Iterator[str]:
+    keys = ("calibration.data", "evaluation.data", "evaluation.prompts")
+    see = "`qexport data CONFIG` shows what the model gets"
+    for key, corpus in zip(keys, corpora.values(), strict=True):
+        if unused := ", ".join(map(repr, sorted(corpus.fields.unused_text))):
+            yield f"{key}: the text in {unused} goes unused. {see}; docs/data.md lists the fields."
+        if left_out := ", ".join(sorted(corpus.left_out)):
+            yield f"{key}: the model's chat format leaves out the data's {left_out}. {see}."

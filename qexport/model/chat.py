@@ -1,0 +1,139 @@
+"""How a conversation becomes the model's text, and which tokens end its answer."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from qexport.errors import InputError
+from qexport.model import template
+from qexport.model.text_files import TextFiles
+from qexport.model.tokenizer import Tokenizer
+
+Message = dict[str, Any]  # role and content; tool_calls, name and the like only where present
+
+# Texts that no template holds, by which to find a turn's place in what it renders.
+_QUESTION, _ANSWER = "Qzqx7 asked", "Azqx7 answered"
+_WORD = re.compile(r"[A-Za-z0-9]{4,}")
+_MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # how special tokens are spelled
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def asking(cls, question: str) -> "Chat":
+        return cls([{"role": "user", "content": question}])
+
+    def missing_from(self, text: str) -> set[str]:
+        """The kinds of content that a template has left out of its rendering of this chat."""
+        calls = [call for turn in self.messages for call in turn.get("tool_calls", ())]
+        functions = {"tools": self.tools or [], "tool_calls": calls}
+        wanted = [
+            (kind, str(item.get("function", item).get("name", "")))
+            for kind, items in functions.items()
+            for item in items
+            if isinstance(item.get("function", item), dict)
+        ]
+        # Templates trim a turn, escape a tool's result, and drop an answer's reasoning on purpose.
+        wanted += [
+            (f"{turn['role']} turns", word[0])
+            for turn in self.messages
+            if turn["role"] != "assistant" and (word := _WORD.search(turn["content"]))
+        ]
+        return {kind for kind, part in wanted if part not in text}
+
+
+class ChatFormat:
+    def __init__(self, files: TextFiles, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self._files = tokenizer, files
+        self._templates = files.templates()
+        if self._templates and "default" not in self._templates:
+            raise InputError(
+                f"The model has the chat templates {', '.join(self._templates)}, and none is "
+                "named default. Save the one to use as chat_template.jinja."
+            )
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._templates)
+
+    def render(self, chat: Chat, ask: bool = False) -> str:
+        """`ask` opens an assistant's turn at the end."""
+        if not self.has_template:
+            return "\n\n".join(turn["content"] for turn in chat.messages)
+        return self._render(chat, ask, self._takes_parts)
+
+    def prompt(self, chat: Chat) -> str:
+        """What the model is given in order to answer, opening tokens included."""
+        bare = self.tokenizer.opening and not self.has_template
+        return f"{self.tokenizer.pretrained.bos_token if bare else ''}{self.render(chat, ask=True)}"
+
+    def stop_tokens(self) -> list[int]:
+        """Every id that ends an answer: those listed as EOS, and the one that closes a turn."""
+        tokenizer = self.tokenizer
+        found = [*self._files.eos_tokens(), tokenizer.pretrained.eos_token_id, self._closing_token]
+        valid = [t for t in found if isinstance(t, int) and 0 <= t < tokenizer.vocab_size]
+        return list(dict.fromkeys(valid))
+
+    def warnings(self) -> list[str]:
+        if not self.has_template:
+            return [
+                "The model has no chat template, so its prompts are plain text. If it was trained "
+                "to chat, save its template beside it as chat_template.jinja."
+            ]
+        if self._after_answer and self._closing_token is None:
+            return [
+                f"The chat template ends an answer with {self._after_answer[:40]!r}, which is not "
+                "a token of its own, so only an EOS token stops Genie."
+            ]
+        return []
+
+    def _render(self, chat: Chat, ask: bool, as_parts: bool) -> str:
+        messages = [
+            turn | {"content": [{"type": "text", "text": turn["content"]}]} if as_parts else turn
+            for turn in chat.messages
+        ]
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
+        options = {"tools": chat.tools, "add_generation_prompt": ask}
+        return template.render(
+            self.tokenizer.pretrained, self._templates[name], messages, **options
+        )
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A multimodal template may read a turn as a list of typed parts, and skip a string."""
+        probe = Chat.asking(_QUESTION)
+        try:
+            if _QUESTION in self._render(probe, True, as_parts=False):
+                return False
+        except template.Refused:
+            pass
+        try:
+            return _QUESTION in self._render(probe, True, as_parts=True)
+        except template.Refused:
+            return False
+
+    @cached_property
+    def _after_answer(self) -> str:
+        """What the template puts after an answer. Some close a turn only if another follows."""
+        answered = [*Chat.asking(_QUESTION).messages, {"role": "assistant", "content": _ANSWER}]
+        for messages in (answered, answered + answered[:1]) if self.has_template else ():
+            try:
+                text = self.render(Chat(messages))
+            except template.Refused:
+                continue
+            if after := text.partition(_ANSWER)[2].partition(_QUESTION)[0].strip():
+                return after
+        return ""
+
+    @cached_property
+    def _closing_token(self) -> int | None:
+        after = self._after_answer
+        added = [t for t in self.tokenizer.added_tokens().values() if t and after.startswith(t)]
+        if added:
+            return self.tokenizer.token_id(max(added, key=len))
+        markup = _MARKUP.match(after)
+        return self.tokenizer.token_id(markup[0]) if markup else None

@@ -1,0 +1,81 @@
+"""Renders a chat template with transformers, on a fixed date and within limits.
+
+A template is a program that comes with the checkpoint. Jinja's sandbox keeps it away from the
+system, but not from looping or growing without end.
+"""
+
+import contextlib
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, Self
+from unittest import mock
+
+import psutil
+
+from qexport.errors import InputError
+
+_CPU_SECONDS = 3
+_MEMORY_BYTES = 1 << 30
+_ADDED_CHARACTERS = 1 << 22  # beyond a few times the chat's own
+
+
+class _FixedDay(datetime):
+    """Some templates print today's date, which would change the calibration from day to day."""
+
+    @classmethod
+    def now(cls, tz: object = None) -> Self:
+        return cls(2025, 1, 15)
+
+
+class Refused(InputError):
+    """The template does not take this chat; it may take another."""
+
+
+class _Endless(BaseException):
+    """It is no Exception, so that nothing inside Jinja can swallow it."""
+
+
+def render(pretrained: Any, template: str, messages: list[dict[str, Any]], **options: Any) -> str:
+    """`options` are those of `apply_chat_template`. Call it from the main thread."""
+    from transformers.utils import chat_template_utils
+
+    try:
+        with mock.patch.object(chat_template_utils, "datetime", _FixedDay), _limits():
+            text: str = pretrained.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options
+            )
+        if len(text) > _ADDED_CHARACTERS and len(text) > 8 * len(str((messages, options))):
+            raise _Endless
+    except (_Endless, MemoryError, RecursionError, OverflowError):
+        raise InputError(
+            f"The chat template loops or grows without end: one chat may take {_CPU_SECONDS} s and "
+            f"add {_ADDED_CHARACTERS:,} characters. Correct the template."
+        ) from None
+    except Exception as error:  # a template can raise anything
+        raise Refused(
+            f"The chat template refuses a chat with the roles "
+            f"{[turn['role'] for turn in messages][:12]}: {str(error)[:300]}. "
+            "Correct the chat or the template."
+        ) from None
+    return text
+
+
+@contextlib.contextmanager
+def _limits() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise _Endless
+
+    with contextlib.ExitStack() as restore:
+        if sys.platform == "linux":  # one multiplication of a string can take all the memory
+            soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+            limit = psutil.Process().memory_info().vms + _MEMORY_BYTES
+            if soft == resource.RLIM_INFINITY or limit < soft:
+                restore.callback(resource.setrlimit, resource.RLIMIT_AS, (soft, hard))
+                resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+        restore.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, stop))
+        restore.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS)  # CPU time: a busy host is no fault
+        yield

@@ -1,0 +1,104 @@
+"""Chooses the files that say how a model reads and writes text.
+
+A LoRA learned the tokenizer, template and generation config that were saved beside it, so each of
+the three comes from the adapter's folder if it is there, and otherwise from the base's.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qexport.errors import InputError
+from qexport.files import open_text, read_json_object
+from qexport.model.tensors import refuse_lfs_pointer
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SETTINGS = "tokenizer_config.json"
+_TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("merges.txt", _SETTINGS, "special_tokens_map.json", "added_tokens.json"),
+)
+_JINJA, _JSON, _NAMED = "chat_template.jinja", "chat_template.json", "additional_chat_templates"
+_GENERATION, _CONFIG = "generation_config.json", "config.json"
+TEXT_FILE_PATTERNS = (*_TOKENIZER_FILES, _JINJA, _JSON, f"{_NAMED}/*.jinja", _GENERATION)
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    base: Path
+    adapter: Path | None = None
+
+    @property
+    def _folders(self) -> list[Path]:
+        """The one that wins comes first."""
+        return [self.adapter, self.base] if self.adapter else [self.base]
+
+    def listing(self) -> dict[str, Path]:
+        """Every file that may be read, under a name that does not depend on where it lies."""
+        return {"config": self.base / _CONFIG} | {
+            f"{number}/{file.relative_to(folder)}": file
+            for number, folder in enumerate(self._folders)
+            for pattern in TEXT_FILE_PATTERNS
+            for file in sorted(folder.glob(pattern))
+            if file.is_file()
+        }
+
+    def tokenizer(self) -> dict[str, Path]:
+        """By name. Settings that were saved without a vocabulary apply to the base's."""
+        found: dict[str, Path] = {}
+        for folder in self._folders:
+            own = {name: folder / name for name in _TOKENIZER_FILES if (folder / name).is_file()}
+            found = own | found
+            if own.keys() & VOCABULARY_FILES:
+                break
+        if _SETTINGS not in found and (self.base / _SETTINGS).is_file():
+            found[_SETTINGS] = self.base / _SETTINGS
+        return found | {_CONFIG: self.base / _CONFIG}  # its model_type may choose the class
+
+    def templates(self) -> dict[str, str]:
+        """By name, such as `default` and `tool_use`; empty if the model has none."""
+        return next(filter(None, map(_read_templates, self._folders)), {})
+
+    def generation_config(self) -> dict[str, Any]:
+        files = [folder / _GENERATION for folder in self._folders]
+        return next((read_json_object(file) for file in files if file.is_file()), {})
+
+    def eos_tokens(self) -> list[object]:
+        """What the generation config and config.json list."""
+        sources = [self.generation_config()]
+        if not (self.adapter and (self.adapter / _GENERATION).is_file()):
+            config = read_json_object(self.base / _CONFIG)
+            sources += [config, config.get("text_config") or {}]
+        listed = [source.get("eos_token_id") for source in sources]
+        return [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]
+
+
+def read_template(file: Path) -> str:
+    refuse_lfs_pointer(file)
+    try:
+        with open_text(file) as stream:
+            return stream.read()
+    except UnicodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _read_templates(folder: Path) -> dict[str, str]:
+    """In transformers' order: Jinja files, the tokenizer's settings, then a processor's file."""
+    files = {file.stem: file for file in sorted(folder.glob(f"{_NAMED}/*.jinja"))}
+    files |= {"default": folder / _JINJA} if (folder / _JINJA).is_file() else {}
+    if found := {name: text for name, file in files.items() if (text := read_template(file))}:
+        return found
+    for file in (folder / _SETTINGS, folder / _JSON):
+        if not (saved := file.is_file() and read_json_object(file).get("chat_template")):
+            continue
+        if isinstance(saved, str):
+            return {"default": saved}
+        try:
+            named = saved if isinstance(saved, dict) else {t["name"]: t["template"] for t in saved}
+        except (KeyError, TypeError):
+            raise InputError(
+                f"chat_template in {file} is neither a template nor a list of named ones. "
+                "Save the tokenizer again with save_pretrained."
+            ) from None
+        return dict(named)
+    return {}

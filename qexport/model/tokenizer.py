@@ -1,0 +1,92 @@
+"""The model's tokenizer, as transformers builds it from the checkpoint's files."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from qexport.errors import InputError
+from qexport.model.tensors import refuse_lfs_pointer
+from qexport.model.text_files import VOCABULARY_FILES, TextFiles
+
+
+class Tokenizer:
+    def __init__(self, files: TextFiles, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self.pretrained: Any = _load(files.tokenizer())  # transformers' own object
+        self._backend = self.pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        bos = self.pretrained.bos_token_id
+        # What the tokenizer puts before every text.
+        self.opening: list[int] = [bos] if self.pretrained.encode("a")[:1] == [bos] else []
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def encode(self, text: str) -> list[int]:
+        """Bare: with no opening token added."""
+        return self.encode_with_offsets(text)[0]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the characters that each stands for."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        if (highest := max(encoding.ids, default=0)) >= self.vocab_size:
+            raise InputError(
+                f"model.id: the tokenizer gives token {highest}, but the model has only "
+                f"{self.vocab_size:,}. Use the tokenizer that was saved with these weights."
+            )
+        return encoding.ids, encoding.offsets
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.pretrained.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def token_id(self, text: str) -> int | None:
+        """The one token of the model that is spelled so, if there is one."""
+        token: int | None = self._backend.token_to_id(text)
+        return token if token is not None and token < self.vocab_size else None
+
+    def added_tokens(self) -> dict[int, str]:
+        return {n: token.content for n, token in self._backend.get_added_tokens_decoder().items()}
+
+
+def _load(files: dict[str, Path]) -> Any:
+    for file in files.values():
+        refuse_lfs_pointer(file)
+    try:
+        if not files.keys() & VOCABULARY_FILES:
+            raise ValueError(f"it has none of {', '.join(VOCABULARY_FILES)}")
+        with tempfile.TemporaryDirectory() as folder, _without_torch():
+            from transformers import AutoTokenizer
+
+            for name, file in files.items():
+                Path(folder, name).symlink_to(file.absolute())
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"{type(tokenizer).__name__} cannot be written as a tokenizer.json")
+    except Exception as error:  # transformers raises many unrelated kinds
+        raise InputError(
+            f"The tokenizer in {next(iter(files.values())).parent} cannot be loaded: "
+            f"{str(error)[:300]}. Save the model's there with tokenizer.save_pretrained."
+        ) from None
+    return tokenizer
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """transformers imports torch if it can, which takes seconds and which text never needs.
+
+    Afterwards torch can be imported again, as `datasets` requires.
+    """
+    if "torch" in sys.modules:
+        yield
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]

@@ -1,0 +1,133 @@
+"""Check published models' configs, templates and tokenizers against transformers.
+
+python scripts/check_published.py FOLDER    with configs/*.json, templates/*.jinja, tokenizers/*/
+"""
+
+import argparse
+import json
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+
+import torch
+import transformers
+from measure import print_row
+from random_checkpoint import write_tokenizer
+
+from qexport.genie.tokenizer import check_text, for_genie
+from qexport.model.chat import Chat, ChatFormat
+from qexport.model.checkpoint import Checkpoint
+from qexport.model.inputs import advance
+from qexport.model.spec import read_spec, text_config
+from qexport.model.text_files import TextFiles
+from qexport.model.tokenizer import Tokenizer
+from qexport.quantize.models import FloatModel, logits
+
+_ANY_SIZE = 1 << 30
+_TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "When does the ferry leave?"},
+    {"role": "assistant", "content": "At nine."},
+    {"role": "user", "content": "Größe 日本語 🙂"},
+]
+_TOOLS = [{"type": "function", "function": {"name": "tide", "description": "", "parameters": {}}}]
+
+
+def check_config(file: Path, scratch: Path) -> str:
+    """Random weights of the published shape, but for a few layers, a thin MLP and few tokens."""
+    published = dict(text_config(json.loads(file.read_text())))
+    read_spec(published)
+    layers = min(published["num_hidden_layers"], 6 if published["hidden_size"] <= 2304 else 2)
+    small = published | {"num_hidden_layers": layers, "intermediate_size": 64, "vocab_size": 256}
+    small |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    for key in ("layer_types", "no_rope_layers"):
+        small |= {key: small[key][:layers]} if small.get(key) else {}
+    (scratch / "config.json").write_text(json.dumps(small))
+    config = transformers.AutoConfig.from_pretrained(scratch)
+    reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    reference.save_pretrained(scratch)
+
+    model = FloatModel(Checkpoint(read_spec(small), sorted(scratch.glob("*.safetensors"))))
+    ids = torch.randint(256, (40,))
+    (hidden,) = model.embed([ids.tolist()])
+    for layer in range(layers):
+        hidden, _ = advance(model.layer(layer), model.spec, layer, hidden)
+    wanted = reference(ids[None]).logits[0]
+    error = float((logits(model, hidden) - wanted).norm() / wanted.norm())
+    if not error < 1e-4:
+        raise ValueError(f"the logits differ by {error:.1e}")
+    return f"logits within {error:.0e}"
+
+
+def check_template(file: Path, scratch: Path) -> str:
+    """With a stand-in tokenizer that has the template's special tokens."""
+    write_tokenizer(scratch, 512)
+    (scratch / "config.json").write_text("{}")
+    reference = transformers.AutoTokenizer.from_pretrained(scratch, bos_token="<s>")
+    reference.add_tokens(re.findall(r"<\|?\w+\|?>", file.read_text()), special_tokens=True)
+    reference.save_pretrained(scratch)
+    shutil.copy(file, scratch / "chat_template.jinja")
+    files = TextFiles(scratch)
+    ours = ChatFormat(files, Tokenizer(files, _ANY_SIZE))
+    for chat in (Chat(_TURNS[1:]), Chat(_TURNS), Chat(_TURNS, _TOOLS)):
+        options = {"tools": chat.tools, "chat_template": file.read_text(), "tokenize": False}
+        try:
+            wanted = reference.apply_chat_template(
+                chat.messages, add_generation_prompt=True, **options
+            )
+        except Exception:  # this template takes no such chat
+            continue
+        for form in ("%d %b %Y", "%d %B %Y"):
+            day = datetime(2025, 1, 15).strftime(form)
+            wanted = wanted.replace(datetime.now().strftime(form), day)
+        if ours.prompt(chat) != wanted:
+            raise ValueError(f"{ours.prompt(chat)!r} is not {wanted!r}")
+    return f"same text; stops at {reference.convert_ids_to_tokens(ours.stop_tokens())}"
+
+
+def check_tokenizer(folder: Path, scratch: Path) -> str:
+    shutil.copytree(folder, scratch, dirs_exist_ok=True)
+    if not (scratch / "config.json").exists():
+        (scratch / "config.json").write_text("{}")
+    ours, text = Tokenizer(TextFiles(scratch), _ANY_SIZE), _TURNS[-1]["content"]
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    if ours.opening + ours.encode(text) != reference.encode(text):
+        raise ValueError("the tokens differ")
+    check_text(for_genie(ours), ours, text)
+    return "same tokens; the same text a token at a time"
+
+
+CHECKS: dict[str, Callable[[Path, Path], str]] = {
+    "configs/*.json": check_config,
+    "templates/*.jinja": check_template,
+    "tokenizers/*/": check_tokenizer,
+}
+
+
+@torch.no_grad()
+def main(folder: Path) -> int:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    found = [(path, check) for glob, check in CHECKS.items() for path in sorted(folder.glob(glob))]
+    failures = 0
+    for path, check in found:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                result = check(path, Path(scratch))
+            except Exception as error:
+                result, failures = f"FAILED: {error}", failures + 1
+        print_row(path.relative_to(folder), result)
+    print(f"{len(found) - failures} of {len(found)} agree with transformers.")
+    return int(failures > 0 or not found)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    sys.exit(main(parser.parse_args().folder))

@@ -1,0 +1,53 @@
+"""The text that the real Genie reads and prints, against transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from qexport.errors import InputError
+from qexport.genie import tokenizer as genie_tokenizer
+from qexport.stages import load
+from tests.helpers import assert_genie_text, in_genie, reference_tokenizer
+
+CONFIGS = Path(__file__).parent.parent.parent / "configs"
+FAMILY_OF = {"SmolLM2": "llama", "Llama-3": "llama3", "Phi-4": "phi3", "Qwen3": "qwen3"}
+QUICK = ["target.weight_sharing=false", "target.verify=false", "evaluation.tokens=0"]
+
+
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.stem)
+def test_every_shipped_config_gives_the_right_text(project, checkpoint, file):
+    """Its recipe and chip, on a tiny model of its family, with lengths that suit the emulator."""
+    shipped = yaml.safe_load(file.read_text())
+    (family,) = (family for name, family in FAMILY_OF.items() if name in shipped["model"]["id"])
+    folder = checkpoint(family)
+    project.file = file
+    lengths = ["target.context_length=128", "target.prefill_length=32", "calibration.tokens=256"]
+    project.run(f"model.id={folder}", *QUICK, *lengths)
+    assert_genie_text(project.output, folder, family)
+
+
+def test_the_checkpoints_own_decoder_would_lose_the_spaces(project, checkpoint, monkeypatch):
+    folder = checkpoint("phi3")
+    with monkeypatch.context() as patch:
+        patch.setattr(genie_tokenizer, "_per_token", lambda decoder: decoder)
+        with pytest.raises(InputError, match="Genie would print"):
+            project.run(f"model.id={folder}", until="load")
+    project.run(f"model.id={folder}", *QUICK)
+    shutil.copy(folder / "tokenizer.json", project.output)
+    ids = reference_tokenizer(folder).encode("the ferry left", add_special_tokens=False)
+    heard = in_genie(project.output, turns=[{"prompt": "Hi", "force": [*ids, 1]}])
+    assert heard["answers"] == ["theferryleft"]
+
+
+def test_a_tokenizer_that_genie_would_read_otherwise_is_refused(project, monkeypatch):
+    def without_merges(tokenizer):
+        saved = json.loads(tokenizer.to_json())
+        saved["model"]["merges"] = []
+        return json.dumps(saved)
+
+    monkeypatch.setattr(load, "for_genie", without_merges)
+    with pytest.raises(InputError, match="into other tokens"):
+        project.run(until="load")

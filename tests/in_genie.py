@@ -1,0 +1,71 @@
+"""Drives the real Genie on the bundle in the working directory: in_genie.py REQUEST FOLDER.
+
+A turn has a `prompt`, as text or as ids, and may `force` its answer's tokens through a custom
+sampler, which also records every step's logits.
+"""
+
+import json
+import os
+import sys
+from ctypes import CFUNCTYPE, POINTER, addressof, byref, c_float, c_int, c_int32, c_size_t
+from ctypes import c_uint32 as u32
+from ctypes import c_void_p as pointer
+from ctypes import create_string_buffer as buffer
+from pathlib import Path
+
+import numpy as np
+
+from qexport.qnn.genie import Dialog, call
+
+request, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
+config = json.loads(Path("genie_config.json").read_text())
+config["dialog"]["max-num-tokens"] = request.get("max_tokens", 1000)
+config["dialog"]["engine"]["backend"]["QnnHtp"]["poll"] &= request.get("poll", False)
+forced, logits, buffers = [], [], []
+
+
+@CFUNCTYPE(None, u32, POINTER(c_float), u32, POINTER(c_int32))
+def sample(size, scores, _, chosen):
+    logits.append(np.ctypeslib.as_array(scores, (size // 4,)).copy())
+    chosen[0] = forced.pop(0) if forced else int(logits[-1].argmax())
+
+
+@CFUNCTYPE(None, c_size_t, POINTER(pointer))
+def allocate(size, place):
+    buffers.append(buffer(size))
+    place[0] = addressof(buffers[-1])
+
+
+def encode(text):
+    tokenizer, ids, count = pointer(), POINTER(c_int32)(), u32()
+    call("GenieDialog_getTokenizer", dialog.handle, byref(tokenizer))
+    call("GenieTokenizer_encode", tokenizer, text.encode(), allocate, byref(ids), byref(count))
+    return ids[: count.value]
+
+
+def answer(prompt, force=(), reset=False):
+    forced[:], pieces = force, []
+    if reset:
+        call("GenieDialog_reset", dialog.handle)
+    if isinstance(prompt, str):
+        dialog.ask(prompt, pieces.append)
+        return "".join(pieces)
+    collect = CFUNCTYPE(None, POINTER(u32), u32, c_int, pointer)(
+        lambda ids, count, *_: pieces.extend(ids[:count])
+    )
+    ids = (u32 * len(prompt))(*prompt)
+    call("GenieDialog_tokenQuery", dialog.handle, ids, len(prompt), 0, collect, None)
+    return pieces
+
+
+if any("force" in turn for turn in request["turns"]):
+    call("GenieSampler_registerCallback", b"forced", sample)
+    config["dialog"]["sampler"] = {"version": 1, "type": "custom", "callback-name": "forced"}
+dialog = Dialog(config)
+result = {
+    "answers": [answer(**turn) for turn in request["turns"]],
+    "encoded": [encode(text) for text in request.get("encode", ())],
+}
+(folder / "result.json").write_text(json.dumps(result))
+np.save(folder / "logits.npy", np.array(logits))
+os._exit(0)  # the native libraries are slow to unload
