@@ -96,19 +96,21 @@ def genie_tokens(bundle, prompt, count, poll=False):
     return in_genie(bundle, turns=[{"prompt": prompt}], max_tokens=count, poll=poll)["answers"][0]
 
 
+def forced_logits(bundle, prompt, answer):
+    """Teacher forcing: the ids, and Genie's logits after the prompt and each of the answer's."""
+    logits = in_genie(bundle, turns=[{"prompt": prompt, "force": [*answer, 1]}])["logits"]
+    assert len(logits) == len(answer) + 1
+    return prompt + answer, logits
+
+
+def simulated_logits(cache, folder, ids):
+    """Of the one quantized model in the cache."""
+    return streamed_logits(SimulatedModel(cached_model(cache), open_checkpoint(folder)), [ids])
+
+
 def greedy_regret(model, prompt, answer):
     """For each token of the answer, how many nats less likely it is than the model's own choice."""
-    return _regret(model(torch.tensor([prompt + answer])).logits[0], answer)
-
-
-def simulated_regret(cache, folder, prompt, answer):
-    """The same against the simulation of the one quantized model in the cache."""
-    model = SimulatedModel(cached_model(cache), open_checkpoint(folder))
-    return _regret(streamed_logits(model, [prompt + answer]), answer)
-
-
-def _regret(scores, answer):
-    scores = scores[-len(answer) - 1 : -1]
+    scores = model(torch.tensor([prompt + answer])).logits[0, -len(answer) - 1 : -1]
     return scores.amax(1) - scores[range(len(answer)), answer]
 
 

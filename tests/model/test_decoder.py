@@ -1,7 +1,6 @@
 """The static decoder against transformers' logits."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -31,23 +30,12 @@ def test_sharded_half_precision(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("family", ["llama", "llama3", "qwen3", "phi3", "gemma3", "mistral"])
-def test_config_as_transformers_4_writes_it(checkpoint, tmp_path, family):
-    folder = shutil.copytree(checkpoint(family), tmp_path / "old")
-    config = json.loads((folder / "config.json").read_text())
-    rope = config.pop("rope_parameters")
-    if family == "gemma3":
-        del config["layer_types"]
-        config["sliding_window_pattern"] = 2
-        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        rope = rope["full_attention"]
-    config["rope_theta"] = rope.pop("rope_theta")
-    if family == "phi3":
-        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-        del rope["original_max_position_embeddings"]
-    rope["type"] = rope.pop("rope_type")
-    config["rope_scaling"] = None if rope["type"] == "default" else rope
-    (folder / "config.json").write_text(json.dumps(config))
-    assert_same_logits(folder, reference_model(checkpoint(family)))
+def test_config_as_transformers_4_and_5_write_it(checkpoint, tmp_path, family):
+    model = tiny.make_model(family)
+    model.save_pretrained(tmp_path)
+    for folder, key in ((tmp_path, "rope_parameters"), (checkpoint(family), "rope_theta")):
+        assert key in json.loads((folder / "config.json").read_text())
+        assert_same_logits(folder, model)
 
 
 @pytest.mark.parametrize(

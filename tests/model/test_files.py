@@ -10,11 +10,11 @@ import threading
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
 from qexport.errors import InputError
-from tests import tiny
 from tests.tiny_text import corpus_texts
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -41,7 +41,7 @@ BREAKAGES = {
     "safetensors is a Git LFS pointer": lambda f: (f / "model.safetensors").write_text(POINTER),
     "tokenizer.json is a Git LFS pointer": lambda f: (f / "tokenizer.json").write_text(POINTER),
     "Pickled weights": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
-    "has no tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
+    "has none of tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
     "has no config.json": lambda f: (f / "config.json").unlink(),
     "not valid JSON": lambda f: (f / "config.json").write_text("{"),
     f"lacks {DOWN}": lambda f: edit_tensors(f, lambda t: t.pop(DOWN)),
@@ -85,7 +85,7 @@ def test_sentencepiece_alone_no_template_and_several_stop_tokens(project, model)
 
     question = "What is the capital of France?"
     assert (project.output / "sample_prompt.txt").read_text() == f"<s>{question}"
-    written = tiny.tokenizers.Tokenizer.from_file(str(project.output / "tokenizer.json"))
+    written = tokenizers.Tokenizer.from_file(str(project.output / "tokenizer.json"))
     original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
     assert written.encode(question, add_special_tokens=False).ids == original.encode(question)
     dialog = json.loads((project.output / "genie_config.json").read_text())["dialog"]

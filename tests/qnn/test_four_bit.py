@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers import genie_tokens, random_ids, simulated_regret
+from tests.helpers import decibels, forced_logits, genie_tokens, random_ids, simulated_logits
 
 WIDE = {"hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": False}
 WEIGHTS = 2 * (2 * 256 * 256 + 2 * 128 * 256 + 3 * 256 * 1024)
@@ -34,10 +34,8 @@ def test_the_binary_is_4_bit_and_computes_what_was_evaluated(project, checkpoint
     size = (project.output / "token_ar1_cl64_1_of_1.bin").stat().st_size - tables
     assert 0.45 * WEIGHTS < size < 0.75 * WEIGHTS
 
-    prompt = random_ids(21)
-    answer = genie_tokens(project.output, prompt, 8)
-    assert len(answer) == 8
-    assert simulated_regret(project.cache, folder, prompt, answer).max() < 0.05
+    ids, logits = forced_logits(project.output, random_ids(21), random_ids(4, seed=1))
+    assert decibels(logits, simulated_logits(project.cache, folder, ids)[20:]) > 40
 
 
 @pytest.mark.parametrize(

@@ -3,33 +3,41 @@
 import json
 
 import pytest
+import torch
 
 from qexport import inference
 from qexport.session import Options
 from tests import tiny
 from tests.helpers import (
     assert_genie_text,
+    decibels,
+    forced_logits,
     genie_tokens,
-    greedy_regret,
     random_ids,
     reference_model,
     reference_tokenizer,
-    simulated_regret,
+    simulated_logits,
     stages,
 )
 
-PROMPT = random_ids(37)  # three prefill steps, the last one partly filled
 UNSHARED = "target.weight_sharing=false"
+RIGHT_DB, WRONG_DB = 22, 15  # of Genie's logits against transformers'
 
 
 def assert_genie_follows(project, folder):
-    """Rounding noise may swap two near choices of the float model, but not the simulation's."""
-    answer = genie_tokens(project.output, PROMPT, 12)
-    assert len(answer) == 12
-    assert simulated_regret(project.cache, folder, PROMPT, answer).max() < 0.1
-    regret = greedy_regret(reference_model(folder), PROMPT, answer)
-    assert regret.max() < 0.5
-    assert (regret == 0).sum() >= 9
+    """Three prefill steps, the last one partly filled, and then twelve decode steps."""
+    ids, logits = forced_logits(project.output, random_ids(37), random_ids(12, seed=1))
+    assert decibels(logits, reference_model(folder)(torch.tensor([ids])).logits[0, 36:]) > RIGHT_DB
+    assert decibels(logits, simulated_logits(project.cache, folder, ids)[36:]) > RIGHT_DB + 5
+
+
+def assert_wrong_rope_is_noticed(project, folder):
+    file = project.output / "genie_config.json"
+    config = json.loads(file.read_text())
+    config["dialog"]["engine"]["model"]["positional-encoding"]["rope-theta"] *= 30
+    file.write_text(json.dumps(config))
+    ids, logits = forced_logits(project.output, random_ids(37), random_ids(4, seed=1))
+    assert decibels(logits, reference_model(folder)(torch.tensor([ids])).logits[0, 36:]) < WRONG_DB
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -40,6 +48,7 @@ def test_genie_follows_the_float_model(project, checkpoint, family):
     assert report.warnings == []
     assert_genie_follows(project, folder)
     assert_genie_text(project.output, folder, family)
+    assert_wrong_rope_is_noticed(project, folder)
 
 
 @pytest.mark.parametrize(
@@ -47,24 +56,13 @@ def test_genie_follows_the_float_model(project, checkpoint, family):
     [
         ["target.splits=4", "quantizer.embedding.bits=8"],  # the embedding and head on their own
         ["target.splits=1", "quantizer.kv_cache.bits=16", "quantizer.rotate=false"],
-        ["target.context_length=[48, 96]", "quantizer.activations.observer=mse"],
+        ["target.context_length=[44, 96]", "quantizer.activations.observer=mse"],
     ],
 )
 def test_other_layouts(project, checkpoint, overrides):
     folder = checkpoint("llama3")
     project.run(f"model.id={folder}", UNSHARED, *overrides)
     assert_genie_follows(project, folder)
-
-
-def test_a_wrong_rope_setting_would_be_noticed(project, checkpoint):
-    folder = checkpoint("llama3")
-    project.run(f"model.id={folder}", UNSHARED, "evaluation.tokens=0")
-    file = project.output / "genie_config.json"
-    config = json.loads(file.read_text())
-    del config["dialog"]["engine"]["model"]["positional-encoding"]["rope-scaling"]
-    file.write_text(json.dumps(config))
-    answer = genie_tokens(project.output, PROMPT, 12)
-    assert greedy_regret(reference_model(folder), PROMPT, answer).max() > 1
 
 
 def test_generate_streams_genies_answer_to_the_templated_prompt(project):
