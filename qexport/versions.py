@@ -1,5 +1,6 @@
 """The versions that results depend on."""
 
+import os
 from functools import cache
 from importlib import metadata
 
@@ -8,6 +9,9 @@ from qexport import __version__
 BUNDLE_FORMAT = 1
 # Raise it with any change to what a stage computes or stores: every older entry then misses.
 CACHE_FORMAT = 1
+
+AIHUB_QAIRT_VARIABLE = "QEXPORT_AIHUB_QAIRT"
+_AIHUB_QAIRT = "2.51"  # the local compiler's, so that both backends need the same runtime
 
 _PACKAGES = (
     "torch",
@@ -34,6 +38,11 @@ def qairt_version() -> str | None:
     except ImportError:
         return None
     return str(qnn_version)
+
+
+def aihub_qairt_version() -> str:
+    """The QAIRT that AI Hub is asked for. The service retires versions, so a user can change it."""
+    return os.environ.get(AIHUB_QAIRT_VARIABLE, "").strip() or _AIHUB_QAIRT
 
 
 def all_versions() -> dict[str, str | None]:

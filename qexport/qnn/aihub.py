@@ -1,16 +1,19 @@
 """Compile, link and profile on Qualcomm AI Hub.
 
 This uses the REST layer of the qai-hub client, not `qai_hub.Client`: that layer returns an id the
-moment it exists, keeps HTTP status codes apart and prints nothing. It also retries rate limits,
-server errors and lost connections, six times in under a minute.
+moment it exists, keeps HTTP status codes apart and prints nothing. It retries server errors and
+lost connections by itself. Rate limits are waited out here, where the user can be told.
 """
 
 import configparser
+import errno
 import hashlib
 import os
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -19,16 +22,29 @@ import onnx
 from qai_hub import api_utils
 from qai_hub import public_api_pb2 as pb
 from qai_hub import public_rest_api as api
-from qai_hub.util.session import create_session
+from qai_hub.util.session import (
+    AIHUB_RESPONSE_TIMEOUT_SECONDS,
+    RETRIABLE_STATUSES,
+    LogRetry,
+    create_session,
+)
 from qai_hub.util.zipped_model import zip_model
 
 from qexport.cache.digests import hash_file
 from qexport.errors import CompilerError, InputError, QexportError
 from qexport.files import write_text
 from qexport.lower.graphs import WEIGHTS_FILE
+from qexport.socs import Soc
+from qexport.versions import AIHUB_QAIRT_VARIABLE
 
 _CONFIGURE = "run `qai-hub configure --api_token TOKEN` with the token on your AI Hub account page"
 _RERUN = "Run the command again: uploads and jobs are reused."
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 10.0, 120.0  # between tries on a rate limit
+_RATE_LIMIT_S = 600.0  # how long one request may be put off, as in Qualcomm's own client
+_SILENCE_S = 60.0  # a wait is reported after this long, and again each time that it has doubled
+
+OnWait = Callable[[str], None]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -44,32 +60,46 @@ class _Hub:
     """One conversation with the service. Errors point at the job it dealt with last."""
 
     config: api.ClientConfig
+    deadline: float  # on the monotonic clock
+    on_wait: OnWait
     job_id: str = ""
 
     def __repr__(self) -> str:  # the config's own repr shows the token
         return f"_Hub({self.config.api_url!r})"
 
 
-def check_access(device: str) -> None:
-    """Fail within seconds unless AI Hub answers, accepts the token and has `device`."""
-    hub = _connect()
-    _call(hub, _get_once, "users/auth/user", pb.User)
-    _pick_device(_call(hub, _get_once, "devices", pb.DeviceList, name=device), device)
+def check_access(soc: Soc, qairt: str) -> None:
+    """Fail within seconds unless AI Hub answers, accepts the token and has the device and QAIRT."""
+    hub, device = _connect(timeout_s=0, on_wait=lambda text: None), _device_name(soc)
+    _call(hub, _get, "users/auth/user", pb.User, retry=False)
+    _pick_device(_call(hub, _get, "devices", pb.DeviceList, retry=False, name=device), device)
+    frameworks = _call(hub, _get, "frameworks", pb.FrameworkList, retry=False).frameworks
+    offered = [each.api_version for each in frameworks if each.name.upper() == "QAIRT"]
+    if qairt not in offered:
+        raise InputError(
+            f"AI Hub does not offer QAIRT {qairt}. Set {AIHUB_QAIRT_VARIABLE} to one that it does "
+            f"({', '.join(offered) or 'it lists none'}), or use target.backend: local."
+        )
 
 
 def compile_binary(
-    graphs: Sequence[Path], device: str, binary: Path, journal: Path, timeout_s: float
+    graphs: Sequence[Path],
+    soc: Soc,
+    qairt: str,
+    binary: Path,
+    journal: Path,
+    timeout_s: float,
+    on_wait: OnWait,
 ) -> None:
     """Compile each QDQ graph, link them into one context binary and download it."""
-    deadline = time.monotonic() + timeout_s
-    hub = _connect()
-    target = _pick_device(_call(hub, api.get_device_list, device, select=True), device)
+    hub, device = _connect(timeout_s, on_wait), _device_name(soc)
+    target = _find_device(hub, device)
     weights = hash_file(graphs[0].with_name(WEIGHTS_FILE))
 
     compiles = []
     for graph in graphs:
         model_id = _upload(hub, journal, graph, weights)
-        options = _compile_options(graph)
+        options = _compile_options(graph, soc, qairt)
         request = pb.CompileJob(
             name=graph.stem,
             model=pb.Model(model_id=model_id),
@@ -78,40 +108,41 @@ def compile_binary(
         )
         record = _record(hub, journal, "compile", model_id, device, options)
         compiles.append(_submit(hub, record, api.create_compile_job, request))
-    dlcs = [_wait(hub, job_id, deadline).compile_job.target_model.model_id for job_id in compiles]
+    dlcs = [_wait(hub, job_id).compile_job.target_model.model_id for job_id in compiles]
 
     models = pb.ModelList(models=[pb.Model(model_id=i) for i in dlcs], total_query_count=len(dlcs))
-    link = pb.LinkJob(name=binary.stem, models=models, device=target)
-    link_id = _submit(hub, _record(hub, journal, "link", device, *dlcs), api.create_link_job, link)
-    _write(_record(hub, journal, "binary", device), link_id)
-    linked = _wait(hub, link_id, deadline).link_job.target_model.model_id
+    options = _options(qairt, *_vtcm(soc))
+    link = pb.LinkJob(name=binary.stem, models=models, device=target, options=options)
+    record = _record(hub, journal, "link", device, options, *dlcs)
+    link_id = _submit(hub, record, api.create_link_job, link)
+    _write(_binary_record(hub, journal, soc, qairt), link_id)
+    linked = _wait(hub, link_id).link_job.target_model.model_id
 
     binary.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=binary.parent) as folder:
         os.replace(_call(hub, api.download_model, linked, f"{folder}/linked"), binary)
 
 
-def is_linked(device: str, journal: Path) -> bool:
+def is_linked(soc: Soc, qairt: str, journal: Path, timeout_s: float, on_wait: OnWait) -> bool:
     """Whether AI Hub still has the binary that was linked under `journal`."""
-    hub = _connect()
-    link_id = _read(_record(hub, journal, "binary", device))
+    hub = _connect(timeout_s, on_wait)
+    link_id = _read(_binary_record(hub, journal, soc, qairt))
     return bool(link_id) and _is_alive(hub, link_id)
 
 
 def profile_binary(
-    graphs: Sequence[str], device: str, journal: Path, timeout_s: float
+    graphs: Sequence[str], soc: Soc, qairt: str, journal: Path, timeout_s: float, on_wait: OnWait
 ) -> dict[str, float]:
     """Seconds per inference of each graph of the binary that was linked under `journal`."""
-    deadline = time.monotonic() + timeout_s
-    hub = _connect()
-    link_id = _read(_record(hub, journal, "binary", device))
+    hub, device = _connect(timeout_s, on_wait), _device_name(soc)
+    link_id = _read(_binary_record(hub, journal, soc, qairt))
     if not link_id:
         raise InputError(
             f"AI Hub has linked no binary of this export for {device}. "
             "Export with `backend: aihub` first."
         )
-    target = _pick_device(_call(hub, api.get_device_list, device, select=True), device)
-    linked = _wait(hub, link_id, deadline).link_job.target_model.model_id
+    target = _find_device(hub, device)
+    linked = _wait(hub, link_id).link_job.target_model.model_id
 
     jobs = {}
     for graph in graphs:
@@ -119,7 +150,7 @@ def profile_binary(
             name=graph,
             model=pb.Model(model_id=linked),
             device=target,
-            options=f"--qnn_options context_enable_graphs={graph}",
+            options=_options(qairt, f"context_enable_graphs={graph}"),
             is_profiling_on=True,
         )
         record = _record(hub, journal, "profile", linked, device, graph)
@@ -127,15 +158,15 @@ def profile_binary(
 
     seconds = {}
     for graph, job_id in jobs.items():
-        _wait(hub, job_id, deadline)
-        result = _call(hub, api.get_job_results, job_id).inference_job_result
+        _wait(hub, job_id)
+        result = _call(hub, _get, f"jobs/{job_id}/result", pb.JobResult).inference_job_result
         if not result.detail.execution_time:
             raise CompilerError(_message(hub, f"AI Hub reported no latency for {graph}."))
         seconds[graph] = result.detail.execution_time / 1e6
     return seconds
 
 
-def _connect() -> _Hub:
+def _connect(timeout_s: float, on_wait: OnWait) -> _Hub:
     path = api_utils.get_config_path()
     try:
         config = api_utils.load_default_api_config()
@@ -152,16 +183,32 @@ def _connect() -> _Hub:
     if not config.api_url.startswith(("https://", "http://")):
         raise InputError(f"api_url in {path} is not an HTTP(S) URL. Fix: {_CONFIGURE}.")
     config.verbose = False
-    return _Hub(config)
+    return _Hub(config, time.monotonic() + timeout_s, on_wait)
 
 
-def _get_once(config: api.ClientConfig, path: str, message: type[_T], **params: str) -> _T:
-    """A GET without the client's retries, which spend most of a minute on a dead service."""
-    with create_session(internal_retries=False, response_timeout_seconds=10) as session:
+def _get(
+    config: api.ClientConfig, path: str, message: type[_T], retry: bool = True, **params: str
+) -> _T:
+    """A GET that hands a rate limit back. The client's own sleep out Retry-After, six times."""
+    timeout_s = AIHUB_RESPONSE_TIMEOUT_SECONDS if retry else 10
+    with create_session(internal_retries=False, response_timeout_seconds=timeout_s) as session:
+        if retry:
+            faults = [status for status in RETRIABLE_STATUSES if status != 429]
+            retries = LogRetry(status_forcelist=faults, respect_retry_after_header=False)
+            session.get_adapter(config.api_url).max_retries = retries  # type: ignore[attr-defined]
         url, headers = api_utils.api_url(config, path), api_utils.auth_header(config)
         response = session.get(url, headers=headers, params=params)
     answer: _T = api_utils.response_as_protobuf(response, message)
     return answer
+
+
+def _device_name(soc: Soc) -> str:
+    assert soc.aihub_device  # the plan has checked
+    return soc.aihub_device
+
+
+def _find_device(hub: _Hub, name: str) -> pb.Device:
+    return _pick_device(_call(hub, _get, "devices", pb.DeviceList, name=name, select="True"), name)
 
 
 def _pick_device(found: pb.DeviceList, name: str) -> pb.Device:
@@ -174,11 +221,21 @@ def _pick_device(found: pb.DeviceList, name: str) -> pb.Device:
     return device
 
 
-def _compile_options(graph: Path) -> str:
+def _options(qairt: str, *qnn_options: str) -> str:
+    qnn = f" --qnn_options {';'.join(qnn_options)}" if qnn_options else ""
+    return f"--qairt_version {qairt}{qnn}"
+
+
+def _vtcm(soc: Soc) -> list[str]:
+    return [f"default_graph_htp_vtcm_size={soc.vtcm_mb}"] if soc.vtcm_mb else []
+
+
+def _compile_options(graph: Path, soc: Soc, qairt: str) -> str:
     # Without --output_names AI Hub renames the outputs; without --quantize_io they turn float.
     outputs = onnx.load(graph, load_external_data=False).graph.output
+    common = _options(qairt, f"context_enable_graphs={graph.stem}", *_vtcm(soc))
     return (
-        f"--target_runtime qnn_dlc --qnn_options context_enable_graphs={graph.stem} "
+        f"--target_runtime qnn_dlc {common} "
         f"--quantize_io --output_names {','.join(output.name for output in outputs)}"
     )
 
@@ -188,15 +245,17 @@ def _upload(hub: _Hub, journal: Path, graph: Path, weights_digest: str) -> str:
     record = _record(hub, journal, "model", graph.name, hash_file(graph), weights_digest)
     if model_id := _read(record):
         try:
-            return _call(hub, api.get_model, model_id).model_id
+            return _call(hub, _get, f"models/{model_id}", pb.Model).model_id
         except _NotFoundError:
             pass
-    with tempfile.TemporaryDirectory() as scratch:
+    # The archive is as large as the weights, and the system's temporary folder may be in memory.
+    journal.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=journal.parent) as scratch:
         folder = Path(scratch, graph.name)  # AI Hub wants a folder with one .onnx and one .data
         folder.mkdir()
         for name in (graph.name, WEIGHTS_FILE):
             (folder / name).symlink_to(graph.with_name(name).absolute())
-        model_id = _call(
+        created = _call(
             hub,
             api.create_and_upload_model,
             zip_model(scratch, str(folder)),
@@ -204,9 +263,12 @@ def _upload(hub: _Hub, journal: Path, graph: Path, weights_digest: str) -> str:
             name=graph.name,
             project_id=hub.config.default_project,
             is_directory=True,
-        ).id
-        _write(record, model_id)
-    return model_id
+        )
+    if created.status or not created.id:  # the client then returns without uploading
+        cause = created.status.rstrip(".") or "no reason given"
+        raise CompilerError(_message(hub, f"AI Hub did not take {graph.name}: {cause}. {_RERUN}"))
+    _write(record, created.id)
+    return created.id
 
 
 def _submit(
@@ -226,19 +288,20 @@ def _submit(
 def _is_alive(hub: _Hub, job_id: str) -> bool:
     hub.job_id = job_id
     try:
-        job = _body(_call(hub, api.get_job, job_id))
+        job = _body(_call(hub, _get, f"jobs/{job_id}", pb.Job))
         if job.job_state == pb.JOB_STATE_DONE and not isinstance(job, pb.InferenceJob):
-            _call(hub, api.get_model, job.target_model.model_id)  # a result can go before its job
+            # A result can expire before its job.
+            _call(hub, _get, f"models/{job.target_model.model_id}", pb.Model)
     except _NotFoundError:
         return False
     return job.job_state != pb.JOB_STATE_FAILED
 
 
-def _wait(hub: _Hub, job_id: str, deadline: float) -> pb.Job:
+def _wait(hub: _Hub, job_id: str) -> pb.Job:
     hub.job_id = job_id
-    pause = 0.1
+    start, pause, silence = time.monotonic(), 0.1, _SILENCE_S
     while True:
-        job = _call(hub, api.get_job, job_id)
+        job = _call(hub, _get, f"jobs/{job_id}", pb.Job)
         body = _body(job)
         if body.job_state == pb.JOB_STATE_DONE:
             return job
@@ -247,8 +310,11 @@ def _wait(hub: _Hub, job_id: str, deadline: float) -> pb.Job:
             cause = body.failure_reason.rstrip(". \n") or "no reason given"
             fix = "The job's page has the log; a rerun submits it again."
             raise CompilerError(_message(hub, f"{what} failed: {cause}. {fix}"))
-        if (left := deadline - time.monotonic()) <= 0:
+        if (left := hub.deadline - time.monotonic()) <= 0:
             raise CompilerError(_message(hub, f"Timed out: {what} is still running. {_RERUN}"))
+        if (waited := time.monotonic() - start) >= silence:
+            hub.on_wait(_message(hub, f"{what} is still running after {waited:.0f} s."))
+            silence = 2 * waited
         time.sleep(min(pause, left))
         pause = min(pause * 1.5, 10)
 
@@ -265,10 +331,47 @@ def _call(
     *args: _P.args,
     **kwargs: _P.kwargs,
 ) -> _T:
+    """Call the client, wait out rate limits, and turn its failures into ours."""
+    give_up, pause = min(hub.deadline, time.monotonic() + _RATE_LIMIT_S), _FIRST_PAUSE_S
+    while True:
+        try:
+            with _reporting_delay(hub):
+                return function(hub.config, *args, **kwargs)
+        except Exception as error:  # the client, requests, botocore, protobuf, the disk
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise  # a full disk is no fault of the service
+            if not _is_rate_limit(error) or time.monotonic() + pause > give_up:
+                raise _explain(hub, error) from None
+        hub.on_wait(f"AI Hub is rate limiting this account. Trying again in {pause:.0f} s.")
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+
+@contextmanager
+def _reporting_delay(hub: _Hub) -> Iterator[None]:
+    """Speak up from another thread while the client transfers a file or sleeps between tries."""
+    done = threading.Event()
+
+    def report() -> None:
+        waited = 0.0
+        while not done.wait(pause := max(waited, _SILENCE_S)):
+            waited += pause
+            hub.on_wait(
+                f"A request to AI Hub has taken {waited:.0f} s so far: it is a large transfer, "
+                "or the service is busy or rate limiting this account."
+            )
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
     try:
-        return function(hub.config, *args, **kwargs)
-    except Exception as error:  # the client, requests, botocore, protobuf, the disk
-        raise _explain(hub, error) from None
+        yield
+    finally:
+        done.set()
+        reporter.join()
+
+
+def _is_rate_limit(error: Exception) -> bool:
+    return getattr(error, "status_code", None) == 429 or "too many 429" in str(error)
 
 
 def _explain(hub: _Hub, error: Exception) -> QexportError:
@@ -280,7 +383,7 @@ def _explain(hub: _Hub, error: Exception) -> QexportError:
     if status == 404:
         text = f"{where} no longer has a job or model, so export again: {error}"
         return _NotFoundError(_message(hub, text))
-    if status == 429 or "too many 429" in str(error):
+    if _is_rate_limit(error):
         text = f"{where} is rate limiting this account. Wait a few minutes. {_RERUN}"
     elif status is not None and 400 <= status < 500:
         text = f"{where} refused a request (HTTP {status}): {error}"
@@ -305,6 +408,10 @@ def _record(hub: _Hub, journal: Path, kind: str, *key: str) -> Path:
     """The journal's file for one id. Its name covers the service and all that the id stands for."""
     digest = hashlib.sha256("\0".join((hub.config.api_url, *key)).encode()).hexdigest()
     return journal / f"{kind}-{digest[:24]}.id"
+
+
+def _binary_record(hub: _Hub, journal: Path, soc: Soc, qairt: str) -> Path:
+    return _record(hub, journal, "binary", _device_name(soc), _options(qairt, *_vtcm(soc)))
 
 
 def _read(record: Path) -> str:

@@ -4,15 +4,11 @@ import tempfile
 from pathlib import Path
 
 from qexport.cache.store import Entry
-from qexport.events import Meter
+from qexport.events import Meter, Notice
 from qexport.qnn import aihub
 from qexport.socs import Soc
 from qexport.stages.tasks import BINARY_FILE, CompileTask
-
-
-def _device(soc: Soc) -> str:
-    assert soc.aihub_device  # the plan has checked
-    return soc.aihub_device
+from qexport.versions import aihub_qairt_version
 
 
 def _journal(binary: Entry) -> Path:
@@ -20,28 +16,32 @@ def _journal(binary: Entry) -> Path:
     return binary.path.with_name("journal")
 
 
+def _notify(meter: Meter) -> aihub.OnWait:
+    return lambda text: meter.send(Notice(text))
+
+
 def check_access(meter: Meter, soc: Soc) -> None:
     with meter.stage("plan"):
-        aihub.check_access(_device(soc))
+        aihub.check_access(soc, aihub_qairt_version())
 
 
-def _compile(task: CompileTask, folder: Path, timeout_s: float) -> None:
-    journal = _journal(task.binary)
-    aihub.compile_binary(task.graphs, _device(task.soc), folder / BINARY_FILE, journal, timeout_s)
+def _compile(meter: Meter, task: CompileTask, folder: Path, timeout_s: float) -> None:
+    qairt, binary, journal = aihub_qairt_version(), folder / BINARY_FILE, _journal(task.binary)
+    aihub.compile_binary(task.graphs, task.soc, qairt, binary, journal, timeout_s, _notify(meter))
 
 
 def compile_remotely(meter: Meter, task: CompileTask, timeout_s: float) -> None:
     with meter.stage("compile"):
-        cached = task.binary.ensure(lambda folder: _compile(task, folder, timeout_s))
+        cached = task.binary.ensure(lambda folder: _compile(meter, task, folder, timeout_s))
     meter.count("compile", len(task.variants), cached)
 
 
 def profile(meter: Meter, task: CompileTask, timeout_s: float) -> dict[str, float]:
     """Seconds for one run of each of a binary's graphs on the device."""
     names = [graph.stem for graph in task.graphs]
-    arguments = (names, _device(task.soc), _journal(task.binary), timeout_s)
+    arguments = (task.soc, aihub_qairt_version(), _journal(task.binary), timeout_s, _notify(meter))
     with task.binary.locked():
-        if not aihub.is_linked(_device(task.soc), _journal(task.binary)):
+        if not aihub.is_linked(*arguments):
             with tempfile.TemporaryDirectory(dir=task.binary.path.parent) as scratch:
-                _compile(task, Path(scratch), timeout_s)
-        return aihub.profile_binary(*arguments)
+                _compile(meter, task, Path(scratch), timeout_s)
+        return aihub.profile_binary(names, *arguments)

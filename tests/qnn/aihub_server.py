@@ -5,9 +5,11 @@ the link job runs the local compiler. Latencies are made up.
 """
 
 import argparse
+import dataclasses
 import filecmp
 import io
 import itertools
+import json
 import os
 import shlex
 import shutil
@@ -35,13 +37,14 @@ LATENCY_S = 0.0125
 _PART_BYTES = 8 << 20
 _DEVICES = {soc.aihub_device: soc for soc in SOCS if soc.aihub_device}
 _LINK = """
+import json
 import sys
 from pathlib import Path
 from qexport.qnn.compiler import compile_binary
-from qexport.socs import SOCS
+from qexport.socs import Soc
 
-soc, binary, *graphs = sys.argv[1:]
-compile_binary([Path(g) for g in graphs], next(s for s in SOCS if s.id == soc), Path(binary))
+binary, *graphs = sys.argv[2:]
+compile_binary([Path(g) for g in graphs], Soc(**json.loads(sys.argv[1])), Path(binary))
 """
 
 
@@ -60,6 +63,10 @@ class AiHubServer:
         self.hang: str | None = None  # jobs of this kind look unfinished until this is cleared
         self.rate_limits = 0  # so many job submissions get a 429
         self.poll_status: int | None = None  # every request for a job gets this HTTP status
+        self.poll_rate_limits = 0  # so many requests for a job get a 429
+        self.upload_refusal = ""  # new models are turned down with this status
+        self.qairt_versions = ["2.50", "2.51"]
+        self.options: list[tuple[str, argparse.Namespace]] = []  # of each accepted job, by kind
 
         self._ids = itertools.count(1)
         self._models: dict[str, pb.Model] = {}
@@ -116,6 +123,11 @@ class AiHubServer:
                 names = [name for name in _DEVICES if query.get("name", name) == name]
                 devices = [pb.Device(name=n, os="15", attributes=["framework:qnn"]) for n in names]
                 return pb.DeviceList(devices=devices)
+            case "GET", ["frameworks"]:
+                offered = [pb.Framework(name="QAIRT", api_version=v) for v in self.qairt_versions]
+                return pb.FrameworkList(frameworks=offered)
+            case "POST", ["models"] if self.upload_refusal:
+                return pb.CreateUpdateResponse(status=self.upload_refusal)
             case "POST", ["models"]:
                 return pb.CreateUpdateResponse(id=self._add(pb.Model.FromString(body)).model_id)
             case "GET", ["models", model_id] if model_id in self._models:
@@ -133,6 +145,9 @@ class AiHubServer:
                 return pb.FileDownloadResponse(url=url)
             case "POST", ["jobs"]:
                 return pb.CreateUpdateResponse(id=self._start(pb.Job.FromString(body)))
+            case "GET", ["jobs", *_] if self.poll_rate_limits > 0:
+                self.poll_rate_limits -= 1
+                raise _HttpError(429, "Too many requests.")
             case "GET", ["jobs", *_] if self.poll_status:
                 raise _HttpError(self.poll_status, "The stand-in was told to refuse.")
             case "GET", ["jobs", job_id] if job_id in self._jobs:
@@ -180,6 +195,7 @@ class AiHubServer:
             body.target_model.CopyFrom(self._add(pb.Model(model_type=made, producer_id=job_id)))
         self._jobs[job_id] = kind, job
         self.jobs[kind] += 1
+        self.options.append((kind, _options(body.options)))
         worker = threading.Thread(target=self._run, args=(kind, body, kind == self.fail))
         self._workers.append(worker)
         worker.start()
@@ -218,8 +234,9 @@ class AiHubServer:
                 shutil.copyfile(source.with_name(weights.name), weights)
             elif not filecmp.cmp(weights, source.with_name(weights.name), shallow=False):
                 raise ValueError("The stand-in links only graphs with the same weights file")
+        soc = dataclasses.replace(_DEVICES[job.device.name], vtcm_mb=_options(job.options).vtcm_mb)
         child = subprocess.run(
-            [sys.executable, "-c", _LINK, _DEVICES[job.device.name].id, binary, *graphs],
+            [sys.executable, "-c", _LINK, json.dumps(vars(soc)), binary, *graphs],
             env={**os.environ, "PYTHONPATH": str(Path(qexport.errors.__file__).parents[1])},
             capture_output=True,
             text=True,
@@ -243,12 +260,14 @@ def _body(job: pb.Job) -> Any:
 
 def _options(text: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(exit_on_error=False)
-    for flag in ("--target_runtime", "--qnn_options", "--output_names"):
+    for flag in ("--target_runtime", "--qnn_options", "--output_names", "--qairt_version"):
         parser.add_argument(flag, default="")
     parser.add_argument("--quantize_io", action="store_true")
     options, unknown = parser.parse_known_args(shlex.split(text))
-    key, _, options.graph = options.qnn_options.partition("=")
-    if unknown or key != "context_enable_graphs":
+    qnn = dict(option.split("=") for option in options.qnn_options.split(";") if option)
+    options.graph = qnn.pop("context_enable_graphs", None)
+    options.vtcm_mb = int(qnn.pop("default_graph_htp_vtcm_size", 0)) or None
+    if unknown or qnn:
         raise ValueError(f"Unsupported options: {text}")
     return options
 
@@ -268,6 +287,8 @@ def _handler(server: AiHubServer) -> type[BaseHTTPRequestHandler]:
             self.send_response(status)
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(answer)))
+            if status == 429:
+                self.send_header("Retry-After", "100")
             if self.command == "PUT":
                 self.send_header("ETag", self.path.rpartition("/")[2])
             self.end_headers()

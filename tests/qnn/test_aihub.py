@@ -1,8 +1,11 @@
 """The AI Hub backend: the real client against the stand-in server."""
 
+import errno
 import logging
+import threading
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +16,11 @@ from qai_hub.util import session
 
 from qexport.errors import CompilerError, InputError
 from qexport.qnn import aihub
+from qexport.socs import find_soc
+from qexport.versions import aihub_qairt_version, qairt_version
 from tests.qnn.aihub_server import LATENCY_S, TOKEN, AiHubServer
 
-DEVICE = "Samsung Galaxy S25"
+SOC, QAIRT = find_soc("SM8750"), "2.51"
 GRAPHS = {"prompt_ar4_cl8_1_of_1": 4, "token_ar1_cl8_1_of_1": 1}
 WIDTH = 64
 JOB_URL = r"http://127\.0\.0\.1:\d+/jobs/j\d+/"
@@ -63,17 +68,23 @@ def ini(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def server(ini, monkeypatch):
     monkeypatch.setattr(session, "BACKOFF_FACTOR", 0)  # the client retries without sleeping
+    monkeypatch.setattr(aihub, "_FIRST_PAUSE_S", 0.001)
     with AiHubServer() as server:
         server.client_ini(ini)
         yield server
 
 
 @pytest.fixture
-def build(tmp_path):
-    def build(timeout_s=120.0, seed=0):
+def waits():
+    return []
+
+
+@pytest.fixture
+def build(tmp_path, waits):
+    def build(timeout_s=120.0, seed=0, soc=SOC, qairt=QAIRT, on_wait=waits.append):
         graphs = write_graphs(tmp_path / "onnx", seed)
         binary = tmp_path / "out" / "part.serialized.bin"
-        aihub.compile_binary(graphs, DEVICE, binary, tmp_path / "journal", timeout_s)
+        aihub.compile_binary(graphs, soc, qairt, binary, tmp_path / "journal", timeout_s, on_wait)
         return binary
 
     return build
@@ -84,15 +95,15 @@ def assert_no_token(caught, token=TOKEN):
 
 
 def test_access_needs_a_known_device():
-    aihub.check_access(DEVICE)
+    aihub.check_access(SOC, QAIRT)
     with pytest.raises(InputError, match=r"no device named 'Abacus'.*list-devices"):
-        aihub.check_access("Abacus")
+        aihub.check_access(replace(SOC, aihub_device="Abacus"), QAIRT)
 
 
 def test_missing_config(ini):
     ini.unlink()
     with pytest.raises(InputError, match=r"client\.ini does not exist.*qai-hub configure"):
-        aihub.check_access(DEVICE)
+        aihub.check_access(SOC, QAIRT)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +122,7 @@ def test_missing_config(ini):
 def test_malformed_config(ini, old, new):
     ini.write_text(ini.read_text().replace(old, new), encoding="utf-8")
     with pytest.raises(InputError, match=r"client\.ini is .*qai-hub configure") as caught:
-        aihub.check_access(DEVICE)
+        aihub.check_access(SOC, QAIRT)
     assert_no_token(caught)
 
 
@@ -119,7 +130,7 @@ def test_wrong_token(server, ini):
     wrong = "mistyped0token"
     server.client_ini(ini, token=wrong)
     with pytest.raises(InputError, match=r"rejected the token.*qai-hub configure") as caught:
-        aihub.check_access(DEVICE)
+        aihub.check_access(SOC, QAIRT)
     assert_no_token(caught, wrong)
 
 
@@ -129,7 +140,7 @@ def test_unreachable_service_fails_fast(ini, monkeypatch):
         stopped.client_ini(ini)
     start = time.monotonic()
     with pytest.raises(CompilerError, match="unreachable"):
-        aihub.check_access(DEVICE)
+        aihub.check_access(SOC, QAIRT)
     assert time.monotonic() - start < 5
 
 
@@ -144,24 +155,25 @@ def test_compile_and_profile_once(server, build, tmp_path, capfd, caplog):
     binary.unlink()
     assert build().read_bytes() == content
     for _ in range(2):
-        latencies = aihub.profile_binary(list(GRAPHS), DEVICE, journal, 60)
+        latencies = aihub.profile_binary(list(GRAPHS), SOC, QAIRT, journal, 60, print)
         assert latencies == dict.fromkeys(GRAPHS, LATENCY_S)
     assert (server.uploads, server.jobs) == (2, {"compile": 2, "link": 1, "profile": 2})
+    assert {options.qairt_version for _, options in server.options} == {QAIRT}
 
     assert capfd.readouterr() == ("", "")
     assert TOKEN not in caplog.text
     assert all(TOKEN not in file.name + file.read_text() for file in journal.iterdir())
 
     with pytest.raises(CompilerError, match=rf"(?s)no graph other.*{JOB_URL}"):
-        aihub.profile_binary(["other"], DEVICE, journal, 60)
+        aihub.profile_binary(["other"], SOC, QAIRT, journal, 60, print)
     server.expire_jobs()
     with pytest.raises(CompilerError, match=rf"(?s)export again.*{JOB_URL}"):
-        aihub.profile_binary(list(GRAPHS), DEVICE, journal, 60)
+        aihub.profile_binary(list(GRAPHS), SOC, QAIRT, journal, 60, print)
 
 
 def test_profile_needs_a_linked_binary(tmp_path):
     with pytest.raises(InputError, match="backend: aihub"):
-        aihub.profile_binary(list(GRAPHS), DEVICE, tmp_path / "journal", 60)
+        aihub.profile_binary(list(GRAPHS), SOC, QAIRT, tmp_path / "journal", 60, print)
 
 
 def test_timeout_reattaches(server, build):
@@ -209,22 +221,85 @@ def test_journal_keeps_services_apart(server, build, ini):
             assert (hub.uploads, hub.jobs["compile"]) == (2, 2)
 
 
-def test_rate_limit_is_retried_then_reported(server, build):
-    server.rate_limits, server.fail = 1000, "link"
-    with pytest.raises(CompilerError, match="rate limiting"):
-        build()
-    assert 990 < server.rate_limits < 999
-    server.rate_limits = 2
+def test_access_needs_the_pinned_qairt(server, monkeypatch):
+    assert qairt_version().startswith(f"{aihub_qairt_version()}.")
+    server.qairt_versions = ["2.53", "2.54"]
+    with pytest.raises(InputError, match=r"QEXPORT_AIHUB_QAIRT .*2\.53, 2\.54"):
+        aihub.check_access(SOC, aihub_qairt_version())
+    monkeypatch.setenv("QEXPORT_AIHUB_QAIRT", "2.54")
+    aihub.check_access(SOC, aihub_qairt_version())
+
+
+def test_another_vtcm_or_qairt_makes_new_jobs(server, build):
+    server.fail = "link"  # spares the compiler
+    for vtcm_mb, qairt in [(8, "2.51"), (2, "2.51"), (None, "2.51"), (8, "2.50")]:
+        server.options.clear()
+        with pytest.raises(CompilerError, match="link job"):
+            build(soc=replace(SOC, vtcm_mb=vtcm_mb), qairt=qairt)
+        asked = [(kind, options.vtcm_mb, options.qairt_version) for kind, options in server.options]
+        assert asked == [(kind, vtcm_mb, qairt) for kind in ("compile", "compile", "link")]
+    assert server.uploads == 2
+
+
+@pytest.mark.parametrize("limit", ["rate_limits", "poll_rate_limits"])
+def test_a_rate_limit_is_waited_out_aloud(server, build, waits, limit):
+    setattr(server, limit, 8)  # more than the client's own tries
+    server.fail = "link"
     with pytest.raises(CompilerError, match="link job"):
         build()
+    assert waits and all("rate limiting" in text for text in waits)
     assert (server.uploads, server.jobs["compile"]) == (2, 2)
+
+
+def test_a_rate_limit_ends_at_the_timeout(server, build):
+    server.rate_limits = 10**9
+    with pytest.raises(CompilerError, match="rate limiting"):
+        build(timeout_s=0.2)
+
+
+def test_a_long_job_and_a_long_transfer_are_reported(server, build, monkeypatch):
+    monkeypatch.setattr(aihub, "_SILENCE_S", 0.01)
+    server.hang, server.fail = "compile", "link"
+    transfer_reported, answer = threading.Event(), server.answer
+
+    def stall_uploads(method, *request):
+        if method == "PUT":
+            transfer_reported.wait(60)
+        return answer(method, *request)
+
+    def on_wait(text):
+        if "large transfer" in text:
+            transfer_reported.set()
+        elif "still running" in text and f"{server.url}/jobs/" in text:
+            server.hang = None
+
+    server.answer = stall_uploads
+    with pytest.raises(CompilerError, match="link job"):
+        build(on_wait=on_wait)
+    assert transfer_reported.is_set()
+
+
+def test_a_refused_upload_is_an_error(server, build):
+    server.upload_refusal = "Storage quota exceeded"
+    with pytest.raises(CompilerError, match="Storage quota exceeded"):
+        build()
+    assert not server.jobs
+
+
+def test_a_full_disk_is_not_blamed_on_the_service(build, monkeypatch):
+    def download(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(aihub.api, "download_model", download)
+    with pytest.raises(OSError, match="No space left"):
+        build()
 
 
 @pytest.mark.parametrize(("status", "cause"), [(429, "rate limiting"), (503, "failing")])
 def test_trouble_while_waiting_keeps_the_job(server, build, status, cause):
     server.poll_status, server.fail = status, "link"
     with pytest.raises(CompilerError, match=rf"(?s){cause}.*{JOB_URL}"):
-        build()
+        build(timeout_s=0.2)
     server.poll_status = None
     with pytest.raises(CompilerError, match="link job"):
         build()
