@@ -22,7 +22,8 @@ from filelock import FileLock
 
 from qexport.cache.digests import Digests, digest_of, hash_file
 
-_CHECKSUMS = "checksums.json"
+CHECKSUMS_FILE = "checksums.json"
+PRUNE_LOCK = "prune"  # held to begin a lease, and to remove a group
 
 
 def cache_root(given: str | Path | None) -> Path:
@@ -43,11 +44,11 @@ class Entry:
         return self.root / "entries" / self.group / self.item
 
     def checksums(self) -> dict[str, str]:
-        listed: dict[str, str] = json.loads((self.path / _CHECKSUMS).read_text())
+        listed: dict[str, str] = json.loads((self.path / CHECKSUMS_FILE).read_text())
         return listed
 
     def exists(self) -> bool:
-        return (self.path / _CHECKSUMS).exists()
+        return (self.path / CHECKSUMS_FILE).exists()
 
     def is_whole(self) -> bool:
         digests = Digests(self.root / "digests")
@@ -78,7 +79,7 @@ class Entry:
             yield partial
             files = sorted(partial.iterdir())
             listed = {file.name: hash_file(file) for file in files}
-            (partial / _CHECKSUMS).write_text(json.dumps(listed))
+            (partial / CHECKSUMS_FILE).write_text(json.dumps(listed))
             self.discard()
             partial.rename(self.path)
         finally:
@@ -87,7 +88,7 @@ class Entry:
             Digests(self.root / "digests").remember(self.path / name, digest)
 
     def discard(self) -> None:
-        (self.path / _CHECKSUMS).unlink(missing_ok=True)
+        (self.path / CHECKSUMS_FILE).unlink(missing_ok=True)
         shutil.rmtree(self.path, ignore_errors=True)
 
     def ensure(self, build: Callable[[Path], object]) -> bool:
@@ -117,7 +118,7 @@ class Cache(ExitStack):
         if group not in self._leased:
             self._leased.add(group)
             lease = lock(self.root, f"{group}.{uuid.uuid4().hex}.lease")
-            with lock(self.root, "prune"):
+            with lock(self.root, PRUNE_LOCK):
                 self.callback(Path(lease.lock_file).unlink, missing_ok=True)
                 self.enter_context(lease)
                 if (folder := self.root / "entries" / group).exists():

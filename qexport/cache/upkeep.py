@@ -1,15 +1,26 @@
-"""Listing and pruning the cache, safely beside running exports."""
+"""Lists and prunes the cache, safely beside running exports and on a disk with nothing free.
+
+Sizes are the disk space that is taken, as `du` counts it. Pruning never depends on creating a file
+or a folder, since the disk may be out of inodes.
+"""
 
 import contextlib
+import errno
+import os
 import shutil
 import time
-import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import Timeout
 
-from qexport.cache.store import lock
+from qexport.cache.digests import identity
+from qexport.cache.store import CHECKSUMS_FILE, PRUNE_LOCK, lock
+
+_FOLDERS = ("entries", "digests", "logs", "locks", "trash")  # only older versions fill trash/
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_DAY_S = 86_400
 
 
 @dataclass(frozen=True)
@@ -19,50 +30,129 @@ class Group:
     last_used: float
 
 
+def total_bytes(root: Path) -> int:
+    """Of all that qexport keeps in the folder."""
+    return sum(_bytes((root / folder).resolve()) for folder in _FOLDERS)
+
+
 def list_groups(root: Path) -> list[Group]:
     """The least recently used first."""
     groups = []
     for folder in (root / "entries").glob("*"):
-        total = 0
         with contextlib.suppress(FileNotFoundError):  # pruned while we look
-            for file in folder.rglob("*"):
-                with contextlib.suppress(FileNotFoundError):
-                    total += file.stat().st_size if file.is_file() else 0
-            groups.append(Group(folder.name, total, folder.stat().st_mtime))
+            groups.append(Group(folder.name, _bytes(folder), folder.lstat().st_mtime))
     return sorted(groups, key=lambda group: group.last_used)
 
 
 def prune(root: Path, max_bytes: int | None, max_age_s: float | None) -> list[Group]:
-    """Remove what is too old, then the least recently used until the rest fits. Returns them."""
-    groups, removed = list_groups(root), []
-    total = sum(group.bytes for group in groups)
+    """Remove what is too old, then the least recently used until the rest fits.
+
+    Logs and remembered digests take their turn among the groups. Returns the removed groups.
+    """
+    for path in (root / "trash").glob("*"):
+        _delete(path)
+    groups = list_groups(root)
+    locked = {file.name.partition(".")[0] for file in (root / "locks").glob("*.*")}
+    for name in locked - {group.name for group in groups}:
+        _remove_group(root, name)  # it has only the locks of a run that failed or was killed
+
+    digests = {group.name: _digests_of(root, group.name) for group in groups}
+    queue: list[tuple[float, Group | Path]] = [(group.last_used, group) for group in groups]
+    queue += _loose_files(root, {file for files in digests.values() for file in files})
+    total, removed = total_bytes(root), []
     oldest = time.time() - max_age_s if max_age_s is not None else 0
-    for group in groups:
-        unwanted = group.last_used < oldest or (max_bytes is not None and total > max_bytes)
-        if unwanted and _retire(root, group.name):
-            total -= group.bytes
-            removed.append(group)
-    for folder in (root / "trash").glob("*"):
-        shutil.rmtree(folder, ignore_errors=True)
-    for file in [*(root / "logs").glob("*"), *(root / "digests").glob("*")]:
-        with contextlib.suppress(OSError):
-            if file.stat().st_mtime < min(oldest, time.time() - 86_400):
-                file.unlink()
+    for last_used, item in sorted(queue, key=lambda pair: pair[0]):
+        if last_used >= oldest and (max_bytes is None or total <= max_bytes):
+            break
+        if isinstance(item, Path):
+            total -= _delete(item)
+        elif _remove_group(root, item.name):
+            total -= item.bytes + sum(map(_delete, digests[item.name]))
+            removed.append(item)
     return removed
 
 
-def _retire(root: Path, group: str) -> bool:
-    """Move a group out of sight unless a live process uses it. No lease begins meanwhile."""
-    with lock(root, "prune"):
-        held = list((root / "locks").glob(f"{group}.*"))
-        try:
-            for file in held:
-                with lock(root, file.name).acquire(timeout=0):
-                    pass
-            (root / "trash").mkdir(exist_ok=True)
-            (root / "entries" / group).rename(root / "trash" / uuid.uuid4().hex)
-        except (Timeout, FileNotFoundError):
+def _digests_of(root: Path, group: str) -> list[Path]:
+    """The remembered digests of a group's own files, which stay and go with it."""
+    digests = []
+    for path in _tree(root / "entries" / group):
+        with contextlib.suppress(OSError):
+            digests.append(root / "digests" / identity(path))
+    return digests
+
+
+def _loose_files(root: Path, owned: set[Path]) -> Iterator[tuple[float, Path]]:
+    """The logs and digests that may go, each with the time of its last use."""
+    running = any(map(_is_held, (root / "locks").glob("*.lease")))
+    for file in {*(root / "logs").glob("*"), *(root / "digests").glob("*")} - owned:
+        with contextlib.suppress(FileNotFoundError):
+            stat, is_log = file.lstat(), file.parent.name == "logs"
+            # A log does not tell whose it is, and a hidden file is about to be renamed into place.
+            may_be_open = (is_log and running) or file.name.startswith(".")
+            if not may_be_open or time.time() - stat.st_mtime > _DAY_S:
+                yield stat.st_mtime if is_log else max(stat.st_mtime, stat.st_atime), file
+
+
+def _remove_group(root: Path, group: str) -> bool:
+    """Delete a group and its locks unless a live process uses it. No lease begins meanwhile."""
+    folder = root / "entries" / group
+    with contextlib.ExitStack() as stack:
+        for path in _deletion_order(folder):
+            try:
+                stack.enter_context(lock(root, PRUNE_LOCK))
+                break
+            except OSError as error:
+                if error.errno not in _NO_ROOM or (root / "locks" / PRUNE_LOCK).exists():
+                    raise
+                # Every run makes that lock before it uses an entry, so none is running. Free an
+                # inode for the lock, before one starts.
+                _delete(path)
+        locks = list((root / "locks").glob(f"{group}.*"))
+        if any(map(_is_held, locks)):
             return False
-        for file in held:
-            file.unlink(missing_ok=True)
-    return True
+        for path in [*_deletion_order(folder), *locks]:
+            _delete(path)
+        return not os.path.lexists(folder)
+
+
+def _is_held(file: Path) -> bool:
+    try:
+        with lock(file.parent.parent, file.name).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        return file.exists()  # its holder has removed it, and there is no room for a new one
+
+
+def _deletion_order(folder: Path) -> list[Path]:
+    """Checksums first, so that what an interrupted prune leaves does not look like an entry."""
+    return sorted(_tree(folder), key=lambda path: path.name != CHECKSUMS_FILE)
+
+
+def _tree(top: Path) -> Iterator[Path]:
+    """A path and all below it, each folder after its contents. Links are not followed."""
+    if not top.is_symlink():
+        with contextlib.suppress(OSError):  # a file, or gone
+            for path in top.iterdir():
+                yield from _tree(path)
+    yield top
+
+
+def _bytes(top: Path) -> int:
+    total = 0
+    for path in _tree(top):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            total += path.lstat().st_blocks * 512
+    return total
+
+
+def _delete(path: Path) -> int:
+    """Returns the bytes that were freed."""
+    before = _bytes(path)
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return before - _bytes(path)

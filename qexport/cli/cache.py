@@ -17,7 +17,12 @@ def show(cache_dir: Path | None, as_json: bool) -> None:
     if as_json:
         print_json([asdict(group) for group in groups])
         return
-    print_line(f"{root}: {len(groups)} entries, {size(sum(group.bytes for group in groups))}")
+    total = upkeep.total_bytes(root)
+    rest = max(total - sum(group.bytes for group in groups), 0)
+    print_line(
+        f"{root}: {len(groups)} entries, {size(total)}, "
+        f"of which {size(rest)} is logs, remembered digests and other bookkeeping"
+    )
     rows = [
         [
             group.name,
@@ -33,9 +38,13 @@ def show(cache_dir: Path | None, as_json: bool) -> None:
 def prune(cache_dir: Path | None, max_size: str | None, older_than: str | None) -> None:
     if max_size is None and older_than is None:
         raise InputError("Say what to remove: --max-size 20GB, --older-than 30d, or both.")
-    removed = upkeep.prune(
-        cache_root(cache_dir),
-        None if max_size is None else parse_size(max_size, "--max-size"),
-        None if older_than is None else parse_duration(older_than, "--older-than"),
+    max_bytes = None if max_size is None else parse_size(max_size, "--max-size")
+    max_age_s = None if older_than is None else parse_duration(older_than, "--older-than")
+    root = cache_root(cache_dir)
+    before = upkeep.total_bytes(root)
+    removed = upkeep.prune(root, max_bytes, max_age_s)
+    left = upkeep.total_bytes(root)
+    print_line(
+        f"Removed {len(removed)} entries, {size(max(before - left, 0))}. "
+        f"The cache now takes {size(left)}."
     )
-    print_line(f"Removed {len(removed)} entries, {size(sum(group.bytes for group in removed))}.")
