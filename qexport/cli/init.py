@@ -9,7 +9,7 @@ from qexport.cli.output import print_line, print_note
 from qexport.config.editor import starter
 from qexport.config.load import HUB_ID
 from qexport.config.presets import PRESETS
-from qexport.config.schema import known_soc, nearest
+from qexport.config.schema import known_soc, not_one_of
 from qexport.errors import InputError
 from qexport.files import write_text
 from qexport.model.source import locate, read_config
@@ -20,9 +20,7 @@ _CONTEXT = 1024
 
 def init(model: str, soc: str, preset: str, output: Path | None, force: bool) -> None:
     if (preset := preset.lower()) not in PRESETS:
-        raise InputError(
-            f"--preset: {preset!r} is unknown; did you mean {nearest(preset, PRESETS)}?"
-        )
+        raise InputError(f"--preset: {not_one_of(preset, PRESETS)}")
     try:
         soc = known_soc(soc)
     except ValueError as error:

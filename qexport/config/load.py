@@ -9,7 +9,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from qexport.config.document import MAX_BYTES, Document, KeyPath, dotted, normal_key
-from qexport.config.schema import BUILTIN, Config, nearest
+from qexport.config.schema import BUILTIN, Config, nearest, not_one_of
 from qexport.errors import InputError
 from qexport.files import open_text
 
@@ -92,7 +92,7 @@ def _describe(fault: Mapping[str, Any], document: Document) -> str:
     path = tuple(key for key in fault["loc"] if not re.fullmatch(r"<\w+>", str(key)))
     kind, limits, given = fault["type"], fault.get("ctx", {}), repr(fault["input"])[:80]
     if kind == "extra_forbidden":
-        problem = f"unknown key; did you mean {_meant(path or fault['loc'])}?"
+        problem = f"unknown key; {_key_advice(path or fault['loc'])}"
     elif kind == "missing":
         problem = "this key is required; add it"
     elif kind == "value_error":
@@ -110,7 +110,7 @@ def _describe(fault: Mapping[str, Any], document: Document) -> str:
     elif kind == "union_tag_invalid":
         problem = f"{given} is neither a single value nor a list of them"
     elif kind == "bool_parsing":
-        problem = f"{given} is not true or false; did you mean {nearest(given, ['true', 'false'])}?"
+        problem = not_one_of(fault["input"], ["true", "false"])
     else:
         problem = f"{given} is wrong: {fault['msg'].split(', unable')[0].lower()}"
     return f"{document.origin(path)}: {dotted(path)}: {problem}"
@@ -134,13 +134,15 @@ def sections(model: type[BaseModel] = Config, at: KeyPath = ()) -> dict[KeyPath,
     return found
 
 
-def _meant(path: KeyPath) -> str:
-    """The key elsewhere that has this very name, or else the nearest in its own section."""
+def _key_advice(path: KeyPath) -> str:
+    """The key elsewhere with this very name, or a near one in its own section, or else them all."""
     known = sections()
     for at, section in known.items():
         if path[-1] in section.model_fields and len(at) == 1:
-            return dotted((*at, path[-1]))
-    return nearest(path[-1], known.get(_names(path[:-1]), Config).model_fields)
+            return f"did you mean {dotted((*at, path[-1]))}?"
+    legal = known.get(_names(path[:-1]), Config).model_fields
+    meant = nearest(path[-1], legal)
+    return f"did you mean {meant}?" if meant else f"the keys here are {', '.join(legal)}"
 
 
 def _resolve_paths(config: Config, folder: Path, document: Document) -> None:

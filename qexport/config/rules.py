@@ -1,10 +1,12 @@
 """Which weight format each linear gets, from the recipe and its rules."""
 
+import fnmatch
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import cache, lru_cache
 
-from qexport.config.schema import Recipe, Rule
+from qexport.config.schema import Recipe
 from qexport.model.layout import stored_module
 from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
 
@@ -20,7 +22,7 @@ class Module:
     name: str
     shape: tuple[int, int]
     format: Format
-    rules: tuple[int, ...]  # those that match it, by position; the last one decided
+    rules: tuple[int, ...]  # the position of the rule that decided it; empty if none matches
 
     @property
     def size(self) -> int:
@@ -29,27 +31,60 @@ class Module:
 
 def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     """Every linear by its Hugging Face name, the head last."""
-    return {module.name: module for module in _modules(spec, recipe)}
+    last_match = _match(spec, recipe).last_match
 
-
-def _modules(spec: ModelSpec, recipe: Recipe) -> Iterator[Module]:
-    def module(names: list[str], shape: tuple[int, int], default: Format) -> Module:
-        matching = tuple(n for n, rule in enumerate(recipe.rules) if _matches(rule, names))
-        form = recipe.rules[matching[-1]].weights if matching else default
+    def module(names: tuple[str, ...], shape: tuple[int, int], default: Format) -> Module:
+        rules = tuple(sorted(last_match[name] for name in names if name in last_match)[-1:])
+        form = recipe.rules[rules[0]].weights if rules else default
         # One block a row is per-channel quantization, and the compiler must be told it that way.
         block_size = form.block_size if form.bits == 4 and form.block_size != shape[1] else None
-        return Module(names[0], shape, Format(form.bits, block_size), matching)
+        return Module(names[0], shape, Format(form.bits, block_size), rules)
 
-    decoder = Format(recipe.weights.bits, recipe.weights.block_size)
+    decoder, shapes = Format(recipe.weights.bits, recipe.weights.block_size), spec.linear_shapes
+    modules = [module(names, shapes[linear], decoder) for linear, names in _decoder_linears(spec)]
+    head = Format(recipe.head.bits, recipe.weights.block_size)
+    modules.append(module((HEAD,), (spec.vocab_size, spec.hidden_size), head))
+    return {module.name: module for module in modules}
+
+
+def unmatched_rules(spec: ModelSpec, recipe: Recipe) -> list[int]:
+    """The positions of the rules that match no module."""
+    return sorted(_match(spec, recipe).unmatched)
+
+
+def _decoder_linears(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Each linear, with its own name and that of the checkpoint's module, which may be fused."""
     for layer in range(spec.num_hidden_layers):
         for linear in LINEARS:
-            names = [module_name(layer, linear), stored_module(spec, layer, linear)[0]]
-            yield module(names, spec.linear_shapes[linear], decoder)
-    head = Format(recipe.head.bits, recipe.weights.block_size)
-    yield module([HEAD], (spec.vocab_size, spec.hidden_size), head)
+            yield linear, (module_name(layer, linear), stored_module(spec, layer, linear)[0])
 
 
-def _matches(rule: Rule, names: list[str]) -> bool:
-    if names == [HEAD] and "head" not in rule.match:
-        return False  # so that "*" means the decoder
-    return any(fnmatchcase(name, rule.match.lower()) for name in names)
+@dataclass(frozen=True)
+class _Matches:
+    last_match: dict[str, int]  # by module name, a rule's position
+    unmatched: list[int]
+
+
+def _match(spec: ModelSpec, recipe: Recipe) -> _Matches:
+    names = frozenset(name for _, names in _decoder_linears(spec) for name in names)
+    return _match_globs(names | {HEAD}, tuple(rule.match for rule in recipe.rules))
+
+
+@lru_cache(maxsize=2)  # a plan asks several times
+def _match_globs(names: frozenset[str], globs: tuple[str, ...]) -> _Matches:
+    """Thousands of globs may meet thousands of names, so try as few pairs as possible."""
+    containing = cache(lambda text: frozenset([name for name in names if text in name]))
+    matches, undecided = _Matches({}, []), set(names)
+    for position, written in reversed(list(enumerate(globs))):
+        glob = written.lower()
+        # A name can match only if it holds all the plain text between the glob's wildcards.
+        plain = re.split(r"(?s)\[.*\]|[*?]", glob)
+        candidates = frozenset.intersection(*sorted(map(containing, plain), key=len))
+        if "head" not in written:
+            candidates -= {HEAD}  # so that "*" means the decoder
+        decided = fnmatch.filter(candidates & undecided, glob)
+        matches.last_match.update(dict.fromkeys(decided, position))
+        undecided.difference_update(decided)
+        if not decided and not any(fnmatch.fnmatchcase(name, glob) for name in candidates):
+            matches.unmatched.append(position)
+    return matches

@@ -1,7 +1,7 @@
 """The YAML's schema. A validated Config has the preset's choices filled in."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -25,14 +25,21 @@ MAX_SEQUENCE = 32_768
 MAX_TOKENS = 16_777_216
 
 
-def nearest(value: object, legal: Iterable[object]) -> str:
-    """The legal value that a mistyped one most likely meant."""
-    options = list(legal)
-    numbers = [option for option in options if isinstance(option, int)]
-    if numbers and str(value).isdecimal() and len(str(value)) < 20:
-        return str(min(numbers, key=lambda number: abs(number - int(str(value)))))
-    by_case = {str(option).lower(): str(option) for option in options}
-    return by_case[difflib.get_close_matches(str(value).lower()[:80], by_case, 1, 0)[0]]
+def nearest(value: object, legal: Iterable[object]) -> str | None:
+    """The legal value that a mistyped one meant, or None if none is near enough to tell."""
+    typed = str(value).strip().lower()[:80]
+    by_case = {str(option).lower(): str(option) for option in legal}
+    if typed.isdecimal():
+        near = [word for word in by_case if word.isdecimal() and abs(int(word) - int(typed)) == 1]
+    else:
+        near = difflib.get_close_matches(typed, by_case, n=1, cutoff=0.7)
+    return by_case[near[0]] if near else None
+
+
+def not_one_of(value: object, legal: Collection[object]) -> str:
+    """Say that a value is wrong, with the legal ones and the likely one if there is one."""
+    fault = f"{repr(value)[:80]} is not one of {', '.join(map(str, legal))}"
+    return f"{fault}; did you mean {meant}?" if (meant := nearest(value, legal)) else fault
 
 
 def _one_of(*legal: object) -> BeforeValidator:
@@ -40,8 +47,7 @@ def _one_of(*legal: object) -> BeforeValidator:
         for option in legal:
             if str(option) == str(value).strip().lower():
                 return option
-        listed = ", ".join(map(str, legal))
-        raise ValueError(f"{value!r} is not one of {listed}; did you mean {nearest(value, legal)}?")
+        raise ValueError(not_one_of(value, legal))
 
     return BeforeValidator(choose)
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from qexport import host, socs, units
 from qexport.config.presets import PRESETS, default_max_kl
-from qexport.config.rules import linear_modules
+from qexport.config.rules import linear_modules, unmatched_rules
 from qexport.config.schema import Config, nearest
 from qexport.data.sources import data_files
 from qexport.errors import InputError
 from qexport.lower.graphs import Split
 from qexport.model.adapter import ADAPTER_CONFIG, CHANGES_NOTHING, Adapter
 from qexport.model.source import Repository
-from qexport.model.spec import HEAD, ModelSpec
+from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
 from qexport.plan.estimates import PARENT_MEMORY
 from qexport.plan.splits import Splitter
 from qexport.socs import Soc
@@ -21,25 +21,27 @@ from qexport.socs import Soc
 def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
     recipe = config.quantizer
     modules = linear_modules(spec, recipe)
-    matched = {position for module in modules.values() for position in module.rules}
-    for position, rule in enumerate(recipe.rules):
-        if position not in matched:
-            yield (
-                f"quantizer.rules[{position}].match: {rule.match!r} matches no module. Names look "
-                f"like {nearest(rule.match, modules)}, and * stands for any part."
-            )
+    for position in unmatched_rules(spec, recipe):
+        glob = recipe.rules[position].match
+        yield (
+            f"quantizer.rules[{position}].match: {glob!r} matches no module. "
+            f"{_naming_advice(glob, spec)}"
+        )
+    common_inputs: dict[tuple[int, ...], int] = {}  # what divides the inputs of a rule's modules
+    for module in modules.values():
+        common_inputs[module.rules] = math.gcd(common_inputs.get(module.rules, 0), module.shape[1])
     reported = set()
     for module in modules.values():
         columns, block_size = module.shape[1], module.format.block_size
         owner = f"quantizer.rules[{module.rules[-1]}]" if module.rules else "quantizer"
         if block_size and columns % block_size and (owner, columns) not in reported:
             reported.add((owner, columns))
-            peers = [m.shape[1] for m in modules.values() if m.rules[-1:] == module.rules[-1:]]
-            common = math.gcd(*peers)
+            common = common_inputs[module.rules]
             legal = [size for size in range(16, common + 1, 16) if common % size == 0]
+            closest = min((abs(size - block_size), size) for size in legal)[1] if legal else "null"
             yield (
                 f"{owner}.weights.block_size: {block_size} does not divide the {columns} inputs of "
-                f"{module.name}. Use {nearest(block_size, legal) if legal else 'null'}."
+                f"{module.name}. Use {closest}."
             )
         if module.format.bits == 4 and columns % 2 and (owner, columns) not in reported:
             reported.add((owner, columns))
@@ -51,6 +53,16 @@ def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
             f"quantizer.average_bits: the weights and rules already average {mean:.2f} bits. "
             f"Use at least {math.ceil(mean * 100) / 100}, or quantizer.preset: w4a16-block."
         )
+
+
+def _naming_advice(glob: str, spec: ModelSpec) -> str:
+    linear = nearest(glob.rpartition(".")[2].strip("*"), [*LINEARS, HEAD])
+    example = HEAD if linear == HEAD else module_name(0, linear or LINEARS[0])
+    endings = "" if linear else f" They end in {', '.join(LINEARS)} or {HEAD}."
+    return (
+        f"Names look like {example}, the layers are 0 to {spec.num_hidden_layers - 1}, and * "
+        f"stands for any part.{endings}"
+    )
 
 
 def length_faults(config: Config, spec: ModelSpec) -> Iterator[str]:

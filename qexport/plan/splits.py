@@ -1,6 +1,7 @@
 """Cuts the blocks into splits that each fit a binary and a compile."""
 
 from collections.abc import Sequence
+from functools import cache, cached_property
 from itertools import pairwise
 
 from qexport.lower.graphs import Split, Variant
@@ -23,12 +24,17 @@ class Splitter:
         self, spec: ModelSpec, blocks: Sequence[BlockSize], variants: Sequence[Variant], memory: int
     ) -> None:
         self.spec, self.blocks, self.variants, self.memory = spec, blocks, variants, memory
+        # The search asks about the same blocks again and again, and most layers are alike.
+        self._memory = cache(lambda blocks: estimates.compile_memory(spec, blocks, variants))
+        self._bytes = cache(
+            lambda blocks: estimates.binary_bytes(spec, blocks, variants, worst=True)
+        )
 
     def compile_memory(self, split: Split) -> int:
-        return estimates.compile_memory(self.spec, self._of(split), self.variants)
+        return self._memory(self._of(split))
 
     def binary_bytes(self, split: Split) -> int:
-        return estimates.binary_bytes(self.spec, self._of(split), self.variants, worst=True)
+        return self._bytes(self._of(split))
 
     def fits_a_binary(self, splits: Sequence[Split]) -> bool:
         return max(map(self.binary_bytes, splits)) <= MAX_BINARY_BYTES * _SIZE_MARGIN
@@ -39,7 +45,8 @@ class Splitter:
     def fewest(self, at_least: int = 1) -> list[Split] | None:
         if not self.fits(self.cut(len(self.blocks))):
             return None
-        return next(filter(self.fits, map(self.cut, range(at_least, len(self.blocks) + 1))))
+        counts = range(max(at_least, self._lower_bound()), len(self.blocks) + 1)
+        return next(filter(self.fits, map(self.cut, counts)))
 
     def automatic(self) -> list[Split] | None:
         at_least = 2 if self.spec.num_hidden_layers >= _PARALLEL_FROM_LAYERS else 1
@@ -49,18 +56,31 @@ class Splitter:
 
     def cut(self, count: int) -> list[Split]:
         """Even in compile time, or else in memory, or else in size: the first way that fits."""
-        spec, variants = self.spec, self.variants
-        fixed = estimates.compile_memory(spec, [], variants)
-        ways = (
-            [estimates.compile_seconds([block], 1) - 1 for block in self.blocks],
-            [estimates.compile_memory(spec, [block], variants) - fixed for block in self.blocks],
-            [block.worst_bytes for block in self.blocks],
-        )
-        cuts = [_even(costs, count) for costs in ways]
+        cuts = [_even(costs, count) for costs in self._costs]
         return next(filter(self.fits, cuts), next(filter(self.fits_a_binary, cuts), cuts[-1]))
 
-    def _of(self, split: Split) -> Sequence[BlockSize]:
-        return self.blocks[split.start : split.stop]
+    @cached_property
+    def _costs(self) -> tuple[Sequence[float], ...]:
+        """Each block's compile time, compile memory and size."""
+        return (
+            [estimates.compile_seconds([block], 1) - 1 for block in self.blocks],
+            [self._memory((block,)) - self._memory(()) for block in self.blocks],
+            [block.worst_bytes for block in self.blocks],
+        )
+
+    def _lower_bound(self) -> int:
+        """How many splits it takes if each is filled to the brim. No cut into fewer can fit."""
+        count, memory, size = 1, self._memory(()), self._bytes(())
+        for block in self.blocks:
+            more_memory = self._memory((block,)) - self._memory(())
+            more_size = self._bytes((block,)) - self._bytes(())
+            memory, size = memory + more_memory, size + more_size
+            if memory > self.memory or size > MAX_BINARY_BYTES * _SIZE_MARGIN:
+                count, memory, size = count + 1, self._memory((block,)), self._bytes((block,))
+        return count
+
+    def _of(self, split: Split) -> tuple[BlockSize, ...]:
+        return tuple(self.blocks[split.start : split.stop])
 
 
 def _even(costs: Sequence[float], count: int) -> list[Split]:

@@ -227,3 +227,20 @@ def test_the_reference_lists_every_key_with_its_default(load):
             for part in key.split("."):
                 value = value[part]
             assert value == yaml.safe_load(literal[1]), key
+
+
+@pytest.mark.parametrize(
+    ("override", "listed"),
+    [
+        ("target.max_seq_len=512", "soc, context_length, prefill_length, splits"),
+        ("calibration.samples=8", "data, column, subset, split, sequence_length, tokens"),
+        ("device=cpu", "model, quantizer, calibration, evaluation, target, output"),
+        ("quantizer.rounding=awq", "nearest, gptq"),
+        ("quantizer.weights.bits=6", "4, 8"),
+        ("quantizer.rotate=maybe", "true, false"),
+    ],
+)
+def test_without_a_near_match_the_choices_are_listed_and_none_is_guessed(load, override, listed):
+    with pytest.raises(InputError, match=listed) as failure:
+        load(CLEAN, override)
+    assert "did you mean" not in str(failure.value)
