@@ -1,7 +1,8 @@
 # Any x86-64 base with Python 3.11, its venv module and glibc 2.35 or newer, and apt or libatomic.
+# Qualcomm's compiler is x86-64 only, so an Arm host builds and runs this image under emulation.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
-FROM ${BASE_IMAGE} AS build
+FROM --platform=linux/amd64 ${BASE_IMAGE} AS build
 # pip's options for finding torch. The default is the CPU build; an empty value gives the CUDA one.
 ARG TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -16,7 +17,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY qexport qexport
 RUN /opt/qexport/bin/pip install --no-deps .
 
-FROM ${BASE_IMAGE}
+FROM --platform=linux/amd64 ${BASE_IMAGE}
 # Qualcomm's libraries need libatomic, which slim images leave out.
 RUN ldconfig -p | grep -q libatomic.so.1 \
     || { apt-get update && apt-get install --yes --no-install-recommends libatomic1 \

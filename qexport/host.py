@@ -9,9 +9,15 @@ from pathlib import Path
 
 import psutil
 
+from qexport.errors import InputError
+
 _MAX_THREADS = 16  # a window's matrices are too small to keep more busy
 _MAX_WINDOWS = 4
 _GLIBC = (2, 35)
+_NEEDS_POSIX = (
+    "qexport needs Linux or macOS, with either backend: it relies on POSIX locks, links, signals "
+    "and resource limits. On Windows, run it in WSL 2 or in its Docker image."
+)
 _LIBRARY = "libatomic.so.1"  # the one that neither the wheel nor a slim system has
 
 
@@ -64,10 +70,18 @@ def windows_at_once(threads: int) -> int:
     return max(count for count in range(1, _MAX_WINDOWS + 1) if threads % count == 0)
 
 
+def require_posix() -> None:
+    """Refuse native Windows. Call it before importing anything that Windows lacks."""
+    if platform.system() == "Windows":
+        raise InputError(_NEEDS_POSIX)
+
+
 def compiler_problem() -> str | None:
     """Why the local compiler cannot run here, with the ways out."""
     system, machine = platform.system(), platform.machine()
     library, version = platform.libc_ver()
+    if system == "Windows":
+        return _NEEDS_POSIX
     if (system, machine) != ("Linux", "x86_64"):
         found = f"{system} on {machine}"
     elif library != "glibc" or tuple(int(part) for part in version.split(".")[:2]) < _GLIBC:
@@ -76,8 +90,8 @@ def compiler_problem() -> str | None:
         return _missing_library()
     return (
         f"Qualcomm's compiler needs x86-64 Linux with glibc {_GLIBC[0]}.{_GLIBC[1]} or newer, and "
-        f"this is {found}. Use qexport's Docker image, or compile on Qualcomm AI Hub with "
-        "target.backend: aihub."
+        f"this is {found}. Use qexport's Docker image with --platform linux/amd64, or compile on "
+        "Qualcomm AI Hub with target.backend: aihub."
     )
 
 

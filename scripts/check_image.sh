@@ -16,15 +16,16 @@ trap '[ -z "$container" ] || buildah rm "$container" >/dev/null; rm -rf "$work"'
 
 base=${BASE_IMAGE:-localhost/qexport-base}
 if [ -z "${BASE_IMAGE:-}" ] && ! buildah inspect --type image "$base" >/dev/null 2>&1; then
-    container=$(buildah from scratch)
+    container=$(buildah from --platform linux/amd64 scratch)
     root=$(buildah mount "$container")
-    debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm "$root"
+    debootstrap --arch=amd64 --variant=minbase --include=python3,python3-venv,ca-certificates \
+        bookworm "$root"
     rm -rf "$root"/var/cache/apt/archives/*.deb "$root"/var/lib/apt/lists/*
     buildah commit --rm "$container" "$base"
     container=
 fi
 
-options=(--pull-never --build-arg "BASE_IMAGE=$base" --tag localhost/qexport)
+options=(--platform linux/amd64 --pull-never --build-arg "BASE_IMAGE=$base" --tag localhost/qexport)
 if [ -n "${TORCH_WHEELS:-}" ]; then
     options+=(--volume "$(realpath "$TORCH_WHEELS"):/wheels:ro")
     options+=(--build-arg "TORCH_SOURCE=--no-index --find-links /wheels")
@@ -35,7 +36,7 @@ fi
 buildah build "${options[@]}" .
 
 install -d -m 777 "$work/cache" "$work/work"
-container=$(buildah from --pull-never localhost/qexport)
+container=$(buildah from --platform linux/amd64 --pull-never localhost/qexport)
 inside() {
     buildah run --user 12345:12345 --volume "$work/cache:/cache" --volume "$work/work:/work" \
         --volume "$model:/model:ro" "$container" -- qexport "$@"

@@ -27,7 +27,7 @@ jobs:
           restore-keys: qexport-
 
       - name: Build the image
-        run: docker build --tag qexport .
+        run: docker build --platform linux/amd64 --tag qexport .
 
       # Exit code 3, from the quality gate or from verification, fails the job.
       - name: Export
@@ -36,7 +36,7 @@ jobs:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: |
           mkdir -p .cache
-          exec docker run --rm --user "$(id -u):$(id -g)" \
+          exec docker run --platform linux/amd64 --rm --user "$(id -u):$(id -g)" \
             --volume "$PWD:/work" --volume "$PWD/.cache:/cache" \
             --volume "$GITHUB_STEP_SUMMARY:/summary.md" --env GITHUB_STEP_SUMMARY=/summary.md \
             --env HF_TOKEN \
@@ -62,8 +62,8 @@ jobs:
       - name: Trim the cache
         if: always()
         run: |
-          docker run --rm --user "$(id -u):$(id -g)" --volume "$PWD/.cache:/cache" \
-            qexport cache prune --max-size 6GB
+          docker run --platform linux/amd64 --rm --user "$(id -u):$(id -g)" \
+            --volume "$PWD/.cache:/cache" qexport cache prune --max-size 6GB
 
       # After a failure or a timeout too, so that the next run resumes.
       - name: Save the cache

@@ -27,6 +27,18 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def refuse_incomplete(folder: Path, manifest: dict[str, Any]) -> None:
+    """Checksums vouch for a bundle only if the manifest has one for each graph's binary."""
+    binaries = {graph["file"] for graph in manifest["graphs"].values()}
+    if not manifest["files"] or not binaries:
+        fault = f"it lists no {'graphs' if manifest['files'] else 'files'}"
+    elif unlisted := sorted(binaries - manifest["files"].keys()):
+        fault = f"it has no checksum for {', '.join(unlisted)}"
+    else:
+        return
+    raise InputError(f"{folder / MANIFEST_FILE} is damaged: {fault}. Export or copy it again.")
+
+
 def check_files(
     folder: Path, manifest: dict[str, Any], digest: Callable[[Path], str]
 ) -> dict[str, str]:

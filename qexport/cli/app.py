@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from qexport import __version__
+from qexport import __version__, host
+from qexport.cli.streams import guard_streams
 from qexport.errors import explain
 
 app = typer.Typer(
@@ -210,15 +211,15 @@ def _stop(number: int, _: object) -> None:
 
 
 def main() -> None:
+    guard_streams()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # it costs each run a request
     # A rerun is mostly imports, whose objects the collector would walk again and again.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        host.require_posix()
         app(prog_name="qexport")
     except _Stopped as stop:
         cause = "Interrupted" if stop.args[0] == signal.SIGINT else "Stopped by SIGTERM"

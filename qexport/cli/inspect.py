@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from qexport.bundle.manifest import MANIFEST_FILE, check_files, read_manifest
+from qexport.bundle.manifest import MANIFEST_FILE, check_files, read_manifest, refuse_incomplete
 from qexport.cache.digests import hash_file
 from qexport.cli.output import print_json, print_line, print_table
 from qexport.errors import InputError, QualityError
@@ -14,6 +14,7 @@ def inspect(folder: Path, as_json: bool) -> None:
     folder = folder.expanduser()
     manifest = read_manifest(folder)
     try:
+        refuse_incomplete(folder, manifest)
         states = check_files(folder, manifest, hash_file)
         if as_json:
             print_json(manifest | {"checksums": states})

@@ -1,0 +1,39 @@
+"""Keeps a command working when its standard streams are closed or nobody reads them."""
+
+import errno
+import io
+import os
+import sys
+from typing import Any, TextIO
+
+
+class _Output(io.FileIO):
+    """Drops what nobody can read, so that `qexport run | head` still finishes its export."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EBADF):
+                raise
+            return len(data)
+
+
+def guard_streams() -> None:
+    """Call it before anything prints or opens a file."""
+    for descriptor in (0, 1, 2):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            # This takes the lowest free number, which would otherwise go to a file of the cache.
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    sys.stdout, sys.stderr = _guarded(1, sys.stdout), _guarded(2, sys.stderr)
+
+
+def _guarded(descriptor: int, original: TextIO | None) -> TextIO:
+    return io.TextIOWrapper(
+        io.BufferedWriter(_Output(descriptor, "w", closefd=False)),
+        encoding=original.encoding if original else "utf-8",
+        errors="backslashreplace",
+        line_buffering=True,
+    )
