@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from qexport.config.load import load_config
+    from qexport.config.loader import load_config
     from qexport.pipeline import run
 
 __all__ = ["load_config", "run"]
 __version__ = "0.1.0"
 
-_HOMES = {"load_config": "qexport.config.load", "run": "qexport.pipeline"}
+_HOMES = {"load_config": "qexport.config.loader", "run": "qexport.pipeline"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from qexport.config.schema import Config
 from qexport.errors import InputError
+from qexport.execution.session import Options, Session, open_session
 from qexport.model.text_files import TextFiles
-from qexport.plan.plan import Plan
-from qexport.session import Options, Session, open_session
-from qexport.socs import GENIE_ARCH
+from qexport.plan.planner import Plan
+from qexport.qnn.socs import GENIE_ARCH
 from qexport.steps import binaries, inputs, model, package
 from qexport.steps.targets import Targets
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from qexport import __version__
 from qexport.cache.digests import digest_of, identity
 from qexport.cache.store import Entry
+from qexport.cache.versions import CACHE_FORMAT, package_version, qairt_version
 from qexport.config.schema import Config, Data
 from qexport.data.prepared import CALIBRATION_FILE
 from qexport.data.sources import (
@@ -20,11 +21,10 @@ from qexport.data.sources import (
     is_compressed,
     is_hub_dataset,
 )
-from qexport.lower.graphs import Split, Variant
+from qexport.genie.interface import Split, Variant
 from qexport.model.source import ModelFiles
 from qexport.model.text_files import TextFiles
-from qexport.socs import Soc
-from qexport.versions import CACHE_FORMAT, package_version, qairt_version
+from qexport.qnn.socs import Soc
 
 FileDigest = Callable[[Path], str | None]
 

@@ -9,21 +9,21 @@ Each step looks in the cache first, and sends what is missing to a child process
 import json
 from typing import Any
 
-from qexport import gates
 from qexport.bundle.publish import write_failure_report
 from qexport.config.schema import Config
 from qexport.data.advice import data_warnings
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Texts
 from qexport.errors import InputError, QualityError
-from qexport.plan.plan import Plan, make_plan
-from qexport.report import Report
-from qexport.session import Options, Session, open_session
+from qexport.evaluate import gates
+from qexport.execution.session import Options, Session, open_session
+from qexport.plan.planner import Plan, make_plan
+from qexport.report.results import Report
 from qexport.steps import binaries, inputs, model, package
 from qexport.steps.targets import Targets
 
 
 def run(config: Config, **options: Any) -> Report:
-    """Export a model. The keyword arguments are the fields of `qexport.session.Options`.
+    """Export a model. The keyword arguments are the fields of `qexport.execution.session.Options`.
 
     Raises a QexportError, with the command's `exit_code` and the `report` so far.
     """

@@ -20,9 +20,9 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 import qexport
-from qexport import session
-from qexport.events import Meter
-from qexport.jobs.executor import LocalPool
+from qexport.execution import session
+from qexport.execution.events import Meter
+from qexport.execution.pool import LocalPool
 from qexport.stages import quantize
 from tests import tiny
 

@@ -10,12 +10,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from qexport.evaluate.models import FloatModel, SimulatedModel, logits
+from qexport.ir.block import QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
 from qexport.model.layout import check_checkpoint
 from qexport.model.spec import read_spec
-from qexport.quantize.models import FloatModel, SimulatedModel, logits
-from qexport.quantized import QuantizedModel
 from tests.tiny_text import TEXTS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qexport.qnn.genie import Dialog, call
+from qexport.genie.dialog import Dialog, call
 
 request, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
 config = json.loads(Path("genie_config.json").read_text())

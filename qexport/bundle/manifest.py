@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from qexport.cache.versions import BUNDLE_FORMAT
 from qexport.errors import InputError
 from qexport.files import read_json_object
-from qexport.versions import BUNDLE_FORMAT
 
 MANIFEST_FILE = "manifest.json"
 PROMPT_FILE = "sample_prompt.txt"

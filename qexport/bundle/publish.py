@@ -13,7 +13,6 @@ from typing import Any, Self
 
 from filelock import FileLock
 
-from qexport.bundle.html import render_report
 from qexport.bundle.manifest import (
     MANIFEST_FILE,
     REPORT_HTML,
@@ -24,7 +23,8 @@ from qexport.bundle.manifest import (
 from qexport.cache.digests import Digests
 from qexport.errors import InputError
 from qexport.files import write_json, write_text
-from qexport.report import Report
+from qexport.report.html import render_report
+from qexport.report.results import Report
 
 _REPORTS = {REPORT_JSON, REPORT_HTML}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

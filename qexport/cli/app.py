@@ -10,9 +10,10 @@ from typing import Annotated
 
 import typer
 
-from qexport import __version__, host
+from qexport import __version__
 from qexport.cli.streams import guard_streams
 from qexport.errors import explain
+from qexport.execution import host
 
 app = typer.Typer(
     help="Take a Hugging Face LLM to Qualcomm's NPU.",

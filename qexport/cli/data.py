@@ -8,8 +8,8 @@ from typing import Any
 from qexport import pipeline
 from qexport.cli.output import print_json, print_line
 from qexport.cli.progress import show_progress
-from qexport.config.load import load_config
-from qexport.session import Options
+from qexport.config.loader import load_config
+from qexport.execution.session import Options
 
 _SHOWN_DOCUMENTS, _SHOWN_CHARACTERS, _SHOWN_IDS = 3, 600, 24
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from qexport import inference
 from qexport.cli.progress import show_progress
-from qexport.config.load import load_config
+from qexport.config.loader import load_config
 from qexport.errors import InputError
-from qexport.session import Options
+from qexport.execution.session import Options
 
 
 def generate(

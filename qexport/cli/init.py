@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qexport.cli.output import print_line, print_note
 from qexport.config.editor import starter
-from qexport.config.load import HUB_ID
+from qexport.config.loader import HUB_ID
 from qexport.config.presets import PRESETS
 from qexport.config.schema import known_soc, not_one_of
 from qexport.errors import InputError

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qexport.session import Options
+from qexport.execution.session import Options
 from qexport.units import parse_size
 
 

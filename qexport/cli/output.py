@@ -9,8 +9,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from qexport.errors import QexportError
-from qexport.redact import redact
-from qexport.tables import Table
+from qexport.execution.redact import redact
+from qexport.report.tables import Table
 
 _UNWRAPPED = 160
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from qexport.cli.output import print_json, print_line, print_note, print_table
-from qexport.config.load import load_config
+from qexport.config.loader import load_config
 from qexport.errors import InputError
-from qexport.lower.graphs import Split
+from qexport.execution.session import Options, open_session
+from qexport.genie.interface import Split
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs
-from qexport.plan.plan import Plan, make_plan
-from qexport.session import Options, open_session
+from qexport.plan.planner import Plan, make_plan
 from qexport.steps.inputs import probe
 from qexport.steps.survey import cached_stages
 from qexport.units import size

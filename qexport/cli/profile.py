@@ -7,8 +7,8 @@ from pathlib import Path
 from qexport import inference
 from qexport.cli.output import print_json, print_table
 from qexport.cli.progress import show_progress
-from qexport.config.load import load_config
-from qexport.session import Options
+from qexport.config.loader import load_config
+from qexport.execution.session import Options
 
 
 def profile(file: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:

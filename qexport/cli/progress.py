@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qexport.cli.output import print_line, print_note, printable, stderr
-from qexport.events import Event, Listener, Notice, Piece, Progress
+from qexport.execution.events import Event, Listener, Notice, Piece, Progress
 
 _LINE_EVERY_S = 10
 

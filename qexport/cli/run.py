@@ -5,15 +5,16 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from qexport import pipeline, tables
+from qexport import pipeline
 from qexport.cli import output
 from qexport.cli.progress import show_progress
 from qexport.cli.summary import append_markdown, print_summary
-from qexport.config.load import load_config
+from qexport.config.loader import load_config
 from qexport.config.schema import Config
 from qexport.errors import InputError, QexportError
-from qexport.report import Report
-from qexport.session import Options
+from qexport.execution.session import Options
+from qexport.report import tables
+from qexport.report.results import Report
 
 
 def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_json: bool) -> int:

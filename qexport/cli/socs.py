@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from qexport.cli.output import print_json, print_table
-from qexport.socs import BLOCK_WEIGHTS_ARCH, GENIE_ARCH, SOCS
+from qexport.qnn.socs import BLOCK_WEIGHTS_ARCH, GENIE_ARCH, SOCS
 
 
 def socs(as_json: bool) -> None:

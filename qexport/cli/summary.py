@@ -8,13 +8,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from qexport import tables, units
+from qexport import units
 from qexport.bundle.manifest import PROMPT_FILE, REPORT_HTML
 from qexport.cli.output import print_line, print_note, print_table, printable
-from qexport.qnn.genie import GENIE_CONFIG
-from qexport.redact import redact
-from qexport.report import Bundle, Report
-from qexport.socs import GENIE_ARCH
+from qexport.execution.redact import redact
+from qexport.genie.dialog import GENIE_CONFIG
+from qexport.qnn.socs import GENIE_ARCH
+from qexport.report import tables
+from qexport.report.results import Bundle, Report
 
 _ON_DEVICE = "/data/local/tmp/qexport"
 

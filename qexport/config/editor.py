@@ -7,7 +7,7 @@ from typing import Any
 
 from qexport.config.presets import CALIBRATION_TOKENS, PRESETS
 from qexport.config.schema import Config
-from qexport.socs import SOCS
+from qexport.qnn.socs import SOCS
 
 
 def json_schema() -> dict[str, Any]:

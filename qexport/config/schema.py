@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from qexport.config.presets import CALIBRATION_TOKENS, PRESETS, default_max_kl
-from qexport.socs import find_soc
+from qexport.qnn.socs import find_soc
 
 BUILTIN = "builtin"
 MAX_CONTEXT = 131_072

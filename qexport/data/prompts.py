@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qexport.config.load import RECORD_SUFFIXES
+from qexport.config.loader import RECORD_SUFFIXES
 from qexport.data.formats import read_lines, refuse_binary
 from qexport.data.messages import as_json, cleaned
 from qexport.data.readers import file_records, open_data, read_record, reading

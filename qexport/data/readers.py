@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from qexport.config.load import RECORD_SUFFIXES
+from qexport.config.loader import RECORD_SUFFIXES
 from qexport.config.schema import Data
 from qexport.data.formats import MAX_RECORD, RecordTooLarge, Rows, refuse_binary
 from qexport.data.formats.csv import csv_rows

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from qexport.config.load import COMPRESSED_SUFFIXES, RECORD_SUFFIXES, TEXT_SUFFIXES
+from qexport.config.loader import COMPRESSED_SUFFIXES, RECORD_SUFFIXES, TEXT_SUFFIXES
 from qexport.config.schema import BUILTIN
 from qexport.errors import InputError
 from qexport.files import open_text, read_json_object

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from qexport.lower.graphs import WEIGHTS_FILE
-from qexport.quantized import Array, Encoding
+from qexport.genie.interface import WEIGHTS_FILE
+from qexport.ir.block import Array, Encoding
 
 _OPSET, _IR_VERSION = 23, 11  # opset 23 has RMSNormalization
 _ALIGNMENT = 4096

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from qexport.ir.block import LPBQ_LEVELS, REQUANTIZE, QuantizedBlock, Weight
 from qexport.lower.builder import GraphBuilder, Value, element_type
-from qexport.quantized import LPBQ_LEVELS, REQUANTIZE, QuantizedBlock, Weight
 
 # With QAIRT 2.51, blocks of 48 compute wrong values and blocks of 64 or more can crash once
 # loaded. So a block is written as several of 32 or 16 that repeat its scale: the same weights.

@@ -5,11 +5,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from qexport.genie.interface import (
+    SIDE_INPUTS,
+    WEIGHTS_FILE,
+    Split,
+    Variant,
+    cache_name,
+    hidden_name,
+)
+from qexport.ir.block import QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value, WeightFile
-from qexport.lower.graphs import SIDE_INPUTS, WEIGHTS_FILE, Split, Variant, cache_name, hidden_name
 from qexport.lower.ops import lower_block
 from qexport.model.spec import ModelSpec
-from qexport.quantized import QuantizedBlock
 
 
 def lower_split(

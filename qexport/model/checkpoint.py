@@ -62,7 +62,7 @@ class Checkpoint:
             name: self._read(place.tensor, place.rows) for name, place in layer_places(spec, layer)
         }
         for name, tensor in weights.items():
-            if name.endswith("norm.weight") and spec.family.sandwich:
+            if name.endswith("norm.weight") and spec.family.post_norms:
                 tensor += 1
         gain = torch.ones(spec.head_dim, device=self.device)
         if (rope := spec.layer_ropes[layer]) is not None:
@@ -77,7 +77,7 @@ class Checkpoint:
     def head(self, rows: slice) -> Weights:
         gain = self._read(NORM_TENSOR)
         return {
-            "norm.weight": gain + 1 if self.spec.family.sandwich else gain,
+            "norm.weight": gain + 1 if self.spec.family.post_norms else gain,
             "lm_head.weight": self._read(HEAD_TENSOR, rows).div_(self.spec.logits_scaling),
         }
 

@@ -90,11 +90,11 @@ class Block(nn.Module):
         # A Hadamard on Q and K leaves the scores alone and flattens the keys for an 8-bit cache.
         self.mix = Linear(spec.head_dim, spec.head_dim) if mix_keys else nn.Identity()
         self.attention = Attention()
-        self.attention_out_norm = norm(spec.hidden_size, spec.family.sandwich)
+        self.attention_out_norm = norm(spec.hidden_size, spec.family.post_norms)
         self.mlp_norm = norm(spec.hidden_size)
         self.gate_proj, self.up_proj = linear("gate_proj"), linear("up_proj")
         self.down_proj = linear("down_proj")
-        self.mlp_out_norm = norm(spec.hidden_size, spec.family.sandwich)
+        self.mlp_out_norm = norm(spec.hidden_size, spec.family.post_norms)
 
     def forward(
         self,

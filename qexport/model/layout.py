@@ -45,7 +45,7 @@ def layer_places(spec: ModelSpec, layer: int) -> Iterator[tuple[str, Place]]:
         if linear in spec.biases:
             yield f"{linear}.bias", Place(f"{module}.bias", (sum(heights),), rows)
     norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-    if spec.family.sandwich:
+    if spec.family.post_norms:
         norms["attention_out_norm"] = "post_attention_layernorm"
         norms["mlp_norm"] = "pre_feedforward_layernorm"
         norms["mlp_out_norm"] = "post_feedforward_layernorm"

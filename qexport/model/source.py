@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qexport.errors import InputError
-from qexport.events import Meter, Progress
+from qexport.execution.events import Meter, Progress
 from qexport.files import read_json_object
 from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from qexport.model.tensors import refuse_lfs_pointer

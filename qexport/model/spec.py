@@ -255,7 +255,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     kv_heads = _size(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")
-    activation = config["hidden_activation" if family.sandwich else "hidden_act"]
+    activation = config["hidden_activation" if family.post_norms else "hidden_act"]
     if activation not in _ACTIVATIONS:
         raise InputError(
             f"The activation {activation!r} is not supported. "
@@ -264,7 +264,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     layers = _size(config, "num_hidden_layers")
     sliding = _sliding_layers(config, layers)
     ropes, layer_ropes = _read_ropes(config, head_dim, sliding)
-    score_divisor = config["query_pre_attn_scalar"] if family.sandwich else head_dim
+    score_divisor = config["query_pre_attn_scalar"] if family.post_norms else head_dim
     multipliers = config if config["model_type"] == "granite" else {}
     return ModelSpec(
         model_type=config["model_type"],
@@ -288,7 +288,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         ropes=ropes,
         layer_ropes=layer_ropes,
         embedding_multiplier=float(
-            multipliers.get("embedding_multiplier", hidden**0.5 if family.sandwich else 1)
+            multipliers.get("embedding_multiplier", hidden**0.5 if family.post_norms else 1)
         ),
         attention_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
         residual_multiplier=float(multipliers.get("residual_multiplier", 1)),

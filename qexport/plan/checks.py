@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterator
 
-from qexport import host, socs, units
+from qexport import units
 from qexport.config.presets import PRESETS, default_max_kl
 from qexport.config.rules import linear_modules, unmatched_rules
 from qexport.config.schema import Config, nearest
 from qexport.data.sources import data_files
 from qexport.errors import InputError
-from qexport.lower.graphs import Split
+from qexport.execution import host
+from qexport.genie.interface import Split
 from qexport.model.adapter import ADAPTER_CONFIG, CHANGES_NOTHING, Adapter
 from qexport.model.source import Repository
 from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
 from qexport.plan.estimates import PARENT_MEMORY
 from qexport.plan.splits import Splitter
-from qexport.socs import Soc
+from qexport.qnn import socs
+from qexport.qnn.socs import Soc
 
 
 def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:

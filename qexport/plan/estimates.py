@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qexport import host
 from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config, Recipe
-from qexport.lower.graphs import Variant
+from qexport.execution import host
+from qexport.genie.interface import Variant
 from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
 
 MIB = 1 << 20

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qexport import units
 from qexport.plan import estimates
-from qexport.plan.plan import Plan, Target
+from qexport.plan.planner import Plan, Target
 
 _TOKENIZER_BYTES_PER_ENTRY = 32
 _SMALL_FILES_BYTES = 60_000

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import pairwise
 
-from qexport.lower.graphs import Split, Variant
+from qexport.genie.interface import Split, Variant
 from qexport.model.spec import ModelSpec
 from qexport.plan import estimates
 from qexport.plan.estimates import BlockSize
-from qexport.socs import MAX_BINARY_BYTES
+from qexport.qnn.socs import MAX_BINARY_BYTES
 
 _SIZE_MARGIN = 0.9  # for the error of the estimate
 # From this depth on, two splits compile side by side. It does not depend on --jobs, so that every

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from qexport.errors import InputError
-from qexport.socs import Soc, wrong_arch
+from qexport.qnn.socs import Soc, wrong_arch
 
 # A binary holds the compiler's settings as text: `...;min_arch=79;...`.
 _ARCH = re.compile(rb";min_arch=(\d+);")

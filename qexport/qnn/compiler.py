@@ -15,7 +15,7 @@ import onnxruntime_qnn
 from onnxruntime import InferenceSession
 
 from qexport.errors import CompilerError
-from qexport.socs import Soc
+from qexport.qnn.socs import Soc
 
 
 def compile_binary(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qexport.lower.graphs import SIDE_INPUTS, Split, Variant, cache_name, hidden_name
+from qexport.genie.interface import SIDE_INPUTS, Split, Variant, cache_name, hidden_name
+from qexport.ir.block import Array, Encoding
 from qexport.model.spec import ModelSpec
 from qexport.qnn.reference import Reference
-from qexport.quantized import Array, Encoding
 
 
 def check_graph(

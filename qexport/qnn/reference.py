@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from qexport.quantized import Array, save_arrays
+from qexport.ir.block import Array, save_arrays
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from itertools import chain, islice, starmap
 import torch
 from torch import Tensor
 
-from qexport.host import windows_at_once
+from qexport.execution.host import windows_at_once
 
 
 @cache

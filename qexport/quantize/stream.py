@@ -11,21 +11,21 @@ from torch.fx import GraphModule
 
 from qexport.config.rules import Format, linear_modules
 from qexport.config.schema import Recipe
-from qexport.events import Meter
+from qexport.execution.events import Meter
+from qexport.ir.block import Encoding, QuantizedBlock
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, float_head
 from qexport.model.inputs import side_inputs
 from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
-from qexport.quantize import pt2e
-from qexport.quantize.balance import balance_keys
-from qexport.quantize.fit import LayerFit, fit_after_norm
-from qexport.quantize.observers import covering
 from qexport.quantize.parallel import map_windows
-from qexport.quantize.pt2e import ObservedBlock
-from qexport.quantize.rotation import Rotation
-from qexport.quantize.rounding import Grid, round_nearest_
-from qexport.quantize.windows import Windows, write_windows
-from qexport.quantized import Encoding, QuantizedBlock
+from qexport.quantize.pt2e import graphs
+from qexport.quantize.pt2e.graphs import ObservedBlock
+from qexport.quantize.pt2e.observers import covering
+from qexport.quantize.spool import Windows, write_windows
+from qexport.quantize.weights.balance import balance_keys
+from qexport.quantize.weights.fit import LayerFit, fit_after_norm
+from qexport.quantize.weights.rotation import Rotation
+from qexport.quantize.weights.rounding import Grid, round_nearest_
 
 # The hidden states between two blocks: that of the rounded model and, for GPTQ, the float one's.
 _ROUNDED, _EXACT = "rounded.f32", "exact.f32"
@@ -37,14 +37,17 @@ Graphs = dict[str | int | None, GraphModule]  # "embedding", "head", and each Ro
 
 
 def export_blocks(spec: ModelSpec, recipe: Recipe) -> Graphs:
-    graphs: Graphs = {"embedding": pt2e.export_embedding(spec), "head": pt2e.export_head(spec)}
+    exported: Graphs = {
+        "embedding": graphs.export_embedding(spec),
+        "head": graphs.export_head(spec),
+    }
     for rope in dict.fromkeys(spec.layer_ropes):
-        graphs[rope] = pt2e.export_block(spec, rope, Rotation(spec, recipe).keys)
-    return graphs
+        exported[rope] = graphs.export_block(spec, rope, Rotation(spec, recipe).keys)
+    return exported
 
 
 def prepare_blocks(exported: Graphs, recipe: Recipe) -> Graphs:
-    return {kind: pt2e.prepare(graph, recipe) for kind, graph in exported.items()}
+    return {kind: graphs.prepare(graph, recipe) for kind, graph in exported.items()}
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from qexport.cache.store import Entry
-from qexport.events import Meter
+from qexport.execution.events import Meter
 from qexport.files import write_json
-from qexport.lower.graphs import WEIGHTS_FILE, Split
+from qexport.genie.interface import WEIGHTS_FILE, Split
+from qexport.ir.block import Encoding, Op, QuantizedBlock, Weight
 from qexport.model.spec import ModelSpec
 from qexport.qnn.compiler import compile_binary
 from qexport.qnn.emulator import check_graph
 from qexport.qnn.reference import Reference
-from qexport.quantized import Encoding, Op, QuantizedBlock, Weight
-from qexport.socs import Soc
+from qexport.qnn.socs import Soc
 from qexport.stages.tasks import (
     BINARY_FILE,
     CHECKS_FILE,

@@ -11,14 +11,14 @@ import torch
 
 from qexport.cache.store import Entry
 from qexport.data.prepared import TOKENIZER_FILE, Texts
-from qexport.events import Meter
+from qexport.evaluate.divergence import Comparison, compare
+from qexport.evaluate.models import FloatModel, SimulatedModel, generate, logits
+from qexport.execution.events import Meter
 from qexport.files import write_json
+from qexport.ir.block import QuantizedModel
 from qexport.model.inputs import advance
 from qexport.qnn.reference import Reference
-from qexport.quantize.evaluate import Comparison, compare
-from qexport.quantize.models import FloatModel, SimulatedModel, generate, logits
-from qexport.quantize.rotation import Rotation
-from qexport.quantized import QuantizedModel
+from qexport.quantize.weights.rotation import Rotation
 from qexport.stages.device import open_checkpoint
 from qexport.stages.tasks import ERRORS_FILE, EVALUATION_FILE, REFERENCE_FILE, QuantizeTask
 

@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from qexport.errors import InputError
-from qexport.events import Meter, Piece
+from qexport.execution.events import Meter, Piece
+from qexport.genie.dialog import GENIE_CONFIG, Dialog
 from qexport.model.chat import Chat, ChatFormat
 from qexport.model.spec import ModelSpec
 from qexport.model.text_files import TextFiles
 from qexport.model.tokenizer import Tokenizer
-from qexport.qnn.genie import GENIE_CONFIG, Dialog
 
 
 def _open(folder: Path, max_tokens: int) -> Dialog:

@@ -6,8 +6,8 @@ from qexport.cache.store import Entry
 from qexport.config.schema import Config
 from qexport.data.prepare import prepare_texts
 from qexport.data.prepared import TOKENIZER_FILE
-from qexport.events import Meter
-from qexport.genie.tokenizer import check_text, for_genie
+from qexport.execution.events import Meter
+from qexport.genie.text import check_text, for_genie
 from qexport.model.chat import ChatFormat
 from qexport.model.spec import ModelSpec
 from qexport.model.text_files import TextFiles

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qexport.cache.store import Entry
-from qexport.events import Meter
+from qexport.execution.events import Meter
 from qexport.files import write_json
-from qexport.lower.graphs import Split, Variant
+from qexport.genie.interface import Split, Variant
+from qexport.ir.block import QuantizedModel
 from qexport.lower.split import lower_split
-from qexport.quantized import QuantizedModel
 from qexport.stages.tasks import INTERFACE_FILE, QuantizeTask
 
 

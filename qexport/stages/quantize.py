@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from qexport.config.schema import Recipe
-from qexport.events import Meter
+from qexport.execution.child import Child, Job
+from qexport.execution.events import Meter
 from qexport.files import write_json
-from qexport.jobs.child import Child, Job
+from qexport.ir.block import QuantizedBlock
 from qexport.model.checkpoint import Checkpoint
-from qexport.quantize.mixed import choose_rules
 from qexport.quantize.stream import Converted, Graphs, Stream, export_blocks, prepare_blocks
-from qexport.quantized import QuantizedBlock
+from qexport.quantize.weights.mixed import choose_rules
 from qexport.stages.device import open_checkpoint
 from qexport.stages.tasks import ERRORS_FILE, RULES_FILE, QuantizeTask, Trial
 

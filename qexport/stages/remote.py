@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from qexport.cache.store import Entry
-from qexport.events import Meter, Notice
-from qexport.qnn import aihub
-from qexport.socs import Soc
+from qexport.cache.versions import aihub_qairt_version
+from qexport.execution.events import Meter, Notice
+from qexport.qnn import hub_client
+from qexport.qnn.socs import Soc
 from qexport.stages.tasks import BINARY_FILE, CompileTask
-from qexport.versions import aihub_qairt_version
 
 
 def _journal(binary: Entry) -> Path:
@@ -16,18 +16,20 @@ def _journal(binary: Entry) -> Path:
     return binary.path.with_name("journal")
 
 
-def _notify(meter: Meter) -> aihub.OnWait:
+def _notify(meter: Meter) -> hub_client.OnWait:
     return lambda text: meter.send(Notice(text))
 
 
 def check_access(meter: Meter, soc: Soc) -> None:
     with meter.stage("plan"):
-        aihub.check_access(soc, aihub_qairt_version())
+        hub_client.check_access(soc, aihub_qairt_version())
 
 
 def _compile(meter: Meter, task: CompileTask, folder: Path, timeout_s: float) -> None:
     qairt, binary, journal = aihub_qairt_version(), folder / BINARY_FILE, _journal(task.binary)
-    aihub.compile_binary(task.graphs, task.soc, qairt, binary, journal, timeout_s, _notify(meter))
+    hub_client.compile_binary(
+        task.graphs, task.soc, qairt, binary, journal, timeout_s, _notify(meter)
+    )
 
 
 def compile_remotely(meter: Meter, task: CompileTask, timeout_s: float) -> None:
@@ -41,7 +43,7 @@ def profile(meter: Meter, task: CompileTask, timeout_s: float) -> dict[str, floa
     names = [graph.stem for graph in task.graphs]
     arguments = (task.soc, aihub_qairt_version(), _journal(task.binary), timeout_s, _notify(meter))
     with task.binary.locked():
-        if not aihub.is_linked(*arguments):
+        if not hub_client.is_linked(*arguments):
             with tempfile.TemporaryDirectory(dir=task.binary.path.parent) as scratch:
                 _compile(meter, task, Path(scratch), timeout_s)
-        return aihub.profile_binary(names, *arguments)
+        return hub_client.profile_binary(names, *arguments)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from qexport.cache.store import Entry
 from qexport.config.schema import Recipe, Rule
-from qexport.lower.graphs import Split, Variant
+from qexport.genie.interface import Split, Variant
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
-from qexport.socs import Soc
+from qexport.qnn.socs import Soc
 
 BINARY_FILE = "context.bin"
 CHECKS_FILE = "checks.json"

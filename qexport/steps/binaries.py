@@ -4,12 +4,13 @@ import json
 from concurrent.futures import Future
 from typing import Any
 
-from qexport import gates, keys
+from qexport import keys
 from qexport.cache.store import Entry
-from qexport.lower.graphs import Split
+from qexport.evaluate import gates
+from qexport.execution.session import Session
+from qexport.genie.interface import Split
 from qexport.plan.estimates import MIB
-from qexport.plan.plan import Binary, Plan, Target
-from qexport.session import Session
+from qexport.plan.planner import Binary, Plan, Target
 from qexport.stages.tasks import CHECKS_FILE, CompileTask
 from qexport.steps.inputs import Inputs
 from qexport.steps.model import Quantized

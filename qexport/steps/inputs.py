@@ -6,21 +6,21 @@ from typing import Any
 
 from qexport import keys
 from qexport.cache.store import Entry
+from qexport.cache.versions import qairt_version
 from qexport.config.schema import Config
 from qexport.data.advice import data_warnings
 from qexport.data.prepared import Texts
 from qexport.errors import InputError
+from qexport.execution.session import Session
 from qexport.model.adapter import CHANGES_NOTHING
 from qexport.model.layout import check_checkpoint, read_tensors
 from qexport.model.source import ModelFiles, fetch, fetch_text
 from qexport.plan.needs import disk_warnings
-from qexport.plan.plan import Plan, Target, make_plan
+from qexport.plan.planner import Plan, Target, make_plan
 from qexport.qnn.binary import check_arch
-from qexport.report import Bundle
-from qexport.session import Session
+from qexport.report.results import Bundle
 from qexport.stages.tasks import BINARY_FILE
 from qexport.steps.targets import Targets
-from qexport.versions import qairt_version
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from qexport import keys
 from qexport.config.schema import Recipe
 from qexport.data.prepared import CALIBRATION_FILE
-from qexport.plan.plan import Plan
-from qexport.report import Quality
-from qexport.session import Session
+from qexport.execution.session import Session
+from qexport.plan.planner import Plan
+from qexport.report.results import Quality
 from qexport.stages.tasks import EVALUATION_FILE, QuantizeTask, Trial
 from qexport.steps.inputs import Inputs
 from qexport.steps.targets import Targets

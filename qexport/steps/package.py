@@ -7,21 +7,21 @@ from typing import Any
 
 from qexport import units
 from qexport.bundle import publish
-from qexport.bundle.genie import BACKEND_CONFIG, backend_config, genie_config
 from qexport.bundle.manifest import GENERATOR, PROMPT_FILE
 from qexport.bundle.publish import Content, Stored
+from qexport.cache.versions import BUNDLE_FORMAT, all_versions
 from qexport.data.prepared import TOKENIZER_FILE
 from qexport.errors import CompilerError
+from qexport.execution.session import Session
+from qexport.genie.config import BACKEND_CONFIG, backend_config, genie_config
+from qexport.genie.dialog import GENIE_CONFIG
 from qexport.plan.estimates import component_bytes
-from qexport.plan.plan import Binary, Plan, Target
-from qexport.qnn.genie import GENIE_CONFIG
-from qexport.report import Bundle
-from qexport.session import Session
-from qexport.socs import MAX_BINARY_BYTES
+from qexport.plan.planner import Binary, Plan, Target
+from qexport.qnn.socs import MAX_BINARY_BYTES
+from qexport.report.results import Bundle
 from qexport.stages.tasks import BINARY_FILE, INTERFACE_FILE, CompileTask
 from qexport.steps.inputs import Inputs
 from qexport.steps.model import Quantized
-from qexport.versions import BUNDLE_FORMAT, all_versions
 
 Tasks = Mapping[Binary, CompileTask]
 

@@ -8,7 +8,7 @@ from qexport.cache.store import Entry
 from qexport.errors import InputError
 from qexport.model.source import local_files
 from qexport.model.text_files import TextFiles
-from qexport.plan.plan import Plan
+from qexport.plan.planner import Plan
 from qexport.stages.tasks import block_entries
 
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from qexport.errors import QexportError, explain
-from qexport.plan.plan import Target
-from qexport.report import Bundle
+from qexport.plan.planner import Target
+from qexport.report.results import Bundle
 
 
 class Targets:

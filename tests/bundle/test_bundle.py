@@ -7,7 +7,7 @@ import pytest
 from qexport.bundle import publish
 from qexport.errors import InputError
 from qexport.plan.needs import bundle_bytes
-from qexport.plan.plan import make_plan
+from qexport.plan.planner import make_plan
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 

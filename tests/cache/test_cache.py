@@ -9,7 +9,7 @@ import pytest
 from qexport import keys
 from qexport.cache import digests, upkeep
 from qexport.cache.store import Cache
-from qexport.plan.plan import make_plan
+from qexport.plan.planner import make_plan
 from qexport.steps.survey import cached_stages
 from tests.helpers import recomputed
 from tests.tiny_text import corpus_texts

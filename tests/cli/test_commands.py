@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from qexport import load_config
-from qexport.events import STAGES
+from qexport.execution.events import STAGES
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 

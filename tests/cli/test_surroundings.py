@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from qexport import host
 from qexport.cli.inspect import inspect
 from qexport.errors import InputError
+from qexport.execution import host
 
 QEXPORT = [sys.executable, "-m", "qexport"]
 COMMANDS = [(["socs"], 0), (["socs", "--json"], 0), (["--help"], 0), (["cache", "prune"], 2)]

@@ -10,7 +10,7 @@ import yaml
 
 from qexport import load_config
 from qexport.config.editor import json_schema
-from qexport.config.load import sections
+from qexport.config.loader import sections
 from qexport.errors import InputError
 
 ROOT = Path(__file__).parents[2]

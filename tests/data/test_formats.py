@@ -9,7 +9,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from qexport.config.load import load_config
+from qexport.config.loader import load_config
 from qexport.data import formats
 from qexport.errors import InputError
 from tests.data.test_data import CHAT, FILES, TEXTS, read

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from qexport.errors import InputError
-from qexport.genie import tokenizer as genie_tokenizer
+from qexport.genie import text as genie_tokenizer
 from qexport.stages import load
 from tests.helpers import assert_genie_text, in_genie, reference_tokenizer
 

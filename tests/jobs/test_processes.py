@@ -11,8 +11,8 @@ import time
 import psutil
 import pytest
 
-from qexport.jobs.child import Job
-from qexport.jobs.executor import LocalPool
+from qexport.execution.child import Job
+from qexport.execution.pool import LocalPool
 
 QUICK = ["evaluation.tokens=0", "target.verify=false", "target.splits=2"]
 

@@ -13,7 +13,7 @@ from qexport.errors import InputError
 from qexport.model.adapter import CHANGES_NOTHING
 from qexport.model.layout import read_tensors
 from qexport.model.source import local_files, locate
-from qexport.plan.plan import make_plan
+from qexport.plan.planner import make_plan
 from tests import tiny
 from tests.helpers import (
     assert_same_logits,

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from qexport.errors import InputError
-from qexport.genie.tokenizer import check_text, for_genie
+from qexport.genie.text import check_text, for_genie
 from qexport.model import template
 from qexport.model.chat import Chat, ChatFormat
 from qexport.model.text_files import TextFiles

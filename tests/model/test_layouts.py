@@ -8,7 +8,7 @@ import transformers
 
 from qexport.errors import InputError
 from qexport.model.spec import FAMILIES, read_spec
-from qexport.plan.plan import make_plan
+from qexport.plan.planner import make_plan
 from tests.helpers import assert_same_logits, open_checkpoint, reference_model, rename_tensors
 from tests.model.multimodal import KINDS, save_multimodal
 

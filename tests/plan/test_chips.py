@@ -6,7 +6,7 @@ from qexport.cli.init import init
 from qexport.errors import InputError
 from qexport.plan import checks
 from qexport.qnn.binary import built_arch
-from qexport.socs import SOCS, find_soc
+from qexport.qnn.socs import SOCS, find_soc
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from qexport import host
-from qexport.plan.plan import make_plan
+from qexport.execution import host
+from qexport.plan.planner import make_plan
 
 GIB = 1 << 30
 LLAMA_8B = {

@@ -29,7 +29,7 @@ from google.protobuf.message import Message
 from qai_hub import public_api_pb2 as pb
 
 import qexport.errors
-from qexport.socs import SOCS
+from qexport.qnn.socs import SOCS
 
 TOKEN = "standin0token0123456789abcdef"
 LATENCY_S = 0.0125
@@ -41,7 +41,7 @@ import json
 import sys
 from pathlib import Path
 from qexport.qnn.compiler import compile_binary
-from qexport.socs import Soc
+from qexport.qnn.socs import Soc
 
 binary, *graphs = sys.argv[2:]
 compile_binary([Path(g) for g in graphs], Soc(**json.loads(sys.argv[1])), Path(binary))

@@ -14,10 +14,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from qai_hub.util import session
 
+from qexport.cache.versions import aihub_qairt_version, qairt_version
 from qexport.errors import CompilerError, InputError
-from qexport.qnn import aihub
-from qexport.socs import find_soc
-from qexport.versions import aihub_qairt_version, qairt_version
+from qexport.qnn import hub_client
+from qexport.qnn.socs import find_soc
 from tests.qnn.aihub_server import LATENCY_S, TOKEN, AiHubServer
 
 SOC, QAIRT = find_soc("SM8750"), "2.51"
@@ -68,7 +68,7 @@ def ini(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def server(ini, monkeypatch):
     monkeypatch.setattr(session, "BACKOFF_FACTOR", 0)  # the client retries without sleeping
-    monkeypatch.setattr(aihub, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(hub_client, "_FIRST_PAUSE_S", 0.001)
     with AiHubServer() as server:
         server.client_ini(ini)
         yield server
@@ -84,7 +84,9 @@ def build(tmp_path, waits):
     def build(timeout_s=120.0, seed=0, soc=SOC, qairt=QAIRT, on_wait=waits.append):
         graphs = write_graphs(tmp_path / "onnx", seed)
         binary = tmp_path / "out" / "part.serialized.bin"
-        aihub.compile_binary(graphs, soc, qairt, binary, tmp_path / "journal", timeout_s, on_wait)
+        hub_client.compile_binary(
+            graphs, soc, qairt, binary, tmp_path / "journal", timeout_s, on_wait
+        )
         return binary
 
     return build
@@ -95,15 +97,15 @@ def assert_no_token(caught, token=TOKEN):
 
 
 def test_access_needs_a_known_device():
-    aihub.check_access(SOC, QAIRT)
+    hub_client.check_access(SOC, QAIRT)
     with pytest.raises(InputError, match=r"no device named 'Abacus'.*list-devices"):
-        aihub.check_access(replace(SOC, aihub_device="Abacus"), QAIRT)
+        hub_client.check_access(replace(SOC, aihub_device="Abacus"), QAIRT)
 
 
 def test_missing_config(ini):
     ini.unlink()
     with pytest.raises(InputError, match=r"client\.ini does not exist.*qai-hub configure"):
-        aihub.check_access(SOC, QAIRT)
+        hub_client.check_access(SOC, QAIRT)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,7 @@ def test_missing_config(ini):
 def test_malformed_config(ini, old, new):
     ini.write_text(ini.read_text().replace(old, new), encoding="utf-8")
     with pytest.raises(InputError, match=r"client\.ini is .*qai-hub configure") as caught:
-        aihub.check_access(SOC, QAIRT)
+        hub_client.check_access(SOC, QAIRT)
     assert_no_token(caught)
 
 
@@ -130,7 +132,7 @@ def test_wrong_token(server, ini):
     wrong = "mistyped0token"
     server.client_ini(ini, token=wrong)
     with pytest.raises(InputError, match=r"rejected the token.*qai-hub configure") as caught:
-        aihub.check_access(SOC, QAIRT)
+        hub_client.check_access(SOC, QAIRT)
     assert_no_token(caught, wrong)
 
 
@@ -140,7 +142,7 @@ def test_unreachable_service_fails_fast(ini, monkeypatch):
         stopped.client_ini(ini)
     start = time.monotonic()
     with pytest.raises(CompilerError, match="unreachable"):
-        aihub.check_access(SOC, QAIRT)
+        hub_client.check_access(SOC, QAIRT)
     assert time.monotonic() - start < 5
 
 
@@ -155,7 +157,7 @@ def test_compile_and_profile_once(server, build, tmp_path, capfd, caplog):
     binary.unlink()
     assert build().read_bytes() == content
     for _ in range(2):
-        latencies = aihub.profile_binary(list(GRAPHS), SOC, QAIRT, journal, 60, print)
+        latencies = hub_client.profile_binary(list(GRAPHS), SOC, QAIRT, journal, 60, print)
         assert latencies == dict.fromkeys(GRAPHS, LATENCY_S)
     assert (server.uploads, server.jobs) == (2, {"compile": 2, "link": 1, "profile": 2})
     assert {options.qairt_version for _, options in server.options} == {QAIRT}
@@ -165,15 +167,15 @@ def test_compile_and_profile_once(server, build, tmp_path, capfd, caplog):
     assert all(TOKEN not in file.name + file.read_text() for file in journal.iterdir())
 
     with pytest.raises(CompilerError, match=rf"(?s)no graph other.*{JOB_URL}"):
-        aihub.profile_binary(["other"], SOC, QAIRT, journal, 60, print)
+        hub_client.profile_binary(["other"], SOC, QAIRT, journal, 60, print)
     server.expire_jobs()
     with pytest.raises(CompilerError, match=rf"(?s)export again.*{JOB_URL}"):
-        aihub.profile_binary(list(GRAPHS), SOC, QAIRT, journal, 60, print)
+        hub_client.profile_binary(list(GRAPHS), SOC, QAIRT, journal, 60, print)
 
 
 def test_profile_needs_a_linked_binary(tmp_path):
     with pytest.raises(InputError, match="backend: aihub"):
-        aihub.profile_binary(list(GRAPHS), SOC, QAIRT, tmp_path / "journal", 60, print)
+        hub_client.profile_binary(list(GRAPHS), SOC, QAIRT, tmp_path / "journal", 60, print)
 
 
 def test_timeout_reattaches(server, build):
@@ -225,9 +227,9 @@ def test_access_needs_the_pinned_qairt(server, monkeypatch):
     assert qairt_version().startswith(f"{aihub_qairt_version()}.")
     server.qairt_versions = ["2.53", "2.54"]
     with pytest.raises(InputError, match=r"QEXPORT_AIHUB_QAIRT .*2\.53, 2\.54"):
-        aihub.check_access(SOC, aihub_qairt_version())
+        hub_client.check_access(SOC, aihub_qairt_version())
     monkeypatch.setenv("QEXPORT_AIHUB_QAIRT", "2.54")
-    aihub.check_access(SOC, aihub_qairt_version())
+    hub_client.check_access(SOC, aihub_qairt_version())
 
 
 def test_another_vtcm_or_qairt_makes_new_jobs(server, build):
@@ -258,7 +260,7 @@ def test_a_rate_limit_ends_at_the_timeout(server, build):
 
 
 def test_a_long_job_and_a_long_transfer_are_reported(server, build, monkeypatch):
-    monkeypatch.setattr(aihub, "_SILENCE_S", 0.01)
+    monkeypatch.setattr(hub_client, "_SILENCE_S", 0.01)
     server.hang, server.fail = "compile", "link"
     transfer_reported, answer = threading.Event(), server.answer
 
@@ -290,7 +292,7 @@ def test_a_full_disk_is_not_blamed_on_the_service(build, monkeypatch):
     def download(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(aihub.api, "download_model", download)
+    monkeypatch.setattr(hub_client.api, "download_model", download)
     with pytest.raises(OSError, match="No space left"):
         build()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qexport import inference
-from qexport.session import Options
+from qexport.execution.session import Options
 from tests import tiny
 from tests.helpers import (
     assert_genie_text,

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from qexport.errors import InputError, QualityError
+from qexport.evaluate.models import SimulatedModel
 from qexport.model import checkpoint as checkpoint_module
-from qexport.quantize.models import SimulatedModel
 from tests.helpers import (
     cached_model,
     open_checkpoint,

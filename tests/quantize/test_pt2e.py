@@ -8,17 +8,17 @@ import torch
 
 from qexport.config.rules import Format
 from qexport.config.schema import Recipe
+from qexport.ir.block import QuantizedBlock
+from qexport.ir.flatten import flatten
+from qexport.ir.simulate import Simulation, dequantize, fake_quantize_
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import advance, side_inputs
 from qexport.model.spec import LINEARS
-from qexport.quantize import pt2e
-from qexport.quantize.balance import balance_keys
-from qexport.quantize.flatten import flatten
-from qexport.quantize.observers import ClippingObserver, MinMaxObserver, covering
-from qexport.quantize.rotation import Rotation, rotate
-from qexport.quantize.rounding import round_nearest_
-from qexport.quantize.simulate import Simulation, dequantize, fake_quantize_
-from qexport.quantized import QuantizedBlock
+from qexport.quantize.pt2e import graphs
+from qexport.quantize.pt2e.observers import ClippingObserver, MinMaxObserver, covering
+from qexport.quantize.weights.balance import balance_keys
+from qexport.quantize.weights.rotation import Rotation, rotate
+from qexport.quantize.weights.rounding import round_nearest_
 from tests import tiny
 from tests.helpers import open_checkpoint, random_ids, reference_model
 
@@ -56,8 +56,10 @@ def convert_first_layer(folder, form, kv_bits=8, gain=1):
         n: round_nearest_(weights[f"{n}.weight"], Format(8) if n == "mix" else form) for n in names
     }
     hidden = rotation.hidden(source.embed(torch.tensor(random_ids(24))))
-    prepared = pt2e.prepare(pt2e.export_block(spec, spec.layer_ropes[0], rotation.keys), recipe)
-    observed = pt2e.ObservedBlock(prepared, covering(hidden.min().item(), hidden.max().item(), 16))
+    prepared = graphs.prepare(graphs.export_block(spec, spec.layer_ropes[0], rotation.keys), recipe)
+    observed = graphs.ObservedBlock(
+        prepared, covering(hidden.min().item(), hidden.max().item(), 16)
+    )
     observed.load(weights, grids)
     observed(hidden, *side_inputs(spec, 0, hidden))
     stock = []
@@ -66,7 +68,7 @@ def convert_first_layer(folder, form, kv_bits=8, gain=1):
         stock.append(copy.deepcopy(converted))
         return flatten(converted, parameters)
 
-    with mock.patch.object(pt2e, "flatten", keep_a_copy):
+    with mock.patch.object(graphs, "flatten", keep_a_copy):
         return spec, weights, hidden, observed.convert(), stock[0]
 
 

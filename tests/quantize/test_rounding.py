@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from qexport.config.rules import Format
-from qexport.quantize.gptq import Hessian, round_gptq
-from qexport.quantize.rounding import round_nearest_
+from qexport.quantize.weights.gptq import Hessian, round_gptq
+from qexport.quantize.weights.rounding import round_nearest_
 
 FORMATS = [Format(8), Format(4), Format(4, 16), Format(4, 48)]
 

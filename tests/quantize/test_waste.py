@@ -7,11 +7,13 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qexport.genie.interface import Split, Variant
+from qexport.ir import simulate
+from qexport.ir.block import Encoding, Op, Weight
 from qexport.lower import builder, ops
-from qexport.lower.graphs import Split, Variant
 from qexport.lower.split import lower_split
-from qexport.quantize import pt2e, simulate, stream
-from qexport.quantized import Encoding, Op, Weight
+from qexport.quantize import stream
+from qexport.quantize.pt2e import graphs
 from qexport.stages import quantize
 from tests.helpers import cached_model, open_checkpoint
 
@@ -41,8 +43,8 @@ def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     """So its look-ups for each node walk one block, and their number for a layer is constant."""
     monkeypatch.setattr(quantize, "export_blocks", stream.export_blocks)  # not the fixture's
     exports = spy(monkeypatch, torch.export, "export")
-    prepares = spy(monkeypatch, pt2e, "prepare_pt2e")
-    conversions, convert = [], pt2e.convert_pt2e
+    prepares = spy(monkeypatch, graphs, "prepare_pt2e")
+    conversions, convert = [], graphs.convert_pt2e
 
     def counted(module):
         nodes, done = len(module.graph.nodes), []
@@ -50,7 +52,7 @@ def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
         conversions.append((nodes, calls["named_modules"], calls["_assert_and_get_unique_device"]))
         return done[0]
 
-    monkeypatch.setattr(pt2e, "convert_pt2e", counted)
+    monkeypatch.setattr(graphs, "convert_pt2e", counted)
     project.run(until="convert")
     shallow = set(conversions)
     project.run(f"model.id={checkpoint(num_hidden_layers=6)}", until="convert")

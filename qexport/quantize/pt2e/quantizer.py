@@ -22,8 +22,9 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from qexport.config.schema import Recipe
+from qexport.ir.block import MOVES, Encoding
 from qexport.model.spec import HEAD
-from qexport.quantize.observers import (
+from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
     ChannelScales,
     FixedObserver,
@@ -31,7 +32,6 @@ from qexport.quantize.observers import (
     covering,
     qparams,
 )
-from qexport.quantized import MOVES, Encoding
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 
 import psutil
 
-from qexport.events import STAGES, Count, Event, Listener, Notice, Span
-from qexport.report import Report, Stage
+from qexport.execution.events import STAGES, Count, Event, Listener, Notice, Span
+from qexport.report.results import Report, Stage
 
 _SAMPLE_S = 0.2
 _PLOT_POINTS = 300

@@ -6,7 +6,7 @@ from typing import Any
 from qexport.data.prepared import TOKENIZER_FILE
 from qexport.model.rope import genie_positional_encoding
 from qexport.model.spec import ModelSpec
-from qexport.socs import Soc
+from qexport.qnn.socs import Soc
 
 BACKEND_CONFIG = "htp_backend_ext_config.json"
 

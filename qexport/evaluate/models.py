@@ -6,12 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from qexport.ir import simulate
+from qexport.ir.block import QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import BlockFunction, Past, advance
 from qexport.model.spec import ModelSpec
-from qexport.quantize import simulate
-from qexport.quantized import QuantizedModel
 
 
 class Streamed(Protocol):

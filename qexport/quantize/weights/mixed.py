@@ -17,10 +17,10 @@ from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Block, float_block, float_head
 from qexport.model.inputs import side_inputs
 from qexport.model.spec import HEAD, LINEARS, module_name
-from qexport.quantize.gptq import Hessian
-from qexport.quantize.rotation import Rotation
-from qexport.quantize.rounding import search_scales
-from qexport.quantize.windows import Windows
+from qexport.quantize.spool import Windows
+from qexport.quantize.weights.gptq import Hessian
+from qexport.quantize.weights.rotation import Rotation
+from qexport.quantize.weights.rounding import search_scales
 
 _WINDOWS, _LENGTH = 8, 256  # the sample that gradients are taken on
 

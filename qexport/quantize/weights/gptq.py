@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from qexport.config.rules import Format
-from qexport.quantize.rounding import Grid, covering_scale, limits, search_scales
-from qexport.quantized import LPBQ_LEVELS
+from qexport.ir.block import LPBQ_LEVELS
+from qexport.quantize.weights.rounding import Grid, covering_scale, limits, search_scales
 
 # Shares of the Hessian's mean diagonal. The fewer tokens there are for each input, the more of the
 # Hessian is noise, and the more it is damped.

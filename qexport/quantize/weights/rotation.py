@@ -71,7 +71,7 @@ class Rotation:
         self.spec = spec
         self.values = recipe.rotate
         # A norm after the projection has a gain that folds into nothing.
-        self.residual = recipe.rotate and not spec.family.sandwich
+        self.residual = recipe.rotate and not spec.family.post_norms
         self.keys = recipe.rotate and recipe.kv_cache.bits == 8
 
     def hidden(self, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A report's figures as rows of plain text, for the terminal, Markdown and HTML alike."""
 
-from qexport.report import Quality, Report, Stage
+from qexport.report.results import Quality, Report, Stage
 
 Table = list[list[str]]  # the first row is the header
 

@@ -31,11 +31,11 @@ from qai_hub.util.session import (
 from qai_hub.util.zipped_model import zip_model
 
 from qexport.cache.digests import hash_file
+from qexport.cache.versions import AIHUB_QAIRT_VARIABLE
 from qexport.errors import CompilerError, InputError, QexportError
 from qexport.files import write_text
-from qexport.lower.graphs import WEIGHTS_FILE
-from qexport.socs import Soc
-from qexport.versions import AIHUB_QAIRT_VARIABLE
+from qexport.genie.interface import WEIGHTS_FILE
+from qexport.qnn.socs import Soc
 
 _CONFIGURE = "run `qai-hub configure --api_token TOKEN` with the token on your AI Hub account page"
 _RERUN = "Run the command again: uploads and jobs are reused."

@@ -13,8 +13,8 @@ import traceback
 from importlib import import_module
 
 from qexport.errors import explain
-from qexport.events import Meter, Span
-from qexport.jobs.child import Outcome
+from qexport.execution.child import Outcome
+from qexport.execution.events import Meter, Span
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

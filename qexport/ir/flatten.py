@@ -8,8 +8,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from qexport.quantize.quantizer import op_name
-from qexport.quantized import MOVES, REQUANTIZE, Array, Encoding, Op, QuantizedBlock, Weight
+from qexport.ir.block import MOVES, REQUANTIZE, Array, Encoding, Op, QuantizedBlock, Weight
+from qexport.quantize.pt2e.quantizer import op_name
 
 
 def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBlock:

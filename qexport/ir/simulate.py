@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qexport.quantized import MOVES, REQUANTIZE, Encoding, QuantizedBlock, Weight
+from qexport.ir.block import MOVES, REQUANTIZE, Encoding, QuantizedBlock, Weight
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {

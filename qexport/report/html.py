@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from qexport import tables
-from qexport.bundle import plots
-from qexport.report import Report, decibels
+from qexport.report import plots, tables
+from qexport.report.results import Report, decibels
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #667085; --rule: #d9dee7;

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from qexport.config.schema import Config
 from qexport.errors import QualityError
-from qexport.lower.graphs import Split
-from qexport.report import GraphCheck, Report, decibels
+from qexport.genie.interface import Split
+from qexport.report.results import GraphCheck, Report, decibels
 
 # One window is a noisier measure than many, so the full-context one has more room.
 _FULL_CONTEXT_SLACK = 2

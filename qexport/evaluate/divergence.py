@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qexport.evaluate.models import FloatModel, SimulatedModel, Streamed
 from qexport.model.inputs import BlockFunction, advance
-from qexport.quantize.models import FloatModel, SimulatedModel, Streamed
 from qexport.quantize.parallel import map_windows
-from qexport.quantize.rotation import Rotation
-from qexport.quantize.windows import Windows
+from qexport.quantize.spool import Windows
+from qexport.quantize.weights.rotation import Rotation
 
 _PROBE_TOKENS = 128  # on which each layer's own error is measured
 _LOGIT_ROWS = 128  # tokens at a time, so that a slice of logits stays in the processor's cache

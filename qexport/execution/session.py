@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qexport import host
 from qexport.cache.store import Cache, cache_root
+from qexport.cache.versions import all_versions
 from qexport.config.schema import Config
 from qexport.errors import InputError, explain
-from qexport.events import STAGES, Listener, Meter, Notice
+from qexport.execution import host
+from qexport.execution.child import Job
+from qexport.execution.events import STAGES, Listener, Meter, Notice
+from qexport.execution.pool import Executor, LocalPool
+from qexport.execution.recorder import Recorder
+from qexport.execution.redact import redact
 from qexport.files import write_text
-from qexport.jobs.child import Job
-from qexport.jobs.executor import Executor, LocalPool
 from qexport.plan.estimates import PARENT_MEMORY
-from qexport.recorder import Recorder
-from qexport.redact import redact
-from qexport.report import Report
-from qexport.versions import all_versions
+from qexport.report.results import Report
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -124,7 +124,7 @@ def open_session(config: Config, options: Options) -> Iterator[Session]:
 
 def _executor(options: Options) -> Executor:
     if options.scheduler:
-        from qexport.jobs.cluster import Cluster
+        from qexport.execution.cluster import Cluster
 
         return Cluster(options.scheduler)
     return LocalPool(options.parallel_jobs, options.memory - PARENT_MEMORY)

@@ -6,14 +6,14 @@ from pathlib import Path
 from qexport.bundle.publish import output_faults
 from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
-from qexport.lower.graphs import Split, Variant
+from qexport.genie.interface import Split, Variant
 from qexport.model.adapter import Adapter, read_adapter
 from qexport.model.source import Repository, fetch_adapter, locate, read_config
 from qexport.model.spec import ModelSpec, read_spec
 from qexport.plan import checks, estimates
 from qexport.plan.estimates import BlockSize
 from qexport.plan.splits import Splitter
-from qexport.socs import WEIGHT_SHARING_ARCH, Soc, find_soc
+from qexport.qnn.socs import WEIGHT_SHARING_ARCH, Soc, find_soc
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import threading
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-from qexport.events import Listener
-from qexport.jobs.child import Child, Job
+from qexport.execution.child import Child, Job
+from qexport.execution.events import Listener
 
 
 class Executor(Protocol):

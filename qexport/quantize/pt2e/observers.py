@@ -8,7 +8,7 @@ from torch import Tensor
 from torchao.quantization.pt2e import MappingType, PerGroup
 from torchao.quantization.pt2e.observer import AffineQuantizedObserverBase, ObserverBase
 
-from qexport.quantized import Encoding
+from qexport.ir.block import Encoding
 
 _TAIL = 4096  # how many of the largest values the clipping observer keeps on each side
 _SMALLEST_RANGE = 1e-12

@@ -7,11 +7,12 @@ import uuid
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from qexport import __version__, host
+from qexport import __version__
 from qexport.errors import CompilerError, InputError, QexportError
-from qexport.events import Event, Listener
-from qexport.jobs.child import Job, Outcome
-from qexport.jobs.executor import LocalPool
+from qexport.execution import host
+from qexport.execution.child import Job, Outcome
+from qexport.execution.events import Event, Listener
+from qexport.execution.pool import LocalPool
 
 _CONNECT_S, _FIRST_WORKER_S = 10, 120
 

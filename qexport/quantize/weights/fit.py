@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from qexport.config.rules import Format
 from qexport.model.decoder import Weights, float_block, with_weights
 from qexport.model.spec import ModelSpec
-from qexport.quantize.gptq import Hessian, round_gptq
 from qexport.quantize.parallel import map_windows
-from qexport.quantize.rotation import NORM_READERS
-from qexport.quantize.rounding import Grid
-from qexport.quantize.windows import Windows
+from qexport.quantize.spool import Windows
+from qexport.quantize.weights.gptq import Hessian, round_gptq
+from qexport.quantize.weights.rotation import NORM_READERS
+from qexport.quantize.weights.rounding import Grid
 
 SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
 
@@ -140,7 +140,7 @@ class LayerFit:
     ) -> Fit:
         """For a linear that adds to the residual stream."""
         bias = self.weights.get(f"{linear}.bias", 0)
-        sandwich = self.spec.family.sandwich
+        sandwich = self.spec.family.post_norms
 
         def sample(
             x: Tensor, before: Tensor, branch: Tensor, after: Tensor

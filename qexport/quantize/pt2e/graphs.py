@@ -11,13 +11,13 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from qexport.config.schema import Recipe
+from qexport.ir.block import Encoding, QuantizedBlock, Weight
+from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, Weights, with_weights
 from qexport.model.spec import ModelSpec
-from qexport.quantize.flatten import flatten
-from qexport.quantize.observers import BlockScales, ChannelScales
-from qexport.quantize.quantizer import HtpQuantizer, deepest_mask
-from qexport.quantize.rounding import Grid
-from qexport.quantized import Encoding, QuantizedBlock, Weight
+from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
+from qexport.quantize.pt2e.quantizer import HtpQuantizer, deepest_mask
+from qexport.quantize.weights.rounding import Grid
 
 # Example sizes only: the exported graphs take any number of new and past tokens.
 _TOKENS, _PAST = 3, 5

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import qexport
-from qexport import host
 from qexport.errors import CompilerError, InputError, QexportError
-from qexport.events import Listener
+from qexport.execution import host
+from qexport.execution.events import Listener
+from qexport.execution.redact import redact
 from qexport.qnn.failures import diagnose
-from qexport.redact import redact
 
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
@@ -56,7 +56,9 @@ class Child:
         defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **_ENVIRONMENT}
         # The child must be this very qexport, installed or not, whatever its working directory has.
         home = str(Path(qexport.__file__).parent.parent)
-        start = f"import sys; sys.path.append({home!r}); import qexport.jobs.worker as w; w.main()"
+        start = (
+            f"import sys; sys.path.append({home!r}); import qexport.execution.worker as w; w.main()"
+        )
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", start, str(os.getpid())],
             stdin=subprocess.PIPE,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qexport.config.rules import Format
-from qexport.quantized import LPBQ_LEVELS
+from qexport.ir.block import LPBQ_LEVELS
 
 _CHANNEL_RATIOS = (1.0, 0.9, 0.82, 0.74, 0.66, 0.58, 0.5, 0.4)
 _BLOCK_RATIOS = (1.0, 0.94, 0.88, 0.82)
