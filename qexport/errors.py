@@ -29,16 +29,21 @@ class CompilerError(QexportError):
     exit_code = 4
 
 
+def is_disk_full(error: Exception) -> bool:
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return getattr(error, "errno", None) in codes or "No space left" in str(error)
+
+
 def explain(error: Exception) -> QexportError:
     """Any exception as one for people."""
     if isinstance(error, QexportError):
         return error
-    code, file = getattr(error, "errno", None), getattr(error, "filename", None)
-    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error):
+    file = getattr(error, "filename", None)
+    if is_disk_full(error):
         return InputError(
             f"The disk is full{f' (writing {file})' if file else ''}. Free some space, for "
-            "instance with `qexport cache prune --max-size 5GB`, or choose another --cache-dir "
-            "or output. The next run resumes from what is finished."
+            "instance with `qexport cache prune --max-size 5GB`, or choose another --cache-dir. "
+            "The next run resumes from what is finished."
         )
     if isinstance(error, OSError) and file:
         return InputError(f"Cannot use {file}: {error.strerror}. Fix that, or use another path.")

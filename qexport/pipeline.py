@@ -3,53 +3,91 @@
     plan -> load -> export -> prepare -> calibrate -> convert -> evaluate
          -> lower -> compile -> verify -> package
 
-Each step looks in the cache first, and sends what is missing to a child process or a cluster.
+Each looks in the cache first, and sends what is missing to a child process or a cluster.
 """
 
 import json
+from contextlib import AbstractContextManager
 from typing import Any
 
-from qexport.bundle.publish import write_failure_report
+from qexport.bundle.publish import remove_failure_report, write_failure_report
 from qexport.config.schema import Config
-from qexport.data.advice import data_warnings
-from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Texts
+from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE
 from qexport.errors import InputError, QualityError
-from qexport.evaluate import gates
 from qexport.execution.session import Options, Session, open_session
+from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
-from qexport.steps import binaries, inputs, model, package
-from qexport.steps.targets import Targets
+from qexport.stages.compile import compile_all
+from qexport.stages.evaluate import evaluate
+from qexport.stages.load import LoadTask, load, read_texts
+from qexport.stages.lower import lower
+from qexport.stages.package import package
+from qexport.stages.plan import plan as plan_stage
+from qexport.stages.quantize import quantize
+from qexport.stages.targets import Targets
+from qexport.stages.verify import start_reference
 
 
 def run(config: Config, **options: Any) -> Report:
-    """Export a model. The keyword arguments are the fields of `qexport.execution.session.Options`.
+    """Export a model. The keyword arguments are the fields of `Options`.
 
     Raises a QexportError, with the command's `exit_code` and the `report` so far.
     """
     try:
-        with open_session(config, Options(**options)) as session:
-            plan, targets = inputs.plan(session, config)
+        with session_for(config, Options(**options)) as session:
+            plan, targets = plan_stage(session, config)
             with targets.together():
                 _export(session, plan, targets)
+                session.watch.check()
     except QualityError as error:
         error.args = (f"{error}\nReport: {write_failure_report(config.output, error.report)}",)
         raise
+    if not session.stops_before("evaluate"):
+        remove_failure_report(config.output)
     return session.report
+
+
+def _export(session: Session, plan: Plan, targets: Targets) -> None:
+    if session.stops_before("load"):
+        return
+    loaded = load(session, plan)
+
+    if session.stops_before("export"):
+        return
+    # export and prepare each distinct block once; calibrate and convert a layer at a time
+    model = quantize(session, plan, loaded, targets)
+
+    if model is None or session.stops_before("evaluate"):
+        return
+    evaluate(session, plan, loaded, model)
+
+    if session.stops_before("lower"):
+        return
+    reference = start_reference(session, plan, loaded, model)  # it runs beside the lowering
+    lowered = lower(session, plan, model)
+
+    if session.stops_before("compile"):
+        return
+    verifier = reference.result() if reference else None
+    compiled = compile_all(session, plan, lowered, targets, verifier)
+
+    if session.stops_before("package"):
+        return
+    for target in targets:
+        with targets.guard(target):
+            binaries, bundle = compiled[target.soc.id], targets.bundle(target)
+            package(session, plan, loaded, model, target, binaries, bundle)
 
 
 def read_text(config: Config, options: Options) -> dict[str, Any]:
     """What `qexport data` shows. It needs neither the weights nor the compiler."""
-    with open_session(config, options) as session:
+    with session_for(config, options) as session:
         plan = make_plan(config, options.memory, publishing=False)
         if config.model.adapter and not plan.adapter:
             raise InputError(plan.faults[0])
-        entry, job = inputs.tokenize(session, plan)
-        if job:
-            job.result()
-        texts = Texts.load(entry.path)
-        for warning in data_warnings(plan.config, plan.spec, texts):
-            session.warn(warning)
+        entry = session.ensure(LoadTask.of(plan, fetch_text(plan.repository, plan.adapter_folder)))
+        texts = read_texts(session, plan, entry)
         calibration = json.loads((entry.path / CALIBRATION_FILE).read_text())
         return dict(json.loads((entry.path / DOCUMENTS_FILE).read_text())) | {
             "windows": {"calibration": calibration, "evaluation": texts.evaluation},
@@ -59,32 +97,5 @@ def read_text(config: Config, options: Options) -> dict[str, Any]:
         }
 
 
-def _export(session: Session, plan: Plan, targets: Targets) -> None:
-    if session.stops_before("load"):
-        return
-    loaded = inputs.load(session, plan)
-
-    if session.stops_before("export"):
-        return
-    # export and prepare each distinct block once; calibrate and convert a layer at a time
-    quantized = model.quantize(session, plan, loaded, targets)
-
-    if quantized is None or session.stops_before("evaluate"):
-        return
-    model.evaluate(session, plan, loaded, quantized)
-    gates.check_quality(plan.config, session.report)
-
-    if session.stops_before("lower"):
-        return
-    lowered = binaries.lower(session, plan, quantized)
-
-    if session.stops_before("compile"):
-        return
-    compiled = binaries.compile_and_verify(session, plan, loaded, quantized, lowered, targets)
-
-    if session.stops_before("package"):
-        return
-    for target in targets:
-        with targets.guard(target):
-            tasks, bundle = compiled[target.soc.id], targets.bundle(target)
-            package.package(session, plan, loaded, quantized, target, tasks, bundle)
+def session_for(config: Config, options: Options) -> AbstractContextManager[Session]:
+    return open_session(Report(config.model.id, config.quantizer.preset), options)

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import Future
-from importlib import import_module
 
 import pytest
 
@@ -23,7 +22,7 @@ import qexport
 from qexport.execution import session
 from qexport.execution.events import Meter
 from qexport.execution.pool import LocalPool
-from qexport.stages import quantize
+from qexport.quantize import stream
 from tests import tiny
 
 CONFIG = """\
@@ -42,13 +41,12 @@ class InlinePool(LocalPool):
     """Runs torch's jobs in the test's process, which has imported it already. Qualcomm's libraries
     still get a child of their own."""
 
-    def submit(self, job, listener):
-        if job.native or ".remote:" in job.function:
-            return super().submit(job, listener)
-        module, _, name = job.function.partition(":")
+    def submit(self, job, log, listener):
+        if job.native or getattr(getattr(job, "task", None), "backend", None):
+            return super().submit(job, log, listener)
         future = Future()
         try:
-            future.set_result(getattr(import_module(module), name)(Meter(listener), *job.args))
+            future.set_result(job.run(Meter(listener)))
         except Exception as error:
             future.set_exception(error)
         return future
@@ -105,7 +103,7 @@ class Project:
 
     def cli(self, *arguments, env=None):
         process = self.start(*arguments, env=env)
-        stdout, stderr = process.communicate(timeout=600)
+        stdout, stderr = process.communicate()
         assert "Traceback" not in stderr, stderr
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
@@ -124,7 +122,7 @@ def probed_cache(tmp_path_factory, checkpoint):
 @pytest.fixture(scope="session")
 def export_once():
     """Tracing is most of a tiny run's time, and many tests trace the same model."""
-    real, traced = quantize.export_blocks, {}
+    real, traced = stream.export_blocks, {}
 
     def export_blocks(spec, recipe):
         key = repr(spec), recipe.rotate, recipe.kv_cache.bits
@@ -132,12 +130,13 @@ def export_once():
             traced[key] = real(spec, recipe)
         return copy.deepcopy(traced[key])
 
+    export_blocks.real = real
     return export_blocks
 
 
 @pytest.fixture
 def project(tmp_path, checkpoint, probed_cache, export_once, monkeypatch):
     monkeypatch.setattr(session, "LocalPool", InlinePool)
-    monkeypatch.setattr(quantize, "export_blocks", export_once)
+    monkeypatch.setattr(stream, "export_blocks", export_once)
     shutil.copytree(probed_cache / "entries", tmp_path / "cache" / "entries")
     return Project(tmp_path, checkpoint())

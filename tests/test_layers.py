@@ -1,43 +1,49 @@
 """Imports run one way, as docs/architecture.md lists the layers."""
 
-import ast
-import graphlib
-from pathlib import Path
+import re
 
-PACKAGE = Path(__file__).parent.parent / "qexport"
+import pytest
+
+from qexport.cache import code
+
+# Each may import only from those after it.
 LAYERS = [
-    {"cli", "__main__"},
-    {"pipeline", "inference"},
-    {"steps", "session", "keys", "gates", "recorder"},
-    {"plan", "bundle"},
-    {"stages", "jobs"},
-    {"quantize", "qnn", "lower", "data"},
+    *("__main__", "cli", "inference", "pipeline", "stages", "plan", "bundle", "evaluate"),
+    *("quantize", "execution", "report", "data", "config", "qnn", "lower", "genie", "ir"),
+    *("model", "cache", "units", "files", "errors"),
 ]
 
 
-def imports():
-    found = {}
-    for file in PACKAGE.rglob("*.py"):
-        if file == PACKAGE / "__init__.py":
-            continue
-        wanted = found.setdefault(file.relative_to(PACKAGE).parts[0].removesuffix(".py"), set())
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "qexport":
-                wanted |= {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names}
-    return {name: wanted - {name} for name, wanted in found.items()}
+def reversed_imports(sources, monkeypatch):
+    def depth(module):
+        return LAYERS.index(module.split(".")[1])  # a new folder must be given its place
 
-
-def test_no_layer_imports_one_above_it():
-    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    upwards = [
-        (name, other)
-        for name, wanted in imports().items()
-        for other in wanted
-        if depth.get(other, len(LAYERS)) < depth.get(name, len(LAYERS))
+    monkeypatch.setattr(code, "sources", lambda: sources)
+    return [
+        (module, other)
+        for module in sources.keys() - {"qexport"}
+        for other in code.imports.__wrapped__(module) - {"qexport"}
+        if depth(other) < depth(module)
     ]
-    assert upwards == []
 
 
-def test_no_two_parts_import_each_other():
-    order = list(graphlib.TopologicalSorter(imports()).static_order())
-    assert order.index("model") < order.index("quantize") < order.index("stages")
+def test_no_layer_imports_one_above_it(monkeypatch):
+    assert reversed_imports(code.sources(), monkeypatch) == []
+
+
+@pytest.mark.parametrize("indent", ["", "    "])
+def test_a_reversed_import_is_found(monkeypatch, indent):
+    edited = {"qexport.model.rope": f"{indent}from qexport.stages.lower import LowerTask"}
+    found = reversed_imports(code.sources() | edited, monkeypatch)
+    assert found == [("qexport.model.rope", "qexport.stages.lower")]
+
+
+def test_no_code_is_named_by_a_string():
+    """That would hide an import from the test above, from mypy and from the cache's keys."""
+    hidden = re.compile(r"import_module|__import__|[\"']qexport\.\w+\.")
+    assert [name for name, text in code.sources().items() if hidden.search(text)] == []
+
+
+def test_a_family_or_a_backend_is_named_in_its_table_alone():
+    compared = re.compile(r"(model_type|backend)(\"\])? (==|!=|in) [\"(]")
+    assert [name for name, text in code.sources().items() if compared.search(text)] == []

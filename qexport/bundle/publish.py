@@ -20,8 +20,9 @@ from qexport.bundle.manifest import (
     check_files,
     read_manifest,
 )
-from qexport.cache.digests import Digests
-from qexport.errors import InputError
+from qexport.cache.digests import Digests, hash_file
+from qexport.cache.watch import changed
+from qexport.errors import InputError, is_disk_full
 from qexport.files import write_json, write_text
 from qexport.report.html import render_report
 from qexport.report.results import Report
@@ -81,13 +82,20 @@ class Publication(contextlib.ExitStack):
         self._files: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self.enter_context(_writing_to(self._output))
+            self._prepare()
+            on_failure.pop_all()
+        return self
+
+    def _prepare(self) -> None:
         self._output.parent.mkdir(parents=True, exist_ok=True)
         lock = self._output.with_name(f".{self._output.name}.lock")
         self.enter_context(FileLock(lock))
         self.callback(lock.unlink, missing_ok=True)
         self.callback(shutil.rmtree, self._staging, ignore_errors=True)
         shutil.rmtree(self._staging, ignore_errors=True)  # a killed run's
-        return self
 
     def stage(self, files: Mapping[str, Content], manifest: dict[str, Any]) -> bool:
         """True if this very bundle is in place already, so that only its report will be new."""
@@ -112,6 +120,8 @@ class Publication(contextlib.ExitStack):
                 (self._staging / name).write_bytes(content)
             else:
                 shutil.copyfile(content.file, self._staging / name)
+                if hash_file(self._staging / name) != content.sha256:
+                    raise changed(content.file)
         write_json(self._staging / MANIFEST_FILE, manifest)
         return False
 
@@ -121,8 +131,19 @@ class Publication(contextlib.ExitStack):
             _swap(self._staging, self._output)
             for name, file in self._files.items():
                 self._digests.remember(self._output / name, file["sha256"])
-        if (failed := _failure_folder(self._output)) and failed.exists():
-            shutil.rmtree(failed, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _writing_to(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise InputError(
+            f"output: the disk is full at {output.parent}. Free some space there, or choose "
+            "another output. The previous bundle is whole, and the next run has only to package."
+        ) from error
 
 
 def _swap(new: Path, output: Path) -> None:
@@ -152,7 +173,7 @@ def _write_report(folder: Path, report: Report) -> None:
 def _failure_folder(output: Path) -> Path | None:
     """None if that name is taken by anything but our own reports."""
     folder = output.with_name(f"{output.name}.failed")
-    if folder.exists() and not (folder.is_dir() and set(os.listdir(folder)) == _REPORTS):
+    if folder.exists() and not (folder.is_dir() and set(os.listdir(folder)) <= _REPORTS):
         return None
     return folder
 
@@ -161,6 +182,12 @@ def write_failure_report(output: Path, report: Report) -> Path:
     """Beside the output, whose previous bundle stays whole. Returns the page for people."""
     assert report.log
     folder = _failure_folder(output) or Path(report.log).with_suffix(".failed")
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_report(folder, report)
+    with _writing_to(output):
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_report(folder, report)
     return folder / REPORT_HTML
+
+
+def remove_failure_report(output: Path) -> None:
+    if folder := _failure_folder(output):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -29,6 +29,13 @@ def identity(file: Path) -> str:
     return digest_of([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, file.name])
 
 
+def seconds_to_settle(file: Path) -> float:
+    """A second write within one tick of the file system's clock would leave the times alone."""
+    changed = file.stat().st_ctime_ns
+    tick = _SECOND // 50 if changed % _SECOND else 2 * _SECOND
+    return min(max(changed + tick - time.time_ns(), 0), tick) / _SECOND
+
+
 @dataclass(frozen=True)
 class Digests:
     folder: Path
@@ -43,10 +50,7 @@ class Digests:
     def of(self, file: Path) -> str:
         if digest := self.remembered(file):
             return digest
-        before, changed = identity(file), file.stat().st_ctime_ns
-        # A second write within one tick of the file system's clock would leave the times alone.
-        tick = _SECOND // 50 if changed % _SECOND else 2 * _SECOND
-        settled = time.time_ns() - changed > tick
+        before, settled = identity(file), not seconds_to_settle(file)
         digest = hash_file(file)
         if settled and identity(file) == before:
             self.remember(file, digest)

@@ -14,7 +14,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
@@ -38,6 +38,8 @@ class Entry:
     root: Path
     group: str
     item: str = "result"
+    # It may raise, to keep a finished folder from becoming the entry.
+    before_commit: Callable[[], None] | None = field(default=None, compare=False)
 
     @property
     def path(self) -> Path:
@@ -54,7 +56,7 @@ class Entry:
         digests = Digests(self.root / "digests")
         try:
             listed = self.checksums()
-            return set(os.listdir(self.path)) >= {*listed} != set() and all(
+            return bool(listed) and all(
                 digests.of(self.path / name) == digest for name, digest in listed.items()
             )
         except (OSError, ValueError, AttributeError, TypeError):
@@ -77,6 +79,8 @@ class Entry:
         partial.mkdir(parents=True)
         try:
             yield partial
+            if self.before_commit:
+                self.before_commit()
             files = sorted(partial.iterdir())
             listed = {file.name: hash_file(file) for file in files}
             (partial / CHECKSUMS_FILE).write_text(json.dumps(listed))
@@ -90,15 +94,6 @@ class Entry:
     def discard(self) -> None:
         (self.path / CHECKSUMS_FILE).unlink(missing_ok=True)
         shutil.rmtree(self.path, ignore_errors=True)
-
-    def ensure(self, build: Callable[[Path], object]) -> bool:
-        """Build the entry unless someone has, or is doing so. True if it was not built here."""
-        with self.locked():
-            if self.is_whole():
-                return True
-            with self.writing() as folder:
-                build(folder)
-            return False
 
 
 def lock(root: Path, name: str) -> FileLock:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from qexport import inference
 from qexport.cli.progress import show_progress
 from qexport.config.loader import load_config
 from qexport.errors import InputError
 from qexport.execution.session import Options
+from qexport.inference import conversation
 
 
 def generate(
@@ -19,5 +19,5 @@ def generate(
     config = load_config(file, overrides)
     text = prompt.encode(errors="replace").decode()
     with show_progress() as listener:
-        inference.generate(config, replace(options, listener=listener), text, max_tokens)
+        conversation.generate(config, replace(options, listener=listener), text, max_tokens)
     print()

@@ -8,12 +8,14 @@ from typing import Any
 from qexport.cli.output import print_json, print_line, print_note, print_table
 from qexport.config.loader import load_config
 from qexport.errors import InputError
-from qexport.execution.session import Options, open_session
+from qexport.execution.session import Options
 from qexport.genie.interface import Split
+from qexport.model.spec import BlockKind
+from qexport.pipeline import session_for
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs
 from qexport.plan.planner import Plan, make_plan
-from qexport.steps.inputs import probe
-from qexport.steps.survey import cached_stages
+from qexport.stages.plan import probe
+from qexport.stages.survey import cached_stages
 from qexport.units import size
 
 
@@ -28,18 +30,17 @@ def plan(file: Path, overrides: Sequence[str], options: Options, as_json: bool) 
         print_note("Warning", warning, "bold yellow")
     if made.all_faults:
         raise InputError("\n".join(made.all_faults))
-    with open_session(made.config, options) as session:
+    with session_for(made.config, options) as session:
         probe(session, made).raise_failures()
 
 
 def _describe(made: Plan, options: Options) -> dict[str, Any]:
-    layers = made.spec.num_hidden_layers
-
     def holds(split: Split) -> dict[str, Any]:
+        kinds = {block.kind for block in split.blocks}
         return {
-            "embedding": split.start == 0,
-            "layers": [block - 1 for block in split.blocks if 0 < block <= layers],
-            "head": split.stop == layers + 2,
+            "embedding": BlockKind.EMBEDDING in kinds,
+            "layers": [block.layer for block in split.blocks if block.kind is BlockKind.LAYER],
+            "head": BlockKind.HEAD in kinds,
             "graphs": [variant.graph_name(split) for variant in made.variants],
         }
 

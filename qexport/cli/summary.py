@@ -12,7 +12,7 @@ from qexport import units
 from qexport.bundle.manifest import PROMPT_FILE, REPORT_HTML
 from qexport.cli.output import print_line, print_note, print_table, printable
 from qexport.execution.redact import redact
-from qexport.genie.dialog import GENIE_CONFIG
+from qexport.genie.config import GENIE_CONFIG
 from qexport.qnn.socs import GENIE_ARCH
 from qexport.report import tables
 from qexport.report.results import Bundle, Report
@@ -35,7 +35,7 @@ def print_summary(report: Report, console: Console) -> None:
 
 def _closing_lines(report: Report) -> Iterator[tuple[str, str]]:
     work = [stage for stage in report.stages if stage.name not in ("plan", "package")]
-    if work and all(stage.cached for stage in work):
+    if work and not report.error and all(stage.cached for stage in work):
         yield "Nothing was recomputed: every result came from the cache.", ""
     if report.verification and all(check.passed for check in report.verification):
         count, lowest = len(report.verification), min(c.sqnr_db for c in report.verification)

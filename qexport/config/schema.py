@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from qexport.config.presets import CALIBRATION_TOKENS, PRESETS, default_max_kl
+from qexport.qnn.backends import BACKENDS
 from qexport.qnn.socs import find_soc
 
 BUILTIN = "builtin"
@@ -279,7 +280,9 @@ class Target(Section):
     """One binary for a split's graphs; false gives one for each, which an x86 host can load."""
     vtcm_mb: Vtcm | None = None
     """Overrides the chip's tightly coupled memory."""
-    backend: Annotated[Literal["local", "aihub"], _one_of("local", "aihub")] = "local"
+    backend: Annotated[str, _one_of(*BACKENDS), Field(json_schema_extra={"enum": [*BACKENDS]})] = (
+        "local"
+    )
     """Compile here, or on Qualcomm AI Hub."""
     aihub_timeout_s: Annotated[float, Field(gt=0, le=604_800)] = 14_400
     """How long to wait for one binary's AI Hub jobs."""
@@ -312,3 +315,12 @@ class Config(Section):
         gates.append(default_max_kl(recipe.head.bits, recipe.weights.block_size))
         self.evaluation.default_to(max_kl=max(gates))
         return self
+
+    def data_sources(self) -> dict[str, Data]:
+        """The text that a run reads, by its key."""
+        sources: dict[str, Data] = {"calibration.data": self.calibration}
+        if self.evaluation.tokens:
+            sources["evaluation.data"] = self.evaluation
+        if self.evaluation.prompts:
+            sources["evaluation.prompts"] = Data(data=self.evaluation.prompts)
+        return sources

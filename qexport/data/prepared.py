@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-TOKENIZER_FILE = "tokenizer.json"
 CALIBRATION_FILE = "calibration.json"  # apart, so that its checksum can key the quantization
 DOCUMENTS_FILE = "documents.json"  # what `qexport data` shows
 _FILE = "texts.json"

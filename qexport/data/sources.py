@@ -1,7 +1,6 @@
 """Find the files that a `data:` key means, leaving out a data set's card and metadata."""
 
 import re
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,14 +27,14 @@ def is_hub_dataset(data: str) -> bool:
     return data != BUILTIN and not Path(data).is_absolute() and not Path(data).exists()
 
 
-def hub_revision(data: str) -> str:
-    """A Hub data set's current commit. If that is unknown, a value that matches nothing cached."""
+def hub_revision(data: str) -> str | None:
+    """A Hub data set's current commit, if the Hub tells."""
     from huggingface_hub import HfApi
 
     try:
         return str(HfApi().dataset_info(data, timeout=10).sha)
     except Exception:  # reading the data set will say what is wrong
-        return uuid.uuid4().hex
+        return None
 
 
 def file_format(file: Path) -> str:

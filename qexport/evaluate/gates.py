@@ -1,12 +1,12 @@
 """The two checks that stop a bad model from being packaged, and what they advise."""
 
 import math
-import re
 from collections.abc import Mapping
 
 from qexport.config.schema import Config
 from qexport.errors import QualityError
-from qexport.genie.interface import Split
+from qexport.genie.interface import Split, Variant, block_ports
+from qexport.model.spec import ModelSpec
 from qexport.report.results import GraphCheck, Report, decibels
 
 # One window is a noisier measure than many, so the full-context one has more room.
@@ -67,17 +67,19 @@ def _advice(config: Config, worst_layer: int) -> str:
     return next(change for applies, change in ladder if applies)
 
 
-def judge_graph(soc: str, graph: str, split: Split, ratios: Mapping[str, float]) -> GraphCheck:
+def judge_graph(
+    soc: str, spec: ModelSpec, split: Split, variant: Variant, ratios: Mapping[str, float]
+) -> GraphCheck:
     """The output that is nearest its limit, or furthest below it."""
-
-    def check(tensor: str) -> GraphCheck:
-        depth, limit = len(split.blocks), _MIN_DB
-        if cache := re.fullmatch(r"past_\w+_(\d+)_out", tensor):
-            depth, limit = int(cache[1]) + 2 - split.start, _MIN_DB - _CACHE_ALLOWANCE_DB
-        limit -= _DB_PER_TENFOLD_DEPTH * math.log10(depth)
-        return GraphCheck(soc, graph, tensor, ratios[tensor], round(limit, 1))
-
-    return min(map(check, ratios), key=lambda found: found.sqnr_db - found.min_db)
+    checks = []
+    for depth, block in enumerate(split.blocks, 1):
+        for port in block_ports(spec, split, variant, block):
+            if not port.is_input:
+                limit = _MIN_DB - _DB_PER_TENFOLD_DEPTH * math.log10(depth)
+                limit -= _CACHE_ALLOWANCE_DB if port.role in ("key", "value") else 0
+                graph = variant.graph_name(split)
+                checks.append(GraphCheck(soc, graph, port.name, ratios[port.name], round(limit, 1)))
+    return min(checks, key=lambda check: check.sqnr_db - check.min_db)
 
 
 def check_graphs(checks: list[GraphCheck]) -> None:

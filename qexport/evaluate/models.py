@@ -53,7 +53,7 @@ class SimulatedModel:
         return (simulate.embed(table, torch.tensor(ids), self.device) for ids in sequences)
 
     def layer(self, layer: int) -> BlockFunction:
-        return simulate.Simulation(self.model.block(layer + 1), self.device)
+        return simulate.Simulation(self.model.block(self.spec.layers[layer].index), self.device)
 
     def head_slices(self) -> Iterator[BlockFunction]:
         head = self.model.block(-1)

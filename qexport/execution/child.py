@@ -1,4 +1,4 @@
-"""Runs a function in a child process, whose noise goes to a log and whose crash is a message.
+"""Runs a job in a child process, whose noise goes to a log and whose crash is a message.
 
 All heavy work is done this way. The parent never imports torch or Qualcomm's libraries, and each
 job's memory is given back when it ends.
@@ -12,15 +12,19 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Generic, cast
 
 import qexport
+from qexport.cache.code import sources
+from qexport.cache.versions import fingerprint
 from qexport.errors import CompilerError, InputError, QexportError
-from qexport.execution import host
+from qexport.execution import host, worker
 from qexport.execution.events import Listener
 from qexport.execution.redact import redact
+from qexport.execution.task import Job, Result
+from qexport.execution.worker import Outcome
 from qexport.qnn.failures import diagnose
 
 _ENVIRONMENT = {
@@ -33,45 +37,29 @@ _ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
-class Job:
-    function: str  # "module:name"; it is called as function(meter, *args)
-    args: tuple[Any, ...]
-    stage: str  # which its start-up time counts toward
-    log: Path
-    memory: int = 0  # its expected peak, in bytes
-    native: bool = False  # it runs Qualcomm's libraries, so that a crash is theirs
-
-
-@dataclass(frozen=True)
-class Outcome:
-    value: Any = None
-    error: QexportError | None = None
-
-
-class Child:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+class Child(Generic[Result]):
+    def __init__(self, job: Job[Result], log: Path, unset: Collection[str] = ()) -> None:
+        """`unset` names environment variables that the child is not to inherit."""
+        self.job, self._log_file = job, log
+        inherited = {name: value for name, value in os.environ.items() if name not in unset}
         threads = str(host.threads())
         defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **_ENVIRONMENT}
         # The child must be this very qexport, installed or not, whatever its working directory has.
         home = str(Path(qexport.__file__).parent.parent)
-        start = (
-            f"import sys; sys.path.append({home!r}); import qexport.execution.worker as w; w.main()"
-        )
+        start = f"import sys; sys.path.append({home!r}); import {worker.__name__} as w; w.main()"
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", start, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=defaults | dict(os.environ),
+            env=defaults | inherited,
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
         )
 
     def kill(self) -> None:
         self._process.kill()
 
-    def wait(self, listener: Listener) -> Any:
+    def wait(self, listener: Listener) -> Result:
         """Pass the job's events on, and return its result or raise its error."""
         process, outcome = self._process, None
         assert process.stdin and process.stdout and process.stderr
@@ -82,6 +70,7 @@ class Child:
             # The pipe joins this process to its own child; nothing stored is ever unpickled.
             with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
                 with process.stdin:
+                    pickle.dump(fingerprint(sources()), process.stdin)
                     pickle.dump(self.job, process.stdin)
                 while not isinstance(message := pickle.load(process.stdout), Outcome):
                     listener(message)
@@ -94,14 +83,17 @@ class Child:
             logger.join()
             process.stdout.close()
         if outcome is not None and outcome.error is None:
-            return outcome.value
+            return cast(Result, outcome.value)
         raise self._failure(outcome.error if outcome else None, list(tail))
 
     def _log(self, output: IO[bytes], tail: deque[str]) -> None:
         with output:
             while chunk := output.readlines(1):
                 tail.append(line := redact(chunk[0].decode(errors="replace")))
-                with contextlib.suppress(OSError), self.job.log.open("a", encoding="utf-8") as log:
+                with (
+                    contextlib.suppress(OSError),
+                    self._log_file.open("a", encoding="utf-8") as log,
+                ):
                     log.write(f"[{self.job.stage} {self._process.pid}] {line}")
 
     def _failure(self, error: QexportError | None, tail: list[str]) -> QexportError:
@@ -119,4 +111,4 @@ class Child:
             text = diagnose(text, tail)
         elif "signal: Killed" in text:
             text += " That usually means too little memory: set --max-memory to what is free."
-        return kind(redact(f"{text}\nLog: {job.log}"))
+        return kind(redact(f"{text}\nLog: {self._log_file}"))

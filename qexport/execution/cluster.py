@@ -1,20 +1,27 @@
 """Jobs on Dask distributed. Only a job's description travels; the shared cache has the data."""
 
 import contextlib
+import os
+import pickle
 import threading
 import time
 import uuid
 from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
 from typing import Any
 
-from qexport import __version__
+from qexport.cache.code import sources
+from qexport.cache.versions import differences, fingerprint
 from qexport.errors import CompilerError, InputError, QexportError
 from qexport.execution import host
-from qexport.execution.child import Job, Outcome
 from qexport.execution.events import Event, Listener
 from qexport.execution.pool import LocalPool
+from qexport.execution.task import Job, Result
+from qexport.execution.worker import Outcome
 
 _CONNECT_S, _FIRST_WORKER_S = 10, 120
+# Dask sets these to 1 for its own small tasks. A job of ours is meant to have the worker's cores.
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class Cluster:
@@ -42,10 +49,12 @@ class Cluster:
                 f"--scheduler: {address} has no workers. Start one with `dask worker {address}`."
             ) from None
 
-    def submit(self, job: Job, listener: Listener) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]:
+        future: Future[Result] = Future()
         key = f"{job.stage}-{uuid.uuid4().hex}"
-        remote = self._client.submit(_run_on_worker, _Sealed(job), __version__, key=key)
+        # As bytes, so that a worker with other code can say so before it fails to load the job.
+        order = (pickle.dumps(job), str(log), fingerprint(sources()))
+        remote = self._client.submit(_run_on_worker, *order, key=key)
 
         def collect() -> None:
             try:
@@ -68,28 +77,29 @@ class Cluster:
         self._client.close()  # the scheduler cancels the tasks that only this client wanted
 
 
-class _Sealed:
-    """Dask looks inside dataclasses and rebuilds them; it leaves this alone."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-
-def _run_on_worker(sealed: _Sealed, version: str) -> tuple[list[Event], Outcome]:
+def _run_on_worker(
+    job: bytes, log: str, wanted: dict[str, str | None]
+) -> tuple[list[Event], Outcome]:
     import distributed
 
-    job = sealed.job
     events: list[Event] = []
-    if version != __version__ or not job.log.parent.is_dir():
+    worker: Any = distributed.get_worker()
+    name = f"The Dask worker {worker.name}" + f" ({worker.address})" * (
+        worker.name != worker.address
+    )
+    if differing := differences(wanted, fingerprint(sources())):
+        fault = f"{name} has other code: {differing}. Install the same there, and restart it."
+        return events, Outcome(error=InputError(fault))
+    if not Path(log).parent.is_dir():
         fault = (
-            f"A Dask worker has qexport {__version__} or cannot see {job.log.parent}. Give every "
-            f"worker qexport {version}, and the cache and the model at the same paths as here."
+            f"{name} cannot see {Path(log).parent}. Give every worker the cache and the model at "
+            "the same paths as here."
         )
         return events, Outcome(error=InputError(fault))
-    worker: Any = distributed.get_worker()
     task = worker.state.tasks[worker.get_current_task()]
-    with contextlib.closing(LocalPool(1, host.memory_limit())) as pool:
-        future = pool.submit(job, events.append)
+    by_dask = [variable for variable in _THREAD_VARIABLES if os.environ.get(variable) == "1"]
+    with contextlib.closing(LocalPool(1, host.memory_limit(), unset=by_dask)) as pool:
+        future = pool.submit(pickle.loads(job), Path(log), events.append)
         while not future.done() and task.state != "cancelled":
             time.sleep(0.05)
     try:

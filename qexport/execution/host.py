@@ -1,6 +1,5 @@
-"""What this machine or container really has, and whether Qualcomm's compiler runs on it."""
+"""What this machine or container really has: cores, memory and a POSIX system."""
 
-import ctypes
 import math
 import os
 import platform
@@ -11,14 +10,13 @@ import psutil
 
 from qexport.errors import InputError
 
+PARENT_MEMORY = 128 << 20  # of the process that runs the command
 _MAX_THREADS = 16  # a window's matrices are too small to keep more busy
 _MAX_WINDOWS = 4
-_GLIBC = (2, 35)
 _NEEDS_POSIX = (
     "qexport needs Linux or macOS, with either backend: it relies on POSIX locks, links, signals "
     "and resource limits. On Windows, run it in WSL 2 or in its Docker image."
 )
-_LIBRARY = "libatomic.so.1"  # the one that neither the wheel nor a slim system has
 
 
 def _cgroup_values(root: Path, controller: str, *names: str) -> Iterator[list[str]]:
@@ -74,33 +72,3 @@ def require_posix() -> None:
     """Refuse native Windows. Call it before importing anything that Windows lacks."""
     if platform.system() == "Windows":
         raise InputError(_NEEDS_POSIX)
-
-
-def compiler_problem() -> str | None:
-    """Why the local compiler cannot run here, with the ways out."""
-    system, machine = platform.system(), platform.machine()
-    library, version = platform.libc_ver()
-    if system == "Windows":
-        return _NEEDS_POSIX
-    if (system, machine) != ("Linux", "x86_64"):
-        found = f"{system} on {machine}"
-    elif library != "glibc" or tuple(int(part) for part in version.split(".")[:2]) < _GLIBC:
-        found = f"Linux with {library or 'another C library'} {version}".strip()
-    else:
-        return _missing_library()
-    return (
-        f"Qualcomm's compiler needs x86-64 Linux with glibc {_GLIBC[0]}.{_GLIBC[1]} or newer, and "
-        f"this is {found}. Use qexport's Docker image with --platform linux/amd64, or compile on "
-        "Qualcomm AI Hub with target.backend: aihub."
-    )
-
-
-def _missing_library() -> str | None:
-    try:
-        ctypes.CDLL(_LIBRARY)
-    except OSError:
-        return (
-            f"Qualcomm's compiler needs {_LIBRARY}, which this system lacks. Install it (Debian "
-            "and Ubuntu: libatomic1), use qexport's Docker image, or set target.backend: aihub."
-        )
-    return None

@@ -1,15 +1,18 @@
 """Where jobs run: the interface, and the pool on this machine."""
 
 import threading
+from collections.abc import Collection
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Protocol
 
-from qexport.execution.child import Child, Job
+from qexport.execution.child import Child
 from qexport.execution.events import Listener
+from qexport.execution.task import Job, Result
 
 
 class Executor(Protocol):
-    def submit(self, job: Job, listener: Listener) -> Future[Any]: ...
+    def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]: ...
 
     def close(self) -> None:
         """Drop what waits and end what runs."""
@@ -18,17 +21,18 @@ class Executor(Protocol):
 class LocalPool:
     """At most `jobs` children at once, whose expected peaks together fit `memory`."""
 
-    def __init__(self, jobs: int, memory: int) -> None:
+    def __init__(self, jobs: int, memory: int, unset: Collection[str] = ()) -> None:
+        self._unset = unset
         self._threads = ThreadPoolExecutor(jobs)
         self._memory = memory
-        self._running: set[Child] = set()
+        self._running: set[Child[Any]] = set()
         self._changed = threading.Condition()
         self._closed = False
 
-    def submit(self, job: Job, listener: Listener) -> Future[Any]:
-        return self._threads.submit(self._run, job, listener)
+    def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]:
+        return self._threads.submit(self._run, job, log, listener)
 
-    def _run(self, job: Job, listener: Listener) -> Any:
+    def _run(self, job: Job[Result], log: Path, listener: Listener) -> Result:
         def may_start() -> bool:
             used = sum(child.job.memory for child in self._running)
             return self._closed or not self._running or used + job.memory <= self._memory
@@ -37,7 +41,7 @@ class LocalPool:
             self._changed.wait_for(may_start)
             if self._closed:
                 raise CancelledError
-            self._running.add(child := Child(job))
+            self._running.add(child := Child(job, log, self._unset))
         try:
             return child.wait(listener)
         finally:

@@ -5,24 +5,23 @@ import shutil
 import time
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Generic
 
-from qexport.cache.store import Cache, cache_root
+from qexport.cache.store import Cache, Entry, cache_root
 from qexport.cache.versions import all_versions
-from qexport.config.schema import Config
+from qexport.cache.watch import Watch
 from qexport.errors import InputError, explain
 from qexport.execution import host
-from qexport.execution.child import Job
 from qexport.execution.events import STAGES, Listener, Meter, Notice
 from qexport.execution.pool import Executor, LocalPool
 from qexport.execution.recorder import Recorder
 from qexport.execution.redact import redact
+from qexport.execution.task import Job, Make, Result, Task
 from qexport.files import write_text
-from qexport.plan.estimates import PARENT_MEMORY
 from qexport.report.results import Report
 
 DEVICES = ("auto", "cpu", "cuda")
@@ -62,12 +61,26 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Pending(Generic[Result]):
+    """A task that was started."""
+
+    job: Future[None] | None  # None if it was cached
+    read: Callable[[], Result]
+
+    def result(self) -> Result:
+        if self.job:
+            self.job.result()
+        return self.read()
+
+
+@dataclass(frozen=True)
 class Session:
     options: Options
     cache: Cache
     executor: Executor
     recorder: Recorder
     log: Path
+    watch: Watch = field(default_factory=Watch)
 
     @property
     def meter(self) -> Meter:
@@ -83,18 +96,41 @@ class Session:
     def warn(self, text: str) -> None:
         self.recorder(Notice(text))
 
-    def submit(
-        self, stage: str, function: str, *args: object, memory: int = 0, native: bool = False
-    ) -> Future[Any]:
-        """`function` is "module:name" under qexport.stages."""
-        job = Job(f"qexport.stages.{function}", args, stage, self.log, memory, native)
-        return self.executor.submit(job, self.recorder)
+    def ensure(self, task: Task[Result]) -> Result:
+        """The task's result: from the cache, or else built in a child or on the cluster."""
+        return self.start(task).result()
+
+    def start(self, task: Task[Result]) -> Pending[Result]:
+        """`ensure`, without the wait."""
+        watch = self.watch.add(task.input_files())
+        entry, job = self.entry(task), None
+        watch.check()
+        if task.is_done(entry):
+            task.count(self.meter, cached=True)
+        else:
+            make = Make(task=task, entry=entry, watch=watch, memory=task.memory, native=task.native)
+            job = self.submit(make)
+        return Pending(job, lambda: task.result(entry))
+
+    def entry(self, task: Task[Result]) -> Entry:
+        return self.cache.entry(task.key(self.cache.digests.of))
+
+    def show_progress(
+        self, label: str, started: Sequence[Pending[Result]], expected_s: float | None = None
+    ) -> None:
+        if jobs := [pending.job for pending in started if pending.job]:
+            step = self.meter.progress(label, len(jobs), expected_s=expected_s)
+            for job in jobs:
+                job.add_done_callback(lambda done: done.cancelled() or done.exception() or step())
+
+    def submit(self, job: Job[Result]) -> Future[Result]:
+        return self.executor.submit(job, self.log, self.recorder)
 
 
 @contextlib.contextmanager
-def open_session(config: Config, options: Options) -> Iterator[Session]:
+def open_session(report: Report, options: Options) -> Iterator[Session]:
     """However the block ends, no child is left running. An error leaves with the report on it."""
-    report = Report(config.model.id, config.quantizer.preset)
+    host.require_posix()
     try:
         with contextlib.ExitStack() as stack:
             recorder = stack.enter_context(contextlib.closing(Recorder(report, options.listener)))
@@ -127,4 +163,4 @@ def _executor(options: Options) -> Executor:
         from qexport.execution.cluster import Cluster
 
         return Cluster(options.scheduler)
-    return LocalPool(options.parallel_jobs, options.memory - PARENT_MEMORY)
+    return LocalPool(options.parallel_jobs, options.memory - host.PARENT_MEMORY)

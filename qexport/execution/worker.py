@@ -10,14 +10,22 @@ import sys
 import threading
 import time
 import traceback
-from importlib import import_module
+from dataclasses import dataclass
 
-from qexport.errors import explain
-from qexport.execution.child import Outcome
+from qexport.cache.code import sources
+from qexport.cache.versions import differences, fingerprint
+from qexport.cache.watch import changed
+from qexport.errors import QexportError, explain
 from qexport.execution.events import Meter, Span
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: object = None
+    error: QexportError | None = None
 
 
 def main() -> None:
@@ -38,18 +46,16 @@ def main() -> None:
             channel.flush()
 
     try:
-        gc.disable()  # importing torch makes a million objects, and none of them is garbage
+        gc.set_threshold(200_000)  # importing torch makes a million objects, and no garbage
+        if differing := differences(pickle.load(sys.stdin.buffer), fingerprint(sources())):
+            raise changed(f"The installed code ({differing})")
         job = pickle.load(sys.stdin.buffer)
         if sys.platform == "linux" and not job.native:
             # Reuse freed tensors' pages; glibc's default returns and faults them in for every op.
             libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        module, _, name = job.function.partition(":")
-        function = getattr(import_module(module), name)
-        gc.freeze()
-        gc.enable()
         send(Span(job.stage, started, time.time(), time.process_time(), 0))
-        outcome = Outcome(function(Meter(send, in_child=True), *job.args))
+        outcome = Outcome(job.run(Meter(send, in_child=True)))
     except Exception as error:
         traceback.print_exc()
         outcome = Outcome(error=explain(error))

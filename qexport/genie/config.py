@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qexport.data.prepared import TOKENIZER_FILE
-from qexport.model.rope import genie_positional_encoding
+from qexport.model.rope import Rope, plain_frequencies
 from qexport.model.spec import ModelSpec
-from qexport.qnn.socs import Soc
 
+GENIE_CONFIG = "genie_config.json"
+TOKENIZER_FILE = "tokenizer.json"
 BACKEND_CONFIG = "htp_backend_ext_config.json"
 
 
@@ -28,7 +28,7 @@ def genie_config(
         "version": 1,
         "type": "binary",
         "binary": {"version": 1, "ctx-bins": list(binaries)},
-        "positional-encoding": genie_positional_encoding(spec.ropes, context),
+        "positional-encoding": _positional_encoding(spec.ropes, context),
     }
     return {
         "dialog": {
@@ -58,10 +58,33 @@ def genie_config(
     }
 
 
-def backend_config(soc: Soc, weight_sharing: bool) -> dict[str, Any]:
+def backend_config(soc_model: int, htp_arch: int, weight_sharing: bool) -> dict[str, Any]:
     core = {"core_id": 0, "perf_profile": "burst", "rpc_control_latency": 100}
     return {
-        "devices": [{"soc_model": soc.soc_model, "dsp_arch": f"v{soc.htp_arch}", "cores": [core]}],
+        "devices": [{"soc_model": soc_model, "dsp_arch": f"v{htp_arch}", "cores": [core]}],
         "memory": {"mem_type": "shared_buffer"},
         "context": {"weight_sharing_enabled": weight_sharing},
     }
+
+
+def _positional_encoding(ropes: Sequence[Rope], context_length: int) -> dict[str, Any]:
+    """Genie's `positional-encoding` for one table that holds every RoPE side by side."""
+    frequencies = [frequency for rope in ropes for frequency in rope.frequencies]
+    first = ropes[0]
+    encoding = {"type": "rope", "rope-dim": len(frequencies), "rope-theta": first.theta}
+    if len(ropes) == 1 and first.genie_scaling:
+        return encoding | {"rope-scaling": dict(first.genie_scaling)}
+    if len(ropes) == 1 and set(first.divisors) == {1.0}:
+        return encoding
+    # Genie's longrope takes a divisor for each frequency, so it can spell any table. With a
+    # factor of 1 it applies no gain.
+    plain = plain_frequencies(first.theta, len(frequencies))
+    divisors = [base / wanted for base, wanted in zip(plain, frequencies, strict=True)]
+    scaling = {
+        "rope-type": "longrope",
+        "factor": 1.0,
+        "original-max-position-embeddings": context_length,
+        "short-factor": divisors,
+        "long-factor": divisors,
+    }
+    return encoding | {"rope-scaling": scaling}

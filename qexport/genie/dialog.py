@@ -15,8 +15,6 @@ from typing import Any
 
 from qexport.errors import CompilerError
 
-GENIE_CONFIG = "genie_config.json"
-
 _TextCallback = CFUNCTYPE(None, c_char_p, c_int, c_void_p)
 _LOG_ERRORS = 1
 _COMPLETE_QUERY = 0

@@ -161,8 +161,8 @@ class QuantizedModel:
     @classmethod
     def open(cls, folders: Sequence[Path]) -> "QuantizedModel":
         # Every layer reads the same mask tensor, so it gets the deepest that any layer asks for.
-        layers = (QuantizedBlock.load(folder, with_weights=False) for folder in folders[1:-1])
-        masks = (layer.encodings["mask"] for layer in layers)
+        blocks = (QuantizedBlock.load(folder, with_weights=False) for folder in folders)
+        masks = (block.encodings["mask"] for block in blocks if "mask" in block.inputs)
         return cls(folders, max(masks, key=lambda encoding: encoding.scale))
 
     def block(self, index: int) -> QuantizedBlock:

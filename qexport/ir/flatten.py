@@ -9,7 +9,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from qexport.ir.block import MOVES, REQUANTIZE, Array, Encoding, Op, QuantizedBlock, Weight
-from qexport.quantize.pt2e.quantizer import op_name
+
+
+def op_name(node: Node) -> str:
+    """ATen's name for a node's op without the overload; for other nodes, their kind."""
+    if node.op != "call_function":
+        return node.op
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
 
 
 def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBlock:

@@ -7,8 +7,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from qexport.genie.interface import WEIGHTS_FILE
 from qexport.ir.block import Array, Encoding
+
+WEIGHTS_FILE = "weights.data"  # beside a split's ONNX files, which all refer to it
 
 _OPSET, _IR_VERSION = 23, 11  # opset 23 has RMSNormalization
 _ALIGNMENT = 4096

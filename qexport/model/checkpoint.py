@@ -17,6 +17,7 @@ from qexport.model.layout import (
     layer_places,
     read_tensors,
 )
+from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 from qexport.model.tensors import Stored
 
@@ -62,8 +63,8 @@ class Checkpoint:
             name: self._read(place.tensor, place.rows) for name, place in layer_places(spec, layer)
         }
         for name, tensor in weights.items():
-            if name.endswith("norm.weight") and spec.family.post_norms:
-                tensor += 1
+            if name.endswith("norm.weight"):
+                tensor += spec.family.gain_offset
         gain = torch.ones(spec.head_dim, device=self.device)
         if (rope := spec.layer_ropes[layer]) is not None:
             gain[: 2 * spec.rotary_pairs] = spec.ropes[rope].gain
@@ -75,9 +76,8 @@ class Checkpoint:
         return weights
 
     def head(self, rows: slice) -> Weights:
-        gain = self._read(NORM_TENSOR)
         return {
-            "norm.weight": gain + 1 if self.spec.family.post_norms else gain,
+            "norm.weight": self._read(NORM_TENSOR).add_(self.spec.family.gain_offset),
             "lm_head.weight": self._read(HEAD_TENSOR, rows).div_(self.spec.logits_scaling),
         }
 
@@ -100,6 +100,18 @@ class Checkpoint:
                 "file is damaged: use an earlier checkpoint, or download it again."
             )
         return tensor
+
+
+def open_checkpoint(files: ModelFiles, spec: ModelSpec, device: str) -> Checkpoint:
+    """`device` is auto, cpu or cuda. Every tensor follows the checkpoint's to its device."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            f"--device cuda: torch {torch.__version__} sees no GPU. "
+            "Install a CUDA build of torch, or use --device cpu."
+        )
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return Checkpoint(spec, files.shards, files.adapter, device)
 
 
 def scale_heads(weights: Weights, spec: ModelSpec, side: str, gain: Tensor) -> None:

@@ -13,8 +13,6 @@ EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"
 NORM_TENSOR = "model.norm.weight"
 
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-
 
 @dataclass(frozen=True, slots=True)
 class Place:
@@ -27,11 +25,11 @@ class Place:
 
 def stored_module(spec: ModelSpec, layer: int, linear: str) -> tuple[str, tuple[str, ...]]:
     """The checkpoint's module that holds a linear, and all the linears stacked in it."""
-    name = module_name(layer, linear)
-    for fused, parts in _FUSED.items():
-        if spec.family.fused and linear in parts:
-            return name.removesuffix(linear) + fused, parts
-    return name, (linear,)
+    modules = spec.family.modules
+    if linear not in modules:
+        return module_name(layer, linear), (linear,)
+    parts = tuple(name for name in modules if modules[name] == modules[linear])
+    return f"model.layers.{layer}.{modules[linear]}", parts
 
 
 def layer_places(spec: ModelSpec, layer: int) -> Iterator[tuple[str, Place]]:
@@ -44,14 +42,7 @@ def layer_places(spec: ModelSpec, layer: int) -> Iterator[tuple[str, Place]]:
         yield f"{linear}.weight", Place(f"{module}.weight", (sum(heights), shapes[linear][1]), rows)
         if linear in spec.biases:
             yield f"{linear}.bias", Place(f"{module}.bias", (sum(heights),), rows)
-    norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-    if spec.family.post_norms:
-        norms["attention_out_norm"] = "post_attention_layernorm"
-        norms["mlp_norm"] = "pre_feedforward_layernorm"
-        norms["mlp_out_norm"] = "post_feedforward_layernorm"
-    if spec.family.qk_norm:
-        norms |= {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
-    for ours, theirs in norms.items():
+    for ours, theirs in spec.family.norms.items():
         size = spec.head_dim if ours in ("q_norm", "k_norm") else spec.hidden_size
         yield f"{ours}.weight", Place(f"model.layers.{layer}.{theirs}.weight", (size,), slice(None))
 

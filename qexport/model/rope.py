@@ -1,4 +1,4 @@
-"""Rotary position embeddings: a model's frequencies, and the settings that make Genie use them."""
+"""Rotary position embeddings: the frequencies that a model's `config.json` means."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,11 @@ class Rope:
 
     @property
     def frequencies(self) -> list[float]:
-        plain = _plain_frequencies(self.theta, len(self.divisors))
+        plain = plain_frequencies(self.theta, len(self.divisors))
         return [frequency / by for frequency, by in zip(plain, self.divisors, strict=True)]
 
 
-def _plain_frequencies(theta: float, pairs: int) -> list[float]:
+def plain_frequencies(theta: float, pairs: int) -> list[float]:
     return [theta ** (-pair / pairs) for pair in range(pairs)]
 
 
@@ -41,7 +41,7 @@ def read_rope(parameters: Mapping[str, Any], pairs: int, max_positions: int) -> 
         return Rope(theta, (factor,) * pairs, 1.0, {"rope-type": "linear", "factor": factor})
     if kind == "llama3":
         low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
-        turns = [original * f / math.tau for f in _plain_frequencies(theta, pairs)]
+        turns = [original * f / math.tau for f in plain_frequencies(theta, pairs)]
         scaling = {
             "rope-type": "llama3",
             "factor": factor,
@@ -89,26 +89,3 @@ def _yarn_gain(parameters: Mapping[str, Any], factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     top, bottom = parameters.get("mscale"), parameters.get("mscale_all_dim")
     return float((1 + top * growth) / (1 + bottom * growth)) if top and bottom else 1 + growth
-
-
-def genie_positional_encoding(ropes: Sequence[Rope], context_length: int) -> dict[str, Any]:
-    """Genie's `positional-encoding` for one table that holds every RoPE side by side."""
-    frequencies = [frequency for rope in ropes for frequency in rope.frequencies]
-    first = ropes[0]
-    encoding = {"type": "rope", "rope-dim": len(frequencies), "rope-theta": first.theta}
-    if len(ropes) == 1 and first.genie_scaling:
-        return encoding | {"rope-scaling": dict(first.genie_scaling)}
-    if len(ropes) == 1 and set(first.divisors) == {1.0}:
-        return encoding
-    # Genie's longrope takes a divisor for each frequency, so it can spell any table. With a
-    # factor of 1 it applies no gain.
-    plain = _plain_frequencies(first.theta, len(frequencies))
-    divisors = [base / wanted for base, wanted in zip(plain, frequencies, strict=True)]
-    scaling = {
-        "rope-type": "longrope",
-        "factor": 1.0,
-        "original-max-position-embeddings": context_length,
-        "short-factor": divisors,
-        "long-factor": divisors,
-    }
-    return encoding | {"rope-scaling": scaling}

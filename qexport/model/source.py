@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from qexport.errors import InputError
-from qexport.execution.events import Meter, Progress
 from qexport.files import read_json_object
 from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from qexport.model.tensors import refuse_lfs_pointer
 from qexport.model.text_files import TEXT_FILE_PATTERNS, TextFiles
+
+OnBytes = Callable[[float, float], None]  # downloaded so far, and in all
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
@@ -40,6 +41,10 @@ class ModelFiles:
     @property
     def config(self) -> Path:
         return self.folder / _CONFIG
+
+    @property
+    def text(self) -> TextFiles:
+        return TextFiles(self.folder, self.adapter)
 
     @property
     def weight_files(self) -> list[Path]:
@@ -112,23 +117,23 @@ def read_config(repository: Repository) -> dict[str, Any]:
 def fetch_adapter(name: str) -> Path:
     """The adapter's folder, with its weights: their shapes decide the size of the vocabulary."""
     adapter = locate(name, "model.adapter", first_file=ADAPTER_CONFIG)
-    _download(adapter, [ADAPTER_WEIGHTS, *TEXT_FILE_PATTERNS], Meter())
+    _download(adapter, [ADAPTER_WEIGHTS, *TEXT_FILE_PATTERNS])
     return _require(adapter, ADAPTER_WEIGHTS).parent
 
 
 def fetch_text(repository: Repository, adapter: Path | None) -> TextFiles:
     """Download the tokenizer, template and generation config, and no weights."""
-    _download(repository, TEXT_FILE_PATTERNS, Meter())
+    _download(repository, TEXT_FILE_PATTERNS)
     return TextFiles(repository.folder, adapter)
 
 
-def fetch(repository: Repository, adapter: Path | None, meter: Meter) -> ModelFiles:
+def fetch(repository: Repository, adapter: Path | None, on_bytes: OnBytes) -> ModelFiles:
     """Download the base's weights if need be. `adapter` is what `fetch_adapter` gave."""
-    _download(repository, [_SINGLE, _INDEX], meter)
+    _download(repository, [_SINGLE, _INDEX], on_bytes)
     if missing := [
         n for n in _shard_names(repository.folder) if not (repository.folder / n).exists()
     ]:
-        _download(repository, missing, meter)
+        _download(repository, missing, on_bytes)
     return local_files(repository, adapter)
 
 
@@ -158,7 +163,9 @@ def _require(repository: Repository, name: str) -> Path:
     )
 
 
-def _download(repository: Repository, patterns: Sequence[str], meter: Meter) -> None:
+def _download(
+    repository: Repository, patterns: Sequence[str], on_bytes: OnBytes | None = None
+) -> None:
     if repository.hub_id is None:
         return
     from tqdm import tqdm
@@ -169,8 +176,8 @@ def _download(repository: Repository, patterns: Sequence[str], meter: Meter) -> 
             super().__init__(*args, **options)
 
         def display(self, *_: Any, **__: Any) -> None:
-            if self.unit == "B" and self.total and self.n:
-                meter.send(Progress("download", self.n, self.total))
+            if on_bytes and self.unit == "B" and self.total and self.n:
+                on_bytes(self.n, self.total)
 
     # Offline, what is there may be all that is needed; `_require` says if it is not.
     with (

@@ -1,10 +1,12 @@
 """`config.json` to a ModelSpec: all that the static decoder needs to know about a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Any
 
 from qexport.errors import InputError
+from qexport.model.families import COMMON_DEFAULTS, FAMILIES, MULTIMODAL, SIZE_KEYS, Family
 from qexport.model.rope import Rope, read_rope
 
 ATTENTION_LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -22,100 +24,38 @@ _UNSUPPORTED_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Family:
-    """What a `model_type` means, beyond the keys of its `config.json`."""
-
-    sizes: tuple[int, ...]  # transformers' defaults for _SIZE_KEYS, which a text_config leaves out
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys the file leaves out
-    biases: tuple[str, ...] = ()
-    qk_norm: bool = False
-    fused: bool = False  # qkv_proj and gate_up_proj
-    sandwich: bool = False  # a norm after attention and the MLP too; gains stored minus one
-    kv_bits: int = 8
+class BlockKind(StrEnum):
+    EMBEDDING = "embedding"
+    LAYER = "layer"
+    HEAD = "head"
 
 
-_SIZE_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-)
-_DEFAULTS = {
-    "hidden_act": "silu",
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e4,
-    "tie_word_embeddings": False,
-}
-_QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768, "max_window_layers": 28}
+@dataclass(frozen=True, slots=True)
+class BlockSpec:
+    """A part of the model that is quantized as one: the embedding, a decoder layer or the head."""
 
-FAMILIES = {
-    "llama": Family((32000, 4096, 11008, 32, 32)),
-    "mistral": Family(
-        (32000, 4096, 14336, 32, 32),
-        {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
-    ),
-    # The biases of Q and K make keys too wide for 8 bits.
-    "qwen2": Family(
-        (151936, 4096, 22016, 32, 32), _QWEN, biases=("q_proj", "k_proj", "v_proj"), kv_bits=16
-    ),
-    "qwen3": Family((151936, 4096, 22016, 32, 32), _QWEN | {"head_dim": 128}, qk_norm=True),
-    "phi3": Family(
-        (32064, 3072, 8192, 32, 32),
-        {
-            "rms_norm_eps": 1e-5,
-            "max_position_embeddings": 4096,
-            "original_max_position_embeddings": 4096,
-        },
-        fused=True,
-    ),
-    "granite": Family((32000, 4096, 11008, 32, 32), {"attention_multiplier": 1.0}),
-    "smollm3": Family(
-        (128256, 2048, 11008, 36, 16),
-        {
-            "rope_theta": 2e6,
-            "max_position_embeddings": 32768,
-            "no_rope_layer_interval": 4,
-            "num_key_value_heads": 4,
-            "use_sliding_window": False,
-            "tie_word_embeddings": True,
-        },
-    ),
-    "gemma3_text": Family(
-        (262208, 2304, 9216, 26, 8),
-        {
-            "head_dim": 256,
-            "hidden_activation": "gelu_pytorch_tanh",
-            "max_position_embeddings": 131072,
-            "num_key_value_heads": 4,
-            "query_pre_attn_scalar": 256,
-            "rope_theta": 1e6,
-            "rope_local_base_freq": 1e4,
-            "sliding_window": 4096,
-            "sliding_window_pattern": 6,
-            "tie_word_embeddings": True,
-        },
-        qk_norm=True,
-        sandwich=True,
-    ),
-}
+    index: int  # in `ModelSpec.blocks`
+    kind: BlockKind
+    layer: int | None = None
 
+    @property
+    def linears(self) -> tuple[str, ...]:
+        """By their Hugging Face names."""
+        if self.layer is not None:
+            return tuple(module_name(self.layer, linear) for linear in LINEARS)
+        return (HEAD,) if self.kind is BlockKind.HEAD else ()
 
-# The family of a multimodal model's text_config that names none.
-_TEXT_TYPES = {
-    "gemma3": "gemma3_text",
-    "idefics2": "mistral",
-    "idefics3": "llama",
-    "internvl": "qwen2",
-    "llava": "llama",
-    "llava_next": "llama",
-    "llava_onevision": "qwen2",
-    "mistral3": "mistral",
-    "smolvlm": "llama",
-}
-_TIED_BY_DEFAULT = ("gemma3", "internvl", "mistral3")
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        if self.kind is BlockKind.LAYER:
+            return "hidden", "mask", "cos", "sin", "past_key", "past_value"
+        return ("hidden",) if self.kind is BlockKind.HEAD else ("input_ids",)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        if self.kind is BlockKind.LAYER:
+            return "hidden", "key", "value"
+        return ("logits",) if self.kind is BlockKind.HEAD else ("hidden",)
 
 
 @dataclass(frozen=True)
@@ -145,6 +85,18 @@ class ModelSpec:
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
+
+    @property
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        """In the order in which they run."""
+        count = self.num_hidden_layers
+        layers = [(BlockKind.LAYER, layer) for layer in range(count)]
+        parts = [(BlockKind.EMBEDDING, None), *layers, (BlockKind.HEAD, None)]
+        return tuple(BlockSpec(index, kind, layer) for index, (kind, layer) in enumerate(parts))
+
+    @property
+    def layers(self) -> tuple[BlockSpec, ...]:
+        return tuple(block for block in self.blocks if block.kind is BlockKind.LAYER)
 
     @property
     def context_limits(self) -> dict[str, int]:
@@ -193,7 +145,9 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     try:
         text = text_config(config)
         _refuse_unsupported(text)
-        spec = _read_spec(_DEFAULTS | dict(FAMILIES[text["model_type"]].defaults) | dict(text))
+        spec = _read_spec(
+            COMMON_DEFAULTS | dict(FAMILIES[text["model_type"]].defaults) | dict(text)
+        )
         return spec if text is config else replace(spec, multimodal_type=config["model_type"])
     except KeyError as error:
         fault = f"lacks the key {error}"
@@ -207,12 +161,13 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     kind = config["model_type"]
     if kind in FAMILIES or not isinstance(config.get("text_config"), dict):
         return config
-    text = {"model_type": _TEXT_TYPES.get(kind, kind), **config["text_config"]}
+    text_type, tied_by_default = MULTIMODAL.get(kind, (kind, False))
+    text = {"model_type": text_type, **config["text_config"]}
     if family := FAMILIES.get(text["model_type"]):
-        text = dict(zip(_SIZE_KEYS, family.sizes, strict=True)) | text
+        text = dict(zip(SIZE_KEYS, family.sizes, strict=True)) | text
     # transformers 4 ties the head by the inner key, and 5 by the outer one. A head that the
     # checkpoint stores is used either way.
-    if config.get("tie_word_embeddings", kind in _TIED_BY_DEFAULT):
+    if config.get("tie_word_embeddings", tied_by_default):
         text["tie_word_embeddings"] = True
     return text | {key: config[key] for key in _QUANTIZATION_KEYS if config.get(key)}
 
@@ -255,17 +210,17 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     kv_heads = _size(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")
-    activation = config["hidden_activation" if family.post_norms else "hidden_act"]
+    activation = config[family.activation_key]
     if activation not in _ACTIVATIONS:
         raise InputError(
             f"The activation {activation!r} is not supported. "
             f"Use a model with one of: {', '.join(_ACTIVATIONS)}."
         )
     layers = _size(config, "num_hidden_layers")
-    sliding = _sliding_layers(config, layers)
-    ropes, layer_ropes = _read_ropes(config, head_dim, sliding)
-    score_divisor = config["query_pre_attn_scalar"] if family.post_norms else head_dim
-    multipliers = config if config["model_type"] == "granite" else {}
+    sliding = _sliding_layers(config, family, layers)
+    ropes, layer_ropes = _read_ropes(config, family, head_dim, sliding)
+    score_divisor = config[family.score_divisor_key] if family.score_divisor_key else head_dim
+    multipliers = config if family.multipliers else {}
     return ModelSpec(
         model_type=config["model_type"],
         vocab_size=_size(config, "vocab_size"),
@@ -288,7 +243,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         ropes=ropes,
         layer_ropes=layer_ropes,
         embedding_multiplier=float(
-            multipliers.get("embedding_multiplier", hidden**0.5 if family.post_norms else 1)
+            multipliers.get("embedding_multiplier", hidden**0.5 if family.scales_embedding else 1)
         ),
         attention_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
         residual_multiplier=float(multipliers.get("residual_multiplier", 1)),
@@ -296,38 +251,37 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     )
 
 
-def _sliding_layers(config: Mapping[str, Any], layers: int) -> list[bool]:
+def _sliding_layers(config: Mapping[str, Any], family: Family, layers: int) -> list[bool]:
     if config.get("layer_types"):
         return [config["layer_types"][layer] == "sliding_attention" for layer in range(layers)]
-    if config["model_type"] == "gemma3_text":
+    if family.alternates_windows:
         return [(layer + 1) % config["sliding_window_pattern"] != 0 for layer in range(layers)]
     used = bool(config.get("sliding_window") and config.get("use_sliding_window", True))
     return [used and layer >= config.get("max_window_layers", 0) for layer in range(layers)]
 
 
 def _read_ropes(
-    config: Mapping[str, Any], head_dim: int, sliding: list[bool]
+    config: Mapping[str, Any], family: Family, head_dim: int, sliding: list[bool]
 ) -> tuple[tuple[Rope, ...], tuple[int | None, ...]]:
     def rope(parameters: Mapping[str, Any] | None, theta_key: str) -> Rope:
         merged = {"rope_theta": config[theta_key], **(parameters or {})}
         if original := config.get("original_max_position_embeddings"):
             merged["original_max_position_embeddings"] = original
         share = merged.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
-        if config["model_type"] != "phi3":
-            share = 1  # transformers turns whole heads in every other family
-        elif merged.get("rope_type", merged.get("type")) in ("su", "yarn"):
-            merged["rope_type"] = "longrope"  # its earlier names in Phi-3's files
+        if merged.get("rope_type", merged.get("type")) in family.longrope_aliases:
+            merged["rope_type"] = "longrope"
+        share = share if family.partial_rotary else 1
         return read_rope(merged, int(head_dim * share) // 2, config["max_position_embeddings"])
 
     given = config.get("rope_parameters") or {}
-    if config["model_type"] == "gemma3_text":
+    if family.local_rope:
         full = rope(config.get("rope_scaling") or given.get("full_attention"), "rope_theta")
         local = rope(given.get("sliding_attention"), "rope_local_base_freq")
         return (full, local), tuple(int(slides) for slides in sliding)
-    turned = [True] * len(sliding)
-    if config["model_type"] == "smollm3":
+    has_ropes = [True] * len(sliding)
+    if family.skips_rope:
         # Despite its name, no_rope_layers holds a 1 for each layer that has RoPE.
         listed, interval = config.get("no_rope_layers"), config["no_rope_layer_interval"]
-        turned = [bool(listed[n] if listed else (n + 1) % interval) for n in range(len(sliding))]
+        has_ropes = [bool(listed[n] if listed else (n + 1) % interval) for n in range(len(sliding))]
     only = rope(config.get("rope_scaling") or given, "rope_theta")
-    return (only,), tuple(0 if has_rope else None for has_rope in turned)
+    return (only,), tuple(0 if has_rope else None for has_rope in has_ropes)

@@ -9,14 +9,14 @@ from qexport.config.rules import linear_modules, unmatched_rules
 from qexport.config.schema import Config, nearest
 from qexport.data.sources import data_files
 from qexport.errors import InputError
-from qexport.execution import host
+from qexport.execution.host import PARENT_MEMORY
 from qexport.genie.interface import Split
 from qexport.model.adapter import ADAPTER_CONFIG, CHANGES_NOTHING, Adapter
 from qexport.model.source import Repository
 from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
-from qexport.plan.estimates import PARENT_MEMORY
 from qexport.plan.splits import Splitter
 from qexport.qnn import socs
+from qexport.qnn.backends import BACKENDS
 from qexport.qnn.socs import Soc
 
 
@@ -81,15 +81,9 @@ def length_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
 
 
 def data_faults(config: Config) -> Iterator[str]:
-    evaluation = config.evaluation
-    for key, data in (
-        ("calibration.data", config.calibration.data),
-        ("evaluation.data", evaluation.data if evaluation.tokens else None),
-        ("evaluation.prompts", evaluation.prompts),
-    ):
+    for key, data in config.data_sources().items():
         try:
-            if data:
-                data_files(data, key)
+            data_files(data.data, key, data.split)
         except InputError as error:
             yield str(error)
 
@@ -102,8 +96,8 @@ def size_faults(
     needed = max(quantize_memory, *map(splitter.compile_memory, finest))
     if asked != "auto" and asked > most:
         yield (
-            f"target.splits: {asked} is more than the model's {most - 2} layers, embedding and "
-            f"head. Use at most {most}, or auto."
+            f"target.splits: {asked} is more than the model's {len(splitter.spec.layers)} layers, "
+            f"embedding and head. Use at most {most}, or auto."
         )
     if not splitter.fits_a_binary(finest):
         yield (
@@ -130,7 +124,7 @@ def size_faults(
 
 
 def host_faults(config: Config) -> Iterator[str]:
-    if config.target.backend == "local" and (problem := host.compiler_problem()):
+    if problem := BACKENDS[config.target.backend].host_problem():
         yield f"target.backend: {problem}"
 
 
@@ -150,8 +144,7 @@ def chip_faults(config: Config, soc: Soc) -> Iterator[str]:
                 )
     if soc.htp_arch < socs.WIDE_MATMUL_ARCH and recipe.kv_cache.bits == 16:
         yield f"quantizer.kv_cache.bits: a 16-bit cache needs HTP v73, and {chip}. Use 8."
-    if config.target.backend == "aihub" and not soc.aihub_device:
-        yield f"target.soc: {soc.id} has no aihub_device. Add one, or use target.backend: local."
+    yield from BACKENDS[config.target.backend].chip_faults(soc)
 
 
 def model_warnings(
@@ -218,5 +211,8 @@ def warnings(config: Config, chips: list[Soc]) -> Iterator[str]:
                 f"target.soc: Genie does not support {soc.id} (HTP v{soc.htp_arch}, older than "
                 "v73). It gets unshared binaries, to be run with your own QNN code."
             )
-    if target.backend == "aihub" and target.verify:
-        yield "target.verify: AI Hub's binaries cannot be run on this host, so they go unverified."
+    if target.verify and not BACKENDS[target.backend].RUNS_HERE:
+        yield (
+            f"target.verify: the binaries of the backend {target.backend} cannot be run on this "
+            "host, so they go unverified."
+        )

@@ -7,10 +7,9 @@ from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config, Recipe
 from qexport.execution import host
 from qexport.genie.interface import Variant
-from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
+from qexport.model.spec import HEAD, BlockKind, BlockSpec, ModelSpec
 
 MIB = 1 << 20
-PARENT_MEMORY = 128 * MIB
 
 # Fitted to QAIRT 2.51, on models from 1M to 8B parameters.
 _GRAPH_BYTES = 24_000
@@ -26,11 +25,19 @@ _TORCH_MEMORY = 700 * MIB
 class BlockSize:
     """The embedding, a layer or the head."""
 
-    weights: int  # how many; a table's bytes count a third each, as they are only copied
+    kind: BlockKind
+    parameters: int
     bytes: int  # as stored
     worst_bytes: int  # if mixed precision widens all of it
     ops: int
-    is_layer: bool
+
+    @property
+    def compile_cost(self) -> int:
+        """In weights. A table is only copied, so each of its bytes costs a third of one."""
+        return self.bytes // 3 if self.kind is BlockKind.EMBEDDING else self.parameters
+
+
+Sizes = dict[BlockSpec, BlockSize]
 
 
 def _stored(module: Module, bits: float) -> int:
@@ -40,7 +47,7 @@ def _stored(module: Module, bits: float) -> int:
     return int(module.size * bits / 8) + block_scales + 8 * rows
 
 
-def block_sizes(spec: ModelSpec, config: Config) -> list[BlockSize]:
+def block_sizes(spec: ModelSpec, config: Config) -> Sizes:
     recipe = config.quantizer
     modules = linear_modules(spec, recipe)
     head = modules.pop(HEAD)
@@ -49,15 +56,16 @@ def block_sizes(spec: ModelSpec, config: Config) -> list[BlockSize]:
     )
     extra = max((recipe.average_bits or 0) - mean, 0)
     table = head.size * recipe.embedding.bits // 8
-    sizes = [BlockSize(table // 3, table, table, 2, False)]
+    sizes = [BlockSize(BlockKind.EMBEDDING, head.size, table, table, 2)]
     ops = 50 + 4 * spec.num_attention_heads + 2 * spec.num_key_value_heads
-    for layer in range(spec.num_hidden_layers):
-        own = [modules[module_name(layer, linear)] for linear in LINEARS]
+    for block in spec.layers:
+        own = [modules[name] for name in block.linears]
         stored = sum(_stored(m, m.format.bits + extra) for m in own)
         worst = sum(_stored(m, 8) for m in own) if extra else stored
-        sizes.append(BlockSize(spec.layer_parameters, stored, worst, ops, True))
+        sizes.append(BlockSize(block.kind, spec.layer_parameters, stored, worst, ops))
     stored = _stored(head, head.format.bits)
-    return [*sizes, BlockSize(head.size, stored, stored, 4, False)]
+    sizes.append(BlockSize(BlockKind.HEAD, head.size, stored, stored, 4))
+    return dict(zip(spec.blocks, sizes, strict=True))
 
 
 def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
@@ -71,13 +79,13 @@ def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
 
 def _tiles(spec: ModelSpec, block: BlockSize, variant: Variant) -> float:
     """Roughly how many pieces the compiler cuts a block's work into."""
-    if not block.is_layer:
-        return block.weights / 32768 * (block.ops > 2)
+    if block.kind is not BlockKind.LAYER:
+        return block.parameters / 32768 if block.kind is BlockKind.HEAD else 0
     rows = max(variant.tokens, 16)
     scores = spec.num_attention_heads * rows * variant.context
     cache = spec.num_key_value_heads * spec.head_dim * variant.context
     activations = rows * (spec.intermediate_size + 3 * spec.hidden_size)
-    return block.weights / 32768 + (scores + cache + activations) / 4096
+    return block.parameters / 32768 + (scores + cache + activations) / 4096
 
 
 def binary_bytes(
@@ -102,7 +110,7 @@ def compile_memory(
 
 
 def compile_seconds(blocks: Sequence[BlockSize], graphs: int) -> float:
-    return 1 + graphs * sum(block.ops * 0.0056 + block.weights * 5e-8 for block in blocks)
+    return 1 + graphs * sum(block.ops * 0.0056 + block.compile_cost * 5e-8 for block in blocks)
 
 
 def quantize_memory(spec: ModelSpec, config: Config) -> int:
@@ -118,6 +126,11 @@ def quantize_memory(spec: ModelSpec, config: Config) -> int:
     evaluate = 2 * layer + 4 * context * (4 * spec.hidden_size + 8 * 512) + max(window, 384 * MIB)
     tables = table * max(2 * recipe.embedding.bits // 8, 3)
     return _TORCH_MEMORY + max(calibrate, evaluate, tables)
+
+
+def trial_memory(spec: ModelSpec, layer: BlockSize, variant: Variant) -> int:
+    """While one layer is compiled as a trial, torch waits in the process that made it."""
+    return _TORCH_MEMORY + 4 * layer.parameters + compile_memory(spec, [layer], [variant])
 
 
 def kv_cache_bytes(spec: ModelSpec, config: Config) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qexport import units
+from qexport.execution.host import PARENT_MEMORY
 from qexport.plan import estimates
 from qexport.plan.planner import Plan, Target
 
@@ -36,11 +37,11 @@ def needs(plan: Plan) -> Needs:
     compiles = [binary.compile_memory for target in plan.targets for binary in target.binaries]
     bundles = sum(bundle_bytes(plan, target) for target in plan.targets)
     # The cache has the weights as converted, as lowered, and in each binary.
-    weights = sum(block.bytes for block in plan.blocks)
+    weights = sum(block.bytes for block in plan.sizes.values())
     cache = 2 * weights + bundles + estimates.activation_bytes(plan.spec, plan.config)
     return Needs(
         kv_cache_bytes=estimates.kv_cache_bytes(plan.spec, plan.config),
-        host_memory_bytes=max(plan.quantize_memory, *compiles) + estimates.PARENT_MEMORY,
+        host_memory_bytes=max(plan.quantize_memory, *compiles) + PARENT_MEMORY,
         cache_bytes=cache,
         disk_bytes=cache + bundles,
     )

@@ -1,18 +1,22 @@
 """What a run would build and what it needs, from the YAML, `config.json` and the adapter."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from qexport.bundle.publish import output_faults
+from qexport.cache.watch import Watch
 from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
-from qexport.genie.interface import Split, Variant
-from qexport.model.adapter import Adapter, read_adapter
+from qexport.execution.host import PARENT_MEMORY
+from qexport.genie.interface import Split, Variant, graph_variants
+from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
 from qexport.model.source import Repository, fetch_adapter, locate, read_config
 from qexport.model.spec import ModelSpec, read_spec
 from qexport.plan import checks, estimates
-from qexport.plan.estimates import BlockSize
+from qexport.plan.estimates import Sizes
 from qexport.plan.splits import Splitter
+from qexport.qnn.backends import BACKENDS, Backend
 from qexport.qnn.socs import WEIGHT_SHARING_ARCH, Soc, find_soc
 
 
@@ -42,13 +46,17 @@ class Plan:
     base_spec: ModelSpec  # of the checkpoint as it is stored
     adapter: Adapter | None
     spec: ModelSpec  # with the adapter merged in
-    blocks: list[BlockSize]
+    sizes: Sizes
     splits: list[Split]
     variants: tuple[Variant, ...]
     targets: list[Target]
     quantize_memory: int
     faults: list[str]
     warnings: list[str]
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.config.target.backend]
 
     @property
     def adapter_folder(self) -> Path | None:
@@ -59,14 +67,20 @@ class Plan:
         return [*self.faults, *(fault for target in self.targets for fault in target.faults)]
 
 
-def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
+def make_plan(
+    config: Config, memory: int, publishing: bool = True, watch: Watch | None = None
+) -> Plan:
     """`memory` is the budget of the whole process tree."""
     repository = locate(config.model.id, "model.id", config.model.revision)
+    watch = watch or Watch()
+    watch.add([repository.folder / "config.json"])
     base_spec = read_spec(read_config(repository))
     adapter, adapter_faults = None, []
     if config.model.adapter:
         try:
-            adapter = read_adapter(fetch_adapter(config.model.adapter), base_spec)
+            folder = fetch_adapter(config.model.adapter)
+            watch.add([folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS])
+            adapter = read_adapter(folder, base_spec)
         except InputError as error:
             adapter_faults.append(str(error))
     spec = adapter.spec if adapter else base_spec
@@ -74,18 +88,17 @@ def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
     config.quantizer.kv_cache.default_to(bits=spec.family.kv_bits)
     target = config.target
 
-    steps = dict.fromkeys((target.prefill_length, 1))
-    variants = tuple(Variant(step, context) for context in target.context_lengths for step in steps)
-    blocks = estimates.block_sizes(spec, config)
-    splitter = Splitter(spec, blocks, variants, memory - estimates.PARENT_MEMORY)
+    variants = graph_variants(target.prefill_length, target.context_lengths)
+    sizes = estimates.block_sizes(spec, config)
+    splitter = Splitter(spec, sizes, variants, memory - PARENT_MEMORY)
     if target.splits == "auto":
-        splits = splitter.automatic() or splitter.cut(len(blocks))
+        splits = splitter.automatic() or splitter.cut(len(sizes))
     else:
-        splits = splitter.cut(min(target.splits, len(blocks)))
+        splits = splitter.cut(min(target.splits, len(sizes)))
     quantize_memory = estimates.quantize_memory(spec, config)
 
     def binary(name: str, split: Split, graphs: tuple[Variant, ...]) -> Binary:
-        own = blocks[split.start : split.stop]
+        own = [sizes[block] for block in split.blocks]
         size, peak = (
             estimates.binary_bytes(spec, own, graphs),
             estimates.compile_memory(spec, own, graphs),
@@ -94,15 +107,17 @@ def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
             f"{name}.bin", split, graphs, size, peak, estimates.compile_seconds(own, len(graphs))
         )
 
+    @cache
+    def binaries(shared: bool) -> tuple[Binary, ...]:
+        if shared:
+            return tuple(binary(f"model_{split.label}", split, variants) for split in splits)
+        return tuple(binary(v.graph_name(s), s, (v,)) for v in variants for s in splits)
+
     def plan_target(soc: Soc) -> Target:
         output = config.output / soc.id if isinstance(target.soc, list) else config.output
         shared = target.weight_sharing and soc.htp_arch >= WEIGHT_SHARING_ARCH
-        if shared:
-            binaries = [binary(f"model_{split.label}", split, variants) for split in splits]
-        else:
-            binaries = [binary(v.graph_name(s), s, (v,)) for v in variants for s in splits]
         faults = (*checks.chip_faults(config, soc), *(output_faults(output) if publishing else ()))
-        return Target(soc, output, shared, tuple(binaries), faults)
+        return Target(soc, output, shared, binaries(shared), faults)
 
     chips = _chips(config)
     faults = [
@@ -119,7 +134,7 @@ def make_plan(config: Config, memory: int, publishing: bool = True) -> Plan:
         base_spec=base_spec,
         adapter=adapter,
         spec=spec,
-        blocks=blocks,
+        sizes=sizes,
         splits=splits,
         variants=variants,
         targets=[plan_target(soc) for soc in chips],

@@ -5,9 +5,9 @@ from functools import cache, cached_property
 from itertools import pairwise
 
 from qexport.genie.interface import Split, Variant
-from qexport.model.spec import ModelSpec
+from qexport.model.spec import BlockSpec, ModelSpec
 from qexport.plan import estimates
-from qexport.plan.estimates import BlockSize
+from qexport.plan.estimates import BlockSize, Sizes
 from qexport.qnn.socs import MAX_BINARY_BYTES
 
 _SIZE_MARGIN = 0.9  # for the error of the estimate
@@ -21,9 +21,11 @@ _LAPTOP_COMPILE_MEMORY = 7 << 30
 
 class Splitter:
     def __init__(
-        self, spec: ModelSpec, blocks: Sequence[BlockSize], variants: Sequence[Variant], memory: int
+        self, spec: ModelSpec, sizes: Sizes, variants: Sequence[Variant], memory: int
     ) -> None:
-        self.spec, self.blocks, self.variants, self.memory = spec, blocks, variants, memory
+        """`sizes` has the blocks that are compiled."""
+        self.spec, self.sizes, self.variants, self.memory = spec, sizes, variants, memory
+        self.blocks = list(sizes.values())
         # The search asks about the same blocks again and again, and most layers are alike.
         self._memory = cache(lambda blocks: estimates.compile_memory(spec, blocks, variants))
         self._bytes = cache(
@@ -52,11 +54,11 @@ class Splitter:
         at_least = 2 if self.spec.num_hidden_layers >= _PARALLEL_FROM_LAYERS else 1
         largest_block = max(map(self.compile_memory, self.cut(len(self.blocks))))
         memory = min(self.memory, max(_LAPTOP_COMPILE_MEMORY, largest_block))
-        return Splitter(self.spec, self.blocks, self.variants, memory).fewest(at_least)
+        return Splitter(self.spec, self.sizes, self.variants, memory).fewest(at_least)
 
     def cut(self, count: int) -> list[Split]:
         """Even in compile time, or else in memory, or else in size: the first way that fits."""
-        cuts = [_even(costs, count) for costs in self._costs]
+        cuts = [_even(tuple(self.sizes), costs, count) for costs in self._costs]
         return next(filter(self.fits, cuts), next(filter(self.fits_a_binary, cuts), cuts[-1]))
 
     @cached_property
@@ -80,10 +82,10 @@ class Splitter:
         return count
 
     def _of(self, split: Split) -> tuple[BlockSize, ...]:
-        return tuple(self.blocks[split.start : split.stop])
+        return tuple(self.sizes[block] for block in split.blocks)
 
 
-def _even(costs: Sequence[float], count: int) -> list[Split]:
+def _even(blocks: tuple[BlockSpec, ...], costs: Sequence[float], count: int) -> list[Split]:
     """`count` consecutive runs, the costliest of which is as cheap as it can be."""
 
     def starts(limit: float) -> list[int]:
@@ -101,4 +103,4 @@ def _even(costs: Sequence[float], count: int) -> list[Split]:
         middle = (low + high) / 2
         low, high = (low, middle) if len(starts(middle)) <= count else (middle, high)
     bounds = pairwise([*starts(high), len(costs)])
-    return [Split(number, count, start, stop) for number, (start, stop) in enumerate(bounds, 1)]
+    return [Split(n, count, blocks[start:stop]) for n, (start, stop) in enumerate(bounds, 1)]

@@ -3,49 +3,48 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from qexport.genie.interface import SIDE_INPUTS, Split, Variant, cache_name, hidden_name
+from qexport.genie.interface import Port, Split, Variant, block_ports
 from qexport.ir.block import Array, Encoding
-from qexport.model.spec import ModelSpec
-from qexport.qnn.reference import Reference
+from qexport.model.spec import BlockSpec, ModelSpec
+from qexport.qnn.reference import Reference, Step
 
 
-def check_graph(
+def check_step(
     session: Any,
     interface: Mapping[str, Mapping[str, Any]],
     spec: ModelSpec,
     split: Split,
     variant: Variant,
+    step: Step,
     reference: Reference,
 ) -> dict[str, float]:
     """Each output's signal-to-noise ratio, in dB.
 
     The split starts from the simulation's own inputs and past, so it answers for its errors alone.
     """
-    total = min(len(reference.ids), variant.context)
-    count = min(variant.tokens, total - 1)
-    seen = min(total - count, variant.context - variant.tokens)
-    new = slice(seen, seen + count)
-    given, wanted = _step(spec, split, variant, reference, new)
-
+    ports = [(port, b) for b in split.blocks for port in block_ports(spec, split, variant, b)]
     feed = {}
-    for name, port in interface["inputs"].items():
-        real = np.zeros(port["shape"], given[name].dtype)
-        real[tuple(map(slice, given[name].shape))] = given[name]
-        feed[name] = Encoding(**port["encoding"]).quantize(real) if port["encoding"] else real
-    names = list(interface["outputs"])
+    for port, block in ports:
+        if port.name in interface["inputs"] and port.name not in feed:
+            real = _simulated(port, block, spec, step, reference).reshape(port.shape)
+            encoding = interface["inputs"][port.name]["encoding"]
+            feed[port.name] = Encoding(**encoding).quantize(real) if encoding else real
+    outputs = [(port, block) for port, block in ports if not port.is_input]
     with _on_one_core():
-        outputs = session.run(names, feed)
+        results = session.run([port.name for port, _ in outputs], feed)
     ratios = {}
-    for name, integers in zip(names, outputs, strict=True):
-        encoding = Encoding(**interface["outputs"][name]["encoding"])
+    for (port, block), integers in zip(outputs, results, strict=True):
+        encoding = Encoding(**interface["outputs"][port.name]["encoding"])
         got = encoding.dequantize(integers)
-        got = got.swapaxes(2, 3) if name.startswith("past_key") else got
-        ratios[name] = _decibels(got[..., :count, :], wanted[name], encoding.scale)
+        wanted = _simulated(port, block, spec, step, reference).reshape(port.shape)
+        if port.role == "key":
+            got, wanted = got.swapaxes(2, 3), wanted.swapaxes(2, 3)
+        ratios[port.name] = _decibels(got, wanted, encoding.scale)
     return ratios
 
 
@@ -67,30 +66,24 @@ def _on_one_core() -> Iterator[None]:
         allow(before)
 
 
-def _step(
-    spec: ModelSpec, split: Split, variant: Variant, reference: Reference, new: slice
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Real inputs as Genie lays them out, before padding; and outputs with tokens on axis -2."""
-    frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
-    angles = np.outer(np.arange(new.start, new.stop), frequencies)[None, None]
-    mask = np.full((variant.tokens, variant.context), -np.inf)
-    mask[:, : new.start] = 0
-    mask[:, -variant.tokens :][np.tril_indices(variant.tokens)] = 0
-    given = {
-        "input_ids": reference.ids[None, new],
-        SIDE_INPUTS["mask"]: mask[None, None],
-        SIDE_INPUTS["cos"]: np.cos(angles),
-        SIDE_INPUTS["sin"]: np.sin(angles),
+def _simulated(
+    port: Port, block: BlockSpec, spec: ModelSpec, step: Step, reference: Reference
+) -> Array:
+    """The real values that the simulation had at a port."""
+    layer = block.layer or 0
+    values: dict[str, Callable[[], Array]] = {
+        "input_ids": lambda: reference.ids,
+        "hidden": lambda: reference.hidden[block.index - 1 if port.is_input else block.index],
+        "mask": lambda: np.where(step.mask(spec.layer_windows[layer]), 0, -np.inf),
+        "cos": lambda: np.cos(step.angles(spec)),
+        "sin": lambda: np.sin(step.angles(spec)),
+        "past_key": lambda: reference.prompt_keys[layer].take(step.slots, 3),
+        "past_value": lambda: reference.prompt_values[layer].take(step.slots, 2),
+        "key": lambda: reference.keys[layer],
+        "value": lambda: reference.values[layer],
+        "logits": lambda: reference.logits,
     }
-    wanted = {"logits": reference.logits[None, new]}
-    for block, hidden in enumerate(reference.hidden, 1):
-        (given if block == split.start else wanted)[hidden_name(block)] = hidden[None, new]
-    for layer, (keys, values) in enumerate(zip(reference.keys, reference.values, strict=True)):
-        given[cache_name("key", layer, "in")] = keys[:, :, : new.start].swapaxes(2, 3)
-        given[cache_name("value", layer, "in")] = values[:, :, : new.start]
-        wanted[cache_name("key", layer, "out")] = keys[:, :, new]
-        wanted[cache_name("value", layer, "out")] = values[:, :, new]
-    return given, wanted
+    return values[port.role]()
 
 
 def _decibels(got: Array, wanted: Array, step: float) -> float:

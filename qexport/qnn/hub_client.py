@@ -31,10 +31,9 @@ from qai_hub.util.session import (
 from qai_hub.util.zipped_model import zip_model
 
 from qexport.cache.digests import hash_file
-from qexport.cache.versions import AIHUB_QAIRT_VARIABLE
 from qexport.errors import CompilerError, InputError, QexportError
 from qexport.files import write_text
-from qexport.genie.interface import WEIGHTS_FILE
+from qexport.lower.builder import WEIGHTS_FILE
 from qexport.qnn.socs import Soc
 
 _CONFIGURE = "run `qai-hub configure --api_token TOKEN` with the token on your AI Hub account page"
@@ -77,7 +76,7 @@ def check_access(soc: Soc, qairt: str) -> None:
     offered = [each.api_version for each in frameworks if each.name.upper() == "QAIRT"]
     if qairt not in offered:
         raise InputError(
-            f"AI Hub does not offer QAIRT {qairt}. Set {AIHUB_QAIRT_VARIABLE} to one that it does "
+            f"AI Hub does not offer QAIRT {qairt}. Set QEXPORT_AIHUB_QAIRT to one that it does "
             f"({', '.join(offered) or 'it lists none'}), or use target.backend: local."
         )
 

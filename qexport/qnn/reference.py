@@ -1,24 +1,90 @@
-"""The simulation's values for the sample prompt, which the compiled graphs must reproduce."""
+"""The steps on which a compiled graph is verified, and what the simulation computes for them.
+
+Between them, a graph's steps cover the start of a conversation and the far end of its context.
+Filling a long cache honestly would cost as much as an evaluation. So the sample prompt is run
+once, just before the step's positions, and each of its tokens takes a run of the cache's slots.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file
 
+from qexport.genie.interface import Role, Variant
 from qexport.ir.block import Array, save_arrays
+from qexport.model.spec import ModelSpec
+
+_NOBODY, _EARLY, _LATE = 0, 1, 2  # the conversation that a column of the mask belongs to
+
+
+@dataclass(frozen=True)
+class Step:
+    """A column is a slot of the KV cache or, at the end, one of the step's own tokens."""
+
+    name: str
+    start: int  # the position at which the prompt is run to fill the cache
+    slots: Array  # [cache] which of the prompt's tokens each slot holds
+    tokens: Array  # [step] which of them the step is given
+    positions: Array  # [columns]
+    owners: Array  # [columns] a token attends only within its own conversation
+
+    def mask(self, window: int | None) -> Array:
+        """[step, columns], true where a token may attend."""
+        rows = slice(len(self.slots), None)
+        behind = self.positions[rows, None] - self.positions
+        seen = (behind >= 0) & (behind < (window or len(self.positions)))
+        return np.asarray(seen & (self.owners[rows, None] == self.owners))
+
+    def angles(self, spec: ModelSpec) -> Array:
+        frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
+        return np.outer(self.positions[len(self.slots) :], frequencies)[None, None]
+
+
+def steps(variant: Variant, prompt_length: int) -> list[Step]:
+    """A prefill step is slow on the emulator, so one serves both ends, with rows for each."""
+    context, cache = variant.context, variant.context - variant.tokens
+    early = min(prompt_length, variant.tokens // 2)
+    late = variant.tokens - early
+    first, last = np.arange(early), np.arange(context - late, context)
+    name = f"{variant.role}-{context}"
+    far = Step(
+        name=f"{name}-far",
+        start=max(context - late - prompt_length, 0),
+        slots=np.arange(cache) * prompt_length // cache,
+        tokens=np.concatenate([first, 1 + np.arange(late) % (prompt_length - 1)]),
+        positions=np.concatenate([early + np.arange(cache), first, last]),
+        owners=np.repeat([_LATE, _EARLY, _LATE], [cache, early, late]),
+    )
+    if variant.role is Role.PREFILL:
+        return [far]
+    seen = min(prompt_length - 1, cache)
+    near = Step(
+        name=f"{name}-near",
+        start=0,
+        slots=np.arange(cache) % prompt_length,  # the unused slots hold values for the mask to hide
+        tokens=np.array([seen]),
+        positions=np.append(np.arange(cache), seen),
+        owners=np.repeat([_EARLY, _NOBODY, _EARLY], [seen, cache - seen, 1]),
+    )
+    return [near, far]
 
 
 @dataclass(frozen=True)
 class Reference:
-    ids: Array  # [T]
-    hidden: Array  # [layers + 1, T, C]: what enters each layer, and the head
-    keys: Array  # [layers, H, 1, T, D]
-    values: Array  # [layers, H, 1, T, D]
-    logits: Array  # [T, vocabulary]
+    """The simulation's values for one step of T tokens, after a prompt of P."""
 
-    def save(self, file: Path) -> None:
-        save_arrays(file, vars(self))
+    ids: Array  # [T]
+    hidden: Array  # [blocks - 1, T, C]: what leaves the embedding and each layer
+    logits: Array  # [T, vocabulary]
+    prompt_keys: Array  # [layers, H, 1, D, P]
+    prompt_values: Array  # [layers, H, 1, P, D]
+    keys: Array  # [layers, H, 1, D, T]
+    values: Array  # [layers, H, 1, T, D]
+
+    def save(self, folder: Path, step: Step) -> None:
+        save_arrays(folder / f"{step.name}.safetensors", vars(self))
 
     @classmethod
-    def load(cls, file: Path) -> "Reference":
-        return cls(**load_file(file))
+    def load(cls, folder: Path, step: Step) -> "Reference":
+        return cls(**load_file(folder / f"{step.name}.safetensors"))

@@ -1,2 +1,5 @@
-"""The stages' own work. Each function here is a job: it runs in a child process, and its results
-go into the cache."""
+"""Each module here is one stage: its task, and the function that the pipeline calls to run it.
+
+They are imported by the parent process, which must stay free of torch and of Qualcomm's libraries.
+So a task imports what it computes with inside `build`, which runs in a child.
+"""

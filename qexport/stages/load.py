@@ -1,27 +1,133 @@
-"""load: tokenize the calibration and evaluation text."""
+"""Fetch and check the model's files, and turn the config's text into tokens."""
 
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
+from qexport.cache.digests import identity
 from qexport.cache.store import Entry
-from qexport.config.schema import Config
-from qexport.data.prepare import prepare_texts
-from qexport.data.prepared import TOKENIZER_FILE
-from qexport.execution.events import Meter
-from qexport.genie.text import check_text, for_genie
-from qexport.model.chat import ChatFormat
-from qexport.model.spec import ModelSpec
+from qexport.cache.watch import changed
+from qexport.config.schema import Config, Data
+from qexport.data.advice import data_warnings
+from qexport.data.prepared import Texts
+from qexport.data.sources import data_files, hub_revision, is_hub_dataset
+from qexport.execution.events import Meter, Progress
+from qexport.execution.session import Session
+from qexport.execution.task import FileDigest, Task
+from qexport.genie.config import TOKENIZER_FILE
+from qexport.model.adapter import CHANGES_NOTHING
+from qexport.model.layout import check_checkpoint, read_tensors
+from qexport.model.source import ModelFiles, fetch, fetch_text
 from qexport.model.text_files import TextFiles
-from qexport.model.tokenizer import Tokenizer
+from qexport.plan.planner import Plan
+
+# More data than this is known by its files' identity, since only its start is ever read. That can
+# cost a second tokenizing, but not a calibration, whose key has the tokens themselves.
+_HASHED_DATA_BYTES = 64 << 20
 
 
-def tokenize(meter: Meter, entry: Entry, config: Config, files: TextFiles, spec: ModelSpec) -> None:
-    def build(folder: Path) -> None:
-        tokenizer = Tokenizer(files, spec.vocab_size)
-        texts = prepare_texts(config, ChatFormat(files, tokenizer), folder)
+@dataclass(frozen=True)
+class Loaded:
+    files: ModelFiles
+    entry: Entry
+    texts: Texts
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadTask(Task[Entry]):
+    stage = "load"
+    packages = ("transformers", "tokenizers", "jinja2")
+
+    config: Config
+    files: TextFiles
+    vocab_size: int
+    revisions: dict[str, str | None]  # of the Hub data sets; None if the Hub did not tell
+
+    @classmethod
+    def of(cls, plan: Plan, files: TextFiles) -> "LoadTask":
+        names = {data.data for data in plan.config.data_sources().values()}
+        revisions = {name: hub_revision(name) for name in names if is_hub_dataset(name)}
+        vocab_size = plan.spec.vocab_size
+        return cls(config=plan.config, files=files, vocab_size=vocab_size, revisions=revisions)
+
+    def input_files(self) -> list[Path]:
+        sources = self.config.data_sources().items()
+        data = [file for key, data in sources for file in data_files(data.data, key, data.split)]
+        return [*self.files.listing().values(), *data]
+
+    def depends_on(self, digest: FileDigest) -> object:
+        def content(key: str, data: Data) -> object:
+            found = data_files(data.data, key, data.split)
+            small = sum(file.stat().st_size for file in found) <= _HASHED_DATA_BYTES
+            settings = data.model_dump(include={*Data.model_fields, "tokens"} - {"data"})
+            if data.data in self.revisions:
+                return [settings, data.data, self.revisions[data.data] or uuid.uuid4().hex]
+            return [
+                settings,
+                [(f.suffixes[-2:], digest(f) if small else identity(f)) for f in found],
+            ]
+
+        config = self.config
+        return [
+            {name: digest(file) for name, file in self.files.listing().items()},
+            {key: content(key, data) for key, data in config.data_sources().items()},
+            config.evaluation.tokens and config.target.context_lengths[-1],
+            self.vocab_size,
+        ]
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.data.prepare import prepare_texts
+        from qexport.genie.text import check_text, for_genie
+        from qexport.model.chat import ChatFormat
+        from qexport.model.tokenizer import Tokenizer
+
+        tokenizer = Tokenizer(self.files, self.vocab_size)
+        texts = prepare_texts(self.config, ChatFormat(self.files, tokenizer), folder)
         shipped = for_genie(tokenizer)
         check_text(shipped, tokenizer, texts.sample_prompt)
         (folder / TOKENIZER_FILE).write_text(shipped, encoding="utf-8")
+        for name, revision in self.revisions.items():
+            if revision and hub_revision(name) != revision:
+                raise changed(f"The data set {name}")
 
-    with meter.stage("load"):
-        cached = entry.ensure(build)
-    meter.count("load", 1, cached)
+    def result(self, entry: Entry) -> Entry:
+        return entry
+
+
+def load(session: Session, plan: Plan) -> Loaded:
+    def downloaded(done: float, total: float) -> None:
+        session.meter.send(Progress("download", done, total))
+
+    with session.meter.stage("load"):
+        pending = session.start(LoadTask.of(plan, fetch_text(plan.repository, plan.adapter_folder)))
+        files = fetch(plan.repository, plan.adapter_folder, downloaded)
+        session.watch.add(files.weight_files)
+        check_checkpoint(plan.base_spec, files.shards)
+        # The plan has no base weights with which to compare the tensors that were saved whole.
+        adapter = plan.adapter
+        if adapter and adapter.replacements:  # noqa: SIM102
+            if adapter.changes_nothing(read_tensors(plan.base_spec, files.shards)):
+                session.warn(CHANGES_NOTHING)
+        _hash(session, files.weight_files)
+        entry = pending.result()
+    return Loaded(files, entry, read_texts(session, plan, entry))
+
+
+def read_texts(session: Session, plan: Plan, entry: Entry) -> Texts:
+    """And give the warnings about them."""
+    texts = Texts.load(entry.path)
+    for warning in data_warnings(plan.config, plan.spec, texts):
+        session.warn(warning)
+    return texts
+
+
+def _hash(session: Session, files: Sequence[Path]) -> None:
+    """For the quantization's key, while the text is being tokenized."""
+    digests = session.cache.digests
+    if unread := [file for file in files if not digests.remembered(file)]:
+        step = session.meter.progress("load", len(unread))
+        with ThreadPoolExecutor(session.options.parallel_jobs) as threads:
+            for _ in threads.map(digests.of, unread):
+                step()

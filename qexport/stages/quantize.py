@@ -1,136 +1,294 @@
-"""export, prepare, calibrate, convert: one job, which resumes from the last finished layer."""
+"""Export and prepare each distinct block once; then calibrate and convert a block at a time.
+
+These four stages are one task, which resumes from its last finished block.
+"""
 
 import gc
 import json
 import tempfile
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from qexport.config.schema import Recipe
-from qexport.execution.child import Child, Job
+from qexport.cache.digests import digest_of
+from qexport.cache.store import Entry
+from qexport.config.schema import Recipe, Rule
+from qexport.data.prepared import CALIBRATION_FILE
+from qexport.execution.child import Child
 from qexport.execution.events import Meter
+from qexport.execution.host import PARENT_MEMORY
+from qexport.execution.session import Session
+from qexport.execution.task import FileDigest, Job, Task
 from qexport.files import write_json
-from qexport.ir.block import QuantizedBlock
-from qexport.model.checkpoint import Checkpoint
-from qexport.quantize.stream import Converted, Graphs, Stream, export_blocks, prepare_blocks
-from qexport.quantize.weights.mixed import choose_rules
-from qexport.stages.device import open_checkpoint
-from qexport.stages.tasks import ERRORS_FILE, RULES_FILE, QuantizeTask, Trial
+from qexport.genie.interface import Split, Variant
+from qexport.model.source import ModelFiles
+from qexport.model.spec import BlockKind, BlockSpec, ModelSpec
+from qexport.plan import estimates
+from qexport.plan.planner import Plan
+from qexport.qnn.socs import Soc
+from qexport.stages.load import Loaded
+from qexport.stages.targets import Targets
 
+if TYPE_CHECKING:
+    from qexport.ir.block import QuantizedModel
+    from qexport.model.checkpoint import Checkpoint
+    from qexport.quantize.stream import Converted, Graphs, Stream
+
+_RULES_FILE, _ERRORS_FILE = "rules.json", "errors.json"
 _TRIAL_TOKENS = 32
+# Weights times tokens, from which a calibration is long enough to be worth a trial compile first.
+# Reading and converting a weight costs about as much as this many tokens.
+_LONG_CALIBRATION, _TOKENS_OF_OVERHEAD = 3e11, 1000
 
 
-@torch.no_grad()
-def quantize(meter: Meter, task: QuantizeTask) -> None:
-    with task.blocks[0].locked():
-        first = _resume_point(task)
-        if first == len(task.blocks):  # another process did it while this one waited
-            for stage, items in task.items.items():
-                meter.count(stage, items, cached=True)
-            return
+@dataclass(frozen=True)
+class Quantized:
+    files: ModelFiles  # of the float model
+    spec: ModelSpec
+    recipe: Recipe  # with the rules that mixed precision chose
+    folders: tuple[Path, ...]  # of each block
+    digest: str
+
+    def open(self) -> "QuantizedModel":
+        from qexport.ir.block import QuantizedModel
+
+        return QuantizedModel.open(self.folders)
+
+    def rounding_errors(self) -> dict[str, float]:
+        """By module."""
+        blocks = (json.loads((folder / _ERRORS_FILE).read_text()) for folder in self.folders)
+        return {name: error for block in blocks for name, error in block.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(Job[None]):
+    """Compiles one layer, to learn before a long calibration whether the compiler takes it."""
+
+    stage = "plan"
+    native: bool = True
+
+    spec: ModelSpec
+    soc: Soc
+    variant: Variant
+    log: Path
+    folder: Path = Path()  # where the layer is saved
+
+    def run(self, meter: Meter) -> None:
+        from qexport.ir.block import QuantizedBlock
+        from qexport.lower.split import lower_split
+        from qexport.qnn.compiler import compile_binary
+
+        with meter.stage(self.stage):
+            folder, block = self.folder, QuantizedBlock.load(self.folder)
+            split = Split(1, 1, self.spec.layers[:1])
+            (name,) = lower_split(lambda _: block, self.spec, split, [self.variant], folder)
+            compile_binary([folder / f"{name}.onnx"], self.soc, folder / "trial.bin")
+        meter.count(self.stage, 1, cached=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeTask(Task[Quantized | None]):
+    """Its own entry holds the rules that mixed precision chose. Each block is another in its group,
+    and so are the activations that enter the next block to be made."""
+
+    stage = "export"
+    packages = ("torch", "torchao", "numpy")
+
+    files: ModelFiles
+    spec: ModelSpec
+    recipe: Recipe
+    texts: Entry
+    device: str = "auto"
+    until: str = "convert"
+    trial: Trial | None = None
+
+    @classmethod
+    def of(cls, plan: Plan, files: ModelFiles, texts: Entry) -> "QuantizeTask":
+        recipe, memory = plan.config.quantizer, plan.quantize_memory
+        return cls(files=files, spec=plan.spec, recipe=recipe, texts=texts, memory=memory)
+
+    def input_files(self) -> list[Path]:
+        return self.files.weight_files
+
+    def depends_on(self, digest: FileDigest) -> object:
+        return [
+            [digest(file) for file in self.files.weight_files],
+            asdict(self.spec) | {"biases": sorted(self.spec.biases)},
+            self.texts.checksums()[CALIBRATION_FILE],
+            self.recipe.model_dump(exclude={"preset"}),
+        ]
+
+    def items(self) -> dict[str, int]:
+        distinct = len(set(self.spec.layer_ropes)) + len(self.spec.blocks) - len(self.spec.layers)
+        layers = len(self.spec.layers)
+        items = {"export": distinct, "prepare": distinct, "calibrate": layers, "convert": layers}
+        return dict(list(items.items())[: {"export": 1, "prepare": 2}.get(self.until)])
+
+    def is_done(self, entry: Entry) -> bool:
+        return entry.is_whole() and all(_block(entry, b).is_whole() for b in self.spec.blocks)
+
+    def result(self, entry: Entry) -> Quantized | None:
+        """None if `--until` stops it short of a model."""
+        if "convert" not in self.items():
+            return None
+        blocks = [_block(entry, block) for block in self.spec.blocks]
+        # The group stands for the float weights that the blocks were made from.
+        digest = digest_of([entry.group, *(block.digest() for block in blocks)])
+        folders = tuple(block.path for block in blocks)
+        return Quantized(self.files, self.spec, self._final_recipe(entry), folders, digest)
+
+    def make(self, entry: Entry, meter: Meter) -> None:
         step = meter.progress("export", 1)
         with meter.stage("export"):
-            checkpoint = open_checkpoint(task.files, task.spec, task.device)
-            exported = export_blocks(task.spec, task.recipe)
+            import torch
+
+            from qexport.quantize import stream
+
+            checkpoint = self._checkpoint()
+            exported = stream.export_blocks(self.spec, self.recipe)
         meter.count("export", len(exported), cached=False)
         step()
-        if "prepare" not in task.items:
+        if "prepare" not in self.items():
             return
         with meter.stage("prepare"):
-            prepared = prepare_blocks(exported, task.recipe)
+            prepared = stream.prepare_blocks(exported, self.recipe)
         meter.count("prepare", len(prepared), cached=False)
-        if "calibrate" not in task.items:
+        if "calibrate" not in self.items():
             return
 
-        windows = json.loads(task.calibration.read_text())
-        if task.trial and first <= 1:
-            _compile_one_block(meter, task, task.trial, checkpoint, prepared, windows[0])
-        with meter.stage("calibrate"):
-            recipe = _with_chosen_rules(task, checkpoint, windows)
-        _stream(meter, task, Stream(checkpoint, recipe, prepared, windows, meter), first)
+        gc.freeze()  # spares each block's collection the libraries' objects
+        remaining = self._remaining_blocks(entry)
+        with torch.no_grad():
+            if self.trial and self.spec.layers[0] in remaining:
+                self._try_one_layer(self.trial, entry, meter, prepared)
+            if not entry.is_whole():
+                with meter.stage("calibrate"), entry.writing() as folder:
+                    self.build(folder, meter)
+            recipe = self._final_recipe(entry)
+            blocks = stream.Stream(checkpoint, recipe, prepared, self._windows(), meter)
+            self._convert(entry, meter, blocks, remaining)
 
+    def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.quantize.weights.mixed import choose_rules
 
-def _resume_point(task: QuantizeTask) -> int:
-    """The first block to make. All after it are dropped: they were built on the old one."""
-    missing = (index for index, block in enumerate(task.blocks) if not block.is_whole())
-    first = next(missing, len(task.blocks)) if task.rules.is_whole() else 0
-    if first < len(task.blocks) and not task.state(first).is_whole():
-        first = 0
-    for index, block in enumerate(task.blocks):
-        if index >= first:
-            block.discard()
-        if index != first:
-            task.state(index).discard()
-    return first
+        rules = []
+        if self.recipe.average_bits:
+            rules = choose_rules(self._checkpoint(), self.recipe, self._windows(), folder)
+        write_json(folder / _RULES_FILE, [rule.model_dump() for rule in rules])
 
+    def _checkpoint(self) -> "Checkpoint":
+        from qexport.model.checkpoint import open_checkpoint
 
-def _with_chosen_rules(
-    task: QuantizeTask, checkpoint: Checkpoint, windows: list[list[int]]
-) -> Recipe:
-    recipe = task.recipe
-    if not task.rules.is_whole():
-        with task.rules.writing() as folder:
-            rules = choose_rules(checkpoint, recipe, windows, folder) if recipe.average_bits else []
-            write_json(folder / RULES_FILE, [rule.model_dump() for rule in rules])
-    return task.final_recipe()
+        return open_checkpoint(self.files, self.spec, self.device)
 
+    def _windows(self) -> list[list[int]]:
+        return list(json.loads((self.texts.path / CALIBRATION_FILE).read_text()))
 
-def _stream(meter: Meter, task: QuantizeTask, stream: Stream, first: int) -> None:
-    head = len(task.blocks) - 1
-    for stage in ("calibrate", "convert"):
-        meter.count(stage, max(first - 1, 0), cached=True)
-    step = meter.progress("calibrate", len(task.blocks), first)
-    for index in range(first, head + 1):
-        before = task.state(index)
-        if index:
-            previous = QuantizedBlock.load(task.blocks[index - 1].path, with_weights=False)
-            hidden = previous.encodings[previous.outputs[0]]
-        if index == head:
-            converted = stream.head(hidden, before.path)
-        else:
-            # A block's outputs are stored before the block, so a finished one can always go on.
-            with task.state(index + 1).writing() as after:
-                if index:
-                    converted = stream.layer(index - 1, hidden, before.path, after)
-                else:
-                    converted = stream.embedding(after)
-        with meter.stage("convert"):
-            with task.blocks[index].writing() as folder:
-                _save(converted, folder)
-            before.discard()
-            del converted
-            gc.collect()  # FX graphs are cycles
-        if 0 < index < head:
-            meter.count("calibrate", 1, cached=False)
-            meter.count("convert", 1, cached=False)
+    def _final_recipe(self, entry: Entry) -> Recipe:
+        chosen = [Rule(**rule) for rule in json.loads((entry.path / _RULES_FILE).read_text())]
+        return self.recipe.model_copy(update={"rules": self.recipe.rules + chosen})
+
+    def _remaining_blocks(self, entry: Entry) -> tuple[BlockSpec, ...]:
+        """From the first missing one. Any after it are dropped: they were built on the old one."""
+        blocks = self.spec.blocks
+        first = next((block for block in blocks if not _block(entry, block).is_whole()), blocks[0])
+        if not (entry.is_whole() and _inputs(entry, first).is_whole()):
+            first = blocks[0]
+        for block in blocks:
+            if block.index >= first.index:
+                _block(entry, block).discard()
+            if block != first:
+                _inputs(entry, block).discard()
+        return blocks[first.index :]
+
+    def _convert(
+        self, entry: Entry, meter: Meter, stream: "Stream", remaining: tuple[BlockSpec, ...]
+    ) -> None:
+        blocks = self.spec.blocks
+        for stage in ("calibrate", "convert"):
+            meter.count(stage, len(set(self.spec.layers) - set(remaining)), cached=True)
+        step = meter.progress("calibrate", len(blocks), remaining[0].index)
+        for block in remaining:
+            converted = self._convert_block(entry, stream, block)
+            with meter.stage("convert"):
+                with _block(entry, block).writing() as folder:
+                    _save(converted, folder)
+                _inputs(entry, block).discard()
+                del converted
+                gc.collect()  # FX graphs are cycles
+            for stage in ("calibrate", "convert") if block.kind is BlockKind.LAYER else ():
+                meter.count(stage, 1, cached=False)
+            step()
+
+    def _convert_block(self, entry: Entry, stream: "Stream", block: BlockSpec) -> "Converted":
+        from qexport.ir.block import QuantizedBlock
+
+        # A block's outputs are stored before the block, so a finished one can always go on.
+        inputs, outputs = _inputs(entry, block), _outputs(entry, block)
+        if block.kind is BlockKind.EMBEDDING:
+            with outputs.writing() as folder:
+                return stream.embedding(folder)
+        before = _block(entry, self.spec.blocks[block.index - 1])
+        previous = QuantizedBlock.load(before.path, with_weights=False)
+        hidden = previous.encodings[previous.outputs[0]]
+        if block.layer is None:
+            return stream.head(hidden, inputs.path)
+        with outputs.writing() as folder:
+            return stream.layer(block.layer, hidden, inputs.path, folder)
+
+    def _try_one_layer(self, trial: Trial, entry: Entry, meter: Meter, prepared: "Graphs") -> None:
+        from qexport.quantize.stream import Stream
+
+        step = meter.progress("compile one block", 1)
+        entry.path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.path.parent) as scratch:
+            with meter.stage("plan"):
+                recipe = self.recipe.model_copy(update={"rounding": "nearest"})
+                windows = [self._windows()[0][:_TRIAL_TOKENS]]
+                stream = Stream(self._checkpoint(), recipe, prepared, windows, Meter())
+                _save(stream.lone_layer(Path(scratch)), Path(scratch))
+                del stream
+            Child(replace(trial, folder=Path(scratch)), trial.log).wait(meter.send)
         step()
 
 
-def _save(converted: Converted, folder: Path) -> None:
+def _block(entry: Entry, block: BlockSpec) -> Entry:
+    return replace(entry, item=f"block-{block.index}")
+
+
+def _inputs(entry: Entry, block: BlockSpec) -> Entry:
+    return replace(entry, item=f"state-{block.index}")
+
+
+def _outputs(entry: Entry, block: BlockSpec) -> Entry:
+    return replace(entry, item=f"state-{block.index + 1}")
+
+
+def _save(converted: "Converted", folder: Path) -> None:
     converted.block.save(folder)
-    write_json(folder / ERRORS_FILE, converted.errors)
+    write_json(folder / _ERRORS_FILE, converted.errors)
 
 
-def _compile_one_block(
-    meter: Meter,
-    task: QuantizeTask,
-    trial: Trial,
-    checkpoint: Checkpoint,
-    prepared: Graphs,
-    window: list[int],
-) -> None:
-    """Learn now, not after the calibration, whether the compiler takes this recipe."""
-    step = meter.progress("compile one block", 1)
-    task.rules.path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=task.rules.path.parent) as scratch:
-        with meter.stage("plan"):
-            recipe = task.recipe.model_copy(update={"rounding": "nearest"})
-            stream = Stream(checkpoint, recipe, prepared, [window[:_TRIAL_TOKENS]], Meter())
-            _save(stream.lone_layer(Path(scratch)), Path(scratch))
-            del stream
-        arguments = (Path(scratch), task.spec, trial)
-        job = Job("qexport.stages.build:compile_trial", arguments, "plan", trial.log, native=True)
-        Child(job).wait(meter.send)
-    meter.count("plan", 1, cached=False)
-    step()
+def quantize(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Quantized | None:
+    task, options = QuantizeTask.of(plan, loaded.files, loaded.entry), session.options
+    task = replace(task, device=options.device, until=options.until)
+    if trial := _trial(session, plan, loaded, targets):
+        task = replace(task, trial=trial, memory=max(task.memory, trial.memory))
+    return session.ensure(task)
+
+
+def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Trial | None:
+    """None if it would not pay, or would not fit the memory budget."""
+    spec = plan.spec
+    work = spec.layer_parameters * len(spec.layers)
+    work *= loaded.texts.calibration_tokens + _TOKENS_OF_OVERHEAD
+    is_long = work * (4 if plan.config.quantizer.rounding == "gptq" else 1) > _LONG_CALIBRATION
+    if not is_long or not plan.backend.RUNS_HERE or session.stops_before("compile"):
+        return None
+    largest = max(plan.variants, key=lambda variant: (variant.tokens, variant.context))
+    memory = estimates.trial_memory(spec, plan.sizes[spec.layers[0]], largest)
+    if memory > session.options.memory - PARENT_MEMORY:
+        return None
+    # What the newest chip refuses, all would; an older one's refusal must not stop the others.
+    newest = max((target.soc for target in targets), key=lambda soc: soc.htp_arch)
+    return Trial(spec=spec, soc=newest, variant=largest, log=session.log, memory=memory)

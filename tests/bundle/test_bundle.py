@@ -79,7 +79,7 @@ def test_replacing_a_bundle_keeps_the_users_files_and_is_all_or_nothing(project,
 
     with monkeypatch.context() as patch:
         patch.setattr(publish, "write_text", full_disk)
-        with pytest.raises(InputError, match="disk is full"):
+        with pytest.raises(InputError, match="output: the disk is full at"):
             project.run(*QUICK)
     assert contents(project.output) == before
 

@@ -1,16 +1,21 @@
 """What is reused, what is not, and what survives damage and pruning."""
 
+import ast
+import json
 import os
 import shutil
 import time
 
 import pytest
 
-from qexport import keys
-from qexport.cache import digests, upkeep
+from qexport.cache import code, digests, upkeep
 from qexport.cache.store import Cache
+from qexport.errors import InputError
+from qexport.execution import task
 from qexport.plan.planner import make_plan
-from qexport.steps.survey import cached_stages
+from qexport.qnn.backends import local
+from qexport.stages.survey import cached_stages
+from tests import tiny
 from tests.helpers import recomputed
 from tests.tiny_text import corpus_texts
 
@@ -56,10 +61,10 @@ def test_each_change_redoes_only_what_depends_on_it(project, checkpoint, monkeyp
         assert recomputed(report) == {"load"} | QUANTIZING
 
     with monkeypatch.context() as patch:
-        patch.setattr(keys, "qairt_version", lambda: "9.9")
+        patch.setattr(local, "qairt_version", lambda: "9.9")
         assert recomputed(project.run()) == {"compile", "verify"}
-    real = keys.package_version
-    monkeypatch.setattr(keys, "package_version", lambda n: "9" if n == "torchao" else real(n))
+    real = task.package_version
+    monkeypatch.setattr(task, "package_version", lambda n: "9" if n == "torchao" else real(n))
     assert recomputed(project.run(until="convert")) == QUANTIZING
 
 
@@ -67,7 +72,7 @@ def test_a_damaged_entry_is_noticed_and_rebuilt(project):
     project.run()
     clean = project.binaries()
     for pattern, damage, stages in (
-        ("compile-*/result/context.bin", flip_a_byte, {"compile"}),
+        ("compile-*/result/context.bin", flip_a_byte, {"compile", "verify"}),
         ("lower-*/result/weights.data", os.unlink, {"lower"}),
         ("evaluate-*/result/checksums.json", lambda file: file.write_text("[]"), {"evaluate"}),
         ("quantize-*/block-1/weights.safetensors", flip_a_byte, QUANTIZING),
@@ -87,18 +92,93 @@ def test_no_cache_reuses_and_keeps_nothing(project):
 
 def test_pruning_by_age_and_size_spares_what_a_run_uses(tmp_path):
     for days, name in enumerate(["new", "middle", "old", "ancient"]):
-        with Cache(tmp_path) as cache:
-            cache.entry(name).ensure(lambda folder: (folder / "data").write_bytes(bytes(10_000)))
+        with Cache(tmp_path) as cache, cache.entry(name).writing() as folder:
+            (folder / "data").write_bytes(bytes(1_000_000))
         os.utime(tmp_path / "entries" / name, (time.time() - days * 86_400,) * 2)
 
     def pruned(size, age):
         return [group.name for group in upkeep.prune(tmp_path, size, age)]
 
     assert pruned(None, 2.5 * 86_400) == ["ancient"]
-    assert pruned(25_000, None) == ["old"]
+    assert pruned(2_500_000, None) == ["old"]
     with Cache(tmp_path) as running:
         entry = running.entry("middle")
         assert pruned(0, None) == ["new"]
         assert entry.is_whole()
     assert pruned(0, None) == ["middle"]
     assert upkeep.list_groups(tmp_path) == []
+
+
+def test_a_key_holds_the_code_that_computes_the_entry(project, monkeypatch):
+    def after_editing(module):
+        with monkeypatch.context() as patch:
+            edited = code.sources() | {module: code.sources()[module] + "# edited"}
+            patch.setattr(code, "sources", lambda: edited)
+            patch.setattr(task, "code_digest", code.code_digest.__wrapped__)
+            return recomputed(project.run(until="evaluate"))
+
+    project.run(until="evaluate")
+    assert after_editing("qexport.cli.summary") == set()
+    assert after_editing("qexport.evaluate.divergence") == {"evaluate"}
+    assert after_editing("qexport.quantize.weights.rounding") == QUANTIZING | {"evaluate"}
+
+
+def test_the_quick_search_for_imports_finds_what_python_does():
+    for module, text in code.sources().items():
+        named = set()
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0
+                named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                named |= {alias.name for alias in node.names} - {"qexport"}
+        assert code.imports(module) == named & code.sources().keys(), module
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [
+        ("model.safetensors", "convert"),
+        ("model.safetensors", "evaluate"),
+        ("config.json", "plan"),
+        ("text/a.txt", "lower"),
+    ],
+)
+def test_an_input_that_changes_ends_the_run_and_poisons_nothing(project, checkpoint, name, stage):
+    folder = shutil.copytree(checkpoint(), project.folder / "model")
+    (folder / "text").mkdir()
+    (folder / "text" / "a.txt").write_text(corpus_texts("evaluation")[1])
+    settings = [f"model.id={folder}", f"calibration.data={folder / 'text'}", "target.verify=false"]
+    file, original = folder / name, (folder / name).read_bytes()
+    other = tiny.save(tiny.make_model(seed=1), project.folder / "other") / name
+    replacement = other.read_bytes() if name == "model.safetensors" else original + b" "
+
+    def overwrite(event):
+        is_due = stage in (getattr(event, "stage", None), getattr(event, "label", None))
+        if is_due and file.read_bytes() == original:
+            file.write_bytes(replacement)
+
+    with pytest.raises(InputError, match=f"{name} changed during the run"):
+        project.run(*settings, listener=overwrite)
+    assert not project.output.exists()
+
+    file.write_bytes(original)
+    resumed = project.run(*settings)
+    clean = project.run(*settings, f"output={project.folder / 'clean'}", use_cache=False)
+    assert project.binaries() == project.binaries(project.folder / "clean") != {}
+    assert resumed.quality == clean.quality
+
+
+def test_verification_vouches_for_the_bytes_that_ship(project):
+    """A wrong binary whose entry is whole, as a faulty compiler or another writer would leave."""
+    project.run("evaluation.tokens=0")
+    right = project.binaries()
+    (binary,) = project.cache.glob("entries/compile-*/result/context.bin")
+    flip_a_byte(binary)
+    binary.with_name("checksums.json").write_text(
+        json.dumps({binary.name: digests.hash_file(binary)})
+    )
+    project.run("evaluation.tokens=0", "target.verify=false")
+    assert project.binaries() != right
+    assert recomputed(project.run("evaluation.tokens=0")) == {"compile", "verify"}
+    assert project.binaries() == right

@@ -22,7 +22,8 @@ disk, beside_a_run = Path(sys.argv[1]), sys.argv[2] == "True"
 root = disk / "cache"
 with Cache(root) as cache:
     for name in ("idle", "busy"):
-        cache.entry(name).ensure(lambda folder: (folder / "data").write_bytes(b"data"))
+        with cache.entry(name).writing() as folder:
+            (folder / "data").write_bytes(b"data")
 with Cache(root) as running:
     if beside_a_run:
         entry = running.entry("busy")

@@ -76,6 +76,7 @@ def test_a_failed_gate_exits_3_with_its_report(project):
     result = project.cli("run", project.file, "--json", "--set", "evaluation.max_kl=1e-9")
     assert (result.returncode, "quality gate failed" in result.stderr) == (3, True)
     assert json.loads(result.stdout)["quality"]["kl"] > 1e-9
+    assert "Nothing was recomputed" not in result.stderr
 
 
 @pytest.mark.parametrize(

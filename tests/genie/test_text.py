@@ -9,7 +9,6 @@ import yaml
 
 from qexport.errors import InputError
 from qexport.genie import text as genie_tokenizer
-from qexport.stages import load
 from tests.helpers import assert_genie_text, in_genie, reference_tokenizer
 
 CONFIGS = Path(__file__).parent.parent.parent / "configs"
@@ -48,6 +47,6 @@ def test_a_tokenizer_that_genie_would_read_otherwise_is_refused(project, monkeyp
         saved["model"]["merges"] = []
         return json.dumps(saved)
 
-    monkeypatch.setattr(load, "for_genie", without_merges)
+    monkeypatch.setattr(genie_tokenizer, "for_genie", without_merges)
     with pytest.raises(InputError, match="into other tokens"):
         project.run(until="load")

@@ -5,7 +5,7 @@ import pytest
 from qexport.cli.init import init
 from qexport.errors import InputError
 from qexport.plan import checks
-from qexport.qnn.binary import built_arch
+from qexport.qnn.backends.local import built_arch
 from qexport.qnn.socs import SOCS, find_soc
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from qexport.execution import host
 from qexport.plan.planner import make_plan
+from qexport.qnn.backends import local
 
 GIB = 1 << 30
 LLAMA_8B = {
@@ -36,10 +37,10 @@ def plan(project):
 def test_automatic_splits_cover_the_model_within_both_limits(plan, memory, preset):
     made = plan(f"quantizer.preset={preset}", "quantizer.rounding=nearest", memory=memory)
     assert made.all_faults == []
-    assert [block for split in made.splits for block in split.blocks] == list(range(34))
+    assert [block.index for split in made.splits for block in split.blocks] == list(range(34))
     layer_bytes = 218_103_808 * (1 if preset == "w8a16" else 0.5)
     for binary in made.targets[0].binaries:
-        layers = sum(0 < block < 33 for block in binary.split.blocks)
+        layers = sum(block.layer is not None for block in binary.split.blocks)
         assert layers * layer_bytes <= binary.bytes < 2 * GIB
         assert binary.compile_memory < memory
 
@@ -138,7 +139,7 @@ def test_an_unsupported_host_is_told_the_ways_out(plan, monkeypatch, function, a
 
 
 def test_a_missing_system_library_is_named(plan, monkeypatch):
-    monkeypatch.setattr(host, "_LIBRARY", "libabsent.so.1")
+    monkeypatch.setattr(local, "_LIBRARY", "libabsent.so.1")
     (fault,) = plan().all_faults
     assert "needs libabsent.so.1" in fault
 

@@ -14,9 +14,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from qai_hub.util import session
 
-from qexport.cache.versions import aihub_qairt_version, qairt_version
 from qexport.errors import CompilerError, InputError
 from qexport.qnn import hub_client
+from qexport.qnn.backends.aihub import qairt_version as aihub_qairt_version
+from qexport.qnn.backends.local import qairt_version
 from qexport.qnn.socs import find_soc
 from tests.qnn.aihub_server import LATENCY_S, TOKEN, AiHubServer
 

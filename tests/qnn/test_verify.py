@@ -7,8 +7,12 @@ import pytest
 import transformers
 
 from qexport.errors import CompilerError, QualityError
+from qexport.ir.block import Encoding
+from qexport.lower import split as lower
+from qexport.lower.builder import GraphBuilder, Value
+from qexport.plan import estimates
 from qexport.qnn.emulator import _decibels
-from qexport.stages import lower
+from qexport.stages import quantize
 from tests import tiny
 from tests.helpers import recomputed
 
@@ -93,10 +97,7 @@ def test_the_compilers_refusal_comes_first_with_a_remedy_and_a_log(project):
 
 
 def test_one_block_is_compiled_before_a_long_calibration(project, monkeypatch):
-    from qexport.stages import quantize
-    from qexport.steps import model
-
-    monkeypatch.setattr(model, "_LONG_CALIBRATION", 0)
+    monkeypatch.setattr(quantize, "_LONG_CALIBRATION", 0)
     save = quantize._save
 
     def unknown_shape(converted, folder):
@@ -112,3 +113,34 @@ def test_one_block_is_compiled_before_a_long_calibration(project, monkeypatch):
             project.run("quantizer.preset=w4a16-block")
     assert "calibrate" not in [stage.name for stage in failure.value.report.stages]
     assert project.run("quantizer.preset=w4a16-block").bundles[0].written
+
+
+def test_a_trial_that_would_not_fit_the_budget_is_left_out(project, monkeypatch):
+    monkeypatch.setattr(quantize, "_LONG_CALIBRATION", 0)
+    monkeypatch.setattr(estimates, "trial_memory", lambda *_: 5 << 30)
+    for gib, trials in ((4, 0), (6, 1)):
+        report = project.run(
+            "evaluation.tokens=0", until="compile", max_memory=gib << 30, use_cache=False
+        )
+        assert report.stages[0].items == 1 + trials  # the probe, and the trial
+
+
+def test_a_fault_at_the_far_end_of_the_cache_is_caught(project, monkeypatch):
+    """The graphs are made to see zeros in the later slots, which a short prompt never fills."""
+    real = GraphBuilder.dequantized
+
+    def forgetful(graph, value):
+        if value.name != "past_value_0_in":
+            return real(graph, value)
+        (port,) = (port for port in graph.model.graph.input if port.name == value.name)
+        shape = [size.dim_value for size in port.type.tensor_type.shape.dim]
+        kept = np.broadcast_to((np.arange(shape[2]) < 50)[:, None], shape).astype(np.uint8)
+        factor = Value(graph.stored(f"kept{shape[2]}", kept, 2, shape), Encoding(8, 1.0, 0))
+        damaged = replace(value, name=f"damaged{graph.temporary()}")
+        graph.op("Mul", [real(graph, value), factor], [damaged])
+        return real(graph, damaged)
+
+    monkeypatch.setattr(GraphBuilder, "dequantized", forgetful)
+    with pytest.raises(QualityError, match="disagree with the simulation") as failure:
+        project.run("target.context_length=256", "evaluation.tokens=0")
+    assert [check.passed for check in failure.value.report.verification] == [False, False]

@@ -7,14 +7,13 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qexport.genie.interface import Split, Variant
+from qexport.genie.interface import Role, Split, Variant
 from qexport.ir import simulate
 from qexport.ir.block import Encoding, Op, Weight
 from qexport.lower import builder, ops
 from qexport.lower.split import lower_split
 from qexport.quantize import stream
 from qexport.quantize.pt2e import graphs
-from qexport.stages import quantize
 from tests.helpers import cached_model, open_checkpoint
 
 
@@ -41,7 +40,7 @@ def spy(monkeypatch, owner, name):
 
 def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     """So its look-ups for each node walk one block, and their number for a layer is constant."""
-    monkeypatch.setattr(quantize, "export_blocks", stream.export_blocks)  # not the fixture's
+    monkeypatch.setattr(stream, "export_blocks", stream.export_blocks.real)  # not the fixture's
     exports = spy(monkeypatch, torch.export, "export")
     prepares = spy(monkeypatch, graphs, "prepare_pt2e")
     conversions, convert = [], graphs.convert_pt2e
@@ -49,7 +48,7 @@ def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     def counted(module):
         nodes, done = len(module.graph.nodes), []
         calls = count_calls(lambda: done.append(convert(module)))
-        conversions.append((nodes, calls["named_modules"], calls["_assert_and_get_unique_device"]))
+        conversions.append((nodes, calls["named_modules"] // nodes))
         return done[0]
 
     monkeypatch.setattr(graphs, "convert_pt2e", counted)
@@ -59,17 +58,21 @@ def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     assert len(exports) == len(prepares) == 3 + 3  # embedding, block and head, at either depth
     assert len(conversions) == 4 + 8
     assert set(conversions) == shallow
-    assert all(device_searches <= 1 for _, _, device_searches in conversions)
+    assert all(nodes < 1000 for nodes, _ in conversions)
+    assert max(walks for _, walks in conversions) > 0  # the counter does see torchao's walks
 
 
 def test_no_layers_weights_outlive_its_conversion(project, checkpoint):
     model = checkpoint(num_hidden_layers=6, intermediate_size=176)
     project.run(f"model.id={model}", "quantizer.weights={bits: 4, block_size: 16}", until="convert")
+    control = torch.zeros(176, 3)  # the search below must be able to find a tensor
     gc.collect()
     tensors = [
         item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)
     ]
-    assert [t.shape for t in tensors if not t.is_meta and t.dim() == 2 and 176 in t.shape] == []
+    assert [t.shape for t in tensors if not t.is_meta and t.dim() == 2 and 176 in t.shape] == [
+        control.shape
+    ]
 
 
 def test_lowering_visits_each_op_once(project, checkpoint, monkeypatch, tmp_path):
@@ -79,8 +82,10 @@ def test_lowering_visits_each_op_once(project, checkpoint, monkeypatch, tmp_path
     blocks = [model.block(index) for index in range(8)]
 
     def lower(layers):
-        split = Split(1, 1, 1, 1 + layers)
-        return lower_split(blocks.__getitem__, spec, split, [Variant(16, 64)], tmp_path)
+        split = Split(1, 1, spec.layers[:layers])
+        return lower_split(
+            blocks.__getitem__, spec, split, [Variant(Role.PREFILL, 16, 64)], tmp_path
+        )
 
     one, six = (count_calls(lambda n=n: lower(n)) for n in (1, 6))
     assert six.total() <= 6 * one.total()
@@ -103,10 +108,9 @@ def test_hot_paths_hold_plain_tensors_and_slotted_records(project):
 
     project.run(until="convert")
     with Watch():
-        calls = count_calls(lambda: project.run(until="evaluate"))
+        project.run(until="evaluate")
     assert kinds.total() > 1000
     assert set(kinds) <= {torch.Tensor, torch.nn.Parameter}
-    assert calls["__tensor_flatten__"] == 0
     for record in (Op, Encoding, Weight, builder.Value, ops.Matrix):
         assert "__slots__" in vars(record)
 

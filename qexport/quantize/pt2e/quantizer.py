@@ -23,6 +23,7 @@ from torchao.quantization.pt2e.quantizer import (
 
 from qexport.config.schema import Recipe
 from qexport.ir.block import MOVES, Encoding
+from qexport.ir.flatten import op_name
 from qexport.model.spec import HEAD
 from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
@@ -42,13 +43,6 @@ _LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 # A masked score saturates this far below the lowest real one: a weight of e^-24 in the softmax.
 _MASK_MARGIN = 24.0
-
-
-def op_name(node: Node) -> str:
-    """ATen's name for a node's op without the overload; for other nodes, their kind."""
-    if node.op != "call_function":
-        return node.op
-    return str(getattr(node.target, "__name__", "")).partition(".")[0]
 
 
 class HtpQuantizer(Quantizer):  # type: ignore[misc]

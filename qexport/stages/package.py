@@ -1,7 +1,7 @@
-"""package."""
+"""Assemble a chip's bundle from its compiled binaries, and publish it atomically."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,34 +10,38 @@ from qexport.bundle import publish
 from qexport.bundle.manifest import GENERATOR, PROMPT_FILE
 from qexport.bundle.publish import Content, Stored
 from qexport.cache.versions import BUNDLE_FORMAT, all_versions
-from qexport.data.prepared import TOKENIZER_FILE
 from qexport.errors import CompilerError
 from qexport.execution.session import Session
-from qexport.genie.config import BACKEND_CONFIG, backend_config, genie_config
-from qexport.genie.dialog import GENIE_CONFIG
+from qexport.genie.config import (
+    BACKEND_CONFIG,
+    GENIE_CONFIG,
+    TOKENIZER_FILE,
+    backend_config,
+    genie_config,
+)
 from qexport.plan.estimates import component_bytes
-from qexport.plan.planner import Binary, Plan, Target
+from qexport.plan.planner import Plan, Target
 from qexport.qnn.socs import MAX_BINARY_BYTES
 from qexport.report.results import Bundle
-from qexport.stages.tasks import BINARY_FILE, INTERFACE_FILE, CompileTask
-from qexport.steps.inputs import Inputs
-from qexport.steps.model import Quantized
-
-Tasks = Mapping[Binary, CompileTask]
+from qexport.stages.compile import Compiled
+from qexport.stages.load import Loaded
+from qexport.stages.quantize import Quantized
 
 
-def runtime_files(plan: Plan, inputs: Inputs, target: Target, tasks: Tasks) -> dict[str, Content]:
+def runtime_files(
+    plan: Plan, loaded: Loaded, target: Target, binaries: Sequence[Compiled]
+) -> dict[str, Content]:
     """What Genie needs."""
     files: dict[str, Content] = {
-        binary.name: Stored(task.binary.path / BINARY_FILE, task.binary.checksums()[BINARY_FILE])
-        for binary, task in tasks.items()
+        binary.name: Stored(binary.file, binary.sha256) for binary in binaries
     }
-    context, texts, data = plan.config.target.context_lengths[-1], inputs.texts, inputs.data
+    context, texts, data = plan.config.target.context_lengths[-1], loaded.texts, loaded.entry
     dialog = genie_config(plan.spec, context, texts.stop_tokens, list(files))
     return files | {
         GENIE_CONFIG: json.dumps(dialog, indent=2).encode(),
         BACKEND_CONFIG: json.dumps(
-            backend_config(target.soc, target.weight_sharing), indent=2
+            backend_config(target.soc.soc_model, target.soc.htp_arch, target.weight_sharing),
+            indent=2,
         ).encode(),
         TOKENIZER_FILE: Stored(data.path / TOKENIZER_FILE, data.checksums()[TOKENIZER_FILE]),
         PROMPT_FILE: texts.sample_prompt.encode(),
@@ -47,24 +51,25 @@ def runtime_files(plan: Plan, inputs: Inputs, target: Target, tasks: Tasks) -> d
 def package(
     session: Session,
     plan: Plan,
-    inputs: Inputs,
+    loaded: Loaded,
     model: Quantized,
     target: Target,
-    tasks: Tasks,
+    binaries: Sequence[Compiled],
     bundle: Bundle,
 ) -> None:
     with publish.Publication(target.output, session.cache.digests) as publication:
         with session.meter.stage("package"):
-            files = runtime_files(plan, inputs, target, tasks)
+            files = runtime_files(plan, loaded, target, binaries)
             listed = {name: publish.describe(content) for name, content in files.items()}
             _refuse_oversized(listed, len(plan.splits))
-            manifest = _manifest(session, plan, model, target, tasks) | {"files": listed}
+            manifest = _manifest(session, plan, model, target, binaries) | {"files": listed}
             unchanged = publication.stage(files, manifest)
         session.meter.count("package", 1, cached=unchanged)
         bundle.bytes = sum(file["bytes"] for file in listed.values())
         session.report.sizes = _sizes(plan, model, listed)
         session.recorder.update()
         own = replace(session.report, bundles=[replace(bundle, written=True)])
+        session.watch.check()
         publication.commit(own)
     bundle.written = True
 
@@ -79,15 +84,14 @@ def _refuse_oversized(listed: Mapping[str, Mapping[str, Any]], splits: int) -> N
 
 
 def _manifest(
-    session: Session, plan: Plan, model: Quantized, target: Target, tasks: Tasks
+    session: Session, plan: Plan, model: Quantized, target: Target, binaries: Sequence[Compiled]
 ) -> dict[str, Any]:
     config = plan.config.model_dump(mode="json")
     config["quantizer"] = model.recipe.model_dump(mode="json")
     config["target"] |= {"splits": len(plan.splits), "weight_sharing": target.weight_sharing}
     graphs: dict[str, Any] = {}
-    for binary, task in tasks.items():
-        interfaces = json.loads((task.lowered.path / INTERFACE_FILE).read_text())
-        graphs |= {g.stem: {"file": binary.name} | interfaces[g.stem] for g in task.graphs}
+    for binary in binaries:
+        graphs |= {name: {"file": binary.name} | ports for name, ports in binary.graphs.items()}
     return {
         "format_version": BUNDLE_FORMAT,
         "generator": GENERATOR,

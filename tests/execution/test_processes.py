@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 import resource
 import signal
 import subprocess
@@ -11,8 +13,11 @@ import time
 import psutil
 import pytest
 
-from qexport.execution.child import Job
+from qexport.cache import upkeep
+from qexport.errors import InputError
+from qexport.execution import cluster as cluster_module
 from qexport.execution.pool import LocalPool
+from tests.execution.jobs import Crash, Hold, Threads
 
 QUICK = ["evaluation.tokens=0", "target.verify=false", "target.splits=2"]
 
@@ -21,10 +26,10 @@ def flags(overrides):
     return [f"--set={override}" for override in overrides]
 
 
-def wait_until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, process=None):
+    """With no deadline, which a busy machine would miss; but not beyond the end of `process`."""
     while not (found := condition()):
-        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None, process.communicate()
         time.sleep(0.005)
     return found
 
@@ -35,7 +40,8 @@ def assert_ended(processes):
             return process.status() != psutil.STATUS_ZOMBIE
 
     assert processes
-    wait_until(lambda: not any(map(alive, processes)), 10)
+    psutil.wait_procs([process for process in processes if alive(process)], timeout=2)
+    assert not any(map(alive, processes))  # one that was left to finish would take far longer
 
 
 def by_stage(stdout):
@@ -52,8 +58,8 @@ def test_stopped_again_and_again_it_resumes_to_the_same_bytes(project, checkpoin
         (signal.SIGINT, "compile-*/result", 130),
     ):
         process = project.start(*command)
-        wait_until(lambda pattern=finished: any(project.cache.glob(f"entries/{pattern}")))
-        children = wait_until(psutil.Process(process.pid).children)
+        wait_until(lambda pattern=finished: any(project.cache.glob(f"entries/{pattern}")), process)
+        children = wait_until(psutil.Process(process.pid).children, process)
         process.send_signal(number)
         _, stderr = process.communicate()
         assert process.returncode == code
@@ -61,7 +67,8 @@ def test_stopped_again_and_again_it_resumes_to_the_same_bytes(project, checkpoin
         assert_ended(children)
         assert not project.output.exists()
         if number == signal.SIGTERM:
-            assert "calibrate: 0/" not in stderr  # it went on from where the first was killed
+            resumed_at = int(re.search(r"calibrate: (\d+)/12", stderr)[1])
+            assert resumed_at >= 3  # where the first was killed
 
     stages = by_stage(project.cli(*command).stdout)
     assert stages["calibrate"]["cached"]
@@ -76,13 +83,8 @@ def test_concurrent_runs_do_each_piece_of_work_once(project):
         project.start("run", project.file, "--json", "--set=target.splits=2", f"--set=output={n}")
         for n in range(2)
     ]
-    while any(process.poll() is None for process in processes) and not any(
-        project.folder.glob("[01]")
-    ):
-        if any(project.cache.glob("entries/lower-*")):
-            assert "Removed 0" in project.cli("cache", "prune", "--max-size=0").stdout
-            break
-        time.sleep(0.05)
+    wait_until(lambda: any(project.cache.glob("entries/quantize-*/block-1")), processes[0])
+    assert upkeep.prune(project.cache, 0, None) == []  # all of it is in use
     reports = [by_stage(process.communicate()[0]) for process in processes]
     for name in ("load", "calibrate", "evaluate", "lower", "compile", "verify"):
         done = sum(report[name]["items"] - report[name]["items_cached"] for report in reports)
@@ -103,31 +105,23 @@ def test_a_full_disk_is_said_and_loses_nothing(project, change):
     assert all(stage.cached for stage in project.run(*QUICK).stages)
 
 
-def nap(meter):
-    start = time.time()
-    time.sleep(1)
-    return start, time.time()
-
-
-def crash(meter):
-    print("token hf_abcdefghijklmnopqrstuvwxyz0123 and s3cret-value", flush=True)
-    signal.raise_signal(signal.SIGSEGV)
-
-
-@pytest.mark.parametrize(("memory", "overlap"), [(4, True), (6, False)])
-def test_jobs_run_side_by_side_only_within_the_budget(tmp_path, memory, overlap):
-    job = Job(f"{__name__}:nap", (), "compile", tmp_path / "log", memory)
+@pytest.mark.parametrize(("memory", "side_by_side"), [(4, True), (6, False)])
+def test_jobs_run_side_by_side_only_within_the_budget(tmp_path, memory, side_by_side):
+    """Each job waits to be released, so the pool's choice does not depend on timing."""
     with contextlib.closing(LocalPool(jobs=2, memory=10)) as pool:
-        futures = [pool.submit(job, lambda event: None) for _ in range(2)]
-        first, second = sorted(future.result() for future in futures)
-    assert (second[0] < first[1]) == overlap
+        jobs = [Hold(folder=tmp_path, name=name, memory=memory) for name in "ab"]
+        futures = [pool.submit(job, tmp_path / "log", lambda event: None) for job in jobs]
+        wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 1 + side_by_side)
+        holding = [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
+        assert len(holding) == 1 + side_by_side
+        (tmp_path / "release").touch()
+        assert [future.result() for future in futures] == ["a", "b"]
 
 
 def test_a_crash_is_a_message_and_a_log_without_tokens(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "s3cret-value")
-    job = Job(f"{__name__}:crash", (), "compile", tmp_path / "log", native=True)
     with contextlib.closing(LocalPool(1, 1)) as pool:
-        error = pool.submit(job, lambda event: None).exception()
+        error = pool.submit(Crash(native=True), tmp_path / "log", lambda event: None).exception()
     assert (error.exit_code, "Segmentation fault" in str(error)) == (4, True)
     assert "token *** and ***" in (tmp_path / "log").read_text()
 
@@ -176,3 +170,21 @@ def test_a_cluster_survives_a_killed_worker_and_equals_a_local_run(project, clus
     project.run(*settings, f"output={local}", use_cache=False)
     for soc in ("SM8650", "SM8750"):
         assert project.binaries(project.output / soc) == project.binaries(local / soc) != {}
+
+
+def test_a_worker_gives_a_job_its_cores_and_must_have_the_same_code(cluster, tmp_path, monkeypatch):
+    """These workers have OMP_NUM_THREADS=1, as Dask's own launcher would give them."""
+    with contextlib.closing(cluster_module.Cluster(cluster[0])) as executor:
+        job = (Threads(), tmp_path / "log", lambda event: None)
+        with monkeypatch.context() as patch:
+            real = cluster_module.fingerprint
+            patch.setattr(cluster_module, "fingerprint", lambda s: real(s) | {"torchao": "0.1"})
+            with pytest.raises(InputError, match=r"worker tcp://\S+ has other code: torchao is"):
+                executor.submit(*job).result()
+            patch.setattr(cluster_module, "fingerprint", lambda s: real(s | {"qexport.new": ""}))
+            with pytest.raises(InputError, match="other code: qexport's source is"):
+                executor.submit(*job).result()
+        for thread in (thread for worker in cluster[1] for thread in worker.threads()):
+            os.sched_setaffinity(thread.id, range(os.cpu_count()))  # this test's process has one
+        threads, cores = executor.submit(*job).result()
+        assert threads == cores

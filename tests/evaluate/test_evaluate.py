@@ -55,18 +55,22 @@ def test_answers_to_the_users_prompts(project, checkpoint):
         reference_model(checkpoint("llama3")),
         reference_tokenizer(checkpoint("llama3")),
     )
-    settings = [f"evaluation.prompts={prompts}", "evaluation.answer_tokens=6"]
+    settings = [f"evaluation.prompts={prompts}", "evaluation.answer_tokens=6", FOUR_BIT]
     report = project.run(f"model.id={checkpoint('llama3')}", *settings, until="evaluate")
     assert [row["prompt"] for row in report.answers] == [
         "Name a river.",
         "Why is the sky blue today?",
     ]
+    simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(checkpoint("llama3")))
     for row in report.answers:
         chat = [{"role": "user", "content": row["prompt"]}]
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         expected = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)
         assert row["float"] == tokenizer.decode(expected[0, len(ids) :])
-        assert row["quantized"][:1] == row["float"][:1]
+        for _ in range(6):  # the whole sequence anew for each token, with no KV cache
+            ids.append(int(streamed_logits(simulated, [ids])[-1].argmax()))
+        assert row["quantized"] == tokenizer.decode(ids[-6:])
+    assert any(row["quantized"] != row["float"] for row in report.answers)
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma3"])
@@ -120,6 +124,8 @@ def test_a_failed_gate_names_the_worst_layer_and_a_fix_and_keeps_the_bundle(proj
     written = json.loads((project.output.with_name("tiny.failed") / "report.json").read_text())
     assert written["quality"]["kl"] > 0.01
     assert (written["exit_code"], written["stages"][-1]["name"]) == (3, "evaluate")
+    project.run("target.verify=false", until="evaluate")
+    assert not project.output.with_name("tiny.failed").exists()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

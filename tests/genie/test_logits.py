@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from qexport import inference
 from qexport.execution.session import Options
+from qexport.inference import conversation
 from tests import tiny
 from tests.helpers import (
     assert_genie_text,
@@ -73,7 +73,7 @@ def test_generate_streams_genies_answer_to_the_templated_prompt(project):
     overrides = UNSHARED, f"model.id={tiny.save(model, project.folder / 'model')}"
     pieces = []
     options = Options(listener=lambda event: pieces.append(getattr(event, "text", "")))
-    inference.generate(project.config(*overrides), options, "Hello there", 12)
+    conversation.generate(project.config(*overrides), options, "Hello there", 12)
 
     assert stages(project.run(*overrides, "target.verify=false"))["compile"].cached
     chat = [{"role": "user", "content": "Hello there"}]

@@ -1,0 +1,48 @@
+"""Digests of qexport's own source, so that no result outlives the code that computed it."""
+
+import hashlib
+import re
+from functools import cache
+from pathlib import Path
+
+from qexport.cache.digests import digest_of
+
+_PACKAGE = Path(__file__).parent.parent
+# Parsing every module would double the time of a rerun. A test holds this to Python's own parser.
+_IMPORT = re.compile(r"^ *from (qexport[\w.]*) import (\([^)]*\)|.*)", re.M)
+
+
+def read_sources() -> dict[str, str]:
+    """By module name, as they are on disk now."""
+    files = {file.relative_to(_PACKAGE.parent): file for file in _PACKAGE.rglob("*.py")}
+    return {
+        ".".join(name.with_suffix("").parts).removesuffix(".__init__"): file.read_text("utf-8")
+        for name, file in files.items()
+    }
+
+
+sources = cache(read_sources)  # as this process first saw them
+
+
+@cache
+def imports(module: str) -> frozenset[str]:
+    """Those of qexport's modules that one imports, at its top or inside a function."""
+    found = set()
+    for package, names in _IMPORT.findall(sources().get(module, "")):
+        found |= {package, *(f"{package}.{name}" for name in re.findall(r"\w+", names))}
+    return frozenset(found & sources().keys())
+
+
+@cache
+def code_digest(module: str) -> str:
+    """Of a module and all that it imports, however indirectly."""
+    reached, waiting = set(), {module}
+    while waiting:
+        reached |= waiting
+        waiting.discard("qexport")  # the others want its version, not the interface that it offers
+        waiting = {other for name in waiting for other in imports(name)} - reached
+    return sources_digest({name: text for name, text in sources().items() if name in reached})
+
+
+def sources_digest(texts: dict[str, str]) -> str:
+    return digest_of({n: hashlib.sha256(text.encode()).hexdigest() for n, text in texts.items()})

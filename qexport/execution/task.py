@@ -1,0 +1,108 @@
+"""The two kinds of work that run in a child process: a Job, and a Task, whose result is cached."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+from qexport.cache.code import code_digest, read_sources, sources, sources_digest
+from qexport.cache.digests import digest_of
+from qexport.cache.store import Entry
+from qexport.cache.versions import package_version
+from qexport.cache.watch import Watch, changed
+from qexport.execution.events import Meter
+
+Result = TypeVar("Result")
+FileDigest = Callable[[Path], str | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(ABC, Generic[Result]):
+    stage: ClassVar[str]  # which its time counts toward
+    memory: int = 0  # its expected peak, in bytes
+    native: bool = False  # it runs Qualcomm's libraries, so that a crash is theirs
+
+    @abstractmethod
+    def run(self, meter: Meter) -> Result: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC, Generic[Result]):
+    """`Session.ensure` runs `build` in a child if need be, and everything else in the parent."""
+
+    stage: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]] = ()  # whose versions the result depends on
+    memory: int = 0
+    native: bool = False
+
+    @abstractmethod
+    def depends_on(self, digest: FileDigest) -> object:
+        """All that decides the result, as JSON: content and never a path.
+
+        Of an earlier entry give the checksums, not the key, so that one which is rebuilt with other
+        bits is never mixed with what was made from the old ones.
+        """
+
+    @abstractmethod
+    def build(self, folder: Path, meter: Meter) -> None:
+        """Write the entry's files."""
+
+    @abstractmethod
+    def result(self, entry: Entry) -> Result:
+        """Read what the later stages need."""
+
+    def input_files(self) -> list[Path]:
+        """The user's files that `build` reads."""
+        return []
+
+    def items(self) -> dict[str, int]:
+        """How many layers or graphs it works through, by stage."""
+        return {self.stage: 1}
+
+    def key(self, digest: FileDigest) -> str:
+        code = [code_digest(type(self).__module__), *map(package_version, self.packages)]
+        kind = type(self).__name__.removesuffix("Task").lower()
+        return f"{kind}-{digest_of([code, self.depends_on(digest)])[:32]}"
+
+    def is_done(self, entry: Entry) -> bool:
+        return entry.is_whole()
+
+    def make(self, entry: Entry, meter: Meter) -> None:
+        """Called with the entry's lock held. A task that has several entries overrides it."""
+        with meter.stage(self.stage), entry.writing() as folder:
+            self.build(folder, meter)
+        self.count(meter, cached=False)
+
+    def count(self, meter: Meter, cached: bool) -> None:
+        for stage, items in self.items().items():
+            meter.count(stage, items, cached)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Make(Job[None], Generic[Result]):
+    """The job that makes a task's entry, unless another process does so first."""
+
+    task: Task[Result]
+    entry: Entry
+    watch: Watch
+
+    @property
+    def stage(self) -> str:  # type: ignore[override]
+        return self.task.stage
+
+    def run(self, meter: Meter) -> None:
+        with self.entry.locked():
+            if self.task.is_done(self.entry):
+                self.task.count(meter, cached=True)
+                return
+            try:
+                self.task.make(replace(self.entry, before_commit=self._check_inputs), meter)
+            except Exception:
+                self.watch.check()  # a half-written file fails in many ways; this names the cause
+                raise
+
+    def _check_inputs(self) -> None:
+        self.watch.check(self.task.input_files())
+        if sources_digest(read_sources()) != sources_digest(sources()):
+            raise changed("qexport's own code")

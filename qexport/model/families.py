@@ -1,0 +1,149 @@
+"""The supported architectures. Each is a row of independent traits, whose defaults are Llama's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+SIZE_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
+COMMON_DEFAULTS = {
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "tie_word_embeddings": False,
+}
+
+# The static decoder's name for each norm, and the checkpoint's.
+_PRE_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+_SANDWICH_NORMS = {
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "attention_out_norm": "post_attention_layernorm",
+    "mlp_out_norm": "post_feedforward_layernorm",
+}
+_QK_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_FUSED_QKV = dict.fromkeys(_QKV, "self_attn.qkv_proj")
+_FUSED_MLP = dict.fromkeys(("gate_proj", "up_proj"), "mlp.gate_up_proj")
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` means, beyond the keys of its `config.json`."""
+
+    sizes: tuple[int, ...]  # transformers' defaults for SIZE_KEYS, which a text_config leaves out
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for other keys that are left out
+
+    # Tensors
+    modules: Mapping[str, str] = field(default_factory=dict)  # linears of one module are stacked
+    biases: tuple[str, ...] = ()  # the linears that always have one
+    norms: Mapping[str, str] = field(default_factory=lambda: _PRE_NORMS)
+    gain_offset: float = 0  # to add to a norm's stored gain
+
+    # Arithmetic
+    activation_key: str = "hidden_act"
+    scales_embedding: bool = False  # by the root of the hidden size
+    score_divisor_key: str | None = None  # whose root divides the scores, if not the head size's
+    multipliers: bool = False  # config.json scales the embedding, scores, residuals and logits
+
+    # Positions
+    partial_rotary: bool = False  # partial_rotary_factor counts
+    longrope_aliases: tuple[str, ...] = ()
+    local_rope: bool = False  # the sliding layers have frequencies of their own
+    skips_rope: bool = False  # in the layers that no_rope_layers says
+    alternates_windows: bool = False  # one layer in sliding_window_pattern attends to everything
+
+    kv_bits: int = 8  # the KV cache's default width
+
+    @property
+    def qk_norm(self) -> bool:
+        return "q_norm" in self.norms
+
+    @property
+    def post_norms(self) -> bool:
+        """Whether attention and the MLP end in a norm."""
+        return "attention_out_norm" in self.norms
+
+
+_QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768, "max_window_layers": 28}
+
+FAMILIES = {
+    "llama": Family((32000, 4096, 11008, 32, 32)),
+    "mistral": Family(
+        (32000, 4096, 14336, 32, 32),
+        {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+    ),
+    # The biases of Q and K make keys too wide for 8 bits.
+    "qwen2": Family((151936, 4096, 22016, 32, 32), _QWEN, biases=_QKV, kv_bits=16),
+    "qwen3": Family(
+        (151936, 4096, 22016, 32, 32), _QWEN | {"head_dim": 128}, norms=_PRE_NORMS | _QK_NORMS
+    ),
+    "phi3": Family(
+        (32064, 3072, 8192, 32, 32),
+        {
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 4096,
+        },
+        modules=_FUSED_QKV | _FUSED_MLP,
+        partial_rotary=True,
+        longrope_aliases=("su", "yarn"),
+    ),
+    "granite": Family(
+        (32000, 4096, 11008, 32, 32), {"attention_multiplier": 1.0}, multipliers=True
+    ),
+    "smollm3": Family(
+        (128256, 2048, 11008, 36, 16),
+        {
+            "rope_theta": 2e6,
+            "max_position_embeddings": 32768,
+            "no_rope_layer_interval": 4,
+            "num_key_value_heads": 4,
+            "use_sliding_window": False,
+            "tie_word_embeddings": True,
+        },
+        skips_rope=True,
+    ),
+    "gemma3_text": Family(
+        (262208, 2304, 9216, 26, 8),
+        {
+            "head_dim": 256,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 4,
+            "query_pre_attn_scalar": 256,
+            "rope_theta": 1e6,
+            "rope_local_base_freq": 1e4,
+            "sliding_window": 4096,
+            "sliding_window_pattern": 6,
+            "tie_word_embeddings": True,
+        },
+        norms=_SANDWICH_NORMS | _QK_NORMS,
+        gain_offset=1,
+        activation_key="hidden_activation",
+        scales_embedding=True,
+        score_divisor_key="query_pre_attn_scalar",
+        local_rope=True,
+        alternates_windows=True,
+    ),
+}
+
+# What a multimodal model's config may leave out: its text model's family, and whether that is tied.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", True),
+    "idefics2": ("mistral", False),
+    "idefics3": ("llama", False),
+    "internvl": ("qwen2", True),
+    "llava": ("llama", False),
+    "llava_next": ("llama", False),
+    "llava_onevision": ("qwen2", False),
+    "mistral3": ("mistral", True),
+    "smolvlm": ("llama", False),
+}

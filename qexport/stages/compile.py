@@ -1,0 +1,163 @@
+"""Compile each split's graphs to a QNN context binary, and have those very bytes verified."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from qexport.cache.digests import digest_of
+from qexport.cache.store import Entry
+from qexport.evaluate import gates
+from qexport.execution.events import Meter, Notice
+from qexport.execution.session import Session
+from qexport.execution.task import FileDigest, Task
+from qexport.files import write_json
+from qexport.genie.interface import Split
+from qexport.plan.planner import Binary, Plan, Target
+from qexport.qnn.backends import BACKENDS
+from qexport.qnn.socs import Soc
+from qexport.report.results import GraphCheck
+from qexport.stages.lower import Lowered
+from qexport.stages.targets import Targets
+from qexport.stages.verify import Verifier
+
+_BINARY_FILE, _CHECKS_FILE = "context.bin", "checks.json"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str  # in the bundle
+    file: Path
+    sha256: str
+    graphs: dict[str, dict[str, Any]]  # each one's inputs and outputs
+    checks: list[GraphCheck]  # empty if it was not verified
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileTask(Task[Compiled]):
+    stage = "compile"
+
+    binary: Binary
+    lowered: Lowered
+    soc: Soc
+    backend: str
+    qairt: str | None
+    timeout_s: float
+    verifier: Verifier | None = None
+
+    @classmethod
+    def of(cls, plan: Plan, target: Target, binary: Binary, lowered: Lowered) -> "CompileTask":
+        here = plan.backend.RUNS_HERE
+        return cls(
+            binary=binary,
+            lowered=lowered,
+            soc=target.soc,
+            backend=plan.config.target.backend,
+            qairt=plan.backend.qairt_version(),
+            timeout_s=plan.config.target.aihub_timeout_s,
+            memory=binary.compile_memory if here else 0,
+            native=here,
+        )
+
+    @property
+    def graphs(self) -> list[Path]:
+        return [self.lowered.graph(variant) for variant in self.binary.variants]
+
+    def depends_on(self, digest: FileDigest) -> object:
+        compiler = [self.backend, BACKENDS[self.backend].fingerprint(self.soc), self.qairt]
+        return [self.lowered.digest, [graph.name for graph in self.graphs], compiler]
+
+    def items(self) -> dict[str, int]:
+        stages = ("compile", "verify") if self.verifier else ("compile",)
+        return dict.fromkeys(stages, len(self.graphs))
+
+    def is_done(self, entry: Entry) -> bool:
+        return entry.is_whole() and (not self.verifier or self._checks(entry).is_whole())
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        self._compile(folder, meter)
+
+    def make(self, entry: Entry, meter: Meter) -> None:
+        # A cached binary cannot be loaded here, so to verify it is to compile it again. The fresh
+        # one takes its place: it has the same bytes, or else it is the one that was verified.
+        before = entry.digest() if entry.is_whole() else None
+        with meter.stage("verify" if before else "compile"), entry.writing() as folder:
+            sessions = self._compile(folder, meter)
+        meter.count("compile", len(self.graphs), cached=entry.digest() == before)
+        if self.verifier is None:
+            return
+        with meter.stage("verify"), self._checks(entry).writing() as folder:
+            ratios = [
+                self.verifier.measure(sessions[graph.stem], self.lowered, variant)
+                for graph, variant in zip(self.graphs, self.binary.variants, strict=True)
+            ]
+            write_json(folder / _CHECKS_FILE, ratios)
+        meter.count("verify", len(self.graphs), cached=False)
+
+    def result(self, entry: Entry) -> Compiled:
+        split, variants, checks = self.binary.split, self.binary.variants, []
+        sha256 = entry.checksums()[_BINARY_FILE]
+        if self.verifier:
+            measured = json.loads((self._checks(entry, sha256).path / _CHECKS_FILE).read_text())
+            checks = [
+                gates.judge_graph(self.soc.id, self.verifier.spec, split, variant, ratios)
+                for variant, ratios in zip(variants, measured, strict=True)
+            ]
+        graphs = {v.graph_name(split): self.lowered.interface(v) for v in variants}
+        return Compiled(self.binary.name, entry.path / _BINARY_FILE, sha256, graphs, checks)
+
+    def _compile(self, folder: Path, meter: Meter) -> dict[str, Any]:
+        return BACKENDS[self.backend].compile_binary(
+            self.graphs,
+            self.soc,
+            self.qairt,
+            folder / _BINARY_FILE,
+            journal_beside(folder),
+            self.timeout_s,
+            lambda text: meter.send(Notice(text)),
+        )
+
+    def _checks(self, entry: Entry, sha256: str | None = None) -> Entry:
+        """Named after the binary's checksum, so that they vouch for no other bytes."""
+        assert self.verifier
+        checked = [sha256 or entry.checksums()[_BINARY_FILE], self.verifier.digest]
+        return replace(entry, item=f"checks-{digest_of(checked)[:32]}")
+
+
+def journal_beside(folder: Path) -> Path:
+    """Outside the binary's entry, where it outlives an attempt that fails or is killed."""
+    return folder.with_name("journal")
+
+
+def compile_all(
+    session: Session,
+    plan: Plan,
+    lowered: Mapping[Split, Lowered],
+    targets: Targets,
+    verifier: Verifier | None = None,
+) -> dict[str, list[Compiled]]:
+    """Each chip's binaries. A chip whose compile or verification fails leaves `targets`."""
+    tasks = [
+        replace(CompileTask.of(plan, target, binary, lowered[binary.split]), verifier=verifier)
+        for target in targets
+        for binary in target.binaries
+    ]
+    tasks.sort(key=lambda task: -task.binary.compile_seconds)  # so the last to finish is short
+    started = {(task.soc.id, task.binary.name): session.start(task) for task in tasks}
+    work = [t.binary.compile_seconds for t in tasks if started[t.soc.id, t.binary.name].job]
+    expected_s = (
+        sum(work) * (2 if verifier else 1) / min(session.options.parallel_jobs, len(work) or 1)
+    )
+    label = "compile and verify" if verifier else "compile"
+    session.show_progress(label, list(started.values()), expected_s)
+
+    compiled = {}
+    for target in targets:
+        with targets.guard(target):
+            binaries = [started[target.soc.id, binary.name].result() for binary in target.binaries]
+            checks = [check for binary in binaries for check in binary.checks]
+            session.report.verification += checks
+            gates.check_graphs(checks)
+            compiled[target.soc.id] = binaries
+    return compiled

@@ -1,0 +1,69 @@
+"""Refuse what cannot work, and see that a compiler answers for each chip."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qexport.cache.store import Entry
+from qexport.config.schema import Config
+from qexport.errors import InputError
+from qexport.execution.events import Meter
+from qexport.execution.session import Session
+from qexport.execution.task import FileDigest, Task
+from qexport.plan.needs import disk_warnings
+from qexport.plan.planner import Plan, make_plan
+from qexport.qnn.backends import BACKENDS
+from qexport.qnn.socs import Soc
+from qexport.report.results import Bundle
+from qexport.stages.targets import Targets
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeTask(Task[None]):
+    stage = "plan"
+
+    backend: str
+    soc: Soc
+    qairt: str | None
+
+    def depends_on(self, digest: FileDigest) -> object:
+        return [self.backend, BACKENDS[self.backend].fingerprint(self.soc), self.qairt]
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        BACKENDS[self.backend].probe(self.soc, self.qairt, folder)
+
+    def result(self, entry: Entry) -> None:
+        pass
+
+
+def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
+    with session.meter.stage("plan"):
+        publishing = not session.stops_before("package")
+        planned = make_plan(config, session.options.memory, publishing, session.watch)
+        if planned.faults or all(target.faults for target in planned.targets):
+            raise InputError("\n".join(planned.all_faults))
+        for warning in (*planned.warnings, *disk_warnings(planned, session.cache.root)):
+            session.warn(warning)
+    targets = probe(session, planned)
+    targets.stop_if_none_left()
+    return planned, targets
+
+
+def probe(session: Session, plan: Plan) -> Targets:
+    report, backend = session.report, plan.config.target.backend
+    report.qairt = plan.backend.qairt_version()
+    report.bundles = [
+        Bundle(t.soc.id, t.soc.htp_arch, t.soc.vtcm_mb, str(t.output)) for t in plan.targets
+    ]
+    targets = Targets(plan.targets, report.bundles)
+    for target in plan.targets:
+        if target.faults:
+            targets.fail(target, InputError("\n".join(target.faults)))
+    native = plan.backend.RUNS_HERE
+    started = [
+        session.start(ProbeTask(backend=backend, soc=t.soc, qairt=report.qairt, native=native))
+        for t in targets
+    ]
+    for target, pending in zip(targets, started, strict=True):
+        with targets.guard(target):
+            pending.result()
+    return targets

@@ -1,0 +1,56 @@
+"""Asks the stages' own tasks what is cached, without reading weights or running anything."""
+
+import contextlib
+from pathlib import Path
+
+from qexport.cache.digests import Digests, hash_file
+from qexport.cache.store import Entry
+from qexport.errors import InputError
+from qexport.execution.task import Result, Task
+from qexport.model.source import local_files
+from qexport.plan.planner import Plan
+from qexport.stages.compile import CompileTask
+from qexport.stages.evaluate import EvaluateTask
+from qexport.stages.load import LoadTask
+from qexport.stages.lower import LowerTask
+from qexport.stages.quantize import QuantizeTask
+
+
+class _Missing(Exception):
+    """A task is not cached, and so neither is anything that is made from it."""
+
+
+def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
+    stages = ["load", "calibrate", "convert", "evaluate", "lower", "compile"]
+    cached, digests = dict.fromkeys(stages, False), Digests(root / "digests")
+
+    def digest(file: Path) -> str | None:
+        is_weights = file.suffix == ".safetensors"
+        return digests.remembered(file) or (None if is_weights else hash_file(file))
+
+    def peek(task: Task[Result]) -> Result:
+        if not task.is_done(entry := Entry(root, task.key(digest))):
+            raise _Missing
+        return task.result(entry)
+
+    with contextlib.suppress(_Missing, InputError, OSError):
+        if plan.config.model.adapter and not plan.adapter:  # it is at fault
+            raise _Missing
+        files = local_files(plan.repository, plan.adapter_folder)
+        texts = peek(LoadTask.of(plan, files.text))
+        cached["load"] = True
+        model = peek(QuantizeTask.of(plan, files, texts))
+        assert model
+        cached["calibrate"] = cached["convert"] = True
+        with contextlib.suppress(_Missing):
+            peek(EvaluateTask.of(plan, texts, model))
+            cached["evaluate"] = True
+        lowered = {split: peek(LowerTask.of(plan, model, split)) for split in plan.splits}
+        cached["lower"] = True
+        for target in plan.targets:
+            for binary in target.binaries:
+                peek(CompileTask.of(plan, target, binary, lowered[binary.split]))
+        cached["compile"] = True
+    if not plan.config.evaluation.tokens:
+        del cached["evaluate"]
+    return cached

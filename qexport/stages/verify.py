@@ -1,0 +1,104 @@
+"""Run each compiled graph on the emulator, against the simulation of the quantized model.
+
+Only the process that compiled a weight-shared graph can run it, so the compile task calls
+`Verifier.measure`. What is done apart is the simulation, which needs torch.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from qexport.cache.store import Entry
+from qexport.execution.events import Meter
+from qexport.execution.session import Pending, Session
+from qexport.execution.task import FileDigest, Task
+from qexport.files import write_json
+from qexport.genie.interface import Variant
+from qexport.model.spec import ModelSpec
+from qexport.plan.planner import Plan
+from qexport.stages.load import Loaded
+from qexport.stages.lower import Lowered
+from qexport.stages.quantize import Quantized
+
+Ratios = dict[str, float]  # each output's signal-to-noise ratio, in dB
+
+_PROMPT_FILE = "prompt.json"
+
+
+@dataclass(frozen=True)
+class Verifier:
+    spec: ModelSpec
+    folder: Path  # of the simulation's values
+    digest: str
+
+    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> Ratios:
+        """The worst of a graph's steps. `session` is the graph on the emulator."""
+        from qexport.qnn.emulator import check_step
+        from qexport.qnn.reference import Reference, steps
+
+        prompt = json.loads((self.folder / _PROMPT_FILE).read_text())
+        graph = (session, lowered.interface(variant), self.spec, lowered.split, variant)
+        measured = [
+            check_step(*graph, step, Reference.load(self.folder, step))
+            for step in steps(variant, len(prompt))
+        ]
+        return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceTask(Task[Verifier]):
+    stage = "verify"
+    packages = ("torch",)
+
+    model: Quantized
+    prompt: Sequence[int]
+    variants: tuple[Variant, ...]
+    device: str
+
+    def input_files(self) -> list[Path]:
+        return self.model.files.weight_files
+
+    def depends_on(self, digest: FileDigest) -> object:
+        return [self.model.digest, self.prompt, [asdict(variant) for variant in self.variants]]
+
+    def items(self) -> dict[str, int]:
+        return {}  # the graphs are counted as they are verified
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        import torch
+
+        from qexport.evaluate.models import SimulatedModel
+        from qexport.evaluate.sample import simulate_steps, usable_prompt
+        from qexport.model.checkpoint import open_checkpoint
+        from qexport.qnn.reference import steps
+
+        checkpoint = open_checkpoint(self.model.files, self.model.spec, self.device)
+        with torch.no_grad():
+            model = SimulatedModel(self.model.open(), checkpoint)
+            prompt = usable_prompt(model, self.prompt)
+            chosen = [step for variant in self.variants for step in steps(variant, len(prompt))]
+            references = simulate_steps(model, prompt, chosen)
+        for step, reference in zip(chosen, references, strict=True):
+            reference.save(folder, step)
+        write_json(folder / _PROMPT_FILE, prompt)
+
+    def result(self, entry: Entry) -> Verifier:
+        return Verifier(self.model.spec, entry.path, entry.digest())
+
+
+def start_reference(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized
+) -> Pending[Verifier] | None:
+    """None if this run verifies nothing."""
+    if not (plan.config.target.verify and plan.backend.RUNS_HERE) or session.stops_before("verify"):
+        return None
+    task = ReferenceTask(
+        model=model,
+        prompt=loaded.texts.sample_ids,
+        variants=plan.variants,
+        device=session.options.device,
+        memory=plan.quantize_memory,
+    )
+    return session.start(task)
