@@ -35,7 +35,7 @@ def compile_binary(
         contextlib.chdir(graphs[0].parent),
     ):
         for graph in graphs:
-            options = _options(graph.stem, target, Path(scratch))
+            options = session_options(graph.stem, target.soc_model, target.vtcm_mb, Path(scratch))
             if len(graphs) > 1:
                 options.add_session_config_entry("ep.share_ep_contexts", "1")
                 if graph == graphs[-1]:
@@ -51,18 +51,25 @@ def compile_binary(
     return sessions
 
 
-def _options(graph: str, target: Soc, scratch: Path) -> onnxruntime.SessionOptions:
+def session_options(
+    graph: str, soc_model: int, vtcm_mb: int | None, scratch: Path, **more: str
+) -> onnxruntime.SessionOptions:
+    """Options that compile one graph into `scratch`; `more` adds to the provider's own.
+
+    It registers a provider under the graph's name, which a process can do only once for a name.
+    """
     # The QNN graph takes its name from the provider's, and Genie orders the splits by that name.
     onnxruntime.register_execution_provider_library(graph, onnxruntime_qnn.get_library_path())
     provider = {
         "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
-        "soc_model": str(target.soc_model),
+        "soc_model": str(soc_model),
         "offload_graph_io_quantization": "0",
         "htp_graph_finalization_optimization_mode": "3",  # slowest to compile, fastest to run
         "enable_block_quant_weight_optimization": "1",  # block int4 becomes LPBQ
+        **more,
     }
-    if target.vtcm_mb is not None:
-        provider["vtcm_mb"] = str(target.vtcm_mb)
+    if vtcm_mb is not None:
+        provider["vtcm_mb"] = str(vtcm_mb)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
