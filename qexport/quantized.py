@@ -20,7 +20,11 @@ Array = NDArray[Any]
 # takes the channel's scale to be the row's largest over 16, so each row must have a 16.
 LPBQ_LEVELS = 16
 
-REQUANTIZE = "requantize"  # the one op that is not ATen's: the same values in another encoding
+# The NPU's masked softmax is written with a hidden token's score this far below its row's lowest,
+# so the encoding of the scores leaves that much room.
+MASK_MARGIN = 20.0
+
+REQUANTIZE = "requantize"  # an op that only flattening adds: the same values in another encoding
 # Ops that only move values, so that their output has their input's encoding.
 MOVES = frozenset({"cat", "embedding", "permute", "reshape", "slice", "split_with_sizes"})
 
@@ -51,7 +55,7 @@ class Encoding:
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    target: str  # ATen's name, without the overload
+    target: str  # ATen's name without the overload, masked_softmax or REQUANTIZE
     args: tuple[Any, ...]  # a string is the name of a value or a weight
     outputs: tuple[str, ...]
 
@@ -70,7 +74,7 @@ class Weight:
     scales: Array | None = None  # [rows, blocks]; one block a row is per channel
 
     @classmethod
-    def signed(cls, integers: Array, bits: int, scales: Array) -> "Weight":
+    def signed(cls, integers: Array, bits: int, scales: Array | None) -> "Weight":
         if bits == 4:
             halves = integers.view(np.uint8)
             integers = (halves[:, ::2] & 15) | (halves[:, 1::2] << 4)
@@ -156,15 +160,10 @@ class QuantizedModel:
     """The folders of a model's blocks: the embedding, each layer, the head."""
 
     folders: Sequence[Path]
-    mask: Encoding
 
     @classmethod
     def open(cls, folders: Sequence[Path]) -> "QuantizedModel":
-        # Every layer reads the same mask tensor, so it gets the deepest that any layer asks for.
-        layers = (QuantizedBlock.load(folder, with_weights=False) for folder in folders[1:-1])
-        masks = (layer.encodings["mask"] for layer in layers)
-        return cls(folders, max(masks, key=lambda encoding: encoding.scale))
+        return cls(folders)
 
     def block(self, index: int) -> QuantizedBlock:
-        block = QuantizedBlock.load(self.folders[index])
-        return block.with_encoding("mask", self.mask) if "mask" in block.inputs else block
+        return QuantizedBlock.load(self.folders[index])

@@ -67,7 +67,8 @@ def lower(checkout: Path, model: Path, settings: list[str], scratch: Path) -> li
     )
     if done.returncode:
         sys.exit(done.stderr)
-    return sorted(scratch.glob("cache/entries/lower-*/*.onnx"))
+    graphs = sorted(scratch.glob("cache/entries/lower-*/**/*.onnx"))
+    return graphs or sys.exit(f"{checkout} left no ONNX files in its cache's entries/lower-*.")
 
 
 def compile_cpu_seconds(graphs: list[Path], scratch: Path) -> float:

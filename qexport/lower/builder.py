@@ -1,6 +1,6 @@
 """Collects the nodes of one QDQ ONNX graph. Weights go to a data file that graphs share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -12,6 +12,8 @@ from qexport.quantized import Array, Encoding
 
 _OPSET, _IR_VERSION = 23, 11  # opset 23 has RMSNormalization
 _ALIGNMENT = 4096
+
+Data = Array | Callable[[], Array]  # a function is called only for the first graph that reads it
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +31,9 @@ class WeightFile:
         self._stream = stream
         self._tensors: dict[str, TensorProto] = {}
 
-    def tensor(self, name: str, data: Array, kind: int, shape: Sequence[int]) -> TensorProto:
+    def tensor(self, name: str, data: Data, kind: int, shape: Sequence[int]) -> TensorProto:
         if name not in self._tensors:
+            data = data() if callable(data) else data
             self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
             place = {"location": WEIGHTS_FILE, "offset": self._stream.tell(), "length": data.nbytes}
             self._stream.write(np.ascontiguousarray(data).data)
@@ -59,6 +62,7 @@ class GraphBuilder:
         self._weights = weights
         self._encodings: dict[Encoding, list[str]] = {}
         self._integers: dict[tuple[int, ...], str] = {}
+        self._constants: dict[tuple[float, Encoding], str] = {}
         self._stored: set[str] = set()
 
     def declare(self, value: Value, shape: Sequence[int], is_input: bool) -> None:
@@ -66,7 +70,7 @@ class GraphBuilder:
         ports = self._graph.input if is_input else self._graph.output
         ports.append(helper.make_tensor_value_info(value.name, kind, shape))
 
-    def stored(self, name: str, data: Array, kind: int, shape: Sequence[int]) -> str:
+    def stored(self, name: str, data: Data, kind: int, shape: Sequence[int]) -> str:
         if name not in self._stored:
             self._stored.add(name)
             self._graph.initializer.append(self._weights.tensor(name, data, kind, shape))
@@ -77,6 +81,12 @@ class GraphBuilder:
         if key not in self._integers:
             self._integers[key] = self._inline(f"i{len(self._integers)}", np.array(key, np.int64))
         return self._integers[key]
+
+    def constant(self, real: float, encoding: Encoding) -> Value:
+        if (key := (real, encoding)) not in self._constants:
+            integer = encoding.quantize(np.array([real]))
+            self._constants[key] = self._inline(f"c{len(self._constants)}", integer)
+        return Value(self._constants[key], encoding)
 
     def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **fields: Any) -> None:
         node = self._graph.node.add(op_type=op, input=inputs, output=outputs)

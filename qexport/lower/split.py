@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from qexport.lower.attention import regroup_attention
 from qexport.lower.builder import GraphBuilder, Value, WeightFile
 from qexport.lower.graphs import SIDE_INPUTS, WEIGHTS_FILE, Split, Variant, cache_name, hidden_name
 from qexport.lower.ops import lower_block
@@ -54,6 +55,7 @@ class _Graph:
             self._reshape(outer, bound["hidden"], [1, 1, tokens, spec.hidden_size])
         if index and not is_head:
             bound |= self._attention_ports(index - 1, block)
+            block = regroup_attention(block, spec, tokens)
 
         lower_block(self.builder, block, f"block{index}", bound)
 

@@ -17,7 +17,17 @@ from qexport.model.spec import ModelSpec
 Weights = dict[str, Tensor]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-MASKED = -1e9  # added to the score of a token that may not be seen
+MASKED = -1e9  # in a mask, a token that may not be seen; one that may is 0
+
+
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """Softmax over the tokens whose mask is 0. Any negative mask hides a token, however small."""
+    return scores.add(mask, alpha=-MASKED).softmax(-1)
+
+
+# The NPU has this as one op, so it is one op to PT2E too, with no tensor inside to quantize.
+torch.library.define("qexport::masked_softmax", "(Tensor scores, Tensor mask) -> Tensor")
+torch.library.impl("qexport::masked_softmax", "default", masked_softmax)
 
 
 class Linear(nn.Module):
@@ -38,7 +48,7 @@ class Linear(nn.Module):
 
 
 class Rotary(nn.Module):
-    """RoPE on [heads, 1, T, D]; channels past the turned ones pass through."""
+    """RoPE on [1, heads, T, D]; channels past the turned ones pass through."""
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         pairs = cos.shape[-1]
@@ -48,19 +58,23 @@ class Rotary(nn.Module):
 
 
 class Attention(nn.Module):
-    """One attention per head, as the NPU prefers."""
+    """One attention for each KV head and its group of query heads, [1, group, T, D].
+
+    So a group's scores share an encoding, and lowering is free to run its heads together or apart.
+    """
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, past: tuple[Tensor, Tensor]
     ) -> Tensor:
         keys = [torch.cat(p, 3) for p in zip(_heads(past[0]), _heads(key), strict=True)]
         values = [torch.cat(p, 2) for p in zip(_heads(past[1]), _heads(value), strict=True)]
-        group = query.shape[0] // len(keys)
-        heads = [
-            (head @ keys[n // group] + mask).softmax(-1) @ values[n // group]
-            for n, head in enumerate(_heads(query))
+        _, heads, _, size = query.shape
+        groups = torch.split_with_sizes(query, [heads // len(keys)] * len(keys), 1)
+        attended = [
+            torch.ops.qexport.masked_softmax(group @ keys[n], mask) @ values[n]
+            for n, group in enumerate(groups)
         ]
-        return torch.cat(heads, -1)
+        return torch.cat(attended, 1).permute(0, 2, 1, 3).reshape(1, 1, -1, heads * size)
 
 
 def _heads(x: Tensor) -> tuple[Tensor, ...]:
@@ -124,13 +138,14 @@ class Block(nn.Module):
         x = self.attention_norm(hidden)
         query = self.q_norm(self._by_head(self.q_proj(x), spec.num_attention_heads))
         key = self.k_norm(self._by_head(self.k_proj(x), spec.num_key_value_heads))
-        value = self._by_head(self.v_proj(x), spec.num_key_value_heads)
+        value = self.v_proj(x).reshape(1, -1, spec.num_key_value_heads, spec.head_dim)
+        value = value.permute(2, 0, 1, 3)
         if self.rope is not None:
             if len(spec.ropes) > 1:
                 start, stop = self.rope * spec.rotary_pairs, (self.rope + 1) * spec.rotary_pairs
                 cos, sin = cos[..., start:stop], sin[..., start:stop]
             query, key = self.rotary(query, cos, sin), self.rotary(key, cos, sin)
-        query, key = self.mix(query), self.mix(key).permute(0, 1, 3, 2)
+        query, key = self.mix(query), self.mix(key).permute(1, 0, 3, 2)
         return self.attention(query, key, value, mask, (past_key, past_value)), key, value
 
     def expand(self, hidden: Tensor) -> Tensor:
@@ -145,7 +160,7 @@ class Block(nn.Module):
         return expanded
 
     def _by_head(self, x: Tensor, heads: int) -> Tensor:
-        return x.reshape(1, -1, heads, self.spec.head_dim).permute(2, 0, 1, 3)
+        return x.reshape(1, -1, heads, self.spec.head_dim).permute(0, 2, 1, 3)
 
 
 class Embedding(nn.Module):

@@ -11,6 +11,9 @@ from torch.fx.node import map_arg
 from qexport.quantize.quantizer import op_name
 from qexport.quantized import MOVES, REQUANTIZE, Array, Encoding, Op, QuantizedBlock, Weight
 
+# An Op has positional arguments alone. Simulation and lowering take these keywords for granted.
+_KEYWORDS: dict[str, dict[str, Any]] = {"gelu": {"approximate": "tanh"}}
+
 
 def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBlock:
     """`parameters` names the constant that each op reads, since conversion renames them."""
@@ -40,6 +43,11 @@ def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBloc
         elif target == "getitem":
             names[node] = names[source][node.args[1]]
         elif target not in ("get_attr", "output"):
+            if node.kwargs != _KEYWORDS.get(target, {}):
+                raise ValueError(
+                    f"{node.name}: {target} has the keyword arguments {dict(node.kwargs)}, but is "
+                    f"simulated and lowered with {_KEYWORDS.get(target, 'none')}"
+                )
             for read in node.all_input_nodes:
                 if read in constants:
                     name = names[read] = parameters[node.name]

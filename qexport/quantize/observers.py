@@ -39,13 +39,18 @@ def qparams(encoding: Encoding) -> tuple[Tensor, Tensor]:
 
 
 class MinMaxObserver(FixedObserver):
-    """Covers all that it has seen, times `headroom`."""
+    """Covers all that it has seen, times `headroom`, and `below` more at the low end."""
 
     def __init__(
-        self, dtype: torch.dtype, symmetric: bool = False, headroom: float = 1, **_: object
+        self,
+        dtype: torch.dtype,
+        symmetric: bool = False,
+        headroom: float = 1,
+        below: float = 0,
+        **_: object,
     ) -> None:
         super().__init__(dtype)
-        self.symmetric, self.headroom = symmetric, headroom
+        self.symmetric, self.headroom, self.below = symmetric, headroom, below
         self.low = self.high = 0.0
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,6 +67,7 @@ class MinMaxObserver(FixedObserver):
 
     def encoding(self) -> Encoding:
         low, high = (end * self.headroom for end in self.bounds())
+        low -= self.below
         if not self.symmetric:
             return covering(low, high, self.preset.bits)
         half = self.quant_max // 2
@@ -88,9 +94,14 @@ class ClippingObserver(MinMaxObserver):
     """
 
     def __init__(
-        self, dtype: torch.dtype, symmetric: bool = False, headroom: float = 1, **_: object
+        self,
+        dtype: torch.dtype,
+        symmetric: bool = False,
+        headroom: float = 1,
+        below: float = 0,
+        **_: object,
     ) -> None:
-        super().__init__(dtype, symmetric, headroom)
+        super().__init__(dtype, symmetric, headroom, below)
         self.count = 0
         self.tails = torch.zeros(2, 1)  # magnitudes below zero, and above
 

@@ -15,7 +15,7 @@ from qexport.model.decoder import Block, Embedding, Head, Weights, with_weights
 from qexport.model.spec import ModelSpec
 from qexport.quantize.flatten import flatten
 from qexport.quantize.observers import BlockScales, ChannelScales
-from qexport.quantize.quantizer import HtpQuantizer, deepest_mask
+from qexport.quantize.quantizer import HtpQuantizer
 from qexport.quantize.rounding import Grid
 from qexport.quantized import Encoding, QuantizedBlock, Weight
 
@@ -107,11 +107,6 @@ class ObservedBlock:
 
     def convert(self) -> QuantizedBlock:
         """Consumes the module."""
-        if "mask" in self._inputs:
-            (observed_mask,) = self._inputs["mask"].users
-            scores = [add.all_input_nodes[0].all_input_nodes[0] for add in observed_mask.users]
-            encodings = [self._observer(node).encoding() for node in scores]
-            self._observer(self._inputs["mask"]).preset = deepest_mask(encodings)
         parameters = {
             reader.name: name
             for name, node in self._constants.items()

@@ -28,10 +28,9 @@ from qexport.quantize.observers import (
     ChannelScales,
     FixedObserver,
     MinMaxObserver,
-    covering,
     qparams,
 )
-from qexport.quantized import MOVES, Encoding
+from qexport.quantized import MASK_MARGIN, MOVES, Encoding
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
@@ -40,8 +39,8 @@ _DTYPES = {8: torch.uint8, 16: torch.uint16}
 _HEADROOM = 1.25
 _LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
-# A masked score saturates this far below the lowest real one: a weight of e^-24 in the softmax.
-_MASK_MARGIN = 24.0
+# Only whether a mask is 0 matters, so its depth need not suit the scores.
+_MASK = Encoding(16, 100 / 65535, 65535)
 
 
 def op_name(node: Node) -> str:
@@ -88,15 +87,15 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             return _spec(FixedObserver) if node.name == "hidden" else None
         if name == "linear" and node.all_input_nodes[1].target == f"{HEAD}.weight":
             return self._observed(headroom=_LOGIT_HEADROOM)
-        if name in ("softmax", "sigmoid"):
+        if name in ("masked_softmax", "sigmoid"):
             return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
         return None if name in MOVES or name in ("getitem", "output") else self._observed()
 
     def _observed(
-        self, bits: int = 16, symmetric: bool = False, headroom: float = _HEADROOM
+        self, bits: int = 16, symmetric: bool = False, headroom: float = _HEADROOM, below: float = 0
     ) -> QuantizationSpec:
         observer = ACTIVATION_OBSERVERS[self.recipe.activations.observer]
-        return _spec(observer, bits, symmetric=symmetric, headroom=headroom)
+        return _spec(observer, bits, symmetric=symmetric, headroom=headroom, below=below)
 
     def _annotate_rotary(self, model: GraphModule) -> None:
         """Bound RoPE's values for every position, not just those that calibration reached."""
@@ -124,32 +123,20 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
                 source = _turned_by(source) if op_name(source) == "cat" else source
                 annotate_output_qspec(source, SharedQuantizationSpec(past))
 
-        masked = list(inputs["mask"].users)
-        scores = [node.all_input_nodes[0] for node in masked]
-        for node, score in zip(masked, scores, strict=True):
-            annotate_output_qspec(node, _derived([score], _masked_scores))
-        annotate_output_qspec(inputs["mask"], _spec(FixedObserver))  # set by `deepest_mask`
+        mask = _spec(FixedObserver, scale=_MASK.scale, zero_point=_MASK.zero_point)
+        annotate_output_qspec(inputs["mask"], mask)
+        for softmax in inputs["mask"].users:
+            annotate_output_qspec(softmax.all_input_nodes[0], self._observed(below=MASK_MARGIN))
 
         first, *others = _ops_in(model, "attention", "cat")[-1].all_input_nodes
-        for head in others:
-            annotate_output_qspec(head, SharedQuantizationSpec(first))
+        for group in others:
+            annotate_output_qspec(group, SharedQuantizationSpec(first))
 
 
 def _as_16_bits(encoding: Encoding) -> Encoding:
     """The same range, with every old value still exact."""
     steps = 1 << 16 - encoding.bits
     return Encoding(16, encoding.scale / steps, encoding.zero_point * steps)
-
-
-def _masked_scores(scores: Encoding) -> Encoding:
-    """Masked scores saturate, so the depth of the mask costs the real ones no precision."""
-    low = -scores.zero_point * scores.scale
-    return covering(low - _MASK_MARGIN, low + scores.top * scores.scale, 16)
-
-
-def deepest_mask(scores: Sequence[Encoding]) -> Encoding:
-    """An encoding of [-M, 0], with M enough to push any head's highest score to its floor."""
-    return Encoding(16, max(_masked_scores(head).scale for head in scores), 65535)
 
 
 def _spec(observer: Any, bits: int = 16, **options: object) -> QuantizationSpec:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qexport.model.decoder import masked_softmax
 from qexport.quantized import MOVES, REQUANTIZE, Encoding, QuantizedBlock, Weight
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
@@ -21,7 +22,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "mul": torch.mul,
     "matmul": torch.matmul,
-    "softmax": torch.softmax,
+    "masked_softmax": masked_softmax,
 }
 
 

@@ -97,13 +97,28 @@ def test_the_simulation_has_the_bits_of_torchaos_converted_graph(
         assert (encoding.bits, encoding.zero_point) == (kv_bits, 1 << kv_bits - 1)
 
 
-def test_the_mask_is_deep_enough_for_scores_in_the_thousands(checkpoint):
+def test_the_mask_hides_scores_in_the_thousands(checkpoint):
     spec, _, hidden, block, _ = convert_first_layer(checkpoint("qwen2"), Format(8), 16, gain=300)
-    assert block.encodings["mask"].scale * 65535 > 1000
+    softmax = next(op for op in block.ops if op.target == "masked_softmax")
+    assert block.encodings[softmax.args[0]].scale * 65535 > 1000
     simulation = Simulation(block, CPU)
     alone, _ = advance(simulation, spec, 0, hidden[:, :, :8])
     followed, _ = advance(simulation, spec, 0, hidden)
     torch.testing.assert_close(followed[:, :, :8], alone, atol=0.01, rtol=0)
+
+
+def test_an_op_with_a_keyword_that_would_be_lost_is_refused():
+    def flattened(keywords):
+        graph = torch.fx.Graph()
+        x = graph.placeholder("x")
+        quantize = torch.ops.quantized_decomposed.quantize_per_tensor.default
+        total = graph.call_function(torch.ops.aten.add.Tensor, (x, x), keywords)
+        graph.output(graph.call_function(quantize, (total, 0.1, 0, 0, 255, torch.uint8)))
+        return flatten(torch.fx.GraphModule(torch.nn.Module(), graph), {})
+
+    assert [op.args for op in flattened({}).ops] == [("x", "x")]
+    with pytest.raises(ValueError, match=r"add has the keyword arguments \{'alpha': 2\}"):
+        flattened({"alpha": 2})
 
 
 def test_positions_that_calibration_never_saw_are_not_clipped(checkpoint):

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qexport.lower import builder, ops
+from qexport.lower.attention import regroup_attention
 from qexport.lower.graphs import Split, Variant
 from qexport.lower.split import lower_split
 from qexport.quantize import pt2e, simulate, stream
@@ -88,7 +89,8 @@ def test_lowering_visits_each_op_once(project, checkpoint, monkeypatch, tmp_path
             ops.RULES, name, lambda *a, r=rule: visits.append(a[1][0].name) or r(*a)
         )
     lower(6)
-    assert len(visits) == len(set(visits)) == sum(len(block.ops) for block in blocks[1:7])
+    layers = [regroup_attention(block, spec, 16) for block in blocks[1:7]]
+    assert len(visits) == len(set(visits)) == sum(len(block.ops) for block in layers)
 
 
 def test_hot_paths_hold_plain_tensors_and_slotted_records(project):

@@ -1,0 +1,89 @@
+"""Writes a linear in the ONNX form whose weights onnxruntime-qnn has least work to rearrange.
+
+A 1x1 convolution runs just as fast on the NPU, but transposing its weights byte by byte takes the
+provider longer than the compile itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from qexport.lower.builder import GraphBuilder, Value
+from qexport.quantized import LPBQ_LEVELS, Array, Weight
+
+# With QAIRT 2.51, blocks of 48 compute wrong values and blocks of 64 or more can crash once
+# loaded. So a block is written as several of 32 or 16 that repeat its scale: the same weights.
+_LARGEST_BLOCK = 32
+# The one linear whose input can be [1, heads, T, D]. All others read [1, 1, T, C].
+_HEAD_WISE = ".mix.weight"
+_STRIP = 128  # bytes of each row that are transposed at a time
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A linear's weight."""
+
+    name: str
+    weight: Weight
+
+
+def lower_linear(graph: GraphBuilder, out: Sequence[Value], x: Value, matrix: Matrix) -> None:
+    matrix = Matrix(matrix.name, _compilable(matrix.weight))
+    assert matrix.weight.scales is not None
+    scales, (rows, columns) = matrix.weight.scales, matrix.weight.shape
+    if (blocks := scales.shape[1]) > 1:
+        size = math.gcd(columns // blocks, _LARGEST_BLOCK)
+        scales = scales.T.repeat(columns // blocks // size, axis=0)
+        kernel = _kernel(graph, matrix, scales, transpose=True, axis=0, block_size=size)
+        graph.op("MatMul", [x, kernel], out)
+    elif matrix.name.endswith(_HEAD_WISE):
+        graph.op("MatMul", [x, _kernel(graph, matrix, scales[:, 0], transpose=True, axis=1)], out)
+    else:
+        kernel = _kernel(graph, matrix, scales[:, 0], transpose=False, axis=0)
+        flat = Value(f"{out[0].name}.in", x.encoding)
+        product = Value(f"{out[0].name}.out", out[0].encoding)
+        graph.op("Reshape", [x, graph.integers([-1, columns])], [flat])
+        graph.op("Gemm", [flat, kernel], [product], transB=1)
+        graph.op("Reshape", [product, graph.integers([1, 1, -1, rows])], out)
+
+
+def _kernel(
+    graph: GraphBuilder, matrix: Matrix, scales: Array, transpose: bool, **fields: int
+) -> str:
+    """The dequantized weights, [outputs, inputs] or transposed."""
+    name, weight = matrix.name, matrix.weight
+    kind = TensorProto.INT4 if weight.bits == 4 else TensorProto.INT8
+    # Without explicit zero points, int4 weights compile and then compute garbage.
+    zeros = np.zeros((scales.size * weight.bits + 7) // 8, np.uint8)
+    data = (lambda: _transposed(weight)) if transpose else weight.data
+    parts = [
+        graph.stored(name, data, kind, weight.shape[::-1] if transpose else weight.shape),
+        graph.stored(f"{name}.scales", scales, TensorProto.FLOAT, scales.shape),
+        graph.stored(f"{name}.zeros", zeros, kind, scales.shape),
+    ]
+    graph.node("DequantizeLinear", parts, [kernel := graph.temporary()], **fields)
+    return kernel
+
+
+def _transposed(weight: Weight) -> Array:
+    """Packed as one long row, since ONNX does not pad a row of odd length to whole bytes."""
+    strips = []
+    for start in range(0, weight.data.shape[1], _STRIP):
+        integers = Weight(weight.data[:, start : start + _STRIP], weight.bits).integers()
+        strips.append(Weight.signed(integers.T.reshape(1, -1), weight.bits, None).data)
+    return np.concatenate(strips, 1)
+
+
+def _compilable(weight: Weight) -> Weight:
+    """Block weights compute wrong values unless a row is a multiple of 32 long. Such a rare one is
+    written as the 8-bit integers that LPBQ expands it to: the same values, at twice the size."""
+    scales = weight.scales
+    if scales is None or scales.shape[1] == 1 or weight.shape[1] % _LARGEST_BLOCK == 0:
+        return weight
+    channel = scales.max(1, keepdims=True) / LPBQ_LEVELS
+    levels = np.rint(scales / channel).astype(np.int8)
+    expanded = weight.integers().reshape(*scales.shape, -1) * levels[..., None]
+    return Weight(expanded.reshape(weight.shape), 8, channel)
