@@ -24,8 +24,9 @@ class _QueryPath:
     """The ops that depend on the queries, in the order that `Block.attend` has them."""
 
     projected: str  # [1, 1, T, heads x D]
-    by_head: str  # the same, as [1, heads, T, D]
+    by_head: str  # the same, as [1, T, heads, D]
     shared: list[Op]  # on all heads at once: the norm, RoPE and the Hadamard
+    transpose: Op  # to [1, heads, T, D], somewhere among those
     split: Op  # into groups
     groups: list[list[Op]]  # for each group, from its scores to its weighted values
     attended: str  # [1, 1, T, heads x D]
@@ -51,6 +52,7 @@ def regroup_attention(block: QuantizedBlock, spec: ModelSpec, tokens: int) -> Qu
         own = [path.projected, *(name for op in original for name in op.outputs)]
         names = {name: f"{name}.{piece}" for name in own}
         encodings |= {names[name]: encodings[name] for name in own}
+        names[path.transpose.outputs[0]] = names[path.transpose.inputs[0]]
         names[path.split.outputs[group]] = names[path.split.inputs[0]]
         ops += [
             Op(op.target, _renamed(op.args, names), _renamed(op.outputs, names)) for op in original
@@ -86,8 +88,10 @@ def _find_query_path(block: QuantizedBlock) -> _QueryPath:
     while ops[0].target != "reshape":  # the projection's bias
         before.append(ops.pop(0))
 
-    to_heads, transpose, *middle, join, transpose_back, from_heads = ops
-    assert (transpose.target, join.target, transpose_back.target) == ("permute", "cat", "permute")
+    to_heads, *middle, join, transpose_back, from_heads = ops
+    assert (join.target, transpose_back.target) == ("cat", "permute")
+    (transpose,) = (op for op in middle if op.target == "permute")
+    middle.remove(transpose)
     at = max(n for n, op in enumerate(middle) if op.target == "split_with_sizes")
     groups: list[list[Op]] = [[] for _ in middle[at].outputs]
     group_of = dict(zip(middle[at].outputs, groups, strict=True))
@@ -97,8 +101,9 @@ def _find_query_path(block: QuantizedBlock) -> _QueryPath:
         group_of[op.outputs[0]] = group
     return _QueryPath(
         projected=to_heads.inputs[0],
-        by_head=transpose.outputs[0],
+        by_head=to_heads.outputs[0],
         shared=middle[:at],
+        transpose=transpose,
         split=middle[at],
         groups=groups,
         attended=from_heads.outputs[0],

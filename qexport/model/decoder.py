@@ -70,10 +70,11 @@ class Attention(nn.Module):
         values = [torch.cat(p, 2) for p in zip(_heads(past[1]), _heads(value), strict=True)]
         _, heads, _, size = query.shape
         groups = torch.split_with_sizes(query, [heads // len(keys)] * len(keys), 1)
-        attended = [
-            torch.ops.qexport.masked_softmax(group @ keys[n], mask) @ values[n]
-            for n, group in enumerate(groups)
-        ]
+        # The registered op has no gradient, which the search for mixed precision needs.
+        softmax = (
+            torch.ops.qexport.masked_softmax if torch.compiler.is_exporting() else masked_softmax
+        )
+        attended = [softmax(group @ keys[n], mask) @ values[n] for n, group in enumerate(groups)]
         return torch.cat(attended, 1).permute(0, 2, 1, 3).reshape(1, 1, -1, heads * size)
 
 
@@ -136,10 +137,11 @@ class Block(nn.Module):
         """The input of o_proj, with the new keys and values."""
         spec = self.spec
         x = self.attention_norm(hidden)
+        # The norms come before the transposes: after one, QAIRT 2.51 computes wrong keys.
         query = self.q_norm(self._by_head(self.q_proj(x), spec.num_attention_heads))
         key = self.k_norm(self._by_head(self.k_proj(x), spec.num_key_value_heads))
-        value = self.v_proj(x).reshape(1, -1, spec.num_key_value_heads, spec.head_dim)
-        value = value.permute(2, 0, 1, 3)
+        query, key = query.permute(0, 2, 1, 3), key.permute(0, 2, 1, 3)  # [1, heads, T, D]
+        value = self._by_head(self.v_proj(x), spec.num_key_value_heads).permute(2, 0, 1, 3)
         if self.rope is not None:
             if len(spec.ropes) > 1:
                 start, stop = self.rope * spec.rotary_pairs, (self.rope + 1) * spec.rotary_pairs
@@ -160,7 +162,7 @@ class Block(nn.Module):
         return expanded
 
     def _by_head(self, x: Tensor, heads: int) -> Tensor:
-        return x.reshape(1, -1, heads, self.spec.head_dim).permute(0, 2, 1, 3)
+        return x.reshape(1, -1, heads, self.spec.head_dim)
 
 
 class Embedding(nn.Module):
