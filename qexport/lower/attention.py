@@ -38,22 +38,27 @@ def regroup_attention(block: QuantizedBlock, spec: ModelSpec, tokens: int) -> Qu
     """The same layer, for steps of exactly `tokens`."""
     path, encodings = _find_query_path(block), dict(block.encodings)
     count = spec.num_key_value_heads if tokens == 1 else spec.num_attention_heads
+    rows = [1, 1, -1, spec.head_dim]
     ops, inputs, outputs = [], [], []
     for piece in range(count):
         group = piece * spec.num_key_value_heads // count
-        original = [
-            Op("reshape", (path.projected, [1, 1, -1, spec.head_dim]), (path.by_head,)),
-            *path.shared,
-            *path.groups[group],
-            Op(
-                "reshape", (path.groups[group][-1].outputs[0], [1, 1, tokens, -1]), (path.attended,)
-            ),
-        ]
+        original = [*path.shared, *path.groups[group]]
+        weighted = original[-1].outputs[0]
+        # An output that is the same tensor as an earlier one, now that the piece is rows.
+        same = {
+            path.transpose.outputs[0]: path.transpose.inputs[0],
+            path.split.outputs[group]: path.split.inputs[0],
+        }
+        if tokens == 1:
+            original.insert(0, Op("reshape", (path.projected, rows), (path.by_head,)))
+            original.append(Op("reshape", (weighted, [1, 1, 1, -1]), (path.attended,)))
+        else:
+            same = {path.by_head: path.projected, path.attended: weighted} | same
         own = [path.projected, *(name for op in original for name in op.outputs)]
         names = {name: f"{name}.{piece}" for name in own}
         encodings |= {names[name]: encodings[name] for name in own}
-        names[path.transpose.outputs[0]] = names[path.transpose.inputs[0]]
-        names[path.split.outputs[group]] = names[path.split.inputs[0]]
+        for later, earlier in same.items():
+            names[later] = names[earlier]
         ops += [
             Op(op.target, _renamed(op.args, names), _renamed(op.outputs, names)) for op in original
         ]

@@ -88,6 +88,15 @@ class GraphBuilder:
             self._constants[key] = self._inline(f"c{len(self._constants)}", integer)
         return Value(self._constants[key], encoding)
 
+    def is_zero(self, value: Value) -> str:
+        """A boolean tensor, computed once for all its readers."""
+        if (name := f"{value.name}.is_zero") not in self._stored:
+            assert value.encoding is not None
+            self._stored.add(name)
+            zero = self.constant(0, value.encoding)
+            self.node("Equal", [self.dequantized(value), self.dequantized(zero)], [name])
+        return name
+
     def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **fields: Any) -> None:
         node = self._graph.node.add(op_type=op, input=inputs, output=outputs)
         node.name = f"n{len(self._graph.node)}"
