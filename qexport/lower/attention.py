@@ -2,13 +2,14 @@
 
 From the query projection to the weighted values, each op treats every head of every token on its
 own, and the heads of a KV group share all their encodings. So those rows can be arranged in any
-way without changing a value. Here they become pieces, [1, 1, rows, D], that each run a copy of
-these ops:
+way without changing a value. Here each head is a slice of the projection's channels, [1, 1, T, D],
+with its own copy of the norm, RoPE and the Hadamard, so no transpose of the queries is left. Then:
 
-- for a step of one token, a piece is a group's heads, which then read their keys and values once;
-- for a longer step, a piece is one head's tokens, since a whole group's scores overflow VTCM.
+- for a step of one token, a group's heads become rows, and read their keys and values only once;
+- for a longer step, each head attends alone, since a whole group's scores overflow VTCM.
 
-Both are slices of the projection's channels, so the transposes around attention fall away.
+The slices are the same at every step size. The compiler cuts the projection's weights along them,
+and graphs can share only weights that are cut alike.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,8 +26,7 @@ class _QueryPath:
 
     projected: str  # [1, 1, T, heads x D]
     by_head: str  # the same, as [1, T, heads, D]
-    shared: list[Op]  # on all heads at once: the norm, RoPE and the Hadamard
-    transpose: Op  # to [1, heads, T, D], somewhere among those
+    shared: list[Op]  # on all heads at once: the norm, a transpose, RoPE and the Hadamard
     split: Op  # into groups
     groups: list[list[Op]]  # for each group, from its scores to its weighted values
     attended: str  # [1, 1, T, heads x D]
@@ -37,37 +37,36 @@ class _QueryPath:
 def regroup_attention(block: QuantizedBlock, spec: ModelSpec, tokens: int) -> QuantizedBlock:
     """The same layer, for steps of exactly `tokens`."""
     path, encodings = _find_query_path(block), dict(block.encodings)
-    count = spec.num_key_value_heads if tokens == 1 else spec.num_attention_heads
-    rows = [1, 1, -1, spec.head_dim]
-    ops, inputs, outputs = [], [], []
-    for piece in range(count):
-        group = piece * spec.num_key_value_heads // count
-        original = [*path.shared, *path.groups[group]]
-        weighted = original[-1].outputs[0]
-        # An output that is the same tensor as an earlier one, now that the piece is rows.
-        same = {
-            path.transpose.outputs[0]: path.transpose.inputs[0],
-            path.split.outputs[group]: path.split.inputs[0],
-        }
-        if tokens == 1:
-            original.insert(0, Op("reshape", (path.projected, rows), (path.by_head,)))
-            original.append(Op("reshape", (weighted, [1, 1, 1, -1]), (path.attended,)))
+    heads, group_size = spec.num_attention_heads, spec.num_attention_heads // len(path.groups)
+    slices = [f"{path.by_head}.{head}" for head in range(heads)]
+    encodings |= dict.fromkeys(slices, encodings[path.by_head])
+    ops = [Op("split_with_sizes", (path.projected, [spec.head_dim] * heads, -1), tuple(slices))]
+
+    def copy(original: Sequence[Op], source: str, piece: str, number: int) -> str:
+        """Append ops that read `piece` in place of `source`, and return their result."""
+        names, result = {source: piece}, piece
+        for op in original:
+            if op.target == "permute":  # to [1, heads, T, D], which one head is already
+                names[op.outputs[0]] = names[op.inputs[0]]
+                continue
+            names |= {name: f"{name}.{number}" for name in op.outputs}
+            encodings.update({names[name]: encodings[name] for name in op.outputs})
+            ops.append(Op(op.target, _renamed(op.args, names), _renamed(op.outputs, names)))
+            result = names[op.outputs[0]]
+        return result
+
+    queries = [copy(path.shared, path.by_head, slices[head], head) for head in range(heads)]
+    results = []
+    for number, (source, group) in enumerate(zip(path.split.outputs, path.groups, strict=True)):
+        own = range(number * group_size, (number + 1) * group_size)
+        if tokens > 1 or group_size == 1:
+            results += [copy(group, source, queries[head], head) for head in own]
         else:
-            same = {path.by_head: path.projected, path.attended: weighted} | same
-        own = [path.projected, *(name for op in original for name in op.outputs)]
-        names = {name: f"{name}.{piece}" for name in own}
-        encodings |= {names[name]: encodings[name] for name in own}
-        for later, earlier in same.items():
-            names[later] = names[earlier]
-        ops += [
-            Op(op.target, _renamed(op.args, names), _renamed(op.outputs, names)) for op in original
-        ]
-        inputs.append(names[path.projected])
-        outputs.append(names[path.attended])
-    width = spec.num_attention_heads * spec.head_dim // count
-    split = Op("split_with_sizes", (path.projected, [width] * count, -1), tuple(inputs))
-    join = Op("cat", (outputs, -1), (path.attended,))
-    return replace(block, ops=(*path.before, split, *ops, join, *path.after), encodings=encodings)
+            ops.append(Op("cat", ([queries[head] for head in own], 2), (source,)))
+            flatten = Op("reshape", (group[-1].outputs[0], [1, 1, 1, -1]), (path.attended,))
+            results.append(copy([*group, flatten], source, source, number))
+    ops.append(Op("cat", (results, -1), (path.attended,)))
+    return replace(block, ops=(*path.before, *ops, *path.after), encodings=encodings)
 
 
 def _renamed(items: Sequence[Any], names: Mapping[str, str]) -> tuple[Any, ...]:
@@ -95,8 +94,6 @@ def _find_query_path(block: QuantizedBlock) -> _QueryPath:
 
     to_heads, *middle, join, transpose_back, from_heads = ops
     assert (join.target, transpose_back.target) == ("cat", "permute")
-    (transpose,) = (op for op in middle if op.target == "permute")
-    middle.remove(transpose)
     at = max(n for n, op in enumerate(middle) if op.target == "split_with_sizes")
     groups: list[list[Op]] = [[] for _ in middle[at].outputs]
     group_of = dict(zip(middle[at].outputs, groups, strict=True))
@@ -108,7 +105,6 @@ def _find_query_path(block: QuantizedBlock) -> _QueryPath:
         projected=to_heads.inputs[0],
         by_head=to_heads.outputs[0],
         shared=middle[:at],
-        transpose=transpose,
         split=middle[at],
         groups=groups,
         attended=from_heads.outputs[0],

@@ -14,7 +14,7 @@ PARENT_MEMORY = 128 * MIB
 
 # Fitted to QAIRT 2.51, on models from 1M to 8B parameters.
 _GRAPH_BYTES = 24_000
-_OP_BYTES = 150
+_OP_BYTES = 600
 _TILE_BYTES = 40
 _COMPILER_MEMORY = 300 * MIB
 _COPIES, _COPIES_PER_GRAPH = 1.0, 3.7  # of a binary's weights, in the compiler's memory
@@ -102,7 +102,7 @@ def compile_memory(
 
 
 def compile_seconds(blocks: Sequence[BlockSize], graphs: int) -> float:
-    return 1 + graphs * sum(block.ops * 0.0056 + block.weights * 5e-8 for block in blocks)
+    return 1 + graphs * sum(block.ops * 0.0045 + block.weights * 4e-8 for block in blocks)
 
 
 def quantize_memory(spec: ModelSpec, config: Config) -> int:
