@@ -69,7 +69,7 @@ def rename_tensors(file, rename):
 def cached_model(cache):
     (group,) = cache.glob("entries/quantize-*")
     blocks = sorted(group.glob("block-*"), key=lambda path: int(path.name.partition("-")[2]))
-    return QuantizedModel.open(blocks)
+    return QuantizedModel(blocks)
 
 
 def stages(report):

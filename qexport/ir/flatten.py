@@ -10,6 +10,9 @@ from torch.fx.node import map_arg
 
 from qexport.ir.block import MOVES, REQUANTIZE, Array, Encoding, Op, QuantizedBlock, Weight
 
+# An Op has positional arguments alone. Simulation and lowering take these keywords for granted.
+_KEYWORDS: dict[str, dict[str, Any]] = {"gelu": {"approximate": "tanh"}}
+
 
 def op_name(node: Node) -> str:
     """ATen's name for a node's op without the overload; for other nodes, their kind."""
@@ -46,6 +49,11 @@ def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBloc
         elif target == "getitem":
             names[node] = names[source][node.args[1]]
         elif target not in ("get_attr", "output"):
+            if node.kwargs != _KEYWORDS.get(target, {}):
+                raise ValueError(
+                    f"{node.name}: {target} has the keyword arguments {dict(node.kwargs)}, but is "
+                    f"simulated and lowered with {_KEYWORDS.get(target, 'none')}"
+                )
             for read in node.all_input_nodes:
                 if read in constants:
                     name = names[read] = parameters[node.name]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, QuantizedBlock, Weight
+from qexport.model.decoder import masked_softmax
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -21,7 +22,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "mul": torch.mul,
     "matmul": torch.matmul,
-    "softmax": torch.softmax,
+    "masked_softmax": masked_softmax,
 }
 
 

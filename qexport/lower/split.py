@@ -7,6 +7,7 @@ from typing import Any
 
 from qexport.genie.interface import Port, Split, Variant, block_ports
 from qexport.ir.block import QuantizedBlock
+from qexport.lower.attention import regroup_attention
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.ops import lower_block
 from qexport.model.spec import BlockSpec, ModelSpec
@@ -59,6 +60,8 @@ class _Graph:
                 bound[name] = port.name
                 self._port(port, value)
 
+        if part.layer is not None:
+            block = regroup_attention(block, self.spec, self.variant.tokens)
         lower_block(self.builder, block, f"block{part.index}", bound)
 
         if closing:

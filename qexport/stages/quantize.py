@@ -52,7 +52,7 @@ class Quantized:
     def open(self) -> "QuantizedModel":
         from qexport.ir.block import QuantizedModel
 
-        return QuantizedModel.open(self.folders)
+        return QuantizedModel(self.folders)
 
     def rounding_errors(self) -> dict[str, float]:
         """By module."""

@@ -1,0 +1,113 @@
+"""Regroups a layer's query heads into the shapes that the NPU runs fastest at each step size.
+
+From the query projection to the weighted values, each op treats every head of every token on its
+own, and the heads of a KV group share all their encodings. So those rows can be arranged in any
+way without changing a value. Here each head is a slice of the projection's channels, [1, 1, T, D],
+with its own copy of the norm, RoPE and the Hadamard, so no transpose of the queries is left. Then:
+
+- for a step of one token, a group's heads become rows, and read their keys and values only once;
+- for a longer step, each head attends alone, since a whole group's scores overflow VTCM.
+
+The slices are the same at every step size. The compiler cuts the projection's weights along them,
+and graphs can share only weights that are cut alike.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qexport.model.spec import ModelSpec
+from qexport.ir.block import Op, QuantizedBlock
+
+
+@dataclass(frozen=True)
+class _QueryPath:
+    """The ops that depend on the queries, in the order that `Block.attend` has them."""
+
+    projected: str  # [1, 1, T, heads x D]
+    by_head: str  # the same, as [1, T, heads, D]
+    shared: list[Op]  # on all heads at once: the norm, a transpose, RoPE and the Hadamard
+    split: Op  # into groups
+    groups: list[list[Op]]  # for each group, from its scores to its weighted values
+    attended: str  # [1, 1, T, heads x D]
+    before: list[Op]  # the block's other ops
+    after: list[Op]
+
+
+def regroup_attention(block: QuantizedBlock, spec: ModelSpec, tokens: int) -> QuantizedBlock:
+    """The same layer, for steps of exactly `tokens`."""
+    path, encodings = _find_query_path(block), dict(block.encodings)
+    heads, group_size = spec.num_attention_heads, spec.num_attention_heads // len(path.groups)
+    slices = [f"{path.by_head}.{head}" for head in range(heads)]
+    encodings |= dict.fromkeys(slices, encodings[path.by_head])
+    ops = [Op("split_with_sizes", (path.projected, [spec.head_dim] * heads, -1), tuple(slices))]
+
+    def copy(original: Sequence[Op], source: str, piece: str, number: int) -> str:
+        """Append ops that read `piece` in place of `source`, and return their result."""
+        names, result = {source: piece}, piece
+        for op in original:
+            if op.target == "permute":  # to [1, heads, T, D], which one head is already
+                names[op.outputs[0]] = names[op.inputs[0]]
+                continue
+            names |= {name: f"{name}.{number}" for name in op.outputs}
+            encodings.update({names[name]: encodings[name] for name in op.outputs})
+            ops.append(Op(op.target, _renamed(op.args, names), _renamed(op.outputs, names)))
+            result = names[op.outputs[0]]
+        return result
+
+    queries = [copy(path.shared, path.by_head, slices[head], head) for head in range(heads)]
+    results = []
+    for number, (source, group) in enumerate(zip(path.split.outputs, path.groups, strict=True)):
+        own = range(number * group_size, (number + 1) * group_size)
+        if tokens > 1 or group_size == 1:
+            results += [copy(group, source, queries[head], head) for head in own]
+        else:
+            ops.append(Op("cat", ([queries[head] for head in own], 2), (source,)))
+            flatten = Op("reshape", (group[-1].outputs[0], [1, 1, 1, -1]), (path.attended,))
+            results.append(copy([*group, flatten], source, source, number))
+    ops.append(Op("cat", (results, -1), (path.attended,)))
+    return replace(block, ops=(*path.before, *ops, *path.after), encodings=encodings)
+
+
+def _renamed(items: Sequence[Any], names: Mapping[str, str]) -> tuple[Any, ...]:
+    def rename(item: Any) -> Any:
+        if isinstance(item, list):
+            return [rename(part) for part in item]
+        return names.get(item, item) if isinstance(item, str) else item
+
+    return tuple(map(rename, items))
+
+
+def _find_query_path(block: QuantizedBlock) -> _QueryPath:
+    start = next(n for n, op in enumerate(block.ops) if "q_proj.weight" in op.inputs)
+    stop = next(n for n, op in enumerate(block.ops) if "o_proj.weight" in op.inputs)
+    before, dependent = list(block.ops[: start + 1]), set(block.ops[start].outputs)
+    ops = []
+    for op in block.ops[start + 1 : stop]:
+        if dependent.isdisjoint(op.inputs):
+            before.append(op)
+        else:
+            ops.append(op)
+            dependent.update(op.outputs)
+    while ops[0].target != "reshape":  # the projection's bias
+        before.append(ops.pop(0))
+
+    to_heads, *middle, join, transpose_back, from_heads = ops
+    assert (join.target, transpose_back.target) == ("cat", "permute")
+    at = max(n for n, op in enumerate(middle) if op.target == "split_with_sizes")
+    groups: list[list[Op]] = [[] for _ in middle[at].outputs]
+    group_of = dict(zip(middle[at].outputs, groups, strict=True))
+    for op in middle[at + 1 :]:
+        group = next(group_of[name] for name in op.inputs if name in group_of)
+        group.append(op)
+        group_of[op.outputs[0]] = group
+    return _QueryPath(
+        projected=to_heads.inputs[0],
+        by_head=to_heads.outputs[0],
+        shared=middle[:at],
+        split=middle[at],
+        groups=groups,
+        attended=from_heads.outputs[0],
+        before=before,
+        after=list(block.ops[stop:]),
+    )
