@@ -1,163 +1,216 @@
 """Rounds a layer with GPTQ so that it imitates the float model, not just its own float weights.
 
-Two streams run side by side: the float model's, and that of the layers rounded so far. Each linear
-reads the second and is first refitted, by least squares, to give what the first has there. So it
-also undoes what it can of all earlier errors, those in the residual stream included.
+Two streams run side by side: the float model's, and that of the layers quantized so far. Each
+linear reads the second and is first refitted, by least squares, to give what the first has there.
+So it also undoes what it can of all earlier errors, those in the residual stream included.
+
+Every other window is paired: it runs in both streams. The rest run in the float stream alone, and
+add only to the Hessians, which need tokens most and hardly differ between the streams.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from qexport.config.rules import Format
-from qexport.model.decoder import Weights, float_block, with_weights
+from qexport.model.decoder import Weights, float_block
 from qexport.model.spec import ModelSpec
 from qexport.quantize.gptq import Hessian, round_gptq
+from qexport.quantize.linears import FastLinears, linear
+from qexport.quantize.moments import Moments
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.rotation import NORM_READERS
 from qexport.quantize.rounding import Grid
 from qexport.quantize.windows import Windows
 
 SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
+T = TypeVar("T")
 
-# How much of the least-squares correction to apply: the rest is left as a guard against
-# fitting the calibration text too closely.
-_CORRECTION = 0.7
+PAIRED_EVERY = 2
+# How much of the least-squares correction a linear applies. Much of it fits only the calibration
+# text, and what a writer to the residual stream leaves undone, the next one can still mend.
+_READER_CORRECTION, _WRITER_CORRECTION = 0.35, 0.25
 # Every later token attends to the first, so its keys and values count for more than one token's.
 _FIRST_TOKEN_WEIGHT = 4.0
-_STRIP = 256
+# Each half of a layer: the norm that opens it, the linear that adds to the residual stream, and the
+# norm after that.
+_HALVES = (
+    ("attention_norm", "o_proj", "attention_out_norm"),
+    ("mlp_norm", "down_proj", "mlp_out_norm"),
+)
 
 
-class Moments:
-    """Sums of x^T x and target^T x over tokens."""
-
-    def __init__(self, samples: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
-        """Each sample is a window's inputs, its targets, and a weight for each of its tokens."""
-        self.tokens = 0
-        for inputs, targets, weights in samples:
-            x, y = (inputs * weights)[0, 0], (targets * weights)[0, 0]
-            if not self.tokens:
-                self.inputs = x.new_zeros(x.shape[1], x.shape[1])
-                self.cross = x.new_zeros(y.shape[1], x.shape[1])
-            for start in range(0, x.shape[1], _STRIP):  # the upper triangle alone
-                strip = slice(start, start + _STRIP)
-                self.inputs[strip, start:].addmm_(x[:, strip].T, x[:, start:])
-            self.cross.addmm_(y.T, x)
-            self.tokens += len(x)
-        self.inputs.triu_().add_(self.inputs.triu(1).T)
+def paired(windows: Iterable[T]) -> Iterator[T]:
+    """Of all the windows, those that the quantized stream has too."""
+    return islice(windows, 0, None, PAIRED_EVERY)
 
 
 class Fit:
-    """Rounds the linears that share one input."""
+    """Corrects and rounds the linears that share one input."""
 
-    def __init__(self, moments: Moments, targets_are_inputs: bool) -> None:
-        self._moments, self._targets_are_inputs = moments, targets_are_inputs
-        self._hessians: dict[int | None, Hessian] = {}
+    def __init__(self, moments: Moments, errors_are_inputs: bool) -> None:
+        self._moments, self._errors_are_inputs = moments, errors_are_inputs
+        self._solved: dict[int | None, tuple[Hessian, Tensor]] = {}
 
     def round(self, weight: Tensor, form: Format) -> tuple[Tensor, Grid]:
+        if form.block_size not in self._solved:
+            self._solved[form.block_size] = self._solve(form.block_size)
+        hessian, correction = self._solved[form.block_size]
+        if self._errors_are_inputs:
+            correction = linear(weight, correction.T)
+        return round_gptq(weight + correction, hessian, form)
+
+    def _solve(self, block_size: int | None) -> tuple[Hessian, Tensor]:
+        """The Hessian, and the matrix that predicts the errors from the inputs."""
         moments = self._moments
-        if form.block_size not in self._hessians:
-            self._hessians[form.block_size] = Hessian.factor(
-                moments.inputs, moments.tokens, form.block_size
-            )
-        hessian = self._hessians[form.block_size]
-        cross = weight @ moments.cross if self._targets_are_inputs else moments.cross
-        correction = hessian.solve(cross.addmm(weight, moments.inputs, alpha=-1))
-        return round_gptq(weight.add(correction, alpha=_CORRECTION), hessian, form)
+        hessian = Hessian.factor(moments.inputs(), moments.tokens, block_size)
+        strength = _READER_CORRECTION if self._errors_are_inputs else _WRITER_CORRECTION
+        strength *= moments.tokens / moments.tokens_with_errors
+        return hessian, hessian.solve(moments.cross()).mul_(strength)
 
 
 def fit_after_norm(
-    norm: nn.Module, rounded: Iterable[Tensor], exact: Iterable[Tensor], first_token: float = 1
+    norm: nn.Module,
+    float_stream: Iterable[Tensor],
+    quantized_stream: Iterable[Tensor],
+    first_token: float = 1,
 ) -> Fit:
-    def sample(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        weights = ours.new_ones(ours.shape[2], 1)
-        weights[0] = first_token
-        return norm(ours), norm(theirs), weights
+    """For the linears that read `norm`. The float stream has all windows, the other the paired."""
+    gain = norm.get_parameter("weight")
+    moments, quantized = Moments(len(gain), gain.device), iter(quantized_stream)
+    for number, hidden in enumerate(float_stream):
+        token_weights = hidden.new_ones(hidden.shape[2], 1)
+        token_weights[0] = first_token
+        if number % PAIRED_EVERY:
+            moments.add(norm(hidden), token_weights)
+        else:
+            x = norm(next(quantized))
+            moments.add(x, token_weights, errors=norm(hidden) - x)
+    return Fit(moments, errors_are_inputs=True)
 
-    return Fit(Moments(map(sample, rounded, exact)), targets_are_inputs=True)
+
+class _Half:
+    """Attention or the MLP, with what the float stream's pass through it leaves for the fit."""
+
+    def __init__(self, block: nn.Module, names: tuple[str, str, str], scratch: Path) -> None:
+        self.norm_name, self.writer_name, out_norm = names
+        self.norm = block.get_submodule(self.norm_name)
+        self.writer = block.get_submodule(self.writer_name)
+        self.out_norm = block.get_submodule(out_norm)
+        self.weight = self.writer.get_parameter("weight")
+        self.moments = Moments(self.weight.shape[1], self.weight.device)  # of the writer
+        self.float_outputs = Windows.spool((), scratch, self.weight.device)
+        self.float_products = Windows.spool((), scratch, self.weight.device)  # paired windows'
+
+    def branch(self, product: Tensor) -> Tensor:
+        bias = self.writer.bias
+        return product if bias is None else product + bias
+
+    def output(self, residual: Tensor, product: Tensor) -> Tensor:
+        output: Tensor = residual + self.out_norm(self.branch(product))
+        return output
 
 
-@dataclass
 class LayerFit:
     """Rounds one layer's `weights` in place, a group of linears at a time."""
 
-    spec: ModelSpec
-    layer: int
-    weights: Weights
-    formats: Mapping[str, Format]
-    side_inputs: SideInputs
-    scratch: Path
+    def __init__(
+        self,
+        spec: ModelSpec,
+        layer: int,
+        weights: Weights,
+        formats: Mapping[str, Format],
+        side_inputs: SideInputs,
+        scratch: Path,
+    ) -> None:
+        self.spec, self.weights, self.formats = spec, weights, formats
+        self.side_inputs, self.scratch = side_inputs, scratch
+        self.grids: dict[str, Grid] = {}
+        self._block = float_block(spec, layer, weights)
+        self._halves = [_Half(self._block, names, scratch) for names in _HALVES]
 
-    def run(self, exact: Windows, rounded: Windows) -> tuple[dict[str, Grid], Iterable[Tensor]]:
-        """Takes the layer's inputs in both streams. Returns its grids and the float outputs."""
-        self._grids: dict[str, Grid] = {}
-        block = self._block = float_block(self.spec, self.layer, self.weights)
-        keep = self._keep
-        # The float stream goes first, since the block's weights change from here on.
-        exact_attention = keep(map_windows(lambda n, x: block.o_proj(self._attend(n, x)), exact))
-        exact_middle = keep(map(self._sum(block.attention_out_norm), exact, exact_attention))
-        exact_mlp = keep(map_windows(lambda _, x: block.down_proj(block.expand(x)), exact_middle))
-        exact_out = keep(map(self._sum(block.mlp_out_norm), exact_middle, exact_mlp))
+    def run(
+        self, block: Callable[..., Sequence[Tensor]], float_inputs: Windows, inputs: Windows
+    ) -> tuple[Windows, Windows]:
+        """From the layer's inputs in the float and the quantized stream to its outputs in both.
 
-        self._round_readers("attention_norm", rounded, exact, _FIRST_TOKEN_WEIGHT)
-        attended = keep(map_windows(self._attend, rounded))
-        fit = self._fit_writer("o_proj", attended, rounded, exact_attention, exact_middle)
-        self._round(fit, "o_proj")
-        projected = map(block.o_proj, attended)
-        middle = keep(map(self._sum(block.attention_out_norm), rounded, projected))
+        `block` runs the float stream. It must hold these very weights, and may observe.
+        """
+        self._run_float(block, float_inputs)  # first, since the weights change from here on
+        for first_token, compute in ((_FIRST_TOKEN_WEIGHT, self._attend), (1, self._expand)):
+            half = self._halves.pop(0)
+            self._round_readers(half, float_inputs, inputs, first_token)
+            inner = self._keep(map_windows(compute, inputs))
+            self._round_writer(half, inner, float_inputs, inputs)
+            products = (linear(x, half.weight) for x in inner)
+            float_inputs, inputs = (
+                half.float_outputs,
+                self._keep(map(half.output, inputs, products)),
+            )
+        return float_inputs, inputs
 
-        self._round_readers("mlp_norm", middle, exact_middle)
-        fit = self._fit_writer("down_proj", map(block.expand, middle), middle, exact_mlp, exact_out)
-        self._round(fit, "down_proj")
-        return self._grids, exact_out
+    def _run_float(self, block: Callable[..., Sequence[Tensor]], inputs: Windows) -> None:
+        writers = {half.writer_name: half.weight for half in self._halves}
+
+        def run(number: int, hidden: Tensor) -> tuple[Tensor, FastLinears]:
+            with (record := FastLinears(writers)):
+                block(hidden, *self.side_inputs(number, hidden))
+            return hidden, record
+
+        for number, (hidden, record) in enumerate(map_windows(run, inputs)):
+            for half in self._halves:
+                product = record.products[half.writer_name]
+                hidden = half.output(hidden, product)
+                half.float_outputs.append(hidden)
+                if number % PAIRED_EVERY:
+                    token_weights = self._token_weights(half, product, hidden)
+                    half.moments.add(record.inputs[half.writer_name], token_weights)
+                else:
+                    half.float_products.append(product)
+
+    def _attend(self, number: int, hidden: Tensor) -> Tensor:
+        with FastLinears():
+            return self._block.attend(hidden, *self.side_inputs(number * PAIRED_EVERY, hidden))[0]
+
+    def _expand(self, _: int, hidden: Tensor) -> Tensor:
+        with FastLinears():
+            return self._block.expand(hidden)
+
+    def _round_readers(
+        self, half: _Half, float_inputs: Windows, inputs: Windows, first_token: float
+    ) -> None:
+        fit = fit_after_norm(half.norm, float_inputs, inputs, first_token)
+        for name in NORM_READERS[half.norm_name]:
+            self._round(fit, name)
+
+    def _round_writer(
+        self, half: _Half, inner: Windows, float_inputs: Windows, inputs: Windows
+    ) -> None:
+        float_side = paired(float_inputs), half.float_products, paired(half.float_outputs)
+        for x, residual, float_residual, float_product, float_output in zip(
+            inner, inputs, *float_side, strict=True
+        ):
+            errors = float_product - linear(x, half.weight)
+            if not self.spec.family.sandwich:  # where no norm is in the way, mend the residual too
+                errors += float_residual - residual
+            half.moments.add(x, self._token_weights(half, float_product, float_output), errors)
+        self._round(Fit(half.moments, errors_are_inputs=False), half.writer_name)
+
+    def _token_weights(self, half: _Half, product: Tensor, output: Tensor) -> Tensor:
+        """The next norm divides by each token's size, so a writer's error counts relative to it.
+        That keeps the first token's huge activations from owning the Hessian."""
+        normed = half.branch(product) if self.spec.family.sandwich else output
+        weights = (normed.square().mean(-1, keepdim=True) + self.spec.rms_norm_eps).rsqrt()
+        weights[0, 0, 0] *= _FIRST_TOKEN_WEIGHT
+        return weights
+
+    def _round(self, fit: Fit, name: str) -> None:
+        weight = self.weights[f"{name}.weight"]
+        quantized, self.grids[name] = fit.round(weight, self.formats[name])
+        weight.copy_(quantized)
 
     def _keep(self, tensors: Iterable[Tensor]) -> Windows:
         return Windows.spool(tensors, self.scratch, self.weights["q_proj.weight"].device)
-
-    @staticmethod
-    def _sum(norm: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
-        return lambda residual, branch: residual + norm(branch)
-
-    def _attend(self, number: int, hidden: Tensor) -> Tensor:
-        return self._block.attend(hidden, *self.side_inputs(number, hidden))[0]
-
-    def _round_readers(
-        self, norm: str, rounded: Windows, exact: Windows, first_token: float = 1
-    ) -> None:
-        fit = fit_after_norm(self._block.get_submodule(norm), rounded, exact, first_token)
-        for linear in NORM_READERS[norm]:
-            self._round(fit, linear)
-
-    def _fit_writer(
-        self,
-        linear: str,
-        inputs: Iterable[Tensor],
-        residual: Windows,
-        exact_branch: Windows,
-        exact_sum: Windows,
-    ) -> Fit:
-        """For a linear that adds to the residual stream."""
-        bias = self.weights.get(f"{linear}.bias", 0)
-        sandwich = self.spec.family.sandwich
-
-        def sample(
-            x: Tensor, before: Tensor, branch: Tensor, after: Tensor
-        ) -> tuple[Tensor, Tensor, Tensor]:
-            # The next norm divides by each token's size, so an error counts relative to it. That
-            # keeps the first token's huge activations from owning the Hessian.
-            normed = branch if sandwich else after
-            weights = (normed.square().mean(-1, keepdim=True) + self.spec.rms_norm_eps).rsqrt()
-            weights[0, 0, 0] *= _FIRST_TOKEN_WEIGHT
-            return x, (branch if sandwich else after - before) - bias, weights
-
-        moments = Moments(map(sample, inputs, residual, exact_branch, exact_sum))
-        return Fit(moments, targets_are_inputs=False)
-
-    def _round(self, fit: Fit, linear: str) -> None:
-        name = f"{linear}.weight"
-        self.weights[name], self._grids[linear] = fit.round(
-            self.weights[name], self.formats[linear]
-        )
-        with_weights(self._block, {name: self.weights[name]})

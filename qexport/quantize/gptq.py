@@ -14,9 +14,9 @@ from qexport.config.rules import Format
 from qexport.quantize.rounding import Grid, covering_scale, limits, search_scales
 from qexport.quantized import LPBQ_LEVELS
 
-# Shares of the Hessian's mean diagonal. The fewer tokens there are for each input, the more of the
+# Shares of the Hessian's diagonal. The fewer tokens there are for each input, the more of the
 # Hessian is noise, and the more it is damped.
-_LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.02, 0.1, 0.5
+_LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.01, 1.0, 0.5
 _STRIDE = 32  # columns between matrix products
 _CHANNEL_TRIALS = (0.94, 0.98, 1.02, 1.06, 1.12)  # times the scale that suits plain rounding
 _BLOCK_TRIALS = (1.06, 1.0, 0.94, 0.88, 0.82)  # times the scale that clips nothing
@@ -38,9 +38,11 @@ class Hessian:
         within = power.argsort(dim=1, descending=True, stable=True)[blocks]
         order = (within + blocks[:, None] * power.shape[1]).flatten()
         backwards = order.flip(0)
-        damped = moments[backwards[:, None], backwards]
+        damped = moments[backwards].index_select(1, backwards)
         share = _LEAST_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * len(moments) / tokens
-        damping = min(share, _MOST_DAMPING) * float(power.mean()) or 1.0
+        # Half by each input's own power, and half by the mean, which covers a dead input.
+        typical = (damped.diagonal() + (float(power.mean()) or 1.0)) / 2
+        damping = min(share, _MOST_DAMPING) * typical
         for _ in range(8):
             damped.diagonal().add_(damping)
             lower, failed = torch.linalg.cholesky_ex(damped)
@@ -49,6 +51,7 @@ class Hessian:
             damping *= 10
         else:
             raise FloatingPointError("the inputs of a linear are NaN or infinite")
+        del damped
         upper = lower.flip(0, 1)
         roots = upper.diagonal().clone()
         return cls(order, upper.div_(roots).triu_(1), roots.square())

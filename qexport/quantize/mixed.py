@@ -95,11 +95,11 @@ def _head_gradients(
     noisy, mean, share = torch.zeros_like(x), torch.zeros_like(x), torch.zeros_like(totals)
     for part in slices:
         head = float_head(checkpoint.spec, rotation.head(checkpoint.head(part)))
-        chances = head(x)[0].sub_(totals).exp_()
-        signs = torch.randint(2, chances.shape, generator=generator).to(x).mul_(2).sub_(1)
-        noise = signs.mul_(chances.sqrt())
+        probs = head(x)[0].sub_(totals).exp_()
+        signs = torch.randint(2, probs.shape, generator=generator).to(x).mul_(2).sub_(1)
+        noise = signs.mul_(probs.sqrt())
         noisy += noise @ head.lm_head.weight
-        mean += chances @ head.lm_head.weight
+        mean += probs @ head.lm_head.weight
         share += noise.sum(-1, keepdim=True)
     with torch.enable_grad():
         (gradient,) = torch.autograd.grad(head.norm(x.requires_grad_()), x, noisy - share * mean)

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import chain, islice, starmap
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from qexport.host import windows_at_once
+
+T = TypeVar("T")
 
 
 @cache
@@ -18,9 +21,7 @@ def _pool(workers: int, threads_each: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads_each,))
 
 
-def map_windows(
-    function: Callable[[int, Tensor], Tensor], windows: Iterable[Tensor]
-) -> Iterator[Tensor]:
+def map_windows(function: Callable[[int, Tensor], T], windows: Iterable[Tensor]) -> Iterator[T]:
     """`function(number, window)` for each, in order."""
     threads, rest = torch.get_num_threads(), enumerate(windows)
     workers = windows_at_once(threads)

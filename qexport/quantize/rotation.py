@@ -15,6 +15,7 @@ from torch import Tensor
 from qexport.config.schema import Recipe
 from qexport.model.decoder import Weights
 from qexport.model.spec import ModelSpec
+from qexport.quantize.neurons import balance_neurons
 
 NORM_READERS = {
     "attention_norm": ("q_proj", "k_proj", "v_proj"),
@@ -69,7 +70,7 @@ class Rotation:
 
     def __init__(self, spec: ModelSpec, recipe: Recipe) -> None:
         self.spec = spec
-        self.values = recipe.rotate
+        self.values = self.neurons = recipe.rotate
         # A norm after the projection has a gain that folds into nothing.
         self.residual = recipe.rotate and not spec.family.sandwich
         self.keys = recipe.rotate and recipe.kv_cache.bits == 8
@@ -85,6 +86,8 @@ class Rotation:
 
     def layer(self, weights: Weights) -> Weights:
         size = self.spec.head_dim
+        if self.neurons:
+            balance_neurons(weights)
         if self.residual:
             for norm, readers in NORM_READERS.items():
                 self._fold(weights, norm, readers)

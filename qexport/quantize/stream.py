@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -18,7 +19,8 @@ from qexport.model.inputs import side_inputs
 from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
 from qexport.quantize import pt2e
 from qexport.quantize.balance import balance_keys
-from qexport.quantize.fit import LayerFit, fit_after_norm
+from qexport.quantize.fit import PAIRED_EVERY, LayerFit, fit_after_norm, paired
+from qexport.quantize.linears import run_fast
 from qexport.quantize.observers import covering
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import ObservedBlock
@@ -27,11 +29,14 @@ from qexport.quantize.rounding import Grid, round_nearest_
 from qexport.quantize.windows import Windows, write_windows
 from qexport.quantized import Encoding, QuantizedBlock
 
-# The hidden states between two blocks: that of the rounded model and, for GPTQ, the float one's.
-_ROUNDED, _EXACT = "rounded.f32", "exact.f32"
+# The hidden states between two blocks: the quantized model's and, for GPTQ, the float one's.
+_QUANTIZED, _FLOAT = "quantized.f32", "float.f32"
+# With GPTQ, how much of the quantized stream the observers see: the start of a window that opens
+# with the chat template, and of one that does not.
+_OBSERVED_WINDOWS, _OBSERVED_TOKENS = 2, 256
 _POSITIONS = 32_768
 # The head can be a fifth of a model's work, all to learn one range, so it sees a sample of tokens.
-_FEWEST_LOGIT_TOKENS, _SPARSEST_LOGITS = 2048, 4
+_LOGIT_TOKENS = 1024
 
 Graphs = dict[str | int | None, GraphModule]  # "embedding", "head", and each RoPE a layer can have
 
@@ -68,6 +73,7 @@ class Stream:
         self.checkpoint, self.spec, self.prepared = checkpoint, checkpoint.spec, prepared
         self.windows, self.meter = windows, meter
         self.gptq = recipe.rounding == "gptq"
+        self._quantized_windows = list(paired(windows)) if self.gptq else windows
         self.rotation = Rotation(self.spec, recipe)
         self.modules = linear_modules(self.spec, recipe)
 
@@ -88,11 +94,11 @@ class Stream:
         with self.meter.stage("calibrate"):
             table = block.weights["embed_tokens.weight"].data
             encoding = block.encodings["embed_tokens.weight"]
-            looked_up = (encoding.dequantize(table[list(window)]) for window in self.windows)
-            write_windows(after / _ROUNDED, map(torch.from_numpy, looked_up))
+            looked_up = (encoding.dequantize(table[list(ids)]) for ids in self._quantized_windows)
+            write_windows(after / _QUANTIZED, map(torch.from_numpy, looked_up))
             if self.gptq:
-                exact = (self.checkpoint.embed(torch.tensor(window)) for window in self.windows)
-                write_windows(after / _EXACT, map(self.rotation.hidden, exact))
+                floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
+                write_windows(after / _FLOAT, map(self.rotation.hidden, floats))
         return Converted(block, {})
 
     def layer(self, layer: int, hidden: Encoding, before: Path, after: Path) -> Converted:
@@ -100,23 +106,32 @@ class Stream:
         with self.meter.stage("convert"):
             observed = ObservedBlock(self.prepared[spec.layer_ropes[layer]], hidden)
         with self.meter.stage("calibrate"):
-            rounded, sides = self._open(before / _ROUNDED), partial(self._side_inputs, layer)
+            inputs, sides = self._quantized(before), partial(self._side_inputs, layer)
             weights = self.rotation.layer(self.checkpoint.layer(layer))
+            grids = {}
             if self.rotation.keys:
-                balance_keys(spec, layer, weights, next(iter(rounded)))
+                balance_keys(spec, layer, weights, next(iter(inputs)))
+                grids["mix"] = round_nearest_(weights["mix.weight"], Format(8))
             formats = {name: self.modules[module_name(layer, name)].format for name in LINEARS}
             if self.gptq:
+                # The observers watch the float pass, which is run anyway, and a few quantized
+                # windows. Rounding moves a range by far less than its headroom.
+                observed.load(weights, grids)
                 fit = LayerFit(spec, layer, weights, formats, sides, after)
-                grids, exact = fit.run(self._open(before / _EXACT), rounded)
-                write_windows(after / _EXACT, exact)
+                float_outputs, outputs = fit.run(observed, self._float(before), inputs)
+                write_windows(after / _FLOAT, float_outputs)
+                write_windows(after / _QUANTIZED, outputs)
+                grids |= fit.grids
+                observed.load(weights, grids)
+                for number, window in enumerate(islice(inputs, _OBSERVED_WINDOWS)):
+                    x = window[:, :, :_OBSERVED_TOKENS]
+                    run_fast(observed, x, *sides(number * PAIRED_EVERY, x))
             else:
-                grids = {n: round_nearest_(weights[f"{n}.weight"], formats[n]) for n in LINEARS}
-            errors = {module_name(layer, name): grid.error for name, grid in grids.items()}
-            if self.rotation.keys:
-                grids["mix"] = round_nearest_(weights["mix.weight"], Format(8))
-            observed.load(weights, grids)
-            outputs = map_windows(lambda n, x: observed(x, *sides(n, x))[0], rounded)
-            write_windows(after / _ROUNDED, outputs)
+                grids |= {n: round_nearest_(weights[f"{n}.weight"], formats[n]) for n in LINEARS}
+                observed.load(weights, grids)
+                results = map_windows(lambda n, x: run_fast(observed, x, *sides(n, x)), inputs)
+                write_windows(after / _QUANTIZED, results)
+            errors = {module_name(layer, name): grids[name].error for name in LINEARS}
         with self.meter.stage("convert"):
             return Converted(observed.convert(), errors)
 
@@ -126,24 +141,26 @@ class Stream:
         before.mkdir()
         after.mkdir()
         hidden = self.rotation.hidden(self.checkpoint.embed(torch.tensor(self.windows[0])))
-        write_windows(before / _ROUNDED, [hidden])
+        write_windows(before / _QUANTIZED, [hidden])
         reach = float(hidden.abs().max())
         return self.layer(0, covering(-reach, reach, 16), before, after)
 
     def head(self, hidden: Encoding, before: Path) -> Converted:
         with self.meter.stage("calibrate"):
-            observed, rounded = (
-                ObservedBlock(self.prepared["head"], hidden),
-                self._open(before / _ROUNDED),
-            )
+            observed = ObservedBlock(self.prepared["head"], hidden)
+            # The norm's observer sees every token, with a single row of the head behind it.
+            observed.load(self.rotation.head(self.checkpoint.head(slice(0, 1))), {})
+            every = max(sum(map(len, self._quantized_windows)) // _LOGIT_TOKENS, 1)
+            samples = []
+            for x in self._quantized(before):
+                observed(x)
+                samples.append(x[:, :, ::every].clone())
+            sample = torch.cat(samples, 2)
             # Each slice waits as bytes until the logits' encoding has seen them all.
             waiting: list[tuple[Tensor, Grid]] = []
-            tokens = sum(map(len, self.windows))
-            every = min(max(tokens // _FEWEST_LOGIT_TOKENS, 1), _SPARSEST_LOGITS)
             for weights, grid in self._rounded_head(before):
                 observed.load(weights, {HEAD: grid})
-                for x in rounded:  # with the first slice, the norm's observer sees every token
-                    observed(x[:, :, ::every] if waiting else x)
+                run_fast(observed, sample)
                 blocks = weights[f"{HEAD}.weight"].view(*grid.scales.shape, -1)
                 waiting.append(((blocks / grid.scales[..., None]).round_().to(torch.int8), grid))
         with self.meter.stage("convert"):
@@ -164,13 +181,19 @@ class Stream:
                 yield weights, round_nearest_(weights[name], form)
                 continue
             if fit is None:
-                streams = self._open(before / _ROUNDED), self._open(before / _EXACT)
+                streams = self._float(before), self._quantized(before)
                 fit = fit_after_norm(float_head(self.spec, weights).norm, *streams)
             weights[name], grid = fit.round(weights[name], form)
             yield weights, grid
 
-    def _open(self, file: Path) -> Windows:
-        lengths = [len(window) for window in self.windows]
+    def _float(self, folder: Path) -> Windows:
+        return self._open(folder / _FLOAT, self.windows)
+
+    def _quantized(self, folder: Path) -> Windows:
+        return self._open(folder / _QUANTIZED, self._quantized_windows)
+
+    def _open(self, file: Path, windows: Sequence[Sequence[int]]) -> Windows:
+        lengths = [len(window) for window in windows]
         return Windows.open(file, lengths, self.spec.hidden_size, self.checkpoint.device)
 
     def _side_inputs(self, layer: int, window: int, hidden: Tensor) -> tuple[Tensor, ...]:

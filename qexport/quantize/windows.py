@@ -23,8 +23,7 @@ class Windows:
         """Held in memory while small, and in a nameless file in `folder` beyond that."""
         windows = cls(tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder)), device)  # noqa: SIM115
         for tensor in tensors:
-            windows._stream.write(_raw(tensor))
-            windows._shapes.append(tensor.shape)
+            windows.append(tensor)
         return windows
 
     @classmethod
@@ -35,6 +34,11 @@ class Windows:
         windows = cls(file.open("rb"), device)
         windows._shapes = [(1, 1, length, width) for length in lengths]
         return windows
+
+    def append(self, tensor: Tensor) -> None:
+        """Only before the first read."""
+        self._stream.write(_raw(tensor))
+        self._shapes.append(tensor.shape)
 
     def __iter__(self) -> Iterator[Tensor]:
         position = 0

@@ -1,9 +1,18 @@
 import pytest
 import torch
+from torch.nn import functional
 
 from qexport.config.rules import Format
+from qexport.model.decoder import float_block
+from qexport.model.inputs import side_inputs
+from qexport.model.spec import LINEARS
+from qexport.quantize.fit import LayerFit, paired
 from qexport.quantize.gptq import Hessian, round_gptq
+from qexport.quantize.linears import FastLinears
+from qexport.quantize.moments import Moments
+from qexport.quantize.neurons import balance_neurons
 from qexport.quantize.rounding import round_nearest_
+from tests.helpers import open_checkpoint
 
 FORMATS = [Format(8), Format(4), Format(4, 16), Format(4, 48)]
 
@@ -56,6 +65,84 @@ def test_degenerate_layers_still_round(form, fault):
 def test_solve_is_the_damped_inverse():
     weight, inputs = problem()
     moments = inputs.T @ inputs
-    damped = moments + 0.03 * moments.diagonal().mean() * torch.eye(96)
+    damped = moments + 0.11 * torch.diag(moments.diagonal() + moments.diagonal().mean()) / 2
     solved = Hessian.factor(moments, 960, 32).solve(weight)
     torch.testing.assert_close(solved @ damped, weight, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("size", [40, 500])  # one strip, and several with a short last one
+def test_moments_are_the_plain_sums(size):
+    torch.manual_seed(0)
+    x, errors = torch.randn(7, 1, 1, 300, size), torch.randn(7, 1, 1, 300, 24)
+    token_weights, with_errors = torch.rand(300, 1), [0, 2, 3]
+    moments = Moments(size, x.device)
+    for n, window in enumerate(x):
+        moments.add(window, token_weights, errors[n] if n in with_errors else None)
+    x, errors = x.double() * token_weights, errors.double() * token_weights
+    squares = torch.einsum("wabti,wabtj->ij", x, x)
+    cross = torch.einsum("wabti,wabtj->ij", errors[with_errors], x[with_errors])
+    for _ in range(2):  # reading them changes nothing
+        found = moments.inputs().double(), moments.cross().double()
+        torch.testing.assert_close(found, (squares, cross), atol=2e-3, rtol=0)
+    assert (moments.tokens, moments.tokens_with_errors) == (2100, 900)
+
+
+@pytest.mark.parametrize("run", [functional.linear, torch.ops.aten.linear.default])
+def test_fast_linears_multiply_and_record_only_what_is_named(run):
+    torch.manual_seed(0)
+    x, first, second = torch.randn(1, 1, 300, 256), torch.randn(256, 256), torch.randn(512, 256).T
+    with (record := FastLinears({"first": first})):
+        result = run(run(x, first), second.T)
+    product = x.double() @ first.double().T
+    torch.testing.assert_close(result.double(), product @ second.double(), atol=5e-3, rtol=0)
+    torch.testing.assert_close(record.products, {"first": product.float()}, atol=1e-3, rtol=0)
+    assert record.inputs["first"] is x
+
+
+def test_balanced_neurons_compute_the_same_and_round_better():
+    torch.manual_seed(0)
+    x, gate = torch.randn(50, 32), torch.randn(50, 96)
+    weights = {
+        "up_proj.weight": torch.randn(96, 32),
+        "up_proj.bias": torch.randn(96),
+        "down_proj.weight": torch.randn(32, 96) * torch.logspace(-0.3, 0.3, 96),
+    }
+    weights["down_proj.weight"][:, 3] = 0
+
+    def output(rounded):
+        down = weights["down_proj.weight"].clone()
+        if rounded:
+            round_nearest_(down, Format(4))
+        return (gate * (x @ weights["up_proj.weight"].T + weights["up_proj.bias"])) @ down.T
+
+    wanted, before = output(False), output(True)
+    balance_neurons(weights)
+    torch.testing.assert_close(output(False), wanted, atol=1e-3, rtol=0)
+    assert (output(True) - wanted).norm() < 0.85 * (before - wanted).norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3"])  # plain, biases, sandwich
+@torch.no_grad()
+def test_a_fitted_layer_gives_both_streams_and_undoes_earlier_error(checkpoint, tmp_path, family):
+    model = open_checkpoint(checkpoint(family))
+    spec, weights = model.spec, model.layer(0)
+    torch.manual_seed(0)
+    floats = list(torch.randn(9, 1, 1, 200, spec.hidden_size))
+    drift = torch.eye(spec.hidden_size) + 0.02 * torch.randn(spec.hidden_size, spec.hidden_size)
+    drifted = [x @ drift for x in paired(floats)]
+
+    def sides(_, x):
+        return side_inputs(spec, 0, x)
+
+    def through(weights, windows):
+        return torch.cat([float_block(spec, 0, weights)(x, *sides(0, x))[0] for x in windows])
+
+    fit = LayerFit(spec, 0, weights, dict.fromkeys(LINEARS, Format(8)), sides, tmp_path)
+    streams = fit.run(float_block(spec, 0, weights), floats, drifted)
+    float_outputs, outputs = (torch.cat(list(stream)) for stream in streams)
+    torch.testing.assert_close(float_outputs, through(model.layer(0), floats))
+    torch.testing.assert_close(outputs, through(weights, drifted))
+    for name in LINEARS:
+        assert_on_grid(weights[f"{name}.weight"], fit.grids[name])
+    wanted, uncorrected = float_outputs[::2], through(model.layer(0), drifted)
+    assert (outputs - wanted).norm() < 0.9 * (uncorrected - wanted).norm()

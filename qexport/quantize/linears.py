@@ -1,0 +1,63 @@
+"""Runs a block's linears on the fastest float32 kernel, and can record what they read and write.
+
+torch's own matrix product is MKL's, which on AMD processors reaches less than half the rate of the
+oneDNN that torch also ships.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and (  # type: ignore[no-untyped-call]
+    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+)
+_FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, without gradients."""
+    if not (_HAS_ONEDNN and x.is_cpu) or x.numel() * len(weight) < _FEWEST_PRODUCTS:
+        return functional.linear(x, weight)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(
+        x.contiguous(), weight.contiguous(), None, "none", [], ""
+    )
+    return product
+
+
+class FastLinears(TorchFunctionMode):
+    """While it is entered, this thread's linears run through `linear`, in a module or a graph.
+
+    Those whose weight is in `recorded` leave their input and their product under its name.
+    """
+
+    def __init__(self, recorded: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._names = {weight.data_ptr(): name for name, weight in (recorded or {}).items()}
+        self.inputs: dict[str, Tensor] = {}
+        self.products: dict[str, Tensor] = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        is_linear = function is functional.linear or function is torch.ops.aten.linear.default
+        if not is_linear or kwargs or len(args) != 2:
+            return function(*args, **kwargs or {})
+        x, weight = args
+        product = linear(x, weight)
+        if name := self._names.get(weight.data_ptr()):
+            self.inputs[name], self.products[name] = x, product
+        return product
+
+
+def run_fast(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Tensor:
+    """A block's first output."""
+    with FastLinears():
+        return function(*inputs)[0]

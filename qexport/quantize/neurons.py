@@ -1,0 +1,19 @@
+"""Evens out the columns of down_proj, the one linear whose inputs no rotation reaches."""
+
+from qexport.model.decoder import Weights
+
+_MOST = 2.0  # a neuron's activations grow by its gain, and all neurons share one encoding
+
+
+def balance_neurons(weights: Weights) -> None:
+    """Divide each column of down_proj, and multiply its row of up_proj, by the column's size.
+
+    A row's scale must cover its largest weights, so columns of one size round best. It costs
+    up_proj nothing, as each of its rows has a scale of its own.
+    """
+    size = weights["down_proj.weight"].norm(dim=0).clamp_(min=1e-20)
+    gain = (size / size.median()).clamp_(1 / _MOST, _MOST)
+    weights["down_proj.weight"] /= gain
+    weights["up_proj.weight"] *= gain[:, None]
+    if "up_proj.bias" in weights:
+        weights["up_proj.bias"] *= gain
