@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qexport.model.spec import ModelSpec
 from qexport.ir.block import Op, QuantizedBlock
+from qexport.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)

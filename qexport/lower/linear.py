@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from qexport.lower.builder import GraphBuilder, Value
 from qexport.ir.block import LPBQ_LEVELS, Array, Weight
+from qexport.lower.builder import GraphBuilder, Value
 
 # With QAIRT 2.51, blocks of 48 compute wrong values and blocks of 64 or more can crash once
 # loaded. So a block is written as several of 32 or 16 that repeat its scale: the same weights.

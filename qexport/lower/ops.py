@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from qexport.ir.block import MASK_MARGIN, REQUANTIZE, Encoding, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value, element_type
 from qexport.lower.linear import Matrix, lower_linear
-from qexport.ir.block import MASK_MARGIN, REQUANTIZE, Encoding, QuantizedBlock
 
 Rule = Callable[..., None]  # (graph, outputs, *ATen's arguments)
 

@@ -12,13 +12,13 @@ import pytest
 
 from qexport.config.rules import Format
 from qexport.errors import CompilerError
-from qexport.lower import ops, split
 from qexport.genie.interface import Role, Split, Variant
+from qexport.ir.block import MASK_MARGIN, Encoding
+from qexport.ir.simulate import Simulation
+from qexport.lower import ops, split
 from qexport.model.inputs import advance, side_inputs
 from qexport.qnn.compiler import session_options
 from qexport.qnn.cycles import simulate_step
-from qexport.ir.simulate import Simulation
-from qexport.ir.block import MASK_MARGIN, Encoding
 from tests.lower.runtime import CPU, run_onnx
 from tests.quantize.test_pt2e import convert_first_layer
 
@@ -53,7 +53,9 @@ def layer(checkpoint):
 
 def lower(spec, block, tokens, context, folder):
     variant = Variant(Role.PREFILL if tokens > 1 else Role.DECODE, tokens, context)
-    interfaces = split.lower_split(lambda _: block, spec, Split(1, 1, spec.layers[:1]), [variant], folder)
+    interfaces = split.lower_split(
+        lambda _: block, spec, Split(1, 1, spec.layers[:1]), [variant], folder
+    )
     ((name, interface),) = interfaces.items()
     return folder / f"{name}.onnx", interface
 

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from qexport.config.rules import Format
-from qexport.lower.builder import GraphBuilder, Value, WeightFile
-from qexport.lower.builder import WEIGHTS_FILE
+from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
+from qexport.ir.simulate import Simulation
+from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.ops import RULES, lower_block
 from qexport.quantize.weights.rounding import round_nearest_
-from qexport.ir.simulate import Simulation
-from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
 from tests.lower.runtime import CPU, run_onnx
 
 WIDE, NARROW = Encoding(16, 1 / 1024, 30000), Encoding(8, 1 / 32, 128)

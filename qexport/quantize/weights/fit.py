@@ -19,10 +19,10 @@ from qexport.config.rules import Format
 from qexport.model.decoder import Weights, float_block
 from qexport.model.spec import ModelSpec
 from qexport.quantize.linears import FastLinears, linear
-from qexport.quantize.weights.moments import Moments
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
 from qexport.quantize.weights.gptq import Hessian, round_gptq
+from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.rotation import NORM_READERS
 from qexport.quantize.weights.rounding import Grid
 
@@ -194,7 +194,9 @@ class LayerFit:
             inner, inputs, *float_side, strict=True
         ):
             errors = float_product - linear(x, half.weight)
-            if not self.spec.family.post_norms:  # where no norm is in the way, mend the residual too
+            if (
+                not self.spec.family.post_norms
+            ):  # where no norm is in the way, mend the residual too
                 errors += float_residual - residual
             half.moments.add(x, self._token_weights(half, float_product, float_output), errors)
         self._round(Fit(half.moments, errors_are_inputs=False), half.writer_name)
