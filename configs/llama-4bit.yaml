@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct with 4-bit weights. llama.yaml explains every key.
+# SmolLM2-135M-Instruct with 4-bit weights. docs/config.md explains every key.
 
 model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,56 +1,15 @@
-# A commented key shows its default. Any key can be changed for one run:
-#   qexport run configs/llama.yaml --set quantizer.preset=w4a16-block
-# Relative paths start at this file's folder; `output` starts at the working directory.
+# SmolLM2-135M-Instruct with 8-bit weights, for a Snapdragon 8 Elite.
+# `qexport init MODEL` writes a config that explains the keys; docs/config.md lists them all.
 
 model:
-  # A Hub id, or a folder that save_pretrained wrote.
   id: HuggingFaceTB/SmolLM2-135M-Instruct
-  # revision: main      # a branch, tag or commit
-  # adapter: null       # a PEFT LoRA, merged on load
 
 quantizer:
-  # w8a16: 8-bit weights, nearly lossless. w4a16-block: 4-bit, with a scale for every 32 weights.
-  # w4a16: 4-bit, with a scale for each channel. Activations are 16-bit in all three.
   preset: w8a16
-  # The preset decides the keys below; set one to override it.
-  # weights: {bits: 8, block_size: null}
-  # embedding: {bits: 16}
-  # head: {bits: 8}
-  # activations: {observer: minmax}   # mse clips outliers
-  # kv_cache: {bits: 8}               # 16 is more exact, and twice the size
-  # rotate: true                      # flattens outliers; folded into the weights
-  # rounding: nearest
-  # average_bits: null                # with a 4-bit preset, 4.5 widens the modules that gain most
-  #
-  # Rules are globs over Hugging Face module names, and the last match wins. For example:
-  # rules:
-  #   - match: "model.layers.*.mlp.down_proj"
-  #     weights: {bits: 8}
-
-calibration:
-  # Text like what the model will see: builtin, a file (txt, jsonl, json, csv, parquet), a folder,
-  # or a Hub data set.
-  data: builtin
-  # tokens: 8192
-  # sequence_length: 512
-
-evaluation:
-  # Other text, on which the quantized model is compared with the float one.
-  data: builtin
-  # tokens: 4096        # 0 skips the evaluation
-  # max_kl: 0.05        # above this, the run stops with exit code 3 before it compiles
-  # prompts: null       # a file of your own prompts, answered by both models side by side
 
 target:
-  # `qexport socs` lists the chips. A list quantizes once and writes a bundle for each.
   soc: SM8750
-  # Prompt and answer together, in tokens; and how many prompt tokens one step takes.
   context_length: 1024
   prefill_length: 128
-  # splits: auto            # parts that are compiled apart; each must be under 2 GiB
-  # weight_sharing: true    # false gives a binary for each graph, which an x86 host can load too
-  # backend: local          # or aihub
-  # verify: true            # run the compiled graphs on the emulator against the simulation
 
-# The folder to copy to the device.
 output: out/llama

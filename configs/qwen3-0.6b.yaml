@@ -1,4 +1,4 @@
-# Qwen3 0.6B. llama.yaml explains every key.
+# Qwen3 0.6B. docs/config.md explains every key.
 #
 # Tested on: a tiny random qwen3 model in Genie. Not on the real weights, and not on a device.
 
@@ -11,5 +11,6 @@ quantizer:
 target:
   soc: SM8750
   context_length: 4096
+  embedding: table
 
 output: out/qwen3-0.6b

@@ -10,7 +10,7 @@ import json
 from contextlib import AbstractContextManager
 from typing import Any
 
-from qexport.bundle.publish import remove_failure_report, write_failure_report
+from qexport.bundle.reports import FAILED, UNPACKAGED, remove_beside, write_beside
 from qexport.config.schema import Config
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE
 from qexport.errors import InputError, QualityError
@@ -19,12 +19,12 @@ from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
 from qexport.stages.compile import compile_all
-from qexport.stages.evaluate import evaluate
+from qexport.stages.evaluate import evaluate, start_float
 from qexport.stages.load import LoadTask, load, read_texts
 from qexport.stages.lower import lower
 from qexport.stages.package import package
 from qexport.stages.plan import plan as plan_stage
-from qexport.stages.quantize import quantize
+from qexport.stages.quantize import start_quantize
 from qexport.stages.targets import Targets
 from qexport.stages.verify import start_reference
 
@@ -41,10 +41,12 @@ def run(config: Config, **options: Any) -> Report:
                 _export(session, plan, targets)
                 session.watch.check()
     except QualityError as error:
-        error.args = (f"{error}\nReport: {write_failure_report(config.output, error.report)}",)
+        error.args = (f"{error}\nReport: {write_beside(config.output, FAILED, error.report)}",)
         raise
     if not session.stops_before("evaluate"):
-        remove_failure_report(config.output)
+        remove_beside(config.output, FAILED)
+        if session.stops_before("package"):
+            write_beside(config.output, UNPACKAGED, session.report)
     return session.report
 
 
@@ -56,11 +58,14 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
     if session.stops_before("export"):
         return
     # export and prepare each distinct block once; calibrate and convert a layer at a time
-    model = quantize(session, plan, loaded, targets)
+    quantizing = start_quantize(session, plan, loaded, targets)
+    float_side = start_float(session, plan, loaded)  # the half of the evaluation that need not wait
+    model = quantizing.result()
 
     if model is None or session.stops_before("evaluate"):
         return
-    evaluate(session, plan, loaded, model)
+    if float_side:
+        evaluate(session, plan, loaded, model, float_side.result())
 
     if session.stops_before("lower"):
         return
@@ -86,7 +91,8 @@ def read_text(config: Config, options: Options) -> dict[str, Any]:
         plan = make_plan(config, options.memory, publishing=False)
         if config.model.adapter and not plan.adapter:
             raise InputError(plan.faults[0])
-        entry = session.ensure(LoadTask.of(plan, fetch_text(plan.repository, plan.adapter_folder)))
+        fetch_text(plan.repository)
+        entry = session.ensure(LoadTask.of(plan))
         texts = read_texts(session, plan, entry)
         calibration = json.loads((entry.path / CALIBRATION_FILE).read_text())
         return dict(json.loads((entry.path / DOCUMENTS_FILE).read_text())) | {

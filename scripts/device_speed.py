@@ -25,8 +25,8 @@ from typing import Any, TypeVar
 from measure import QEXPORT, print_row
 
 from qexport.qnn.compiler import compile_binary
-from qexport.qnn.cycles import SIMULATED_SOC_MODELS, simulate_step
-from qexport.qnn.socs import SOCS
+from qexport.qnn.cycles import simulate_step
+from qexport.qnn.socs import SIMULATED_SOC_MODELS, SOCS
 
 SCRIPTS = Path(__file__).absolute().parent
 CHIP = next(soc for soc in SOCS if soc.id == "SA8775P")

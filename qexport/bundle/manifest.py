@@ -11,6 +11,8 @@ from qexport.files import read_json_object
 MANIFEST_FILE = "manifest.json"
 PROMPT_FILE = "sample_prompt.txt"
 REPORT_JSON, REPORT_HTML = "report.json", "report.html"
+README_FILE = "README.md"
+TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE = "chat_template.jinja", "tokenizer_config.json"
 GENERATOR = "qexport"
 
 

@@ -3,10 +3,11 @@
 import contextlib
 import ctypes
 import hashlib
+import itertools
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,14 +21,16 @@ from qexport.bundle.manifest import (
     check_files,
     read_manifest,
 )
+from qexport.bundle.reports import write_report, writing_to
 from qexport.cache.digests import Digests, hash_file
 from qexport.cache.watch import changed
-from qexport.errors import InputError, is_disk_full
-from qexport.files import write_json, write_text
-from qexport.report.html import render_report
+from qexport.errors import InputError
+from qexport.files import write_json
+from qexport.genie.config import GENIE_CONFIG
 from qexport.report.results import Report
 
 _REPORTS = {REPORT_JSON, REPORT_HTML}
+_EDITABLE = (".json", ".jinja", ".md", ".txt")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -75,8 +78,9 @@ def output_faults(output: Path) -> Iterator[str]:
 class Publication(contextlib.ExitStack):
     """`stage` the files beside the output, then `commit` them with the report."""
 
-    def __init__(self, output: Path, digests: Digests) -> None:
+    def __init__(self, output: Path, digests: Digests, warn: Callable[[str], None]) -> None:
         super().__init__()
+        self._warn = warn
         self._output, self._digests = output.resolve(), digests
         self._staging = self._output.with_name(f".{self._output.name}.partial")
         self._files: dict[str, Any] = {}
@@ -84,7 +88,7 @@ class Publication(contextlib.ExitStack):
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
-            self.enter_context(_writing_to(self._output))
+            self.enter_context(writing_to(self._output))
             self._prepare()
             on_failure.pop_all()
         return self
@@ -114,6 +118,7 @@ class Publication(contextlib.ExitStack):
                 symlinks=True,
                 ignore=lambda folder, _: ours if Path(folder) == self._output else (),
             )
+            self._keep_edits(previous["files"], manifest["files"])
         self._staging.mkdir(exist_ok=True)
         for name, content in files.items():
             if isinstance(content, bytes):
@@ -125,25 +130,34 @@ class Publication(contextlib.ExitStack):
         write_json(self._staging / MANIFEST_FILE, manifest)
         return False
 
+    def _keep_edits(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+        """Copy aside each text file that is about to be replaced, if someone has changed it."""
+        for name in sorted({*before, *after}):
+            file = self._output / Path(name).name
+            if file.suffix not in _EDITABLE or not file.is_file():
+                continue
+            ours = [files[name].get("sha256") for files in (before, after) if name in files]
+            if (digest := hash_file(file)) in ours:
+                continue
+            copies = (f"{file.name}.edited{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+            copy = next(
+                path
+                for path in map(self._staging.joinpath, copies)
+                if not path.exists() or (path.is_file() and hash_file(path) == digest)
+            )
+            shutil.copyfile(file, copy)
+            way = " Put the changes in target.genie, to have them in every export."
+            self._warn(
+                f"{file} had been edited by hand, and is replaced. The edited one is kept as "
+                f"{copy.name}.{way if file.name == GENIE_CONFIG else ''}"
+            )
+
     def commit(self, report: Report) -> None:
-        _write_report(self._staging if self._files else self._output, report)
+        write_report(self._staging if self._files else self._output, report)
         if self._files:
             _swap(self._staging, self._output)
             for name, file in self._files.items():
                 self._digests.remember(self._output / name, file["sha256"])
-
-
-@contextlib.contextmanager
-def _writing_to(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        raise InputError(
-            f"output: the disk is full at {output.parent}. Free some space there, or choose "
-            "another output. The previous bundle is whole, and the next run has only to package."
-        ) from error
 
 
 def _swap(new: Path, output: Path) -> None:
@@ -163,31 +177,3 @@ def _swap(new: Path, output: Path) -> None:
         new.rename(output)
     finally:
         old.rename(new if output.exists() else output)
-
-
-def _write_report(folder: Path, report: Report) -> None:
-    write_json(folder / REPORT_JSON, report.to_dict())
-    write_text(folder / REPORT_HTML, render_report(report))
-
-
-def _failure_folder(output: Path) -> Path | None:
-    """None if that name is taken by anything but our own reports."""
-    folder = output.with_name(f"{output.name}.failed")
-    if folder.exists() and not (folder.is_dir() and set(os.listdir(folder)) <= _REPORTS):
-        return None
-    return folder
-
-
-def write_failure_report(output: Path, report: Report) -> Path:
-    """Beside the output, whose previous bundle stays whole. Returns the page for people."""
-    assert report.log
-    folder = _failure_folder(output) or Path(report.log).with_suffix(".failed")
-    with _writing_to(output):
-        folder.mkdir(parents=True, exist_ok=True)
-        _write_report(folder, report)
-    return folder / REPORT_HTML
-
-
-def remove_failure_report(output: Path) -> None:
-    if folder := _failure_folder(output):
-        shutil.rmtree(folder, ignore_errors=True)

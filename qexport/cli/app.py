@@ -12,7 +12,7 @@ import typer
 
 from qexport import __version__
 from qexport.cli.streams import guard_streams
-from qexport.errors import explain
+from qexport.errors import InputError, explain
 from qexport.execution import host
 
 app = typer.Typer(
@@ -26,6 +26,10 @@ cache_app = typer.Typer(help="List or prune the cache.", no_args_is_help=True)
 app.add_typer(cache_app, name="cache")
 
 ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")]
+ConfigOrBundle = Annotated[
+    Path, typer.Argument(help="A YAML config, or a bundle's folder.", metavar="CONFIG")
+]
+MaxTokens = Annotated[int, typer.Option(min=1, max=1 << 20, help="The longest answer.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
@@ -86,9 +90,9 @@ def run(
 
 @app.command()
 def generate(
-    config: ConfigFile,
+    config: ConfigOrBundle,
     prompt: Annotated[str, typer.Argument(help="It is put in the model's chat template.")],
-    max_tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The longest answer.")] = 64,
+    max_tokens: MaxTokens = 64,
     overrides: Overrides = None,
     cache_dir: CacheDir = None,
     jobs: Jobs = None,
@@ -96,11 +100,52 @@ def generate(
     device: Device = "auto",
 ) -> None:
     """Answer a prompt with the compiled model, through Genie on the emulator."""
-    from qexport.cli.generate import generate
+    from qexport.cli.chat import Talk, generate
     from qexport.cli.options import make_options
 
     options = make_options(cache_dir, max_memory, jobs, device)
-    generate(config, overrides or [], options, prompt, max_tokens)
+    generate(Talk(config, overrides or [], options, "compiled", max_tokens), prompt)
+
+
+@app.command()
+def chat(
+    config: ConfigOrBundle,
+    max_tokens: MaxTokens = 256,
+    system: Annotated[str | None, typer.Option(help="In place of chat.system_prompt.")] = None,
+    original: Annotated[bool, typer.Option("--float", help="Use the original model.")] = False,
+    compiled: Annotated[
+        bool, typer.Option("--compiled", help="Use Genie on the emulator, which is slow.")
+    ] = False,
+    overrides: Overrides = None,
+    cache_dir: CacheDir = None,
+    jobs: Jobs = None,
+    max_memory: MaxMemory = None,
+    device: Device = "auto",
+) -> None:
+    """Talk to the simulated quantized model, a turn for each line of input."""
+    from qexport.cli.chat import Talk, chat
+    from qexport.cli.options import make_options
+    from qexport.inference.conversation import Form
+
+    if original and compiled:
+        raise InputError("--float and --compiled name two different models. Give one of them.")
+    options = make_options(cache_dir, max_memory, jobs, device)
+    form: Form = "float" if original else "compiled" if compiled else "simulated"
+    chat(Talk(config, overrides or [], options, form, max_tokens, system))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Bundles or reports.", metavar="A B...")],
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 3 if the last is worse than the first.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Put runs side by side: settings, size, speed, scores and changed answers."""
+    from qexport.cli.compare import compare
+
+    compare(runs, check, as_json)
 
 
 @app.command()
@@ -134,24 +179,31 @@ def data(
 
 @app.command()
 def profile(
-    config: ConfigFile,
+    config: ConfigOrBundle,
+    simulated: Annotated[
+        bool, typer.Option("--simulate", help="Use Qualcomm's cycle simulator; needs no account.")
+    ] = False,
     overrides: Overrides = None,
     cache_dir: CacheDir = None,
     jobs: Jobs = None,
     max_memory: MaxMemory = None,
     as_json: Json = False,
 ) -> None:
-    """Time the model on a real device, through Qualcomm AI Hub."""
+    """Time the model on a real device, through Qualcomm AI Hub, or on a simulator."""
     from qexport.cli.options import make_options
-    from qexport.cli.profile import profile
+    from qexport.cli.profile import profile, simulate
 
-    profile(config, overrides or [], make_options(cache_dir, max_memory, jobs), as_json)
+    options = make_options(cache_dir, max_memory, jobs)
+    (simulate if simulated else profile)(config, overrides or [], options, as_json)
 
 
 @app.command()
 def init(
     model: Annotated[str, typer.Argument(help="A Hub id or a folder.")],
-    soc: Annotated[str, typer.Option(help="See `qexport socs`.")] = "SM8750",
+    adapter: Annotated[str | None, typer.Option(help="A PEFT LoRA, to be merged in.")] = None,
+    soc: Annotated[
+        list[str] | None, typer.Option(help="See `qexport socs`; repeatable. Default: SM8750.")
+    ] = None,
     preset: Annotated[str, typer.Option(metavar="w8a16|w4a16|w4a16-block")] = "w8a16",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The file. Default: the model's name.")
@@ -161,12 +213,13 @@ def init(
     """Write a commented config for a model."""
     from qexport.cli.init import init
 
-    init(model, soc, preset, output, force)
+    init(model, adapter, soc or ["SM8750"], preset, output, force)
 
 
 @app.command()
 def inspect(
-    bundle: Annotated[Path, typer.Argument(help="Its folder.")], as_json: Json = False
+    bundle: Annotated[Path, typer.Argument(help="Its folder, or one of several chips' bundles.")],
+    as_json: Json = False,
 ) -> None:
     """Show a bundle and check its checksums."""
     from qexport.cli.inspect import inspect

@@ -3,46 +3,63 @@
 import os
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from qexport.cli.output import print_line, print_note
-from qexport.config.editor import starter
+from qexport.config.editor import Starter
 from qexport.config.loader import HUB_ID
 from qexport.config.presets import PRESETS
 from qexport.config.schema import known_soc, not_one_of
 from qexport.errors import InputError
 from qexport.files import write_text
-from qexport.model.source import locate, read_config
+from qexport.model.adapter import read_adapter
+from qexport.model.source import Repository, fetch_adapter, fetch_text, locate, read_config
 from qexport.model.spec import read_spec
+from qexport.model.text_files import TextFiles
 
-_CONTEXT = 1024
 
-
-def init(model: str, soc: str, preset: str, output: Path | None, force: bool) -> None:
+def init(
+    model: str, adapter: str | None, socs: list[str], preset: str, output: Path | None, force: bool
+) -> None:
     if (preset := preset.lower()) not in PRESETS:
         raise InputError(f"--preset: {not_one_of(preset, PRESETS)}")
     try:
-        soc = known_soc(soc)
+        socs = list(dict.fromkeys(known_soc(name) for given in socs for name in given.split(",")))
     except ValueError as error:
         raise InputError(f"--soc: {error}") from None
-    folder = os.path.abspath(os.path.expanduser(model))
-    if os.path.exists(folder) or not HUB_ID.fullmatch(model):
-        model = folder
-    name = re.sub(r"[^\w.-]+", "-", Path(model).name).strip("-.").lower() or "model"
+    model, adapter = _folder_or_id(model), adapter and _folder_or_id(adapter)
+    name = re.sub(r"[^\w.-]+", "-", Path(adapter or model).name).strip("-.").lower() or "model"
     file = (output or Path(f"{name}.yaml")).expanduser()
     if file.exists() and not force:
         raise InputError(f"{file} exists. Choose another name with --output, or add --force.")
 
-    context, kv_bits = _CONTEXT, 8
+    choices = Starter(model, adapter, socs, preset, f"out/{name}")
     try:
         repository = locate(model, "MODEL")
     except InputError as error:
-        if model == folder:
+        if os.path.isabs(model):
             raise
         print_note("Warning", f"The model was not checked. {error}", "bold yellow")
     else:
-        spec = read_spec(read_config(repository))
-        context, kv_bits = min(_CONTEXT, *spec.context_limits.values()), spec.family.kv_bits
+        choices = _fitted(choices, repository)
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_text(file, starter(model, soc, preset, context, kv_bits, f"out/{name}"))
+    write_text(file, choices.render())
     print_line(f"Wrote {file}. Next: qexport run {shlex.quote(str(file))}")
+
+
+def _folder_or_id(name: str) -> str:
+    folder = os.path.abspath(os.path.expanduser(name))
+    return folder if os.path.exists(folder) or not HUB_ID.fullmatch(name) else name
+
+
+def _fitted(choices: Starter, repository: Repository) -> Starter:
+    spec = read_spec(read_config(repository))
+    adapter = read_adapter(fetch_adapter(choices.adapter), spec).folder if choices.adapter else None
+    fetch_text(repository)
+    return replace(
+        choices,
+        context=min(choices.context, *spec.context_limits.values()),
+        kv_bits=spec.family.kv_bits,
+        samples=bool(TextFiles(repository.folder, adapter).generation_config().get("do_sample")),
+    )

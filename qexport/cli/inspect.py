@@ -11,19 +11,33 @@ from qexport.units import size
 
 
 def inspect(folder: Path, as_json: bool) -> None:
+    """`folder` is a bundle, or holds one for each of several chips."""
     folder = folder.expanduser()
-    manifest = read_manifest(folder)
+    inner = [] if (folder / MANIFEST_FILE).exists() else folder.glob(f"[!.]*/{MANIFEST_FILE}")
+    bundles = sorted(file.parent for file in inner) or [folder]
+    found = [_inspect(bundle, as_json) for bundle in bundles]
+    if as_json:
+        print_json(found[0] if bundles == [folder] else found)
+    bad = [
+        f"{bundle.relative_to(folder) / name} ({state})"
+        for bundle, manifest in zip(bundles, found, strict=True)
+        for name, state in manifest["checksums"].items()
+        if state != "ok"
+    ]
+    if bad:
+        raise QualityError(f"Wrong checksums: {', '.join(bad)}. Export or copy the bundle again.")
+
+
+def _inspect(bundle: Path, quiet: bool) -> dict[str, Any]:
+    manifest = read_manifest(bundle)
     try:
-        refuse_incomplete(folder, manifest)
-        states = check_files(folder, manifest, hash_file)
-        if as_json:
-            print_json(manifest | {"checksums": states})
-        else:
+        refuse_incomplete(bundle, manifest)
+        states = check_files(bundle, manifest, hash_file)
+        if not quiet:
             _print(manifest, states)
     except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{folder / MANIFEST_FILE} is damaged. Export or copy it again.") from None
-    if bad := [f"{name} ({state})" for name, state in states.items() if state != "ok"]:
-        raise QualityError(f"Wrong checksums: {', '.join(bad)}. Export or copy the bundle again.")
+        raise InputError(f"{bundle / MANIFEST_FILE} is damaged. Export or copy it again.") from None
+    return manifest | {"checksums": states}
 
 
 def _print(manifest: dict[str, Any], states: dict[str, str]) -> None:
@@ -42,3 +56,4 @@ def _print(manifest: dict[str, Any], states: dict[str, str]) -> None:
     print_table([["Graph", "File", "Inputs", "Outputs"], *rows])
     rows = [[name, size(file["bytes"]), states[name]] for name, file in manifest["files"].items()]
     print_table([["File", "Size", "Checksum"], *rows])
+    print_line()

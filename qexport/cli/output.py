@@ -1,7 +1,6 @@
 """Printing. Whatever it holds, text is shown as it is: no markup, no control codes."""
 
 import json
-import re
 
 from rich import box
 from rich.console import Console
@@ -10,6 +9,7 @@ from rich.text import Text
 
 from qexport.errors import QexportError
 from qexport.execution.redact import redact
+from qexport.report.markdown import printable
 from qexport.report.tables import Table
 
 _UNWRAPPED = 160
@@ -23,10 +23,6 @@ def _console(stderr: bool) -> Console:
 
 
 stdout, stderr = _console(False), _console(True)
-
-
-def printable(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
 
 
 def print_line(text: str = "", style: str = "", console: Console = stdout) -> None:
@@ -51,7 +47,9 @@ def print_table(table: Table, console: Console = stdout, numbers: bool = True) -
     shown = RichTable(box=lines, show_edge=False, pad_edge=False)
     for position, name in enumerate(header):
         shown.add_column(
-            Text(name), justify="right" if position and numbers else "left", overflow="fold"
+            Text(printable(name)),
+            justify="right" if position and numbers else "left",
+            overflow="fold",
         )
     for row in rows:
         shown.add_row(*(Text(printable(cell)) for cell in row))

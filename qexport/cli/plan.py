@@ -12,8 +12,10 @@ from qexport.execution.session import Options
 from qexport.genie.interface import Split
 from qexport.model.spec import BlockKind
 from qexport.pipeline import session_for
-from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs
+from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs, speed
 from qexport.plan.planner import Plan, make_plan
+from qexport.report.results import Speed
+from qexport.report.tables import speed_line
 from qexport.stages.plan import probe
 from qexport.stages.survey import cached_stages
 from qexport.units import size
@@ -60,9 +62,11 @@ def _describe(made: Plan, options: Options) -> dict[str, Any]:
                 "binaries": {binary.name: binary.bytes for binary in target.binaries},
                 "bundle_bytes": bundle_bytes(made, target),
                 "device_memory_bytes": device_memory(made, target),
+                "platform": target.soc.platform,
             }
             for target in made.targets
         ],
+        "speed": [asdict(found) for target in made.targets if (found := speed(made, target))],
         **asdict(needs(made)),
         "memory_budget_bytes": options.memory,
         "cached": cached_stages(made, options.cache_root),
@@ -92,6 +96,8 @@ def _print(plan: dict[str, Any]) -> None:
         for target in plan["targets"]
     ]
     print_table([["SoC", "Binaries", "Bundle", "KV cache", "Device memory"], *rows])
+    for found in plan["speed"]:
+        print_line(speed_line(Speed(**found)))
     cached = ", ".join(stage for stage, is_cached in plan["cached"].items() if is_cached)
     print_line(
         f"\nHost memory: {size(plan['host_memory_bytes'])} of {size(plan['memory_budget_bytes'])}"

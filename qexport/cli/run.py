@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qexport import pipeline
+from qexport.bundle.reports import to_json
 from qexport.cli import output
 from qexport.cli.progress import show_progress
 from qexport.cli.summary import append_markdown, print_summary
@@ -72,7 +73,7 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         append_markdown(Path(summary), named)
     if as_json:
-        values = [report.to_dict() for _, report in named]
+        values = [to_json(report) for _, report in named]
         output.print_json(values if several else values[0])
     return max(report.exit_code for _, report in named)
 

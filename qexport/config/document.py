@@ -1,9 +1,11 @@
 """YAML text to plain values, remembering the line of every key.
 
 Scalars stay text and the schema converts them. So a quoted number is a number, and a revision such
-as 1234e56 is not one.
+as 1234e56 is not one. The exception is what is passed on to a template or to Genie, which no schema
+describes: there, values keep YAML's types and keys their spelling.
 """
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,13 @@ MAX_DEPTH = 16
 MAX_NODES = 50_000
 
 KeyPath = tuple[str | int, ...]
+
+
+_PASSED_ON = {("chat", "template_options"), ("chat", "stop_tokens"), ("target", "genie")}
+
+
+def is_passed_on(path: KeyPath) -> bool:
+    return path[:2] in _PASSED_ON
 
 
 def dotted(path: KeyPath) -> str:
@@ -72,6 +81,9 @@ class Document:
             return self._value(value, (*path, key), source, lines, depth + 1)
 
         if isinstance(node, yaml.ScalarNode):
+            if is_passed_on(path) and node.tag.endswith((":bool", ":int", ":float")):
+                with contextlib.suppress(ValueError, KeyError):  # an explicit tag can be wrong
+                    return yaml.constructor.SafeConstructor().construct_object(node)
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
             return [child(index, item, item) for index, item in enumerate(node.value)]
@@ -83,7 +95,7 @@ class Document:
                 for base in bases if isinstance(bases, list) else [bases]:
                     merged = (base if isinstance(base, dict) else {"<<": base}) | merged
                 continue
-            key = normal_key(label.value) if isinstance(label.value, str) else "?"
+            key = normal_key(label.value, path) if isinstance(label.value, str) else "?"
             if key in mapping:
                 first = self.origins[(*path, key)]
                 name = dotted((*path, key))
@@ -92,5 +104,5 @@ class Document:
         return merged | mapping
 
 
-def normal_key(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
+def normal_key(key: str, parent: KeyPath = ()) -> str:
+    return key.strip() if is_passed_on(parent) else key.strip().lower().replace("-", "_")

@@ -1,13 +1,14 @@
 """Help for writing a config: its JSON Schema, and a commented one to start from."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 from typing import Any
 
 from qexport.config.presets import CALIBRATION_TOKENS, PRESETS
 from qexport.config.schema import Config
-from qexport.qnn.socs import SOCS
+from qexport.qnn.socs import GENIE_ARCH, SOCS
 
 
 def json_schema() -> dict[str, Any]:
@@ -18,21 +19,39 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 
 
-def starter(model: str, soc: str, preset: str, context: int, kv_bits: int, output: str) -> str:
-    chosen = PRESETS[preset]
-    rounding = "gptq" if chosen.bits == 4 else "nearest"
-    return Template(Path(__file__).with_name("starter.yaml").read_text()).substitute(
-        model=json.dumps(model, ensure_ascii=False),  # a JSON string is a YAML string
-        output=json.dumps(output, ensure_ascii=False),
-        soc=soc,
-        preset=preset,
-        context=context,
-        prefill=min(128, context // 2),
-        kv_bits=kv_bits,
-        bits=chosen.bits,
-        block_size=chosen.block_size or "null",
-        embedding_bits=chosen.embedding_bits,
-        rounding=rounding,
-        calibration_tokens=CALIBRATION_TOKENS[rounding],
-        max_kl=chosen.max_kl,
-    )
+@dataclass(frozen=True)
+class Starter:
+    model: str
+    adapter: str | None
+    socs: list[str]
+    preset: str
+    output: str
+    context: int = 1024
+    kv_bits: int = 8
+    samples: bool = False  # whether the model's generation config does
+
+    def render(self) -> str:
+        def quoted(text: str) -> str:
+            return json.dumps(text, ensure_ascii=False)  # a JSON string is a YAML string
+
+        chosen = PRESETS[self.preset]
+        rounding = "gptq" if chosen.bits == 4 else "nearest"
+        has_genie = all(soc.htp_arch >= GENIE_ARCH for soc in SOCS if soc.id in self.socs)
+        return Template(Path(__file__).with_name("starter.yaml").read_text()).substitute(
+            model=quoted(self.model),
+            adapter=f"adapter: {quoted(self.adapter)}" if self.adapter else "# adapter: null",
+            sampler="sampler: model" if self.samples else "# sampler: greedy",
+            output=quoted(self.output),
+            soc=f"[{', '.join(self.socs)}]" if len(self.socs) > 1 else self.socs[0],
+            preset=self.preset,
+            context=self.context,
+            prefill=min(128, self.context // 2),
+            kv_bits=self.kv_bits,
+            bits=chosen.bits,
+            block_size=chosen.block_size or "null",
+            embedding="table" if has_genie else "graph",
+            embedding_bits=8 if has_genie else chosen.embedding_bits,
+            rounding=rounding,
+            calibration_tokens=CALIBRATION_TOKENS[rounding],
+            max_kl=chosen.max_kl,
+        )

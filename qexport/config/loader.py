@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from qexport.config.document import MAX_BYTES, Document, KeyPath, dotted, normal_key
+from qexport.config.document import MAX_BYTES, Document, KeyPath, dotted, is_passed_on, normal_key
 from qexport.config.schema import BUILTIN, Config, nearest, not_one_of
 from qexport.errors import InputError
 from qexport.files import open_text
@@ -27,7 +27,17 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     values = document.parse(_read(file), str(file))
     if not isinstance(values, dict | None):
         raise InputError(f"{file}: expected sections such as model: and target:, one a line.")
-    values = values or {}
+    return _validate(values or {}, overrides, document, file)
+
+
+def config_from(values: dict[str, Any], overrides: Sequence[str], source: Path) -> Config:
+    """A config that was read from elsewhere, such as a bundle's manifest."""
+    return _validate(values, overrides, Document(origins={(): str(source)}), source)
+
+
+def _validate(
+    values: dict[str, Any], overrides: Sequence[str], document: Document, file: Path
+) -> Config:
     for override in overrides:
         _override(values, override, document)
     for required in ("model", "target"):
@@ -60,7 +70,9 @@ def _read(file: Path) -> str:
 
 def _override(values: dict[str, Any], override: str, document: Document) -> None:
     name, equals, text = override.partition("=")
-    keys = [normal_key(key) for key in re.sub(r"\[(\d+)\]", r".\1", name).split(".")]
+    keys: list[str] = []
+    for word in re.sub(r"\[(\d+)\]", r".\1", name).split("."):
+        keys.append(normal_key(word, tuple(keys)))
     if not equals or not all(keys):
         document.faults.append(f"--set {override}: write it as key.path=value")
         return
@@ -85,7 +97,8 @@ def _override(values: dict[str, Any], override: str, document: Document) -> None
     document.origins[path] = "--set"
     # Anything but a list, a mapping, a quoted string or null is text, even with * or # in it.
     is_yaml = re.fullmatch(r"""\[.*\]|\{.*\}|".*"|'.*'|null|""", text.strip(), re.I | re.S)
-    holder[key] = document.parse(text, "--set", path) if is_yaml else text
+    is_typed = is_passed_on(path) and re.fullmatch(r"true|false|-?[\d.]+", text.strip(), re.I)
+    holder[key] = document.parse(text, "--set", path) if is_yaml or is_typed else text
 
 
 def _describe(fault: Mapping[str, Any], document: Document) -> str:
@@ -153,6 +166,8 @@ def _resolve_paths(config: Config, folder: Path, document: Document) -> None:
         ("calibration", "data"),
         ("evaluation", "data"),
         ("evaluation", "prompts"),
+        ("evaluation", "baseline"),
+        ("chat", "template"),
     ):
         section, key = getattr(config, path[0]), path[1]
         if (value := getattr(section, key)) is None:
@@ -162,7 +177,7 @@ def _resolve_paths(config: Config, folder: Path, document: Document) -> None:
             continue
         base = Path.cwd() if document.origin(path) == "--set" else folder
         local = os.path.abspath(base / os.path.expanduser(value))
-        on_hub = HUB_ID.fullmatch(value) and key != "prompts"
+        on_hub = HUB_ID.fullmatch(value) and key in ("id", "adapter", "data")
         if key == "data":
             on_hub = on_hub and "/" in value and not value.lower().endswith(DATA_SUFFIXES)
         if os.path.exists(local) or not on_hub:

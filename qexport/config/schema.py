@@ -12,18 +12,26 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    PrivateAttr,
+    StrictInt,
+    StringConstraints,
     Tag,
     model_validator,
 )
 
 from qexport.config.presets import CALIBRATION_TOKENS, PRESETS, default_max_kl
 from qexport.qnn.backends import BACKENDS
-from qexport.qnn.socs import find_soc
+from qexport.qnn.socs import PLATFORMS, find_soc
 
 BUILTIN = "builtin"
 MAX_CONTEXT = 131_072
 MAX_SEQUENCE = 32_768
 MAX_TOKENS = 16_777_216
+MATCHES = ("exact", "contains", "regex", "json")
+_RENDERING_ARGUMENTS = {
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "tokenize"),
+    *("continue_final_message", "return_dict", "return_assistant_tokens_mask", "self"),
+}
 
 
 def nearest(value: object, legal: Iterable[object]) -> str | None:
@@ -125,6 +133,50 @@ class Model(Section):
     """A PEFT LoRA, as a folder or a Hub id, merged on load."""
 
 
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, max_length=1 << 17)]
+PassedOn = dict[Verbatim, Any]
+
+
+class Sampler(Section):
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    """0 always takes the likeliest token."""
+    top_k: Annotated[int, Field(ge=0, le=1 << 24)] = 0
+    """Choose among this many of the likeliest tokens; 0 is all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Choose among the fewest likeliest tokens that have this much of the probability."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 31)] = 42
+    """Of the random choices."""
+
+
+def _template_variables(options: dict[str, Any]) -> dict[str, Any]:
+    if taken := sorted(options.keys() & _RENDERING_ARGUMENTS):
+        raise ValueError(f"qexport sets {', '.join(taken)} itself; remove it")
+    return options
+
+
+class Chat(Section):
+    system_prompt: Verbatim | None = None
+    """For every prompt and chat that has none of its own."""
+    template: Text | None = None
+    """A Jinja file, in place of the checkpoint's chat template."""
+    template_options: Annotated[PassedOn, AfterValidator(_template_variables)] = Field(
+        default_factory=dict
+    )
+    """Variables for the template, such as enable_thinking."""
+    stop_tokens: Annotated[
+        list[StrictInt | Verbatim],
+        BeforeValidator(lambda given: given if isinstance(given, list) else [given]),
+        Field(max_length=256),
+    ] = Field(default_factory=list)
+    """More tokens that end an answer, as text or ids."""
+    sampler: Annotated[
+        Annotated[Literal["greedy", "model"], _one_of("greedy", "model"), Tag("<value>")]
+        | Annotated[Sampler, Tag("<section>")],
+        Discriminator(_shape),
+    ] = "greedy"
+    """greedy; model, which follows generation_config.json; or the settings themselves."""
+
+
 class WeightFormat(Section):
     bits: WeightBits = 8
     """4 or 8."""
@@ -188,6 +240,12 @@ class Recipe(Section):
     """Give 8 bits to the 4-bit modules that gain most, up to this mean over the decoder."""
     rules: Annotated[list[Rule], Field(max_length=2048)] = Field(default_factory=list)
     """Formats for single modules; the last match wins."""
+    _table_is_looked_up: bool = PrivateAttr(default=False)  # from target.embedding
+
+    @property
+    def embedding_by_row(self) -> bool:
+        """Genie takes a scale for each row of an 8-bit table; a graph takes one for all."""
+        return self._table_is_looked_up and self.embedding.bits == 8
 
     @model_validator(mode="after")
     def _apply_preset(self) -> Self:
@@ -228,7 +286,13 @@ class Evaluation(Data):
     max_kl: Annotated[float, Field(ge=0)] = 0.05
     """The gate: the highest mean KL(float || quantized) a token, in nats."""
     prompts: Text | None = None
-    """A file of prompts to answer with both the float and the quantized model."""
+    """A file of prompts for both the float and the quantized model, with the expected answers."""
+    match: Annotated[Literal["exact", "contains", "regex", "json"], _one_of(*MATCHES)] = "exact"
+    """When an answer is right, white space and letter case aside."""
+    max_lost: Annotated[int, Field(ge=0)] | None = None
+    """A gate: the most answers that may be right in float and wrong quantized."""
+    baseline: Text | None = None
+    """A gate: an earlier bundle or report, which this run must not be worse than."""
     answer_tokens: Annotated[int, Field(ge=1, le=1024)] = 32
     """The longest answer to each of those prompts."""
 
@@ -288,6 +352,12 @@ class Target(Section):
     """How long to wait for one binary's AI Hub jobs."""
     verify: bool = True
     """Check the compiled graphs on the emulator."""
+    embedding: Annotated[Literal["graph", "table"], _one_of("graph", "table")] = "graph"
+    """In the binaries, or in a table that Genie looks up on the CPU."""
+    platform: Annotated[Literal["android", "windows", "linux"], _one_of(*PLATFORMS)] | None = None
+    """The device's system; by default the chip's usual one."""
+    genie: PassedOn = Field(default_factory=dict)
+    """Merged into genie_config.json's dialog, for what has no key of its own."""
 
     @property
     def context_lengths(self) -> list[int]:
@@ -299,6 +369,7 @@ class Config(Section):
     """A qexport config."""
 
     model: Model
+    chat: Chat = Field(default_factory=Chat)
     quantizer: Recipe = Field(default_factory=Recipe)
     calibration: Calibration = Field(default_factory=Calibration)
     evaluation: Evaluation = Field(default_factory=Evaluation)
@@ -309,6 +380,9 @@ class Config(Section):
     @model_validator(mode="after")
     def _apply_preset(self) -> Self:
         recipe = self.quantizer
+        if self.target.embedding == "table":
+            recipe._table_is_looked_up = True
+            recipe.embedding.default_to(bits=8)
         self.calibration.default_to(tokens=CALIBRATION_TOKENS[recipe.rounding])
         # The gate of the coarsest format in use, which the preset's name need not tell.
         gates = [default_max_kl(form.bits, form.block_size) for form in recipe.formats]

@@ -6,7 +6,13 @@ model:
   # A Hub id, or a folder that save_pretrained wrote.
   id: $model
   # revision: main      # a branch, tag or commit
-  # adapter: null       # a PEFT LoRA, merged on load
+  # A PEFT LoRA, merged on load.
+  $adapter
+
+chat:
+  # system_prompt: null   # the one that the model was trained with
+  # greedy; model, as its generation_config.json says; or {temperature, top_k, top_p, seed}.
+  $sampler
 
 quantizer:
   # w8a16: 8-bit weights, nearly lossless. w4a16-block: 4-bit, with a scale for every 32 weights.
@@ -39,7 +45,8 @@ evaluation:
   data: builtin
   # tokens: 4096        # 0 skips the evaluation
   # max_kl: $max_kl        # above this, the run stops with exit code 3 before it compiles
-  # prompts: null       # a file of your own prompts, answered by both models side by side
+  # prompts: null       # a file of your own prompts, with the answers that you expect
+  # max_lost: null      # stop if more of them than this are right in float and wrong quantized
 
 target:
   # `qexport socs` lists the chips. A list quantizes once and writes a bundle for each.
@@ -47,6 +54,8 @@ target:
   # Prompt and answer together, in tokens; and how many prompt tokens one step takes.
   context_length: $context
   prefill_length: $prefill
+  # table: Genie looks tokens up on the CPU, so the binaries are smaller. graph: they hold the table.
+  embedding: $embedding
   # splits: auto            # parts that are compiled apart; each must be under 2 GiB
   # weight_sharing: true    # false gives a binary for each graph, which an x86 host can load too
   # backend: local          # or aihub

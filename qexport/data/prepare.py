@@ -7,17 +7,17 @@ from pathlib import Path
 
 from qexport.config.schema import MAX_SEQUENCE, Config
 from qexport.data import windows
-from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Texts
+from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Question, Texts
 from qexport.data.prompts import read_prompts
-from qexport.data.windows import TEMPLATE, Corpus, Window
+from qexport.data.windows import ASSISTANT, TEMPLATE, Corpus, Window
 from qexport.errors import InputError
 from qexport.model.chat import Chat, ChatFormat
 
 SAMPLE_QUESTION = "What is the capital of France?"
-MAX_PROMPTS = 64
+MAX_PROMPTS = 10_000
 
 
-def prepare_texts(config: Config, chat_format: ChatFormat, folder: Path) -> Texts:
+def prepare_texts(config: Config, chat_format: ChatFormat, adds_space: bool, folder: Path) -> Texts:
     calibration, evaluation, tokenizer = (
         config.calibration,
         config.evaluation,
@@ -47,8 +47,20 @@ def prepare_texts(config: Config, chat_format: ChatFormat, folder: Path) -> Text
 
     corpora = {"calibration": seen, "evaluation": held_out, "prompts": asked}
     _write_documents(corpora, folder)
+    seen_authors = windows.calibration_windows(
+        calibration, seen.authors, blank(opening), blank(lead)
+    )
+    scored_windows, authors = (
+        scored(held_out.tokens, opening),
+        scored(held_out.authors, blank(opening)),
+    )
+    first_turn, later_turn = chat_format.wrappings()
     texts = Texts(
-        evaluation=scored(held_out.tokens, opening),
+        evaluation=scored_windows,
+        assistant=[[at for at, author in enumerate(w) if author == ASSISTANT] for w in authors],
+        first_turn=first_turn,
+        later_turn=later_turn,
+        adds_space=adds_space,
         full_context=(opening + held_out.tokens)[:context] if evaluation.tokens else [],
         prompts=prompts,
         sample_prompt=sample,
@@ -56,8 +68,7 @@ def prepare_texts(config: Config, chat_format: ChatFormat, folder: Path) -> Text
         stop_tokens=chat_format.stop_tokens(),
         calibration_tokens=sum(map(len, chosen)),
         overlap=windows.overlap(
-            windows.calibration_windows(calibration, seen.own, blank(opening), blank(lead)),
-            scored(held_out.own, blank(opening)),
+            windows.own_text(chosen, seen_authors), windows.own_text(scored_windows, authors)
         ),
         warnings=[*chat_format.warnings(), *_unused_text(corpora)],
     )
@@ -65,7 +76,7 @@ def prepare_texts(config: Config, chat_format: ChatFormat, folder: Path) -> Text
     return texts
 
 
-def _read_prompts(file: str, chat_format: ChatFormat, asked: Corpus) -> list[tuple[str, list[int]]]:
+def _read_prompts(file: str, chat_format: ChatFormat, asked: Corpus) -> list[Question]:
     prompts = list(itertools.islice(read_prompts(file, asked.fields), MAX_PROMPTS + 1))
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise InputError(f"evaluation.prompts: {file} must hold from 1 to {MAX_PROMPTS:,} prompts.")
@@ -80,7 +91,7 @@ def _read_prompts(file: str, chat_format: ChatFormat, asked: Corpus) -> list[tup
         asked.documents.append((text, ids))
         asked.left_out |= prompt.chat.missing_from(text)
     return [
-        (prompt.chat.messages[-1]["content"], ids)
+        Question(prompt.last_question, ids, prompt.expected)
         for prompt, (_, ids) in zip(prompts, asked.documents, strict=True)
     ]
 

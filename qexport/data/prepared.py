@@ -1,8 +1,11 @@
 """The files that the load stage leaves for the others."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from qexport.model.chat import Wrapping
 
 CALIBRATION_FILE = "calibration.json"  # apart, so that its checksum can key the quantization
 DOCUMENTS_FILE = "documents.json"  # what `qexport data` shows
@@ -10,20 +13,37 @@ _FILE = "texts.json"
 
 
 @dataclass(frozen=True)
+class Question:
+    asked: str  # the user's last turn
+    ids: list[int]  # of the whole prompt, in the chat template
+    expected: str | None
+
+
+@dataclass(frozen=True)
 class Texts:
     evaluation: list[list[int]]
+    assistant: list[list[int]]  # in each of those windows, the positions of the assistant's tokens
     full_context: list[int]
-    prompts: list[tuple[str, list[int]]]  # the user's: as written, and in the chat template
+    prompts: list[Question]
     sample_prompt: str
     sample_ids: list[int]
     stop_tokens: list[int]
+    first_turn: Wrapping
+    later_turn: Wrapping | None
+    adds_space: bool  # whether the bundle's tokenizer decodes with a space before the text
     calibration_tokens: int
     overlap: float  # the share of the evaluation text that calibration saw
     warnings: list[str]  # about the template, and about text that goes unused
 
+    @property
+    def windows_to_run(self) -> list[list[int]]:
+        """The first window and the full context start at the same token, so one run serves both."""
+        first, *others = self.evaluation
+        return [max(first, self.full_context, key=len), *others]
+
     def save(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(asdict(self)))
+        (folder / _FILE).write_bytes(TypeAdapter(Texts).dump_json(self))
 
     @classmethod
     def load(cls, folder: Path) -> "Texts":
-        return cls(**json.loads((folder / _FILE).read_text()))
+        return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())

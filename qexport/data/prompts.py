@@ -21,6 +21,11 @@ class Prompt:
     chat: Chat  # what is asked, without the assistant's closing turns
     expected: str | None
 
+    @property
+    def last_question(self) -> str:
+        turns = [turn for turn in self.chat.messages if turn["role"] == "user"]
+        return str((turns or self.chat.messages)[-1]["content"])
+
 
 def read_prompts(file: str, fields: Fields | None = None) -> Iterator[Prompt]:
     """A prompt for each record of a structured file, and for each line of a plain one."""

@@ -1,5 +1,6 @@
 """Lays documents end to end as tokens, and cuts them into windows."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,8 +12,8 @@ from qexport.model.chat import ChatFormat
 
 Window = list[int]
 
-# Stands in a window for a token that the template or a system prompt put there.
-TEMPLATE = -1
+# Where a token comes from. A list of these is cut into windows just as the tokens are.
+TEMPLATE, USER, ASSISTANT = 0, 1, 2  # system prompts count as the template, plain text as a user's
 
 _CHARS_PER_TOKEN = 12  # well above any tokenizer's mean, so that one read of a text is enough
 # Calibration takes evenly spaced windows from this many times the text it needs, as the first few
@@ -29,7 +30,7 @@ class Corpus:
 
     documents: list[tuple[str, list[int]]] = field(default_factory=list)  # text and ids
     tokens: list[int] = field(default_factory=list)  # the documents, end to end
-    own: list[int] = field(default_factory=list)  # the same, with TEMPLATE for what is not theirs
+    authors: list[int] = field(default_factory=list)  # of each of those
     fields: Fields = field(default_factory=Fields)
     left_out: set[str] = field(default_factory=set)  # parts of chats that the template skips
 
@@ -38,42 +39,54 @@ def read_corpus(data: Data, key: str, count: int, chat_format: ChatFormat) -> Co
     """The first `count` tokens, or as many as there are."""
     corpus, tokenizer = Corpus(), chat_format.tokenizer
     gap, limit = tokenizer.encode("\n\n"), count * _CHARS_PER_TOKEN
-    for document in read_documents(data, key, limit, corpus.fields):
+    stops = chat_format.stop_tokens()
+    for read in read_documents(data, key, limit, corpus.fields):
+        document = read if isinstance(read, str) else chat_format.with_system_prompt(read)
         text = document if isinstance(document, str) else chat_format.render(document)
         corpus.left_out |= set() if isinstance(document, str) else document.missing_from(text)
         ids, offsets = tokenizer.encode_with_offsets(text := text[:limit])
         corpus.documents.append((text, ids))
-        own = ids if isinstance(document, str) else _own(document, text, ids, offsets)
+        authors = _authors(document, text, ids, offsets, stops)
         # A template's own opening token would otherwise stand in the middle of a window.
         start = len(tokenizer.opening) if ids[:1] == tokenizer.opening else 0
         before = gap if corpus.tokens else []
         corpus.tokens += before + ids[start:]
-        corpus.own += before + own[start:]
+        corpus.authors += [TEMPLATE] * len(before) + authors[start:]
         if len(corpus.tokens) >= count:
             break
     if len(corpus.tokens) < 2:
         raise InputError(f"{key}: {data.data} has no text. Add some, or set {key}: {BUILTIN}.")
-    del corpus.tokens[count:], corpus.own[count:]
+    del corpus.tokens[count:], corpus.authors[count:]
     return corpus
 
 
-def _own(
-    document: Document, text: str, ids: list[int], offsets: list[tuple[int, int]]
+def _authors(
+    document: Document, text: str, ids: list[int], offsets: list[tuple[int, int]], stops: list[int]
 ) -> list[int]:
-    inside = bytearray(len(text) + 1)
-    for _, start, end in (span for span in turn_spans(document, text) if span[0] != "system"):
-        inside[start:end] = b"\1" * (end - start)
-    return [n if inside[end - 1] else TEMPLATE for n, (_, end) in zip(ids, offsets, strict=True)]
-
-
-def turn_spans(document: Document, text: str) -> Iterator[tuple[str, int, int]]:
-    """Each turn's role, and where its content stands in the rendered text."""
-    at = 0
-    for turn in () if isinstance(document, str) else document.messages:
+    if isinstance(document, str):
+        return [USER] * len(ids)
+    by_character, at = bytearray(len(text) + 1), 0
+    for turn in document.messages:
         content = turn["content"].strip()
-        if content and (start := text.find(content, at)) >= 0:
+        if (start := _find(content, text, at)) >= 0:
             at = start + len(content)
-            yield turn["role"], start, at
+            author = {"system": TEMPLATE, "assistant": ASSISTANT}.get(turn["role"], USER)
+            by_character[start:at] = bytes([author]) * len(content)
+    authors = [by_character[end - 1] for _, end in offsets]
+    closing = [n for n in range(1, len(ids)) if authors[n - 1] == ASSISTANT and ids[n] in stops]
+    for position in closing:  # the model must say that too
+        authors[position] = ASSISTANT
+    return authors
+
+
+def _find(content: str, text: str, at: int) -> int:
+    """As whole words, so that the answer "a" is not found in the header "assistant"."""
+    found = content and re.compile(rf"(?<!\w){re.escape(content[:200])}").finditer(text, at)
+    for start in (match.start() for match in found or ()):
+        end = start + len(content)
+        if content.startswith(text[start:end]) and not text[end : end + 1].isalnum():
+            return start
+    return text.find(content, at) if content else -1
 
 
 def cut(tokens: Sequence[int], length: int, opening: Window, total: int) -> list[Window]:
@@ -113,14 +126,21 @@ def calibration_windows(
     return _trimmed(windows, data.tokens)
 
 
+def own_text(windows: Sequence[Window], authors: Sequence[Window]) -> list[Window]:
+    """The windows less what the template put there."""
+    return [
+        [token for token, author in zip(*pair, strict=True) if author != TEMPLATE]
+        for pair in zip(windows, authors, strict=True)
+    ]
+
+
 def overlap(seen: Sequence[Window], scored: Sequence[Window]) -> float:
-    """The share of the scored text that repeats long runs of the seen text, TEMPLATE aside."""
+    """The share of the scored text that repeats long runs of the seen text."""
 
     def runs(windows: Sequence[Window], step: int) -> Iterator[int]:
         for window in windows:
-            own = [token for token in window if token != TEMPLATE]
-            for at in range(0, len(own) - _OVERLAP_RUN + 1, step):
-                yield hash(tuple(own[at : at + _OVERLAP_RUN]))
+            for at in range(0, len(window) - _OVERLAP_RUN + 1, step):
+                yield hash(tuple(window[at : at + _OVERLAP_RUN]))
 
     samples = list(runs(scored, _OVERLAP_RUN))
     found = set(samples).intersection(runs(seen, 1))

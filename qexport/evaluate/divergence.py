@@ -1,9 +1,11 @@
-"""Float against quantized on held-out windows, with one layer of each in memory."""
+"""Scores the quantized model against the float one on held-out windows, a layer at a time.
+
+The float model's side depends only on the checkpoint and the text, so it is run apart and kept.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,11 +14,13 @@ from torch import Tensor
 from qexport.evaluate.models import FloatModel, SimulatedModel, Streamed
 from qexport.model.inputs import BlockFunction, advance
 from qexport.quantize.parallel import map_windows
-from qexport.quantize.spool import Windows
+from qexport.quantize.spool import Windows, write_windows
 from qexport.quantize.weights.rotation import Rotation
 
 _PROBE_TOKENS = 128  # on which each layer's own error is measured
 _LOGIT_ROWS = 128  # tokens at a time, so that a slice of logits stays in the processor's cache
+# What leaves the float model's last layer; and the first tokens of what enters and leaves each.
+_HIDDEN_FILE, _PROBES_FILE = "hidden.f32", "probes.f32"
 
 
 @dataclass
@@ -24,72 +28,94 @@ class Comparison:
     """Columns with a value for each token of each window, and errors for each layer."""
 
     kl: Tensor
-    log_chances: Tensor  # [2, tokens], float and quantized: of the true next token
+    log_probs: Tensor  # [2, tokens], float and quantized: of the true next token
     choices: Tensor  # [2, tokens]: the most likely next token
     layer_errors: list[float]  # noise over signal of a layer alone, on the float model's input
     running_errors: list[float]  # the same for all layers so far
-    seconds: dict[str, float]
+    head_seconds: float  # of both sides
 
 
-@dataclass
-class _Clock:
-    seconds: dict[str, float] = field(default_factory=lambda: {"float": 0.0, "quantized": 0.0})
-
-    @contextmanager
-    def __call__(self, side: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[side] += time.perf_counter() - start
+def run_float(
+    model: FloatModel, windows: Sequence[Sequence[int]], folder: Path, step: Callable[[], None]
+) -> None:
+    """Leaves in `folder` what `compare` needs. `step` is called for each layer."""
+    hidden = Windows.spool(model.embed(windows), folder, model.device)
+    probes = [_probe(hidden)]
+    for layer in range(model.spec.num_hidden_layers):
+        hidden = _through(model, model.layer(layer), layer, hidden, folder)
+        probes.append(_probe(hidden))
+        step()
+    write_windows(folder / _HIDDEN_FILE, hidden)
+    write_windows(folder / _PROBES_FILE, probes)
 
 
 def compare(
-    exact: FloatModel,
+    original: FloatModel,
     quantized: SimulatedModel,
     rotation: Rotation,
     windows: Sequence[Sequence[int]],
+    float_folder: Path,
     scratch: Path,
-    on_layer: Callable[[], None],
+    step: Callable[[], None],
 ) -> Comparison:
-    spec, device, clock = exact.spec, quantized.device, _Clock()
-    models: dict[str, Streamed] = {"float": exact, "quantized": quantized}
-    hidden = {side: Windows.spool(m.embed(windows), scratch, device) for side, m in models.items()}
+    """`step` is called for each layer, and for each slice of the vocabulary."""
+    spec, device, lengths = original.spec, original.device, [len(ids) for ids in windows]
+    probe_lengths = [min(lengths[0], _PROBE_TOKENS)] * (spec.num_hidden_layers + 1)
+    stored = Windows.open(float_folder / _PROBES_FILE, probe_lengths, spec.hidden_size, device)
+    probes = [rotation.hidden(probe) for probe in stored]
 
-    def probe(side: str) -> Tensor:
-        x = next(iter(hidden[side]))[:, :, :_PROBE_TOKENS]
-        return rotation.hidden(x) if side == "float" else x
-
-    def through(block: BlockFunction, layer: int, inputs: Windows) -> Windows:
-        outputs = map_windows(lambda _, x: advance(block, spec, layer, x)[0], inputs)
-        return Windows.spool(outputs, scratch, device)
-
+    hidden = Windows.spool(quantized.embed(windows), scratch, device)
     layer_errors, running_errors = [], []
     for layer in range(spec.num_hidden_layers):
-        before = probe("float")
-        for side, model in models.items():
-            with clock(side):
-                block = model.layer(layer)
-                hidden[side] = through(block, layer, hidden[side])
-        after = probe("float")
-        layer_errors.append(_relative_error(advance(block, spec, layer, before)[0], after))
-        running_errors.append(_relative_error(probe("quantized"), after))
+        block = quantized.layer(layer)
+        hidden = _through(quantized, block, layer, hidden, scratch)
+        alone, _ = advance(block, spec, layer, probes[layer])
+        layer_errors.append(_relative_error(alone, probes[layer + 1]))
+        running_errors.append(_relative_error(_probe(hidden), probes[layer + 1]))
         del block
-        on_layer()
+        step()
 
     # A window's last token has no next one; it is given token 0, and left out of perplexity.
     targets = torch.tensor([token for ids in windows for token in (*ids[1:], 0)], device=device)
-    score, start = _Score(targets), 0
-    for heads in zip(exact.head_slices(), quantized.head_slices(), strict=True):
+    float_hidden = Windows.open(float_folder / _HIDDEN_FILE, lengths, spec.hidden_size, device)
+    score, first_id, started = _Score(targets), 0, time.perf_counter()
+    for heads in zip(original.head_slices(), quantized.head_slices(), strict=True):
+        first_id += _score_slice(score, first_id, heads, float_hidden, hidden)
+        step()
+    return Comparison(*score.finish(), layer_errors, running_errors, time.perf_counter() - started)
+
+
+def _score_slice(
+    score: "_Score", first_id: int, heads: Sequence[BlockFunction], *sides: Windows
+) -> int:
+    """Returns how many ids the slice has."""
+    starts: list[int] = []
+
+    def pieces() -> Iterator[Tensor]:
         token = 0
-        for pair in zip(*hidden.values(), strict=True):
-            for parts in zip(*(x.split(_LOGIT_ROWS, 2) for x in pair), strict=True):
-                logits = []
-                for side, head, x in zip(models, heads, parts, strict=True):
-                    with clock(side):
-                        logits.append(head(x)[0][0, 0])
-                score.add(token, start, torch.stack(logits))
-                token += len(logits[0])
-        start += logits[0].shape[1]
-    return Comparison(*score.finish(), layer_errors, running_errors, clock.seconds)
+        for pair in zip(*sides, strict=True):
+            for piece in torch.cat(pair).split(_LOGIT_ROWS, 2):
+                starts.append(token)
+                token += piece.shape[2]
+                yield piece
+
+    def add(number: int, piece: Tensor) -> Tensor:
+        both = [head(x[None])[0][0, 0] for head, x in zip(heads, piece, strict=True)]
+        score.add(starts[number], first_id, torch.stack(both))  # no two pieces share a token
+        return torch.tensor(both[0].shape[1])
+
+    return int(max(map_windows(add, pieces())))
+
+
+def _through(
+    model: Streamed, block: BlockFunction, layer: int, inputs: Windows, scratch: Path
+) -> Windows:
+    outputs = map_windows(lambda _, x: advance(block, model.spec, layer, x)[0], inputs)
+    return Windows.spool(outputs, scratch, model.device)
+
+
+def _probe(hidden: Windows) -> Tensor:
+    return next(iter(hidden))[:, :, :_PROBE_TOKENS].clone()
 
 
 def _relative_error(got: Tensor, wanted: Tensor) -> float:

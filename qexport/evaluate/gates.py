@@ -1,16 +1,14 @@
-"""The two checks that stop a bad model from being packaged, and what they advise."""
+"""The checks that stop a bad model from being packaged, and what they advise."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from qexport.config.schema import Config
 from qexport.errors import QualityError
 from qexport.genie.interface import Split, Variant, block_ports
 from qexport.model.spec import ModelSpec
+from qexport.report import compare, verdict
 from qexport.report.results import GraphCheck, Report, decibels
-
-# One window is a noisier measure than many, so the full-context one has more room.
-_FULL_CONTEXT_SLACK = 2
 
 # The lowest signal-to-noise ratio of a compiled graph's output against the simulation's, in dB.
 # The two round a few values differently and that grows from layer to layer, so the limit falls with
@@ -18,26 +16,34 @@ _FULL_CONTEXT_SLACK = 2
 _MIN_DB, _DB_PER_TENFOLD_DEPTH, _CACHE_ALLOWANCE_DB = 32.0, 11.0, 6.0
 
 
-def check_quality(config: Config, report: Report) -> None:
-    if report.quality is None or report.full_context is None:
-        return
-    limit = config.evaluation.max_kl
-    if report.quality.kl > limit:
-        fault = f"KL is {report.quality.kl:.4g}, over evaluation.max_kl of {limit:g}"
-    elif report.full_context.kl > _FULL_CONTEXT_SLACK * limit:
-        fault = (
-            f"KL over a full context of {report.full_context.tokens:,} tokens is "
-            f"{report.full_context.kl:.4g}, over twice evaluation.max_kl of {limit:g}"
+def check_quality(
+    config: Config, report: Report, baseline: Report | None, warn: Callable[[str], None]
+) -> None:
+    """The gates on KL, on lost answers, and against a baseline."""
+    task = report.task
+    if task and task.lost and report.max_lost is None:
+        warn(
+            f"Quantization lost {task.lost:,} of the {task.float_correct:,} answers that are right "
+            "in float. Set evaluation.max_lost to make that a gate."
         )
-    else:
+    if task and not task.float_correct:
+        warn(
+            "The float model gets no expected answer right, so the task score says nothing. Check "
+            "evaluation.match, evaluation.answer_tokens and chat.system_prompt."
+        )
+    if baseline:
+        for note in compare.caveats(baseline, report):
+            warn(f"evaluation.baseline: {note}")
+        report.regressions = compare.regressions(baseline, report)
+    checks = verdict.quality_checks(report)
+    if not (faults := [check.detail for check in checks if check.status == "failed"]):
         return
+    lines = [f"The quality gate failed: {'; '.join(faults)}. Nothing was compiled."]
     worst = sorted(report.layers, key=lambda layer: -layer["error"])[:3]
     named = ", ".join(f"model.layers.{w['layer']} ({decibels(w['error']):.0f} dB)" for w in worst)
-    raise QualityError(
-        f"The quality gate failed: {fault}. Nothing was compiled.\n"
-        f"Worst layers, by signal-to-noise ratio: {named}.\n"
-        f"Most likely to help: {_advice(config, int(worst[0]['layer']))}"
-    )
+    lines += [f"Worst layers, by signal-to-noise ratio: {named}."] if worst else []
+    lines.append(f"Most likely to help: {_advice(config, int(worst[0]['layer']) if worst else 0)}")
+    raise QualityError("\n".join(lines))
 
 
 def _advice(config: Config, worst_layer: int) -> str:

@@ -1,21 +1,23 @@
 """The float model and the quantized one behind one interface, each loaded a block at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from qexport.ir import simulate
-from qexport.ir.block import QuantizedModel
+from qexport.ir.block import QuantizedBlock, QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head
-from qexport.model.inputs import BlockFunction, Past, advance
+from qexport.model.inputs import BlockFunction
 from qexport.model.spec import ModelSpec
 
 
 class Streamed(Protocol):
     spec: ModelSpec
+    device: torch.device
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]: ...
 
@@ -28,7 +30,7 @@ class FloatModel:
     """The checkpoint as it is: no rotation, no rounding."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.spec = checkpoint, checkpoint.spec
+        self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, checkpoint.device
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return (self.checkpoint.embed(torch.tensor(ids)) for ids in sequences)
@@ -48,9 +50,12 @@ class SimulatedModel:
         self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
         self._slices = checkpoint.vocabulary_slices()
 
+    @cached_property
+    def _table(self) -> QuantizedBlock:
+        return self.model.block(0)
+
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        table = self.model.block(0)
-        return (simulate.embed(table, torch.tensor(ids), self.device) for ids in sequences)
+        return (simulate.embed(self._table, torch.tensor(ids), self.device) for ids in sequences)
 
     def layer(self, layer: int) -> BlockFunction:
         return simulate.Simulation(self.model.block(self.spec.layers[layer].index), self.device)
@@ -65,31 +70,25 @@ def logits(model: Streamed, hidden: Tensor) -> Tensor:
     return torch.cat([head(hidden)[0][0, 0] for head in model.head_slices()], -1)
 
 
-def generate(
-    model: Streamed,
-    prompts: Sequence[Sequence[int]],
-    length: int,
-    stop: Sequence[int],
-    on_step: Callable[[], None],
-) -> list[list[int]]:
-    """Greedy answers to all prompts at once, since each new token reloads every layer."""
-    answers: list[list[int]] = [[] for _ in prompts]
-    pending = dict(enumerate(prompts))
-    pasts: dict[tuple[int, int], Past] = {}
-    while pending:
-        hidden = dict(zip(pending, model.embed(list(pending.values())), strict=True))
-        for layer in range(model.spec.num_hidden_layers):
-            block = model.layer(layer)
-            for n, x in hidden.items():
-                hidden[n], pasts[n, layer] = advance(
-                    block, model.spec, layer, x, pasts.get((n, layer))
-                )
-        last = torch.cat([x[:, :, -1:] for x in hidden.values()], 2)
-        for n, token in zip(hidden, logits(model, last).argmax(-1).tolist(), strict=True):
-            pending[n] = [token]
-            if token not in stop:
-                answers[n].append(token)
-            if token in stop or len(answers[n]) == length:
-                del pending[n]
-        on_step()
-    return answers
+class Resident:
+    """Keeps as many of a model's blocks in memory as fit, for work that runs them many times."""
+
+    def __init__(self, model: Streamed, budget: int) -> None:
+        spec = model.spec
+        self._model, self.spec, self.device = model, spec, model.device
+        head_bytes = 4 * spec.vocab_size * spec.hidden_size
+        self._head = list(model.head_slices()) if head_bytes <= budget else []
+        self._kept = (budget - head_bytes * bool(self._head)) // (4 * spec.layer_parameters)
+        self._layers: dict[int, BlockFunction] = {}
+
+    def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        return self._model.embed(sequences)
+
+    def layer(self, layer: int) -> BlockFunction:
+        block = self._layers.get(layer) or self._model.layer(layer)
+        if layer < self._kept:
+            self._layers[layer] = block
+        return block
+
+    def head_slices(self) -> Iterator[BlockFunction]:
+        return iter(self._head) if self._head else self._model.head_slices()

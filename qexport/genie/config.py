@@ -1,6 +1,6 @@
 """Genie's two config files, derived from the model and the chip."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qexport.model.rope import Rope, plain_frequencies
@@ -10,17 +10,25 @@ GENIE_CONFIG = "genie_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 BACKEND_CONFIG = "htp_backend_ext_config.json"
 
+_PHONE_BIG_CORES, _ANY_CORE = "0xe0", "0x0"
 
-def genie_config(
-    spec: ModelSpec, context: int, stop_tokens: Sequence[int], binaries: Sequence[str]
+
+def dialog_config(
+    spec: ModelSpec,
+    context: int,
+    stop_tokens: Sequence[int],
+    binaries: Sequence[str],
+    sampler: Mapping[str, Any],
+    platform: str,
 ) -> dict[str, Any]:
+    """The one section of genie_config.json. `sampler` has the fields of the YAML's."""
     backend = {
         "version": 1,
-        "use-mmap": True,
+        "use-mmap": platform != "windows",  # there, a mapped binary does not load
         "spill-fill-bufsize": 0,
         "mmap-budget": 0,
         "poll": True,
-        "cpu-mask": "0xe0",
+        "cpu-mask": _PHONE_BIG_CORES if platform == "android" else _ANY_CORE,
         "kv-dim": spec.head_dim,
         "allow-async-init": False,
     }
@@ -31,31 +39,47 @@ def genie_config(
         "positional-encoding": _positional_encoding(spec.ropes, context),
     }
     return {
-        "dialog": {
+        "version": 1,
+        "type": "basic",
+        "context": {
             "version": 1,
-            "type": "basic",
-            "context": {
+            "size": context,
+            "n-vocab": spec.vocab_size,
+            "bos-token": -1,  # the prompt has it already, from the chat template
+            "eos-token": list(stop_tokens) or -1,
+        },
+        "sampler": genie_sampler(sampler),
+        "tokenizer": {"version": 1, "path": TOKENIZER_FILE},
+        "engine": {
+            "version": 1,
+            "n-threads": 3,
+            "backend": {
                 "version": 1,
-                "size": context,
-                "n-vocab": spec.vocab_size,
-                "bos-token": -1,  # the prompt has it already, from the chat template
-                "eos-token": list(stop_tokens) or -1,
+                "type": "QnnHtp",
+                "QnnHtp": backend,
+                "extensions": BACKEND_CONFIG,
             },
-            "sampler": {"version": 1, "seed": 42, "temp": 0.0, "top-k": 1, "top-p": 1.0},
-            "tokenizer": {"version": 1, "path": TOKENIZER_FILE},
-            "engine": {
-                "version": 1,
-                "n-threads": 3,
-                "backend": {
-                    "version": 1,
-                    "type": "QnnHtp",
-                    "QnnHtp": backend,
-                    "extensions": BACKEND_CONFIG,
-                },
-                "model": model,
-            },
-        }
+            "model": model,
+        },
     }
+
+
+def genie_sampler(sampler: Mapping[str, Any]) -> dict[str, Any]:
+    names = {"seed": "seed", "temperature": "temp", "top_k": "top-k", "top_p": "top-p"}
+    return {"version": 1} | {theirs: sampler[ours] for ours, theirs in names.items()}
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Section by section. A null removes its key."""
+    result = dict(base)
+    for key, value in changes.items():
+        if value is None:
+            result.pop(key, None)
+        elif isinstance(value, Mapping) and isinstance(base.get(key), Mapping):
+            result[key] = merged(base[key], value)
+        else:
+            result[key] = value
+    return result
 
 
 def backend_config(soc_model: int, htp_arch: int, weight_sharing: bool) -> dict[str, Any]:

@@ -75,7 +75,8 @@ def block_ports(spec: ModelSpec, split: Split, variant: Variant, block: BlockSpe
     }
     # Genie joins splits where an output and an input share a name: that of the block it enters.
     if block == split.blocks[0]:
-        inputs["hidden"] = (f"hidden_states_{block.index}", hidden)
+        name = "inputs_embeds" if split.number == 1 else f"hidden_states_{block.index}"
+        inputs["hidden"] = (name, hidden)
     if block == split.blocks[-1]:
         outputs["hidden"] = (f"hidden_states_{block.index + 1}", hidden)
     return [

@@ -49,8 +49,11 @@ def decode_as_genie(shipped: tokenizers.Tokenizer, ids: Iterable[int]) -> str:
     return text
 
 
-def check_text(shipped_json: str, tokenizer: Tokenizer, prompt: str) -> None:
-    """Refuse a tokenizer with which Genie's tokens or text would differ from transformers'."""
+def check_text(shipped_json: str, tokenizer: Tokenizer, prompt: str) -> bool:
+    """Refuse a tokenizer with which Genie's tokens or text would differ from transformers'.
+
+    Returns whether its text has a space at the start where transformers' has none.
+    """
     shipped = tokenizers.Tokenizer.from_str(shipped_json)
     for text in (prompt, *_PROBES):
         ids = tokenizer.pretrained.encode(text, add_special_tokens=False)
@@ -59,6 +62,7 @@ def check_text(shipped_json: str, tokenizer: Tokenizer, prompt: str) -> None:
         wanted, printed = tokenizer.decode(ids), decode_as_genie(shipped, ids)
         if printed not in (wanted, f" {wanted}") and _INCOMPLETE not in wanted:
             raise _mismatch(f"Genie would print {printed[:60]!r} for {wanted[:60]!r}")
+    return printed != wanted and printed.startswith(" ")
 
 
 def _mismatch(fault: str) -> InputError:

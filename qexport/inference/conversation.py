@@ -1,77 +1,80 @@
-"""Answers a prompt with the compiled model, through Genie on this host."""
+"""Holds a conversation, whichever form of the model answers."""
 
-import json
+import contextlib
 import os
-import tempfile
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
-from qexport.config.schema import Config
 from qexport.errors import InputError
-from qexport.execution.events import Meter, Piece
 from qexport.execution.session import Options
-from qexport.execution.task import Job
-from qexport.genie.config import GENIE_CONFIG
-from qexport.inference.ungated import compile_ungated, with_target
-from qexport.model.text_files import TextFiles
-from qexport.pipeline import session_for
-from qexport.qnn.socs import GENIE_ARCH
-from qexport.stages.package import runtime_files
-from qexport.stages.plan import plan as plan_stage
+from qexport.inference.subject import Subject
+from qexport.model.chat import Chat, ChatFormat, Message
+
+Form = Literal["float", "simulated", "compiled"]
+OnText = Callable[[str], None]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Answer(Job[None]):
-    stage = "generate"
-    native: bool = True
+class Speaker(Protocol):
+    chat_format: ChatFormat
+    context: int
 
-    folder: Path
-    files: TextFiles
-    question: str
+    def answer(self, prompt: str, ids: Sequence[int], max_tokens: int, on_text: OnText) -> None:
+        """`ids` are the prompt's tokens."""
+
+
+@dataclass
+class Conversation:
+    speaker: Speaker
     max_tokens: int
+    warn: Callable[[str], None]
+    system: list[Message] = field(default_factory=list)
+    history: list[Message] = field(default_factory=list)
 
-    def run(self, meter: Meter) -> None:
-        from qexport.genie.dialog import Dialog
-        from qexport.model.chat import Chat, ChatFormat
-        from qexport.model.tokenizer import Tokenizer
+    def say(self, question: str, on_text: OnText) -> None:
+        """The whole chat is rendered for each turn, since a template may rewrite earlier ones."""
+        self.history.append({"role": "user", "content": question})
+        prompt, ids = self._prompt()
+        pieces: list[str] = []
 
-        os.chdir(self.folder)
-        config = json.loads(Path(GENIE_CONFIG).read_text())
-        context = config["dialog"]["context"]
-        tokenizer = Tokenizer(self.files, context["n-vocab"])
-        prompt = ChatFormat(self.files, tokenizer).prompt(Chat.asking(self.question))
-        if (length := len(tokenizer.encode(prompt))) >= context["size"]:
+        def hear(text: str) -> None:
+            pieces.append(text)
+            on_text(text)
+
+        self.speaker.answer(
+            prompt, ids, min(self.max_tokens, self.speaker.context - len(ids)), hear
+        )
+        self.history.append({"role": "assistant", "content": "".join(pieces).removeprefix(" ")})
+
+    def _prompt(self) -> tuple[str, list[int]]:
+        chat_format, context = self.speaker.chat_format, self.speaker.context
+        room = min(self.max_tokens, context // 4)  # for the answer
+        for first in range(0, len(self.history), 2):
+            prompt = chat_format.prompt(Chat([*self.system, *self.history[first:]]))
+            if len(ids := chat_format.tokenizer.encode(prompt)) + room <= context:
+                break
+        if len(ids) >= context:
             raise InputError(
-                f"The prompt has {length:,} tokens in the chat template, and the context holds "
-                f"{context['size']:,}. Shorten it, or raise target.context_length."
+                f"The prompt has {len(ids):,} tokens in the chat template, and the context holds "
+                f"{context:,}. Shorten it, or raise target.context_length."
             )
-        config["dialog"]["max-num-tokens"] = self.max_tokens
-        # Polling lowers a device's latency. On a host, its spinning threads starve the emulator.
-        config["dialog"]["engine"]["backend"]["QnnHtp"]["poll"] = False
-        Dialog(config).ask(prompt, lambda text: meter.send(Piece(text)))
+        if first:
+            self.warn(
+                f"The context of {context:,} tokens is full: {first} early turns are forgotten."
+            )
+            del self.history[:first]
+        return prompt, ids
 
 
-def generate(config: Config, options: Options, prompt: str, max_tokens: int) -> None:
-    """The answer goes to the options' listener, piece by piece."""
-    chips = config.target.soc
-    first = chips[0] if isinstance(chips, list) else chips
-    config = with_target(config, soc=first, weight_sharing=False, backend="local")
-    with session_for(config, replace(options, until="compile")) as session:
-        plan, targets = plan_stage(session, config)
-        (target,) = targets
-        if target.soc.htp_arch < GENIE_ARCH:
-            raise InputError(
-                f"Genie does not support {target.soc.id}. Use --set target.soc=SM8750."
-            )
-        loaded, _, _, compiled = compile_ungated(session, plan, targets)
-        files = runtime_files(plan, loaded, target, compiled[target.soc.id])
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in files.items():
-                if isinstance(content, bytes):
-                    Path(folder, name).write_bytes(content)
-                else:
-                    Path(folder, name).symlink_to(content.file)
-            job = _Answer(
-                folder=Path(folder), files=loaded.files.text, question=prompt, max_tokens=max_tokens
-            )
-            session.submit(job).result()
+@contextlib.contextmanager
+def open_speaker(subject: Subject, options: Options, form: Form) -> Iterator[Speaker]:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if form == "compiled":
+        from qexport.inference.compiled import open_compiled
+
+        with open_compiled(subject, options) as speaker:
+            yield speaker
+    else:
+        from qexport.inference.simulated import open_simulated
+
+        yield open_simulated(subject, options, quantized=form == "simulated")

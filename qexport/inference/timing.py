@@ -1,18 +1,16 @@
 """Times the compiled model on a real device, through Qualcomm AI Hub."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from qexport.cache.store import Entry
-from qexport.config.schema import Config
 from qexport.execution.events import Meter, Notice
 from qexport.execution.session import Options
 from qexport.execution.task import Job
-from qexport.inference.ungated import compile_ungated, with_target
-from qexport.pipeline import session_for
+from qexport.inference.subject import Subject
+from qexport.inference.ungated import ungated
 from qexport.stages.compile import CompileTask, journal_beside
-from qexport.stages.plan import plan as plan_stage
 
 
 @dataclass(frozen=True)
@@ -47,13 +45,13 @@ class _Profile(Job[dict[str, float]]):
             return hub_client.profile_binary([graph.stem for graph in task.graphs], *job)
 
 
-def on_device(config: Config, options: Options) -> list[Speed]:
+def on_device(subject: Subject, options: Options) -> list[Speed]:
     """A step's time is the sum over its splits, without the runtime's own work between them."""
-    config, speeds = with_target(config, backend="aihub"), []
-    with session_for(config, replace(options, until="compile")) as session:
-        plan, targets = plan_stage(session, config)
-        _, _, lowered, _ = compile_ungated(session, plan, targets)
-        for target in targets:
+    speeds = []
+    with ungated(subject, options, "compile", backend="aihub") as run:
+        session, plan, lowered = run.session, run.plan, run.lower(run.quantize())
+        run.compile(lowered)
+        for target in run.targets:
             tasks = [CompileTask.of(plan, target, b, lowered[b.split]) for b in target.binaries]
             jobs = [session.submit(_Profile(task=t, entry=session.entry(t))) for t in tasks]
             seconds = {graph: took for job in jobs for graph, took in job.result().items()}

@@ -1,33 +1,53 @@
 """The pipeline without its gates: one may well want to see what a bad model says."""
 
-from qexport.config.schema import Config
-from qexport.execution.session import Session
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from qexport.config.schema import Evaluation
+from qexport.execution.session import Options, Session
 from qexport.genie.interface import Split
+from qexport.inference.subject import Subject
+from qexport.pipeline import session_for
 from qexport.plan.planner import Plan
 from qexport.stages.compile import Compiled, compile_all
 from qexport.stages.load import Loaded, load
 from qexport.stages.lower import Lowered, lower
-from qexport.stages.quantize import Quantized, quantize
+from qexport.stages.plan import plan as plan_stage
+from qexport.stages.quantize import Quantized, start_quantize
 from qexport.stages.targets import Targets
 
 
-def with_target(config: Config, **changes: object) -> Config:
-    target = config.target.model_copy(update=changes | {"verify": False})
-    return config.model_copy(update={"target": target})
+@dataclass(frozen=True)
+class Ungated:
+    session: Session
+    plan: Plan
+    targets: Targets
+    loaded: Loaded
+
+    def quantize(self) -> Quantized:
+        model = start_quantize(self.session, self.plan, self.loaded, self.targets).result()
+        assert model is not None
+        return model
+
+    def lower(self, model: Quantized) -> dict[Split, Lowered]:
+        return lower(self.session, self.plan, model)
+
+    def compile(self, lowered: dict[Split, Lowered]) -> dict[str, list[Compiled]]:
+        compiled = compile_all(self.session, self.plan, lowered, self.targets)
+        self.targets.raise_failures()
+        return compiled
 
 
-def quantize_ungated(session: Session, plan: Plan, targets: Targets) -> tuple[Loaded, Quantized]:
-    loaded = load(session, plan)
-    model = quantize(session, plan, loaded, targets)
-    assert model is not None
-    return loaded, model
-
-
-def compile_ungated(
-    session: Session, plan: Plan, targets: Targets
-) -> tuple[Loaded, Quantized, dict[Split, Lowered], dict[str, list[Compiled]]]:
-    loaded, model = quantize_ungated(session, plan, targets)
-    lowered = lower(session, plan, model)
-    compiled = compile_all(session, plan, lowered, targets)
-    targets.raise_failures()
-    return loaded, model, lowered, compiled
+@contextlib.contextmanager
+def ungated(subject: Subject, options: Options, until: str, **target: object) -> Iterator[Ungated]:
+    """As far as the load stage. `target` changes keys of that section."""
+    changed = subject.config.target.model_copy(update=target | {"verify": False})
+    config = subject.config.model_copy(
+        update={"target": changed, "evaluation": Evaluation(tokens=0)}
+    )
+    with session_for(config, replace(options, until=until)) as session:
+        plan, targets = plan_stage(session, config)
+        loaded = load(session, plan)
+        subject.check_sources(loaded.sources)
+        yield Ungated(session, plan, targets, loaded)

@@ -26,7 +26,7 @@ MASK_MARGIN = 20.0
 
 REQUANTIZE = "requantize"  # an op that only flattening adds: the same values in another encoding
 # Ops that only move values, so that their output has their input's encoding.
-MOVES = frozenset({"cat", "embedding", "permute", "reshape", "slice", "split_with_sizes"})
+MOVES = frozenset({"cat", "permute", "reshape", "slice", "split_with_sizes"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class Op:
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A constant. With `scales` it is a linear's signed matrix; without, it has an Encoding."""
+    """A constant. With `scales` it is a signed matrix; without, it has an Encoding."""
 
     data: Array  # at 4 bits, two to a byte with the first in the low half, as ONNX packs them
     bits: int

@@ -68,7 +68,7 @@ def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBloc
             plain = tuple(list(arg) if isinstance(arg, list | tuple) else arg for arg in args)
             ops.append(op := Op(target, plain, outputs))
             if target in MOVES:
-                (kept,) = {encodings[name] for name in op.inputs if name != "input_ids"}
+                (kept,) = {encodings[name] for name in op.inputs}
                 encodings.update(dict.fromkeys(outputs, kept))
 
     if floats := [name for op in ops for name in op.outputs if name not in encodings]:

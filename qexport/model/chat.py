@@ -1,6 +1,7 @@
 """How a conversation becomes the model's text, and which tokens end its answer."""
 
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ Message = dict[str, Any]  # role and content; tool_calls, name and the like only
 
 # Texts that no template holds, by which to find a turn's place in what it renders.
 _QUESTION, _ANSWER = "Qzqx7 asked", "Azqx7 answered"
+_ANSWERED = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
 _WORD = re.compile(r"[A-Za-z0-9]{4,}")
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # how special tokens are spelled
 
@@ -46,9 +48,27 @@ class Chat:
         return {kind for kind, part in wanted if part not in text}
 
 
+@dataclass(frozen=True)
+class Wrapping:
+    """What stands around the user's text."""
+
+    before: str
+    after: str
+
+
 class ChatFormat:
-    def __init__(self, files: TextFiles, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        files: TextFiles,
+        tokenizer: Tokenizer,
+        system_prompt: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        more_stops: Sequence[int | str] = (),
+    ) -> None:
+        """The last three are the config's `chat` section."""
         self.tokenizer, self._files = tokenizer, files
+        self._system_prompt, self._options = system_prompt, dict(options or {})
+        self._more_stops = more_stops
         self._templates = files.templates()
         if self._templates and "default" not in self._templates:
             raise InputError(
@@ -60,8 +80,20 @@ class ChatFormat:
     def has_template(self) -> bool:
         return bool(self._templates)
 
+    @property
+    def template(self) -> str | None:
+        return self._templates.get("default")
+
+    def with_system_prompt(self, chat: Chat) -> Chat:
+        if not self._system_prompt or any(turn["role"] == "system" for turn in chat.messages):
+            return chat
+        return Chat(
+            [{"role": "system", "content": self._system_prompt}, *chat.messages], chat.tools
+        )
+
     def render(self, chat: Chat, ask: bool = False) -> str:
         """`ask` opens an assistant's turn at the end."""
+        chat = self.with_system_prompt(chat)
         if not self.has_template:
             return "\n\n".join(turn["content"] for turn in chat.messages)
         return self._render(chat, ask, self._takes_parts)
@@ -76,20 +108,50 @@ class ChatFormat:
         tokenizer = self.tokenizer
         found = [*self._files.eos_tokens(), tokenizer.pretrained.eos_token_id, self._closing_token]
         valid = [t for t in found if isinstance(t, int) and 0 <= t < tokenizer.vocab_size]
-        return list(dict.fromkeys(valid))
+        return list(dict.fromkeys([*valid, *map(self._stop_token, self._more_stops)]))
 
-    def warnings(self) -> list[str]:
+    def wrappings(self) -> tuple[Wrapping, Wrapping | None]:
+        """Of a first turn, and of a later one from the end of the answer before it."""
+        before, _, after = self.prompt(Chat.asking(_QUESTION)).partition(_QUESTION)
+        try:
+            later = self.prompt(Chat(_ANSWERED + _ANSWERED[:1])).partition(_ANSWER)[2]
+        except template.Refused:
+            return Wrapping(before, after), None
+        return Wrapping(before, after), Wrapping(*later.partition(_QUESTION)[::2])
+
+    def warnings(self) -> Iterator[str]:
         if not self.has_template:
-            return [
+            yield (
                 "The model has no chat template, so its prompts are plain text. If it was trained "
-                "to chat, save its template beside it as chat_template.jinja."
-            ]
-        if self._after_answer and self._closing_token is None:
-            return [
+                "to chat, give its template as chat.template."
+            )
+        elif self._after_answer and self._closing_token is None and not self._more_stops:
+            yield (
                 f"The chat template ends an answer with {self._after_answer[:40]!r}, which is not "
-                "a token of its own, so only an EOS token stops Genie."
-            ]
-        return []
+                "a token of its own, so only an EOS token stops Genie. Set chat.stop_tokens."
+            )
+        for name in self._options:
+            if not any(name in text for text in self._templates.values()):
+                yield f"chat.template_options: the template has no {name!r}, so it changes nothing."
+        chat = self.with_system_prompt(Chat.asking(_QUESTION))
+        if "system turns" in chat.missing_from(self.prompt(chat)):
+            yield "chat.system_prompt: the template leaves it out. Give another as chat.template."
+
+    def _stop_token(self, given: int | str) -> int:
+        tokenizer = self.tokenizer
+        if isinstance(given, int):
+            ids = [given]
+        elif (spelled := tokenizer.token_id(given)) is not None:
+            ids = [spelled]
+        else:  # SentencePiece puts a space before a text, which may be a token of its own
+            ids = tokenizer.encode(given)
+            ids = ids[-1:] if ids and tokenizer.decode(ids[-1:]) == given else ids
+        if len(ids) != 1 or not 0 <= ids[0] < tokenizer.vocab_size:
+            raise InputError(
+                f"chat.stop_tokens: {given!r} is not one token of this model. Give a single token, "
+                "or its id. For a longer text, use target.genie: {stop-sequence: [TEXT]}."
+            )
+        return ids[0]
 
     def _render(self, chat: Chat, ask: bool, as_parts: bool) -> str:
         messages = [
@@ -97,7 +159,7 @@ class ChatFormat:
             for turn in chat.messages
         ]
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
-        options = {"tools": chat.tools, "add_generation_prompt": ask}
+        options = self._options | {"tools": chat.tools, "add_generation_prompt": ask}
         return template.render(
             self.tokenizer.pretrained, self._templates[name], messages, **options
         )
@@ -119,8 +181,7 @@ class ChatFormat:
     @cached_property
     def _after_answer(self) -> str:
         """What the template puts after an answer. Some close a turn only if another follows."""
-        answered = [*Chat.asking(_QUESTION).messages, {"role": "assistant", "content": _ANSWER}]
-        for messages in (answered, answered + answered[:1]) if self.has_template else ():
+        for messages in (_ANSWERED, _ANSWERED + _ANSWERED[:1]) if self.has_template else ():
             try:
                 text = self.render(Chat(messages))
             except template.Refused:

@@ -12,7 +12,7 @@ from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from qexport.model.tensors import refuse_lfs_pointer
-from qexport.model.text_files import TEXT_FILE_PATTERNS, TextFiles
+from qexport.model.text_files import TEXT_FILE_PATTERNS
 
 OnBytes = Callable[[float, float], None]  # downloaded so far, and in all
 
@@ -43,13 +43,12 @@ class ModelFiles:
         return self.folder / _CONFIG
 
     @property
-    def text(self) -> TextFiles:
-        return TextFiles(self.folder, self.adapter)
+    def adapter_files(self) -> list[Path]:
+        return [self.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if self.adapter]
 
     @property
     def weight_files(self) -> list[Path]:
-        adapter = [self.adapter / n for n in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if self.adapter]
-        return [self.config, *self.shards, *adapter]
+        return [self.config, *self.shards, *self.adapter_files]
 
 
 def locate(name: str, key: str, revision: str = "main", first_file: str = _CONFIG) -> Repository:
@@ -121,10 +120,9 @@ def fetch_adapter(name: str) -> Path:
     return _require(adapter, ADAPTER_WEIGHTS).parent
 
 
-def fetch_text(repository: Repository, adapter: Path | None) -> TextFiles:
+def fetch_text(repository: Repository) -> None:
     """Download the tokenizer, template and generation config, and no weights."""
     _download(repository, TEXT_FILE_PATTERNS)
-    return TextFiles(repository.folder, adapter)
 
 
 def fetch(repository: Repository, adapter: Path | None, on_bytes: OnBytes) -> ModelFiles:

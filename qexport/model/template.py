@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Self
-from unittest import mock
 
 import psutil
 
@@ -38,8 +37,12 @@ class _Endless(BaseException):
     """It is no Exception, so that nothing inside Jinja can swallow it."""
 
 
-def render(pretrained: Any, template: str, messages: list[dict[str, Any]], **options: Any) -> str:
+def render(
+    pretrained: Any, template: str, messages: list[dict[str, Any]], /, **options: Any
+) -> str:
     """`options` are those of `apply_chat_template`. Call it from the main thread."""
+    from unittest import mock
+
     from transformers.utils import chat_template_utils
 
     try:

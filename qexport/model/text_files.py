@@ -27,6 +27,7 @@ TEXT_FILE_PATTERNS = (*_TOKENIZER_FILES, _JINJA, _JSON, f"{_NAMED}/*.jinja", _GE
 class TextFiles:
     base: Path
     adapter: Path | None = None
+    template: Path | None = None  # from the config; it wins over both
 
     @property
     def _folders(self) -> list[Path]:
@@ -35,7 +36,8 @@ class TextFiles:
 
     def listing(self) -> dict[str, Path]:
         """Every file that may be read, under a name that does not depend on where it lies."""
-        return {"config": self.base / _CONFIG} | {
+        single = {"config": self.base / _CONFIG, "template": self.template}
+        return {name: file for name, file in single.items() if file and file.is_file()} | {
             f"{number}/{file.relative_to(folder)}": file
             for number, folder in enumerate(self._folders)
             for pattern in TEXT_FILE_PATTERNS
@@ -53,10 +55,14 @@ class TextFiles:
                 break
         if _SETTINGS not in found and (self.base / _SETTINGS).is_file():
             found[_SETTINGS] = self.base / _SETTINGS
-        return found | {_CONFIG: self.base / _CONFIG}  # its model_type may choose the class
+        if (self.base / _CONFIG).is_file():  # its model_type may choose the tokenizer's class
+            found[_CONFIG] = self.base / _CONFIG
+        return found
 
     def templates(self) -> dict[str, str]:
         """By name, such as `default` and `tool_use`; empty if the model has none."""
+        if self.template:
+            return {"default": read_template(self.template)}
         return next(filter(None, map(_read_templates, self._folders)), {})
 
     def generation_config(self) -> dict[str, Any]:

@@ -48,6 +48,12 @@ class Tokenizer:
         token: int | None = self._backend.token_to_id(text)
         return token if token is not None and token < self.vocab_size else None
 
+    def settings(self) -> dict[str, Any]:
+        """A tokenizer_config.json for `to_json`, with the special tokens that a template names."""
+        named = {name: str(token) for name, token in self.pretrained.special_tokens_map.items()}
+        tokens = {name: token for name, token in named.items() if name.endswith("_token")}
+        return {"tokenizer_class": "PreTrainedTokenizerFast"} | tokens
+
     def added_tokens(self) -> dict[int, str]:
         return {n: token.content for n, token in self._backend.get_added_tokens_decoder().items()}
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 from qexport import units
+from qexport.bundle.reports import read_report
 from qexport.config.presets import PRESETS, default_max_kl
 from qexport.config.rules import linear_modules, unmatched_rules
 from qexport.config.schema import Config, nearest
@@ -88,6 +90,21 @@ def data_faults(config: Config) -> Iterator[str]:
             yield str(error)
 
 
+def sign_off_faults(config: Config) -> Iterator[str]:
+    evaluation, template = config.evaluation, config.chat.template
+    if template and not Path(template).is_file():
+        yield f"chat.template: {template} is not a file. Give the path of a Jinja file."
+    if evaluation.max_lost is not None and not evaluation.prompts:
+        yield "evaluation.max_lost: there are no answers to count. Set evaluation.prompts too."
+    if evaluation.baseline:
+        try:
+            read_report(Path(evaluation.baseline))
+        except InputError as error:
+            yield f"evaluation.baseline: {error}"
+        if not evaluation.tokens and not evaluation.prompts:
+            yield "evaluation.baseline: this run scores nothing. Raise evaluation.tokens above 0."
+
+
 def size_faults(
     config: Config, splitter: Splitter, splits: list[Split], quantize_memory: int
 ) -> Iterator[str]:
@@ -97,12 +114,12 @@ def size_faults(
     if asked != "auto" and asked > most:
         yield (
             f"target.splits: {asked} is more than the model's {len(splitter.spec.layers)} layers, "
-            f"embedding and head. Use at most {most}, or auto."
+            f"head and any compiled embedding. Use at most {most}, or auto."
         )
     if not splitter.fits_a_binary(finest):
         yield (
             "quantizer.embedding.bits: the embedding or another single block is over the 2 GiB "
-            "that a binary can hold. Use 8, and 4-bit weights."
+            "that a binary can hold. Use 8 or target.embedding: table, and 4-bit weights."
         )
     elif not splitter.fits_a_binary(splits):
         yield (
@@ -119,7 +136,7 @@ def size_faults(
         yield (
             f"--max-memory: this export needs {units.size(needed + PARENT_MEMORY)}, and the budget "
             f"is {units.size(splitter.memory + PARENT_MEMORY)}. Allow more, or use "
-            "quantizer.embedding.bits: 8, quantizer.rounding: nearest or a shorter context."
+            "target.embedding: table, quantizer.rounding: nearest or a shorter context."
         )
 
 

@@ -122,10 +122,28 @@ def quantize_memory(spec: ModelSpec, config: Config) -> int:
     calibrate = 2 * layer + window
     if recipe.rounding == "gptq" or recipe.average_bits:
         calibrate += 2 * layer + 16 * widest**2 + 768 * MIB
-    context = config.target.context_lengths[-1] if config.evaluation.tokens else 0
-    evaluate = 2 * layer + 4 * context * (4 * spec.hidden_size + 8 * 512) + max(window, 384 * MIB)
     tables = table * max(2 * recipe.embedding.bits // 8, 3)
-    return _TORCH_MEMORY + max(calibrate, evaluate, tables)
+    return max(_TORCH_MEMORY + max(calibrate, tables), evaluate_memory(spec, config))
+
+
+def evaluate_memory(spec: ModelSpec, config: Config) -> int:
+    """Of either side, with one layer in memory."""
+    length, widest = (
+        config.evaluation.sequence_length,
+        max(spec.intermediate_size, spec.hidden_size),
+    )
+    window = 4 * length * (6 * widest + 4 * length) * host.windows_at_once(host.threads())
+    context = config.target.context_lengths[-1] if config.evaluation.tokens else 0
+    layer = 8 * spec.layer_parameters + 4 * context * (4 * spec.hidden_size + 8 * 512)
+    table = spec.vocab_size * spec.hidden_size
+    tables = table * config.quantizer.embedding.bits // 8
+    return _TORCH_MEMORY + tables + max(layer + max(window, 384 * MIB), 2 * table)
+
+
+def answers_memory(spec: ModelSpec) -> int:
+    """What answering can put to use besides: the whole model in float32, and the KV caches."""
+    parameters = spec.layer_parameters * len(spec.layers) + spec.vocab_size * spec.hidden_size
+    return 4 * parameters + 1024 * MIB
 
 
 def trial_memory(spec: ModelSpec, layer: BlockSize, variant: Variant) -> int:

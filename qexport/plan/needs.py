@@ -9,6 +9,7 @@ from qexport import units
 from qexport.execution.host import PARENT_MEMORY
 from qexport.plan import estimates
 from qexport.plan.planner import Plan, Target
+from qexport.report.results import Speed
 
 _TOKENIZER_BYTES_PER_ENTRY = 32
 _SMALL_FILES_BYTES = 60_000
@@ -24,13 +25,26 @@ class Needs:
 
 def bundle_bytes(plan: Plan, target: Target) -> int:
     tokenizer = plan.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
-    return sum(binary.bytes for binary in target.binaries) + tokenizer + _SMALL_FILES_BYTES
+    table = plan.sizes[plan.spec.blocks[0]].bytes if plan.has_table else 0
+    return sum(binary.bytes for binary in target.binaries) + table + tokenizer + _SMALL_FILES_BYTES
 
 
 def device_memory(plan: Plan, target: Target) -> int:
     """Binaries, KV cache and the logits of one prefill step."""
     logits = 2 * plan.config.target.prefill_length * plan.spec.vocab_size
     return bundle_bytes(plan, target) + estimates.kv_cache_bytes(plan.spec, plan.config) + logits
+
+
+def speed(plan: Plan, target: Target) -> Speed | None:
+    """Decoding is bound by memory: each token reads every linear, and at worst a full KV cache."""
+    if not (bandwidth := target.soc.bandwidth):
+        return None
+    linears = sum(size.bytes for block, size in plan.sizes.items() if block.linears)
+    read = linears + estimates.kv_cache_bytes(plan.spec, plan.config)
+    rate = bandwidth.gb_per_s * 1e9 / read
+    rates = (round(rate * factor, 1) for factor in (1, 1 - bandwidth.spread, 1 + bandwidth.spread))
+    middle, low, high = rates
+    return Speed(target.soc.id, middle, low, high, read, device_memory(plan, target))
 
 
 def needs(plan: Plan) -> Needs:

@@ -12,12 +12,13 @@ from qexport.execution.host import PARENT_MEMORY
 from qexport.genie.interface import Split, Variant, graph_variants
 from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
 from qexport.model.source import Repository, fetch_adapter, locate, read_config
-from qexport.model.spec import ModelSpec, read_spec
+from qexport.model.spec import BlockKind, ModelSpec, read_spec
+from qexport.model.text_files import TextFiles
 from qexport.plan import checks, estimates
 from qexport.plan.estimates import Sizes
 from qexport.plan.splits import Splitter
 from qexport.qnn.backends import BACKENDS, Backend
-from qexport.qnn.socs import WEIGHT_SHARING_ARCH, Soc, find_soc
+from qexport.qnn.socs import SOCS, WEIGHT_SHARING_ARCH, Soc, find_soc
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,18 @@ class Plan:
     warnings: list[str]
 
     @property
+    def has_table(self) -> bool:
+        """Whether the embedding ships as a file that Genie looks up."""
+        return self.config.target.embedding == "table"
+
+    @property
+    def text_files(self) -> TextFiles:
+        template = self.config.chat.template
+        return TextFiles(
+            self.repository.folder, self.adapter_folder, Path(template) if template else None
+        )
+
+    @property
     def backend(self) -> Backend:
         return BACKENDS[self.config.target.backend]
 
@@ -90,11 +103,13 @@ def make_plan(
 
     variants = graph_variants(target.prefill_length, target.context_lengths)
     sizes = estimates.block_sizes(spec, config)
-    splitter = Splitter(spec, sizes, variants, memory - PARENT_MEMORY)
+    in_graph = target.embedding == "graph"
+    compiled = {b: size for b, size in sizes.items() if in_graph or b.kind != BlockKind.EMBEDDING}
+    splitter = Splitter(spec, compiled, variants, memory - PARENT_MEMORY)
     if target.splits == "auto":
-        splits = splitter.automatic() or splitter.cut(len(sizes))
+        splits = splitter.automatic() or splitter.cut(len(compiled))
     else:
-        splits = splitter.cut(min(target.splits, len(sizes)))
+        splits = splitter.cut(min(target.splits, len(compiled)))
     quantize_memory = estimates.quantize_memory(spec, config)
 
     def binary(name: str, split: Split, graphs: tuple[Variant, ...]) -> Binary:
@@ -127,6 +142,7 @@ def make_plan(
         *checks.length_faults(config, spec),
         *checks.size_faults(config, splitter, splits, quantize_memory),
         *checks.data_faults(config),
+        *checks.sign_off_faults(config),
     ]
     return Plan(
         config=config,
@@ -152,7 +168,11 @@ def _chips(config: Config) -> list[Soc]:
     def resolve(chip: str | Chip) -> Soc:
         soc = find_soc(chip) if isinstance(chip, str) else Soc(name=chip.id, **chip.model_dump())
         assert soc is not None  # the schema has checked
-        return replace(soc, vtcm_mb=config.target.vtcm_mb or soc.vtcm_mb)
+        if not isinstance(chip, str):  # it may describe a listed chip under another name
+            usual = (known.platform for known in SOCS if known.soc_model == soc.soc_model)
+            soc = replace(soc, platform=next(usual, soc.platform))
+        platform = config.target.platform or soc.platform
+        return replace(soc, vtcm_mb=config.target.vtcm_mb or soc.vtcm_mb, platform=platform)
 
     listed = config.target.soc
     return [resolve(chip) for chip in (listed if isinstance(listed, list) else [listed])]

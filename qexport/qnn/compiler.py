@@ -4,10 +4,11 @@ Call this in a child process only: the native libraries print, hold memory and c
 """
 
 import contextlib
+import ctypes
 import errno
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnxruntime
@@ -16,6 +17,8 @@ from onnxruntime import InferenceSession
 
 from qexport.errors import CompilerError
 from qexport.qnn.socs import Soc
+
+_M_PERTURB = -6
 
 
 def compile_binary(
@@ -33,6 +36,7 @@ def compile_binary(
     with (
         tempfile.TemporaryDirectory(dir=binary.parent) as scratch,
         contextlib.chdir(graphs[0].parent),
+        _zeroed_allocations(),
     ):
         for graph in graphs:
             options = session_options(graph.stem, target.soc_model, target.vtcm_mb, Path(scratch))
@@ -49,6 +53,18 @@ def compile_binary(
         (written,) = Path(scratch).glob("*.bin")
         shutil.move(written, binary)
     return sessions
+
+
+@contextlib.contextmanager
+def _zeroed_allocations() -> Iterator[None]:
+    """The compiler copies uninitialized padding into block weights. That would make each binary
+    differ from the last, and ship stray bytes of this process's memory."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_PERTURB, 0xFF)  # glibc then fills what it hands out with the complement
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_PERTURB, 0)
 
 
 def session_options(

@@ -14,9 +14,7 @@ import onnxruntime
 
 from qexport.errors import CompilerError
 from qexport.qnn.compiler import session_options
-
-# The chips that QAIRT 2.51 is known to simulate. None is a phone's: 52 (SA8775P) stands in.
-SIMULATED_SOC_MODELS = (52, 62, 72, 77)
+from qexport.qnn.socs import SIMULATED_SOC_MODELS
 
 _TIME = "Simulated (Accelerator exec time us)"
 _READ, _SPILLED, _FILLED = "Input Fill", "Intermediate Spill", "Intermediate Fill"

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and (  # type: ignore[no-untyped-call]
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 )
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
@@ -35,7 +35,7 @@ class FastLinears(TorchFunctionMode):
     """
 
     def __init__(self, recorded: Mapping[str, Tensor] | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._names = {weight.data_ptr(): name for name, weight in (recorded or {}).items()}
         self.inputs: dict[str, Tensor] = {}
         self.products: dict[str, Tensor] = {}

@@ -14,6 +14,7 @@ from qexport.config.rules import Format, linear_modules
 from qexport.config.schema import Recipe
 from qexport.execution.events import Meter
 from qexport.ir.block import Encoding, QuantizedBlock
+from qexport.ir.simulate import embed
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, float_head
 from qexport.model.inputs import side_inputs
@@ -75,30 +76,30 @@ class Stream:
     ) -> None:
         self.checkpoint, self.spec, self.prepared = checkpoint, checkpoint.spec, prepared
         self.windows, self.meter = windows, meter
-        self.gptq = recipe.rounding == "gptq"
+        self.gptq, self._by_row = recipe.rounding == "gptq", recipe.embedding_by_row
         self._quantized_windows = list(paired(windows)) if self.gptq else windows
         self.rotation = Rotation(self.spec, recipe)
         self.modules = linear_modules(self.spec, recipe)
 
     def embedding(self, after: Path) -> Converted:
         slices = self.checkpoint.vocabulary_slices()
-        first_row = torch.zeros(1, 1, dtype=torch.int32, device=self.checkpoint.device)
+        device = self.checkpoint.device
 
-        def rows(part: slice) -> Weights:
-            return {"embed_tokens.weight": self.rotation.hidden(self.checkpoint.embedding(part))}
+        def rows(part: slice) -> tuple[Weights, dict[str, Grid]]:
+            table = self.rotation.hidden(self.checkpoint.embedding(part))
+            grids = {"embed_tokens": round_nearest_(table, Format(8))} if self._by_row else {}
+            return {"embed_tokens.weight": table}, grids
 
         with self.meter.stage("calibrate"):
             observed = ObservedBlock(self.prepared["embedding"])
-            for part in slices:
-                observed.load(rows(part), {})
-                observed(first_row)  # the table's observer sees the whole slice
+            for part in slices:  # the range covers every token, whether the text has it or not
+                observed.load(*rows(part))
+                observed(torch.arange(part.stop - part.start, device=device)[None])
         with self.meter.stage("convert"):
-            block = observed.convert_slices((rows(part), {}) for part in slices)
+            block = observed.convert_slices(map(rows, slices))
         with self.meter.stage("calibrate"):
-            table = block.weights["embed_tokens.weight"].data
-            encoding = block.encodings["embed_tokens.weight"]
-            looked_up = (encoding.dequantize(table[list(ids)]) for ids in self._quantized_windows)
-            write_windows(after / _QUANTIZED, map(torch.from_numpy, looked_up))
+            looked_up = (embed(block, torch.tensor(ids), device) for ids in self._quantized_windows)
+            write_windows(after / _QUANTIZED, looked_up)
             if self.gptq:
                 floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
                 write_windows(after / _FLOAT, map(self.rotation.hidden, floats))

@@ -1,65 +1,64 @@
-"""The report's plots, as inline SVG."""
+"""Lays out the report's plots. The page's template draws them as inline SVG."""
 
 from collections.abc import Mapping, Sequence
-from html import escape
+from dataclasses import dataclass, field
 
 from qexport import units
 
-_WIDTH, _LEFT, _RIGHT, _ROW = 900, 150, 70, 20
-_INNER = _WIDTH - _LEFT - _RIGHT
+_LEFT, _INNER, _ROW = 130, 560, 20
 
 
-def _svg(height: float, parts: Sequence[str]) -> str:
-    return f'<svg viewBox="0 0 {_WIDTH} {height:g}" role="img">{"".join(parts)}</svg>'
+@dataclass
+class Plot:
+    height: float
+    labels: list[tuple[float, float, str, str]] = field(default_factory=list)  # x, y, text, anchor
+    bars: list[tuple[float, float, float]] = field(default_factory=list)  # x, y, width
+    rules: list[float] = field(default_factory=list)  # the y of each line across
+    series: list[tuple[str, str]] = field(default_factory=list)  # a name, and a polyline's points
+    left: int = _LEFT
+    inner: int = _INNER
+
+    def name_row(self, row: int, name: str) -> None:
+        self.labels.append((_LEFT - 8, row * _ROW + 14, name, "end"))
+
+    def x_axis(self, end: float, unit: str) -> "Plot":
+        digits = None if end >= 5 or not unit else 1
+        for tick in sorted({round(end * step / 5, digits) for step in range(6)}):
+            x = _LEFT + _INNER * tick / end
+            self.labels.append((x, self.height - 7, f"{tick:g}{unit}", "middle"))
+        return self
 
 
-def _text(x: float, y: float, text: str, anchor: str = "end") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
-def _bar(x: float, row: int, width: float) -> str:
-    return f'<rect x="{x:.1f}" y="{row * _ROW + 3}" width="{max(width, 1):.1f}" height="14"/>'
-
-
-def _x_axis(y: float, end: float, unit: str) -> list[str]:
-    ticks = sorted(
-        {round(end * step / 5, None if end >= 5 or not unit else 1) for step in range(6)}
-    )
-    return [_text(_LEFT + _INNER * tick / end, y, f"{tick:g}{unit}", "middle") for tick in ticks]
-
-
-def timeline(spans: Sequence[tuple[str, float, float]], end: float) -> str:
-    rows = list(dict.fromkeys(name for name, _, _ in spans))
-    end = max(end, 0.01)
-    parts = [_text(_LEFT - 8, row * _ROW + 14, name) for row, name in enumerate(rows)]
-    parts += [
-        _bar(_LEFT + _INNER * start / end, rows.index(name), _INNER * (stop - start) / end)
+def timeline(spans: Sequence[tuple[str, float, float]], end: float) -> Plot:
+    rows, end = list(dict.fromkeys(name for name, _, _ in spans)), max(end, 0.01)
+    plot = Plot(len(rows) * _ROW + 22)
+    for row, name in enumerate(rows):
+        plot.name_row(row, name)
+    plot.bars = [
+        (_LEFT + _INNER * start / end, rows.index(name) * _ROW + 3, _INNER * (stop - start) / end)
         for name, start, stop in spans
     ]
-    return _svg(len(rows) * _ROW + 22, parts + _x_axis(len(rows) * _ROW + 15, end, " s"))
+    return plot.x_axis(end, " s")
 
 
-def sizes(components: Mapping[str, int]) -> str:
-    largest, parts = max(components.values()), []
+def sizes(components: Mapping[str, int]) -> Plot:
+    plot = Plot(len(components) * _ROW + 4)
     for row, (name, count) in enumerate(components.items()):
-        width = _INNER * count / largest
-        parts += [_text(_LEFT - 8, row * _ROW + 14, name), _bar(_LEFT, row, width)]
-        parts.append(_text(_LEFT + width + 6, row * _ROW + 14, units.size(count), "start"))
-    return _svg(len(components) * _ROW + 4, parts)
+        width = _INNER * count / max(components.values())
+        plot.name_row(row, name)
+        plot.bars.append((_LEFT, row * _ROW + 3, width))
+        plot.labels.append((_LEFT + width + 6, row * _ROW + 14, units.size(count), "start"))
+    return plot
 
 
-def lines(series: Mapping[str, Sequence[tuple[float, float]]], x_unit: str, y_unit: str) -> str:
+def lines(series: Mapping[str, Sequence[tuple[float, float]]], x_unit: str, y_unit: str) -> Plot:
     points = [point for line in series.values() for point in line]
     end, top = (max(max(axis), 0.01) for axis in zip(*points, strict=True))
-    height, parts = 170, []
+    plot, floor, rise = Plot(194), 170, 150
     for step in range(5):
-        y = height - 150 * step / 4
-        parts.append(f'<line x1="{_LEFT}" x2="{_LEFT + _INNER}" y1="{y}" y2="{y}"/>')
-        parts.append(_text(_LEFT - 8, y + 4, f"{top * step / 4:,.0f}{y_unit}"))
-    for number, (name, line) in enumerate(series.items()):
-        path = " ".join(
-            f"{_LEFT + _INNER * x / end:.1f},{height - 150 * max(y, 0) / top:.1f}" for x, y in line
-        )
-        label = _text(_LEFT + 220 * number, 12, name, "start")
-        parts.append(f'<g class="series{number}"><polyline points="{path}"/>{label}</g>')
-    return _svg(height + 24, parts + _x_axis(height + 17, end, x_unit))
+        plot.rules.append(y := floor - rise * step / 4)
+        plot.labels.append((_LEFT - 8, y + 4, f"{top * step / 4:,.0f}{y_unit}", "end"))
+    for name, line in series.items():
+        placed = ((_LEFT + _INNER * x / end, floor - rise * max(y, 0) / top) for x, y in line)
+        plot.series.append((name, " ".join(f"{x:.1f},{y:.1f}" for x, y in placed)))
+    return plot.x_axis(end, x_unit)

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict  # pydantic reads no other before Python 3.12
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,48 @@ class Quality:
     kl: float
     top1: float
     tokens: int
+
+
+@dataclass(frozen=True)
+class TaskScore:
+    """Over the prompts that have an expected answer."""
+
+    total: int
+    float_correct: int
+    quantized_correct: int
+    lost: int  # right in float, and wrong quantized
+    changed: int  # not the same text as in float
+
+
+@dataclass(frozen=True)
+class Speed:
+    """An estimate, from the bytes that a token reads and the chip's bandwidth."""
+
+    soc: str
+    decode_tokens_per_s: float
+    low_tokens_per_s: float
+    high_tokens_per_s: float
+    bytes_per_token: int
+    device_memory_bytes: int
+    estimate: bool = True
+
+
+class Answer(TypedDict):
+    prompt: str
+    float: str
+    quantized: str
+    number: NotRequired[int]  # in the file, from 1
+    expected: NotRequired[str | None]
+    float_correct: NotRequired[bool | None]
+    quantized_correct: NotRequired[bool | None]
+
+
+def is_lost(answer: Answer) -> bool:
+    return bool(answer.get("float_correct") and not answer.get("quantized_correct"))
+
+
+def is_changed(answer: Answer) -> bool:
+    return answer["float"] != answer["quantized"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +95,9 @@ class Bundle:
     written: bool = False
     bytes: int = 0
     error: str | None = None
+    platform: str = "android"
+    estimated_bytes: int = 0
+    device_memory_bytes: int = 0
 
 
 @dataclass
@@ -65,16 +112,25 @@ class Report:
     stages: list[Stage] = field(default_factory=list)
     quality: Quality | None = None
     full_context: Quality | None = None
+    assistant: Quality | None = None  # over the assistant's tokens alone
     max_kl: float | None = None
+    task: TaskScore | None = None
+    max_lost: int | None = None
+    regressions: list[str] | None = None  # against evaluation.baseline; None without one
+    speed: list[Speed] = field(default_factory=list)  # for the chips that have a known bandwidth
     verification: list[GraphCheck] = field(default_factory=list)
     bundles: list[Bundle] = field(default_factory=list)
     qairt: str | None = None
     warnings: list[str] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)  # with every default resolved
+    scored_on: dict[str, str] = field(default_factory=dict)  # digests of the text and the prompts
+    until: str = "package"
+    page: str | None = None  # report.html, where no bundle holds it
     # For report.html; docs/bundle.md describes each.
     layers: list[dict[str, float]] = field(default_factory=list)
     modules: dict[str, float] = field(default_factory=dict)
     predictions: list[dict[str, Any]] = field(default_factory=list)
-    answers: list[dict[str, str]] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
     evaluation_seconds: dict[str, float] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     timeline: list[tuple[str, float, float]] = field(default_factory=list)

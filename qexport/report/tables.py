@@ -1,6 +1,8 @@
 """A report's figures as rows of plain text, for the terminal, Markdown and HTML alike."""
 
-from qexport.report.results import Quality, Report, Stage
+from qexport import units
+from qexport.report import verdict
+from qexport.report.results import Answer, Quality, Report, Speed, Stage, is_changed, is_lost
 
 Table = list[list[str]]  # the first row is the header
 
@@ -34,7 +36,11 @@ def quality(report: Report) -> Table:
             f"{found.quantized_ppl:.2f} ({rise:+.1%})",
         ]
 
-    scored = {"held-out": report.quality, "full context": report.full_context}
+    scored = {
+        "held-out": report.quality,
+        "assistant's tokens": report.assistant,
+        "full context": report.full_context,
+    }
     return [
         ["Quality", "Tokens", "KL", "Top-1", "Float ppl", "Simulated ppl"],
         *(row(name, found) for name, found in scored.items() if found),
@@ -51,11 +57,39 @@ def verification(report: Report) -> Table:
     ]
 
 
-def answers(report: Report) -> Table:
-    return [
-        ["Prompt", "Float", "Quantized (simulated)"],
-        *([row["prompt"], row["float"], row["quantized"]] for row in report.answers),
+def checks(report: Report) -> Table:
+    rows = [[check.name, check.status, check.detail] for check in verdict.checks(report)]
+    return [["Check", "Result", "Detail"], *rows]
+
+
+def answers(report: Report, most: int | None = None) -> Table:
+    """The lost ones are first."""
+
+    def outcome(answer: Answer) -> str:
+        if answer.get("expected") is None:
+            return "changed" if is_changed(answer) else "same"
+        if answer["quantized_correct"]:
+            return "right" if answer["float_correct"] else "gained"
+        return "LOST" if is_lost(answer) else "wrong in both"
+
+    rows = [
+        [outcome(a), a["prompt"], a.get("expected") or "", a["float"], a["quantized"]]
+        for a in report.answers[:most]
     ]
+    table = [["Result", "Prompt", "Expected", "Float", "Quantized (simulated)"], *rows]
+    return table if report.task else [[*row[:2], *row[3:]] for row in table]
+
+
+def speed_line(speed: Speed) -> str:
+    return (
+        f"Estimate for {speed.soc}: {speed_range(speed)} tokens/s in decode with a full context, "
+        f"and {units.size(speed.device_memory_bytes)} of device memory."
+    )
+
+
+def speed_range(speed: Speed) -> str:
+    digits = 0 if speed.low_tokens_per_s >= 10 else 1
+    return f"{speed.low_tokens_per_s:,.{digits}f} to {speed.high_tokens_per_s:,.{digits}f}"
 
 
 def outcomes(reports: list[tuple[str, Report]]) -> Table:

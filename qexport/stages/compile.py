@@ -22,7 +22,7 @@ from qexport.stages.lower import Lowered
 from qexport.stages.targets import Targets
 from qexport.stages.verify import Verifier
 
-_BINARY_FILE, _CHECKS_FILE = "context.bin", "checks.json"
+_BINARY_FILE, _NAMES_FILE, _CHECKS_FILE = "context.bin", "names.json", "checks.json"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Compiled:
     name: str  # in the bundle
     file: Path
     sha256: str
-    graphs: dict[str, dict[str, Any]]  # each one's inputs and outputs
+    graphs: dict[str, dict[str, Any]]  # each one's name in QNN, inputs and outputs
     checks: list[GraphCheck]  # empty if it was not verified
 
 
@@ -104,19 +104,26 @@ class CompileTask(Task[Compiled]):
                 gates.judge_graph(self.soc.id, self.verifier.spec, split, variant, ratios)
                 for variant, ratios in zip(variants, measured, strict=True)
             ]
-        graphs = {v.graph_name(split): self.lowered.interface(v) for v in variants}
+        names = json.loads((entry.path / _NAMES_FILE).read_text())
+        graphs = {
+            variant.graph_name(split): {"qnn_name": name} | self.lowered.interface(variant)
+            for variant, name in zip(variants, names, strict=True)
+        }
         return Compiled(self.binary.name, entry.path / _BINARY_FILE, sha256, graphs, checks)
 
     def _compile(self, folder: Path, meter: Meter) -> dict[str, Any]:
-        return BACKENDS[self.backend].compile_binary(
+        backend, binary = BACKENDS[self.backend], folder / _BINARY_FILE
+        sessions = backend.compile_binary(
             self.graphs,
             self.soc,
             self.qairt,
-            folder / _BINARY_FILE,
+            binary,
             journal_beside(folder),
             self.timeout_s,
             lambda text: meter.send(Notice(text)),
         )
+        write_json(folder / _NAMES_FILE, [backend.qnn_name(binary, g.stem) for g in self.graphs])
+        return sessions
 
     def _checks(self, entry: Entry, sha256: str | None = None) -> Entry:
         """Named after the binary's checksum, so that they vouch for no other bytes."""

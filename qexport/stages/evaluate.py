@@ -1,79 +1,249 @@
-"""Score the quantized model against the float one, and stop a bad one before it is compiled."""
+"""Score the quantized model against the float one, and stop a bad one before it is compiled.
 
-import json
-from dataclasses import dataclass, replace
+The float model's side is a task of its own. It runs beside the quantization, and a second recipe
+finds it in the cache.
+"""
+
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from pydantic import TypeAdapter
+
+from qexport.bundle.reports import read_report
+from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
 from qexport.data.prepared import Texts
-from qexport.evaluate import gates
-from qexport.execution.events import Meter
-from qexport.execution.session import Session
-from qexport.execution.task import FileDigest, Task
-from qexport.files import write_json
+from qexport.evaluate import gates, matching
+from qexport.execution.events import Meter, Progress
+from qexport.execution.host import PARENT_MEMORY
+from qexport.execution.session import Options, Pending, Session
+from qexport.execution.task import FileDigest, Result, Task
 from qexport.genie.config import TOKENIZER_FILE
+from qexport.model.source import ModelFiles
+from qexport.model.spec import ModelSpec
+from qexport.plan import estimates
 from qexport.plan.planner import Plan
 from qexport.report.results import Quality
 from qexport.stages.load import Loaded
 from qexport.stages.quantize import Quantized
 
+if TYPE_CHECKING:
+    from qexport.evaluate.models import FloatModel, SimulatedModel, Streamed
+
 _FILE = "evaluation.json"
+_MOST_KEPT_BYTES = 512 << 20  # of the float model's hidden states; more is computed each time
+
+
+@dataclass
+class Evaluation:
+    seconds: dict[str, float] = field(default_factory=dict)  # of each side
+    answers: dict[str, list[str]] = field(default_factory=dict)  # of each side
+    quality: Quality | None = None
+    full_context: Quality | None = None
+    assistant: Quality | None = None
+    layers: list[dict[str, int | float]] = field(default_factory=list)
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+
+    def save(self, folder: Path) -> None:
+        (folder / _FILE).write_bytes(TypeAdapter(Evaluation).dump_json(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Evaluation":
+        return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateTask(Task[dict[str, Any]]):
+class _Side(Task[Result]):
+    """What the tasks of the two sides share."""
+
     stage = "evaluate"
     packages = ("torch",)
 
-    model: Quantized
+    files: ModelFiles
+    spec: ModelSpec
     texts: Entry
     answer_tokens: int
     device: str = "auto"
-
-    @classmethod
-    def of(cls, plan: Plan, texts: Entry, model: Quantized) -> "EvaluateTask":
-        length = plan.config.evaluation.answer_tokens
-        return cls(model=model, texts=texts, answer_tokens=length, memory=plan.quantize_memory)
+    spare_bytes: int = 0  # of `memory`, for the answers' KV caches and for keeping layers
 
     def input_files(self) -> list[Path]:
-        return self.model.files.weight_files
+        return self.files.weight_files
 
-    def depends_on(self, digest: FileDigest) -> object:
-        return [self.model.digest, self.texts.digest(), self.answer_tokens]
+    def _text_key(self) -> object:
+        texts = Texts.load(self.texts.path)
+        scored = [texts.evaluation, texts.full_context, texts.assistant]
+        limits = [texts.stop_tokens, self.answer_tokens]
+        asked = [[question.ids, limits] for question in texts.prompts]
+        return [digest_of([scored, asked]), self.texts.checksums()[TOKENIZER_FILE]]
 
-    def items(self) -> dict[str, int]:
-        return {"evaluate": len(self.model.spec.layers)}
-
-    def build(self, folder: Path, meter: Meter) -> None:
-        from qexport.evaluate.models import FloatModel, SimulatedModel
-        from qexport.evaluate.scores import evaluate
+    def _float_model(self) -> "FloatModel":
+        from qexport.evaluate.models import FloatModel
         from qexport.model.checkpoint import open_checkpoint
 
-        checkpoint = open_checkpoint(self.model.files, self.model.spec, self.device)
-        models = FloatModel(checkpoint), SimulatedModel(self.model.open(), checkpoint)
-        texts, tokenizer = Texts.load(self.texts.path), self.texts.path / TOKENIZER_FILE
-        found = evaluate(
-            meter, *models, self.model.recipe, texts, tokenizer, self.answer_tokens, folder
+        return FloatModel(open_checkpoint(self.files, self.spec, self.device))
+
+    def _answers(self, model: "Streamed", texts: Texts, side: str, meter: Meter) -> list[str]:
+        from tokenizers import Tokenizer
+
+        from qexport.evaluate.answers import answer_all
+
+        def progress(share: float) -> None:
+            meter.send(Progress(f"{side} answers", share, 1))
+
+        if not texts.prompts:
+            return []
+        progress(0)
+        asked = [question.ids for question in texts.prompts]
+        limits = (self.answer_tokens, texts.stop_tokens, self.spare_bytes)
+        tokenizer = Tokenizer.from_file(str(self.texts.path / TOKENIZER_FILE))
+        decoded = tokenizer.decode_batch(answer_all(model, asked, *limits, progress), False)
+        return [text.removeprefix(" " * texts.adds_space) for text in decoded]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FloatTask(_Side[Entry]):
+    def depends_on(self, digest: FileDigest) -> object:
+        spec = asdict(self.spec) | {"biases": sorted(self.spec.biases)}
+        return [[digest(file) for file in self.files.weight_files], spec, self._text_key()]
+
+    def items(self) -> dict[str, int]:
+        return {}  # the layers are counted when the two sides are compared
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.evaluate.divergence import run_float
+
+        model, texts, started = self._float_model(), Texts.load(self.texts.path), time.time()
+        if texts.evaluation and _is_kept(self.spec, texts):
+            step = meter.progress("float model", len(self.spec.layers))
+            run_float(model, texts.windows_to_run, folder, step)
+        seconds = {"float": time.time() - started}
+        Evaluation(seconds, {"float": self._answers(model, texts, "float", meter)}).save(folder)
+
+    def result(self, entry: Entry) -> Entry:
+        return entry
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateTask(_Side[Evaluation]):
+    model: Quantized
+    float_side: Entry
+
+    def depends_on(self, digest: FileDigest) -> object:
+        return [self.model.digest, self.float_side.group]
+
+    def items(self) -> dict[str, int]:
+        return {"evaluate": len(self.spec.layers)}
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.evaluate.models import SimulatedModel
+
+        original, texts = self._float_model(), Texts.load(self.texts.path)
+        quantized = SimulatedModel(self.model.open(), original.checkpoint)
+        found = Evaluation.load(self.float_side.path)
+        if texts.evaluation:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                self._score(found, original, quantized, texts, Path(scratch), meter)
+        found.answers["quantized"] = self._answers(quantized, texts, "quantized", meter)
+        found.save(folder)
+
+    def _score(
+        self,
+        found: Evaluation,
+        original: "FloatModel",
+        quantized: "SimulatedModel",
+        texts: Texts,
+        scratch: Path,
+        meter: Meter,
+    ) -> None:
+        from tokenizers import Tokenizer
+
+        from qexport.evaluate import divergence, scores
+        from qexport.quantize.weights.rotation import Rotation
+
+        windows, layers, float_side = (
+            texts.windows_to_run,
+            len(self.spec.layers),
+            self.float_side.path,
         )
-        write_json(folder / _FILE, found)
+        if not _is_kept(self.spec, texts):
+            float_side, started = scratch, time.time()
+            divergence.run_float(original, windows, scratch, meter.progress("float model", layers))
+            found.seconds["float"] += time.time() - started
+        step = meter.progress("evaluate", layers + len(original.checkpoint.vocabulary_slices()))
+        rotation, started = Rotation(self.spec, self.model.recipe), time.time()
+        compared = divergence.compare(
+            original, quantized, rotation, windows, float_side, scratch, step
+        )
+        found.seconds["float"] += compared.head_seconds / 2
+        found.seconds["quantized"] = time.time() - started - compared.head_seconds / 2
 
-    def result(self, entry: Entry) -> dict[str, Any]:
-        return dict(json.loads((entry.path / _FILE).read_text()))
+        found.quality = scores.held_out(compared, texts)
+        found.full_context = scores.full_context(compared, texts)
+        found.assistant = scores.assistant(compared, texts)
+        errors = enumerate(zip(compared.layer_errors, compared.running_errors, strict=True))
+        found.layers = [{"layer": n, "error": a, "running_error": b} for n, (a, b) in errors]
+        tokenizer = Tokenizer.from_file(str(self.texts.path / TOKENIZER_FILE))
+        for *ids, kl in scores.predictions(compared, texts):
+            words = tokenizer.decode_batch([[token] for token in ids], skip_special_tokens=False)
+            found.predictions.append(
+                dict(zip(("token", "float", "quantized"), words, strict=True)) | {"kl": kl}
+            )
+
+    def result(self, entry: Entry) -> Evaluation:
+        return Evaluation.load(entry.path)
 
 
-def evaluate(session: Session, plan: Plan, loaded: Loaded, model: Quantized) -> None:
+def _is_kept(spec: ModelSpec, texts: Texts) -> bool:
+    return 4 * spec.hidden_size * sum(map(len, texts.windows_to_run)) <= _MOST_KEPT_BYTES
+
+
+def float_task(plan: Plan, files: ModelFiles, texts: Entry, options: Options) -> FloatTask:
+    evaluation, least = plan.config.evaluation, estimates.evaluate_memory(plan.spec, plan.config)
+    wanted = estimates.answers_memory(plan.spec) if evaluation.prompts else 0
+    spare = max(min(wanted, options.memory - PARENT_MEMORY - least), 0)
+    return FloatTask(
+        files=files,
+        spec=plan.spec,
+        texts=texts,
+        answer_tokens=evaluation.answer_tokens,
+        device=options.device,
+        spare_bytes=spare,
+        memory=least + spare,
+    )
+
+
+def evaluate_task(side: FloatTask, done: Entry, model: Quantized) -> EvaluateTask:
+    return EvaluateTask(**vars(side), model=model, float_side=done)
+
+
+def start_float(session: Session, plan: Plan, loaded: Loaded) -> Pending[Entry] | None:
+    """None if this run evaluates nothing."""
+    if session.stops_before("evaluate") or not (loaded.texts.evaluation or loaded.texts.prompts):
+        return None
+    return session.start(float_task(plan, loaded.files, loaded.entry, session.options))
+
+
+def evaluate(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized, float_side: Entry
+) -> None:
     """Puts the results in the report, and applies the gates."""
-    evaluation, report = plan.config.evaluation, session.report
-    if not evaluation.tokens and not evaluation.prompts:
-        return
-    task = EvaluateTask.of(plan, loaded.entry, model)
-    result = session.ensure(replace(task, device=session.options.device))
-    report.answers = result.get("answers", [])
-    if evaluation.tokens:
-        report.max_kl = evaluation.max_kl
-        report.quality = Quality(**result["quality"])
-        report.full_context = Quality(**result["full_context"])
-        report.layers, report.modules = result["layers"], model.rounding_errors()
-        report.predictions, report.evaluation_seconds = result["predictions"], result["seconds"]
-    gates.check_quality(plan.config, report)
+    settings, report, texts = plan.config.evaluation, session.report, loaded.texts
+    side = float_task(plan, loaded.files, loaded.entry, session.options)
+    found = session.ensure(evaluate_task(side, float_side, model))
+    if found.quality:
+        report.quality, report.full_context = found.quality, found.full_context
+        report.assistant, report.max_kl = found.assistant, settings.max_kl
+        report.layers, report.modules = found.layers, model.rounding_errors()
+        report.predictions, report.evaluation_seconds = found.predictions, found.seconds
+        report.scored_on["evaluation"] = digest_of(texts.evaluation)[:16]
+    if texts.prompts:
+        sides = found.answers["float"], found.answers["quantized"]
+        report.answers = matching.mark(texts.prompts, *sides, settings.match)
+        report.task, report.max_lost = matching.score(report.answers), settings.max_lost
+        asked = [(question.asked, question.expected) for question in texts.prompts]
+        report.scored_on["prompts"] = digest_of([asked, settings.match])[:16]
+    baseline = read_report(Path(settings.baseline)) if settings.baseline else None
+    gates.check_quality(plan.config, report, baseline, session.warn)

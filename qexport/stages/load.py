@@ -1,26 +1,35 @@
 """Fetch and check the model's files, and turn the config's text into tokens."""
 
+import os
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from qexport.bundle.manifest import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE
 from qexport.cache.digests import identity
 from qexport.cache.store import Entry
 from qexport.cache.watch import changed
+from qexport.config import schema
+from qexport.config.sampling import sampler_warnings
 from qexport.config.schema import Config, Data
 from qexport.data.advice import data_warnings
-from qexport.data.prepared import Texts
+from qexport.data.prepared import CALIBRATION_FILE, Texts
 from qexport.data.sources import data_files, hub_revision, is_hub_dataset
+from qexport.evaluate.matching import check_expected
 from qexport.execution.events import Meter, Progress
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
+from qexport.files import write_json, write_text
 from qexport.genie.config import TOKENIZER_FILE
 from qexport.model.adapter import CHANGES_NOTHING
+from qexport.model.chat import Chat, ChatFormat
 from qexport.model.layout import check_checkpoint, read_tensors
 from qexport.model.source import ModelFiles, fetch, fetch_text
 from qexport.model.text_files import TextFiles
+from qexport.model.tokenizer import Tokenizer
 from qexport.plan.planner import Plan
 
 # More data than this is known by its files' identity, since only its start is ever read. That can
@@ -33,6 +42,7 @@ class Loaded:
     files: ModelFiles
     entry: Entry
     texts: Texts
+    sources: dict[str, Any]  # the checksums of the user's files, for the manifest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +56,10 @@ class LoadTask(Task[Entry]):
     revisions: dict[str, str | None]  # of the Hub data sets; None if the Hub did not tell
 
     @classmethod
-    def of(cls, plan: Plan, files: TextFiles) -> "LoadTask":
+    def of(cls, plan: Plan) -> "LoadTask":
         names = {data.data for data in plan.config.data_sources().values()}
         revisions = {name: hub_revision(name) for name in names if is_hub_dataset(name)}
-        vocab_size = plan.spec.vocab_size
+        files, vocab_size = plan.text_files, plan.spec.vocab_size
         return cls(config=plan.config, files=files, vocab_size=vocab_size, revisions=revisions)
 
     def input_files(self) -> list[Path]:
@@ -60,7 +70,7 @@ class LoadTask(Task[Entry]):
     def depends_on(self, digest: FileDigest) -> object:
         def content(key: str, data: Data) -> object:
             found = data_files(data.data, key, data.split)
-            small = sum(file.stat().st_size for file in found) <= _HASHED_DATA_BYTES
+            small = _is_small(found)
             settings = data.model_dump(include={*Data.model_fields, "tokens"} - {"data"})
             if data.data in self.revisions:
                 return [settings, data.data, self.revisions[data.data] or uuid.uuid4().hex]
@@ -74,20 +84,23 @@ class LoadTask(Task[Entry]):
             {name: digest(file) for name, file in self.files.listing().items()},
             {key: content(key, data) for key, data in config.data_sources().items()},
             config.evaluation.tokens and config.target.context_lengths[-1],
+            config.chat.model_dump(exclude={"template", "sampler"}),
             self.vocab_size,
         ]
 
     def build(self, folder: Path, meter: Meter) -> None:
         from qexport.data.prepare import prepare_texts
         from qexport.genie.text import check_text, for_genie
-        from qexport.model.chat import ChatFormat
-        from qexport.model.tokenizer import Tokenizer
 
-        tokenizer = Tokenizer(self.files, self.vocab_size)
-        texts = prepare_texts(self.config, ChatFormat(self.files, tokenizer), folder)
+        chat_format = open_chat_format(self.files, self.vocab_size, self.config.chat)
+        tokenizer = chat_format.tokenizer
         shipped = for_genie(tokenizer)
-        check_text(shipped, tokenizer, texts.sample_prompt)
+        adds_space = check_text(shipped, tokenizer, chat_format.prompt(Chat.asking("Hello")))
+        prepare_texts(self.config, chat_format, adds_space, folder)
         (folder / TOKENIZER_FILE).write_text(shipped, encoding="utf-8")
+        write_json(folder / TOKENIZER_SETTINGS_FILE, tokenizer.settings())
+        if chat_format.template:
+            write_text(folder / TEMPLATE_FILE, chat_format.template)
         for name, revision in self.revisions.items():
             if revision and hub_revision(name) != revision:
                 raise changed(f"The data set {name}")
@@ -96,12 +109,19 @@ class LoadTask(Task[Entry]):
         return entry
 
 
+def open_chat_format(files: TextFiles, vocab_size: int, chat: schema.Chat) -> ChatFormat:
+    tokenizer = Tokenizer(files, vocab_size)
+    return ChatFormat(files, tokenizer, chat.system_prompt, chat.template_options, chat.stop_tokens)
+
+
 def load(session: Session, plan: Plan) -> Loaded:
     def downloaded(done: float, total: float) -> None:
         session.meter.send(Progress("download", done, total))
 
     with session.meter.stage("load"):
-        pending = session.start(LoadTask.of(plan, fetch_text(plan.repository, plan.adapter_folder)))
+        fetch_text(plan.repository)
+        task = LoadTask.of(plan)
+        pending = session.start(task)
         files = fetch(plan.repository, plan.adapter_folder, downloaded)
         session.watch.add(files.weight_files)
         check_checkpoint(plan.base_spec, files.shards)
@@ -112,13 +132,38 @@ def load(session: Session, plan: Plan) -> Loaded:
                 session.warn(CHANGES_NOTHING)
         _hash(session, files.weight_files)
         entry = pending.result()
-    return Loaded(files, entry, read_texts(session, plan, entry))
+    sources = _sources(task, files, entry, session.cache.digests.of)
+    return Loaded(files, entry, read_texts(session, plan, entry), sources)
+
+
+def _is_small(files: Sequence[Path]) -> bool:
+    return sum(file.stat().st_size for file in files) <= _HASHED_DATA_BYTES
+
+
+def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digest: FileDigest) -> dict[str, Any]:
+    def by_name(files: Sequence[Path]) -> dict[str, str | None]:
+        top = os.path.commonpath([file.parent for file in files] or [Path()])
+        return {str(file.relative_to(top)): digest(file) for file in files}
+
+    def data(key: str, source: Data) -> dict[str, Any]:
+        files = data_files(source.data, key, source.split)
+        hashed = by_name(files) if _is_small(files) else None
+        return {"files": hashed, "revision": task.revisions.get(source.data)}
+
+    return {
+        "weights": by_name([model.config, *model.shards]),
+        "adapter": by_name(model.adapter_files),
+        "data": {key: data(key, source) for key, source in task.config.data_sources().items()},
+        "calibration_tokens": entry.checksums()[CALIBRATION_FILE],
+    }
 
 
 def read_texts(session: Session, plan: Plan, entry: Entry) -> Texts:
     """And give the warnings about them."""
     texts = Texts.load(entry.path)
-    for warning in data_warnings(plan.config, plan.spec, texts):
+    check_expected(plan.config.evaluation, texts.prompts)
+    sampling = sampler_warnings(plan.config.chat, plan.text_files.generation_config())
+    for warning in (*data_warnings(plan.config, plan.spec, texts), *sampling):
         session.warn(warning)
     return texts
 

@@ -7,9 +7,17 @@ from typing import Any
 
 from qexport import units
 from qexport.bundle import publish
-from qexport.bundle.manifest import GENERATOR, PROMPT_FILE
+from qexport.bundle.manifest import (
+    GENERATOR,
+    PROMPT_FILE,
+    README_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_SETTINGS_FILE,
+)
 from qexport.bundle.publish import Content, Stored
+from qexport.bundle.readme import render_readme
 from qexport.cache.versions import BUNDLE_FORMAT, all_versions
+from qexport.config.sampling import resolve_sampler
 from qexport.errors import CompilerError
 from qexport.execution.session import Session
 from qexport.genie.config import (
@@ -17,34 +25,50 @@ from qexport.genie.config import (
     GENIE_CONFIG,
     TOKENIZER_FILE,
     backend_config,
-    genie_config,
+    dialog_config,
+    merged,
 )
 from qexport.plan.estimates import component_bytes
 from qexport.plan.planner import Plan, Target
 from qexport.qnn.socs import MAX_BINARY_BYTES
-from qexport.report.results import Bundle
+from qexport.report.results import Bundle, Report
 from qexport.stages.compile import Compiled
 from qexport.stages.load import Loaded
+from qexport.stages.lower import embedding_table
 from qexport.stages.quantize import Quantized
 
 
 def runtime_files(
-    plan: Plan, loaded: Loaded, target: Target, binaries: Sequence[Compiled]
+    session: Session,
+    plan: Plan,
+    loaded: Loaded,
+    model: Quantized,
+    target: Target,
+    binaries: Sequence[Compiled],
 ) -> dict[str, Content]:
-    """What Genie needs."""
-    files: dict[str, Content] = {
-        binary.name: Stored(binary.file, binary.sha256) for binary in binaries
-    }
-    context, texts, data = plan.config.target.context_lengths[-1], loaded.texts, loaded.entry
-    dialog = genie_config(plan.spec, context, texts.stop_tokens, list(files))
-    return files | {
+    """What Genie needs, and what an app needs to write its prompts."""
+    config, soc, table = plan.config, target.soc, embedding_table(session, plan, model)
+    dialog = dialog_config(
+        plan.spec,
+        config.target.context_lengths[-1],
+        loaded.texts.stop_tokens,
+        [binary.name for binary in binaries],
+        resolve_sampler(config.chat, plan.text_files.generation_config()).model_dump(),
+        soc.platform,
+    )
+    dialog = {"dialog": merged(dialog | table.settings, config.target.genie)}
+    backend = backend_config(soc.soc_model, soc.htp_arch, target.weight_sharing)
+    stored = loaded.entry.checksums()
+    text_files = [
+        n for n in (TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE, TEMPLATE_FILE) if n in stored
+    ]
+    return {
+        **{binary.name: Stored(binary.file, binary.sha256) for binary in binaries},
+        **table.files,
         GENIE_CONFIG: json.dumps(dialog, indent=2).encode(),
-        BACKEND_CONFIG: json.dumps(
-            backend_config(target.soc.soc_model, target.soc.htp_arch, target.weight_sharing),
-            indent=2,
-        ).encode(),
-        TOKENIZER_FILE: Stored(data.path / TOKENIZER_FILE, data.checksums()[TOKENIZER_FILE]),
-        PROMPT_FILE: texts.sample_prompt.encode(),
+        BACKEND_CONFIG: json.dumps(backend, indent=2).encode(),
+        **{name: Stored(loaded.entry.path / name, stored[name]) for name in text_files},
+        PROMPT_FILE: loaded.texts.sample_prompt.encode(),
     }
 
 
@@ -57,21 +81,36 @@ def package(
     binaries: Sequence[Compiled],
     bundle: Bundle,
 ) -> None:
-    with publish.Publication(target.output, session.cache.digests) as publication:
+    files = runtime_files(session, plan, loaded, model, target, binaries)
+    with publish.Publication(target.output, session.cache.digests, session.warn) as publication:
         with session.meter.stage("package"):
-            files = runtime_files(plan, loaded, target, binaries)
+            manifest = _manifest(session, plan, model, target, binaries) | {
+                "sources": loaded.sources
+            }
+            own = _own_report(session.report, bundle)
+            files[README_FILE] = render_readme(manifest, own, loaded.texts, list(files)).encode(
+                errors="replace"
+            )
             listed = {name: publish.describe(content) for name, content in files.items()}
-            _refuse_oversized(listed, len(plan.splits))
-            manifest = _manifest(session, plan, model, target, binaries) | {"files": listed}
-            unchanged = publication.stage(files, manifest)
+            _refuse_oversized({b.name: listed[b.name] for b in binaries}, len(plan.splits))
+            unchanged = publication.stage(files, manifest | {"files": listed})
         session.meter.count("package", 1, cached=unchanged)
         bundle.bytes = sum(file["bytes"] for file in listed.values())
         session.report.sizes = _sizes(plan, model, listed)
         session.recorder.update()
-        own = replace(session.report, bundles=[replace(bundle, written=True)])
         session.watch.check()
-        publication.commit(own)
+        publication.commit(_own_report(session.report, bundle))
     bundle.written = True
+
+
+def _own_report(report: Report, bundle: Bundle) -> Report:
+    """Without the run's other chips."""
+    return replace(
+        report,
+        bundles=[replace(bundle, written=True)],
+        speed=[speed for speed in report.speed if speed.soc == bundle.soc],
+        verification=[check for check in report.verification if check.soc == bundle.soc],
+    )
 
 
 def _refuse_oversized(listed: Mapping[str, Mapping[str, Any]], splits: int) -> None:
@@ -102,6 +141,7 @@ def _manifest(
         "soc_model": target.soc.soc_model,
         "htp_arch": f"v{target.soc.htp_arch}",
         "vtcm_mb": target.soc.vtcm_mb,
+        "platform": target.soc.platform,
         "qairt_version": session.report.qairt,
         "versions": all_versions(),
         "config": config,

@@ -9,8 +9,8 @@ from qexport.errors import InputError
 from qexport.execution.events import Meter
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
-from qexport.plan.needs import disk_warnings
-from qexport.plan.planner import Plan, make_plan
+from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, speed
+from qexport.plan.planner import Plan, Target, make_plan
 from qexport.qnn.backends import BACKENDS
 from qexport.qnn.socs import Soc
 from qexport.report.results import Bundle
@@ -51,9 +51,9 @@ def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
 def probe(session: Session, plan: Plan) -> Targets:
     report, backend = session.report, plan.config.target.backend
     report.qairt = plan.backend.qairt_version()
-    report.bundles = [
-        Bundle(t.soc.id, t.soc.htp_arch, t.soc.vtcm_mb, str(t.output)) for t in plan.targets
-    ]
+    report.config, report.until = plan.config.model_dump(mode="json"), session.options.until
+    report.speed = [found for target in plan.targets if (found := speed(plan, target))]
+    report.bundles = [_bundle(plan, target) for target in plan.targets]
     targets = Targets(plan.targets, report.bundles)
     for target in plan.targets:
         if target.faults:
@@ -67,3 +67,14 @@ def probe(session: Session, plan: Plan) -> Targets:
         with targets.guard(target):
             pending.result()
     return targets
+
+
+def _bundle(plan: Plan, target: Target) -> Bundle:
+    soc, size = target.soc, bundle_bytes(plan, target)
+    place = (soc.id, soc.htp_arch, soc.vtcm_mb, str(target.output))
+    return Bundle(
+        *place,
+        platform=soc.platform,
+        estimated_bytes=size,
+        device_memory_bytes=device_memory(plan, target),
+    )

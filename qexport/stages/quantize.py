@@ -17,7 +17,7 @@ from qexport.data.prepared import CALIBRATION_FILE
 from qexport.execution.child import Child
 from qexport.execution.events import Meter
 from qexport.execution.host import PARENT_MEMORY
-from qexport.execution.session import Session
+from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Job, Task
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
@@ -116,6 +116,7 @@ class QuantizeTask(Task[Quantized | None]):
             asdict(self.spec) | {"biases": sorted(self.spec.biases)},
             self.texts.checksums()[CALIBRATION_FILE],
             self.recipe.model_dump(exclude={"preset"}),
+            self.recipe.embedding_by_row,
         ]
 
     def items(self) -> dict[str, int]:
@@ -269,12 +270,14 @@ def _save(converted: "Converted", folder: Path) -> None:
     write_json(folder / _ERRORS_FILE, converted.errors)
 
 
-def quantize(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Quantized | None:
+def start_quantize(
+    session: Session, plan: Plan, loaded: Loaded, targets: Targets
+) -> Pending[Quantized | None]:
     task, options = QuantizeTask.of(plan, loaded.files, loaded.entry), session.options
     task = replace(task, device=options.device, until=options.until)
     if trial := _trial(session, plan, loaded, targets):
         task = replace(task, trial=trial, memory=max(task.memory, trial.memory))
-    return session.ensure(task)
+    return session.start(task)
 
 
 def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Trial | None:

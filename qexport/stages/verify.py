@@ -17,6 +17,7 @@ from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
 from qexport.genie.interface import Variant
 from qexport.model.spec import ModelSpec
+from qexport.plan.estimates import evaluate_memory
 from qexport.plan.planner import Plan
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
@@ -99,6 +100,6 @@ def start_reference(
         prompt=loaded.texts.sample_ids,
         variants=plan.variants,
         device=session.options.device,
-        memory=plan.quantize_memory,
+        memory=evaluate_memory(plan.spec, plan.config),
     )
     return session.start(task)

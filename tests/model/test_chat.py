@@ -52,7 +52,7 @@ def test_a_family_renders_encodes_and_stops_as_it_should(checkpoint, family):
         ours.tokenizer.encode(prompt) == theirs.apply_chat_template(MESSAGES, **options).input_ids
     )
     assert set(ours.stop_tokens()) == {1, theirs.convert_tokens_to_ids(text.closing)}
-    assert ours.warnings() == []
+    assert list(ours.warnings()) == []
 
 
 @pytest.mark.parametrize("home", ["chat_template.json", "tokenizer_config.json"])
@@ -75,7 +75,7 @@ def test_a_jinja_file_saved_on_windows_and_one_that_wants_typed_parts(bare):
 
 def test_no_template_is_said(bare):
     assert chat_format(bare).prompt(HELLO) == "<s>Hello"
-    assert "plain text" in chat_format(bare).warnings()[0]
+    assert "plain text" in next(chat_format(bare).warnings())
 
 
 def test_a_turn_that_no_single_token_closes_is_said(bare):
@@ -83,7 +83,7 @@ def test_a_turn_that_no_single_token_closes_is_said(bare):
         "{% for m in messages %}{{ m.content }}END{% endfor %}"
     )
     assert chat_format(bare).stop_tokens() == [1]
-    assert "'END'" in chat_format(bare).warnings()[0]
+    assert "'END'" in next(chat_format(bare).warnings())
 
 
 @pytest.mark.parametrize(

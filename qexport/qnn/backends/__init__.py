@@ -41,5 +41,8 @@ class Backend(Protocol):
         `journal` is a folder for whatever lets another attempt go on from this one.
         """
 
+    def qnn_name(self, binary: Path, graph: str) -> str:
+        """What QNN calls one of the graphs in a binary that this backend built."""
+
 
 BACKENDS: dict[str, Backend] = {"local": local, "aihub": aihub}

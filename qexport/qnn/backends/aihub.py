@@ -50,3 +50,7 @@ def compile_binary(
 
     hub_client.compile_binary(graphs, soc, qairt or _QAIRT, binary, journal, timeout_s, on_wait)
     return {}
+
+
+def qnn_name(binary: Path, graph: str) -> str:
+    return graph  # each compile job asks for it

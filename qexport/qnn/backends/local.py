@@ -1,6 +1,7 @@
 """The backend that compiles on this machine, with the HTP compiler inside onnxruntime-qnn."""
 
 import ctypes
+import mmap
 import platform
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qexport.cache.versions import package_version
-from qexport.errors import InputError
+from qexport.errors import CompilerError, InputError
 from qexport.qnn.socs import Soc, wrong_arch
 
 RUNS_HERE = True
@@ -93,3 +94,12 @@ def compile_binary(
     from qexport.qnn import compiler
 
     return compiler.compile_binary(graphs, soc, binary)
+
+
+def qnn_name(binary: Path, graph: str) -> str:
+    """The provider doubles the name that it is given, and adds a hash."""
+    with binary.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        start = data.find(f"{graph}_{graph}_".encode())
+        if start < 0:
+            raise CompilerError(f"The compiled binary has no graph named after {graph}.")
+        return data[start : data.find(b"\0", start)].decode()

@@ -55,7 +55,8 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         for node in model.graph.nodes:
             if (spec := self._output_spec(node)) is not None:
                 annotate_output_qspec(node, spec)
-            if op_name(node) == "embedding":  # the residual stream is 16-bit whatever the table is
+            if op_name(node) == "embedding" and not self.recipe.embedding_by_row:
+                # The residual stream is 16-bit whatever the table is.
                 widened = _derived(node.all_input_nodes[:1], _as_16_bits)
                 annotate_input_qspec_map(next(iter(node.users)), node, widened)
         if model.graph.find_nodes(op="placeholder", target="mask"):
@@ -70,7 +71,7 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         name = op_name(node)
         if name == "get_attr":
             reader = op_name(next(iter(node.users)))
-            if reader == "linear":
+            if reader == "linear" or (reader == "embedding" and self.recipe.embedding_by_row):
                 return QuantizationSpec(torch.int8, ChannelScales.with_args())
             bits = self.recipe.embedding.bits if reader == "embedding" else 16
             return _spec(MinMaxObserver, bits)
@@ -79,6 +80,9 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
                 return _spec(FixedObserver, scale=1 / 32767, zero_point=32768)
             # The encoding of the block before, set for each layer.
             return _spec(FixedObserver) if node.name == "hidden" else None
+        if name == "embedding":
+            by_row, table = self.recipe.embedding_by_row, node.all_input_nodes[0]
+            return _spec(MinMaxObserver) if by_row else SharedQuantizationSpec(table)
         if name == "linear" and node.all_input_nodes[1].target == f"{HEAD}.weight":
             return self._observed(headroom=_LOGIT_HEADROOM)
         if name in ("masked_softmax", "sigmoid"):

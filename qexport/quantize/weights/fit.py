@@ -11,7 +11,7 @@ add only to the Hessians, which need tokens most and hardly differ between the s
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -106,7 +106,7 @@ class _Half:
         self.float_products = Windows.spool((), scratch, self.weight.device)  # paired windows'
 
     def branch(self, product: Tensor) -> Tensor:
-        bias = self.writer.bias
+        bias = cast(Tensor | None, self.writer.bias)
         return product if bias is None else product + bias
 
     def output(self, residual: Tensor, product: Tensor) -> Tensor:
@@ -194,9 +194,7 @@ class LayerFit:
             inner, inputs, *float_side, strict=True
         ):
             errors = float_product - linear(x, half.weight)
-            if (
-                not self.spec.family.post_norms
-            ):  # where no norm is in the way, mend the residual too
+            if not self.spec.family.post_norms:  # with no norm in the way, mend the residual too
                 errors += float_residual - residual
             half.moments.add(x, self._token_weights(half, float_product, float_output), errors)
         self._round(Fit(half.moments, errors_are_inputs=False), half.writer_name)

@@ -1,0 +1,48 @@
+"""What each operating system needs from the QAIRT SDK, and how a bundle is run there."""
+
+from dataclasses import dataclass
+
+from qexport.bundle.manifest import PROMPT_FILE
+from qexport.genie.config import GENIE_CONFIG
+
+_ARGUMENTS = f"-c {GENIE_CONFIG} --prompt_file {PROMPT_FILE}"
+_POSIX_RUN = f"LD_LIBRARY_PATH=$PWD ADSP_LIBRARY_PATH=$PWD ./genie-t2t-run {_ARGUMENTS}"
+_ON_PHONE = "/data/local/tmp/qexport"
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    toolchain: str  # the SDK's folder under bin/ and lib/
+    commands: tuple[str, ...]  # from the bundle's folder, once the SDK's files are in it
+    program: str = "genie-t2t-run"
+    library: str = "lib{}.so"
+    signed: bool = False  # the NPU's library loads only with its catalog file
+
+    def sdk_files(self, htp_arch: int) -> dict[str, list[str]]:
+        """By their folder in the SDK."""
+        names = ["Genie", "QnnHtp", "QnnSystem", "QnnHtpNetRunExtensions", f"QnnHtpV{htp_arch}Stub"]
+        catalog = [f"libqnnhtpv{htp_arch}.cat"] * self.signed
+        return {
+            f"bin/{self.toolchain}/": [self.program],
+            f"lib/{self.toolchain}/": [self.library.format(name) for name in names],
+            f"lib/hexagon-v{htp_arch}/unsigned/": [f"libQnnHtpV{htp_arch}Skel.so", *catalog],
+        }
+
+
+PLATFORMS = {
+    "android": Platform(
+        "Android",
+        "aarch64-android",
+        (f"adb push . {_ON_PHONE}", f"adb shell 'cd {_ON_PHONE} && {_POSIX_RUN}'"),
+    ),
+    "windows": Platform(
+        "Windows",
+        "aarch64-windows-msvc",
+        (rf".\genie-t2t-run.exe {_ARGUMENTS}",),
+        program="genie-t2t-run.exe",
+        library="{}.dll",
+        signed=True,
+    ),
+    "linux": Platform("Linux", "aarch64-oe-linux-gcc11.2", (_POSIX_RUN,)),
+}

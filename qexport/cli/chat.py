@@ -1,0 +1,84 @@
+"""qexport chat and qexport generate"""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+from qexport.cli.output import print_line, print_note, stderr
+from qexport.cli.progress import show_progress
+from qexport.errors import InputError
+from qexport.execution.session import Options
+from qexport.files import as_text
+from qexport.inference.conversation import Conversation, Form, open_speaker
+from qexport.inference.subject import open_subject
+from qexport.report.markdown import printable
+
+
+@dataclass(frozen=True)
+class Talk:
+    path: Path
+    overrides: Sequence[str]
+    options: Options
+    form: Form
+    max_tokens: int
+    system: str | None = None
+
+    def answer(self, questions: Iterable[str]) -> None:
+        subject = open_subject(self.path, self.overrides)
+        with contextlib.ExitStack() as stack:
+            with show_progress() as listener:
+                options = replace(self.options, listener=listener)
+                speaker = stack.enter_context(open_speaker(subject, options, self.form))
+            system = (
+                [] if self.system is None else [{"role": "system", "content": _text(self.system)}]
+            )
+            conversation = Conversation(speaker, self.max_tokens, _warn, system)
+            for question in questions:
+                conversation.say(_text(question), _show)
+                print(flush=True)
+
+
+def generate(talk: Talk, prompt: str) -> None:
+    if not prompt.strip():
+        raise InputError("The prompt is empty. Give it in quotes, after the config.")
+    talk.answer([prompt])
+
+
+def chat(talk: Talk) -> None:
+    talk.answer(_typed() if sys.stdin and sys.stdin.isatty() else _piped())
+
+
+def _typed() -> Iterator[str]:
+    import readline  # noqa: F401  (gives `input` line editing and history)
+
+    print_line("Type a message. Ctrl-D ends the chat.", "dim", stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdout.isatty() else "").strip():
+                yield line
+    print()
+
+
+def _piped() -> Iterator[str]:
+    if sys.stdin is None:
+        return
+    try:
+        yield from filter(None, map(str.strip, as_text(cast(io.BufferedReader, sys.stdin.buffer))))
+    except UnicodeError:
+        raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+
+
+def _text(argument: str) -> str:
+    return argument.encode(errors="replace").decode()
+
+
+def _show(text: str) -> None:
+    print(printable(text), end="", flush=True)
+
+
+def _warn(text: str) -> None:
+    print_note("Warning", text, "bold yellow")

@@ -1,0 +1,79 @@
+"""Greedy answers to a test set, in batches that fit the memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import TypeVar
+
+from qexport.evaluate.models import Resident, Streamed
+from qexport.evaluate.sequences import SHARED, Pack, next_logits
+
+Item = TypeVar("Item")
+
+# Within a pack every token's scores are computed against all the others', masked or not. So packs
+# are only as large as it takes to keep the linears busy.
+_PACK_TOKENS = 768
+_BATCH_PROMPTS = 256  # whose logits are held at once
+_LEAST_CACHE_BYTES = 256 << 20
+
+
+def answer_all(
+    model: Streamed,
+    prompts: Sequence[Sequence[int]],
+    length: int,
+    stop: Sequence[int],
+    spare_bytes: int,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> list[list[int]]:
+    """`spare_bytes` is for the KV caches and then, so that they are read once, for the layers."""
+    spec, columns = model.spec, zip(*(ids[:-1] for ids in prompts), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+    token_bytes = 8 * spec.num_hidden_layers * spec.num_key_value_heads * spec.head_dim
+    sizes = {n: len(ids) - shared + length for n, ids in enumerate(prompts)}
+    packs = list(_runs(sizes, sizes.__getitem__, _PACK_TOKENS))
+
+    def cache_bytes(pack: list[int]) -> int:
+        return token_bytes * (shared + sum(sizes[n] for n in pack))
+
+    room = min(max(spare_bytes // 2, _LEAST_CACHE_BYTES), sum(map(cache_bytes, packs)))
+    model = Resident(model, spare_bytes - room)
+    prefix = Pack()
+    if shared:
+        next_logits(model, [(prefix, {SHARED: prompts[0][:shared]})])
+
+    answers: list[list[int]] = [[] for _ in prompts]
+    # The work, in tokens. Those of an answer come one at a time, which makes each cost more.
+    total, done = sum(sizes.values()) + 2 * length * len(prompts), 0
+
+    def weight(pack: list[int]) -> float:
+        return max(cache_bytes(pack) / room, len(pack) / _BATCH_PROMPTS)
+
+    for batch in _runs(packs, weight, 1.001):
+        feeds = [(prefix.branch(), {n: prompts[n][shared:] for n in pack}) for pack in batch]
+        while feeds:
+            chosen = iter(next_logits(model, feeds).argmax(-1).tolist())
+            for _, pending in feeds:
+                for n, token in zip(list(pending), chosen, strict=False):
+                    done += 3 if answers[n] else len(pending[n]) + 3
+                    answers[n] += [] if token in stop else [token]
+                    pending[n] = [token]
+                    if token in stop or len(answers[n]) == length:
+                        done += 3 * (length - len(answers[n]) - (token in stop))
+                        del pending[n]
+            feeds = [feed for feed in feeds if feed[1]]
+            on_progress(done / total)
+    return answers
+
+
+def _runs(
+    items: Iterable[Item], size: Callable[[Item], float], limit: float
+) -> Iterator[list[Item]]:
+    """Consecutive items whose sizes add up to no more than the limit, or one alone."""
+    run: list[Item] = []
+    total = 0.0
+    for item in items:
+        if run and total + size(item) > limit:
+            yield run
+            run, total = [], 0.0
+        run.append(item)
+        total += size(item)
+    yield run

@@ -1,0 +1,110 @@
+"""Times each lowered graph on the cycle simulator inside Qualcomm's compiler."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from qexport.cache.store import Entry
+from qexport.execution.events import Meter
+from qexport.execution.session import Options
+from qexport.execution.task import FileDigest, Task
+from qexport.files import write_json
+from qexport.genie.interface import Variant
+from qexport.inference.subject import Subject
+from qexport.inference.ungated import Ungated, ungated
+from qexport.plan import estimates
+from qexport.qnn.socs import Soc, simulated_as
+from qexport.stages.lower import Lowered
+
+_FILE = "step.json"
+
+
+@dataclass(frozen=True)
+class SplitStep:
+    graph: str
+    step_ms: float
+    ddr_bytes: int  # read and written
+    spilled_bytes: int  # of those, intermediate results that did not fit in VTCM
+
+
+@dataclass(frozen=True)
+class SimulatedSpeed:
+    soc: str
+    simulated_soc: str  # the same, or the chip that stood in for it
+    phase: str  # prefill or decode
+    context_length: int
+    tokens: int  # a step
+    step_ms: float
+    tokens_per_s: float
+    ddr_bytes: int
+    # For a prompt of one step, and one that fills the context; None for graphs that read no prompt.
+    first_token_ms: float | None
+    first_token_full_context_ms: float | None
+    splits: list[SplitStep]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CyclesTask(Task[SplitStep]):
+    stage = "compile"
+    packages = ("onnxruntime", "onnxruntime-qnn")
+    native: bool = True
+
+    lowered: Lowered
+    variant: Variant
+    chip: Soc
+
+    def depends_on(self, digest: FileDigest) -> object:
+        return [self.lowered.digest, asdict(self.variant), self.chip.soc_model, self.chip.vtcm_mb]
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.qnn.cycles import simulate_step
+
+        graph = self.lowered.graph(self.variant)
+        step = simulate_step(graph, self.chip.soc_model, self.chip.vtcm_mb)
+        spilled = step.spilled_bytes + step.filled_bytes
+        found = SplitStep(graph.stem, step.microseconds / 1e3, step.read_bytes + spilled, spilled)
+        write_json(folder / _FILE, asdict(found))
+
+    def result(self, entry: Entry) -> SplitStep:
+        return SplitStep(**json.loads((entry.path / _FILE).read_text()))
+
+
+def on_simulator(subject: Subject, options: Options) -> list[SimulatedSpeed]:
+    with ungated(subject, options, "lower", backend="local") as run:
+        lowered = list(run.lower(run.quantize()).values())
+        return [speed for target in run.targets for speed in _speeds(run, lowered, target.soc)]
+
+
+def _speeds(run: Ungated, lowered: list[Lowered], soc: Soc) -> list[SimulatedSpeed]:
+    plan, chip = run.plan, simulated_as(soc)
+
+    def task(part: Lowered, variant: Variant) -> CyclesTask:
+        sizes = [plan.sizes[block] for block in part.split.blocks]
+        memory = estimates.compile_memory(plan.spec, sizes, [variant])
+        return CyclesTask(lowered=part, variant=variant, chip=chip, memory=memory)
+
+    started = {v: [run.session.start(task(part, v)) for part in lowered] for v in plan.variants}
+    run.session.show_progress(f"simulate {soc.id}", [p for each in started.values() for p in each])
+    speeds = []
+    for variant, pending in started.items():
+        splits = [one.result() for one in pending]
+        step_ms = round(sum(split.step_ms for split in splits), 3)
+        reads_prompt = variant.tokens == plan.config.target.prefill_length
+        full_ms = round(step_ms * math.ceil(variant.context / variant.tokens), 3)
+        speeds.append(
+            SimulatedSpeed(
+                soc=soc.id,
+                simulated_soc=chip.id,
+                phase=variant.role.value,
+                context_length=variant.context,
+                tokens=variant.tokens,
+                step_ms=step_ms,
+                tokens_per_s=round(1e3 * variant.tokens / step_ms, 1),
+                ddr_bytes=sum(split.ddr_bytes for split in splits),
+                first_token_ms=step_ms if reads_prompt else None,
+                first_token_full_context_ms=full_ms if reads_prompt else None,
+                splits=splits,
+            )
+        )
+    return speeds

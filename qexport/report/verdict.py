@@ -1,0 +1,106 @@
+"""Whether a run passed: on which checks, and which it skipped."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qexport.report.results import Report
+
+# One window is a noisier measure than many, so the full-context one has more room.
+_FULL_CONTEXT_SLACK = 2
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["passed", "failed", "skipped", "no gate"]
+    detail: str
+
+
+def _judged(name: str, passes: bool, detail: str) -> Check:
+    return Check(name, "passed" if passes else "failed", detail)
+
+
+def passed(report: Report) -> bool:
+    return not report.error and all(check.status != "failed" for check in checks(report))
+
+
+def headline(report: Report) -> str:
+    found = checks(report)
+    if failed := [check.name for check in found if check.status == "failed"]:
+        return f"FAILED: {', '.join(failed)}"
+    if report.error:
+        return "FAILED before the checks were complete"
+    if all(check.status != "passed" for check in found):
+        return "NOT CHECKED: every check was skipped"
+    doubts = [f"{check.name} skipped" for check in found if check.status == "skipped"]
+    doubts = [doubt for doubt in doubts if not doubt.startswith("task")]  # most runs have no task
+    if report.task and report.task.lost:
+        doubts.append(f"{report.task.lost:,} of {report.task.total:,} answers lost")
+    return f"PASSED, with {' and '.join(doubts)}" if doubts else "PASSED"
+
+
+def checks(report: Report) -> list[Check]:
+    return [*quality_checks(report), _verification(report)]
+
+
+def quality_checks(report: Report) -> list[Check]:
+    """Those that come before anything is compiled."""
+    found = [*_divergence(report), _task(report)]
+    if report.regressions is not None:
+        worse = f"worse than evaluation.baseline ({'; '.join(report.regressions)})"
+        detail = worse if report.regressions else "no worse than evaluation.baseline"
+        found.append(_judged("baseline", not report.regressions, detail))
+    return found
+
+
+def _divergence(report: Report) -> list[Check]:
+    quality, full, limit = report.quality, report.full_context, report.max_kl
+    if quality is None or full is None or limit is None:
+        is_off = report.config.get("evaluation", {}).get("tokens") == 0
+        return [Check("KL", "skipped", "evaluation.tokens is 0" if is_off else _unreached(report))]
+    held_out, long = quality.kl <= limit, full.kl <= _FULL_CONTEXT_SLACK * limit
+    side, gate = {True: "within", False: "over"}, f"evaluation.max_kl of {limit:g}"
+    over_context = f"KL over a full context of {full.tokens:,} tokens is {full.kl:.4g}"
+    return [
+        _judged("KL", held_out, f"KL is {quality.kl:.4g}, {side[held_out]} {gate}"),
+        _judged("full-context KL", long, f"{over_context}, {side[long]} twice {gate}"),
+    ]
+
+
+def _task(report: Report) -> Check:
+    if not (task := report.task):
+        has_prompts = report.config.get("evaluation", {}).get("prompts") and not report.answers
+        reason = (
+            _unreached(report) if has_prompts else "evaluation.prompts gives no expected answers"
+        )
+        return Check("task", "skipped", reason)
+    detail = (
+        f"{task.quantized_correct:,} of {task.total:,} right, against {task.float_correct:,} in "
+        f"float; {task.changed:,} changed, {task.lost:,} lost"
+    )
+    if report.max_lost is None:
+        return Check("task", "no gate", detail)
+    passes = task.lost <= report.max_lost
+    gate = f"{'within' if passes else 'over'} evaluation.max_lost of {report.max_lost:,}"
+    return _judged("task", passes, f"{detail}, {gate}")
+
+
+def _verification(report: Report) -> Check:
+    graphs, target = report.verification, report.config.get("target", {})
+    if not graphs:
+        reason = _unreached(report)
+        if target.get("verify") is False:
+            reason = "target.verify is false"
+        elif any(bundle.written for bundle in report.bundles):
+            reason = "this backend's binaries cannot be run on the host"
+        return Check("verification", "skipped", f"no compiled graph was run: {reason}")
+    if wrong := [graph for graph in graphs if not graph.passed]:
+        detail = f"{len(wrong)} of {len(graphs)} compiled graphs disagree with the simulation"
+        return Check("verification", "failed", detail)
+    lowest = min(graph.sqnr_db for graph in graphs)
+    detail = f"{len(graphs)} compiled graphs match the simulation ({lowest:g} dB at worst)"
+    return Check("verification", "passed", detail)
+
+
+def _unreached(report: Report) -> str:
+    return "the run failed before it" if report.error else f"the run stopped after {report.until}"
