@@ -59,13 +59,13 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
         return
     # export and prepare each distinct block once; calibrate and convert a layer at a time
     quantizing = start_quantize(session, plan, loaded, targets)
-    float_side = start_float(session, plan, loaded)  # the half of the evaluation that need not wait
+    float_sides = start_float(session, plan, loaded)  # the half of evaluation that need not wait
     model = quantizing.result()
 
     if model is None or session.stops_before("evaluate"):
         return
-    if float_side:
-        evaluate(session, plan, loaded, model, float_side.result())
+    if float_sides:
+        evaluate(session, plan, loaded, model, float_sides)
 
     if session.stops_before("lower"):
         return
@@ -89,7 +89,7 @@ def read_text(config: Config, options: Options) -> dict[str, Any]:
     """What `qexport data` shows. It needs neither the weights nor the compiler."""
     with session_for(config, options) as session:
         plan = make_plan(config, options.memory, publishing=False)
-        if config.model.adapter and not plan.adapter:
+        if plan.lacks_adapters:
             raise InputError(plan.faults[0])
         fetch_text(plan.repository)
         entry = session.ensure(LoadTask.of(plan))

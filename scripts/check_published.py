@@ -43,12 +43,19 @@ def check_config(file: Path, scratch: Path) -> str:
     read_spec(published)
     layers = min(published["num_hidden_layers"], 6 if published["hidden_size"] <= 2304 else 2)
     small = published | {"num_hidden_layers": layers, "intermediate_size": 64, "vocab_size": 256}
-    small |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    small |= {
+        "shared_intermediate_size": 64,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": None,
+    }
     for key in ("layer_types", "no_rope_layers"):
         small |= {key: small[key][:layers]} if small.get(key) else {}
     (scratch / "config.json").write_text(json.dumps(small))
     config = transformers.AutoConfig.from_pretrained(scratch)
-    reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    reference = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
     reference.save_pretrained(scratch)
 
     model = FloatModel(Checkpoint(read_spec(small), sorted(scratch.glob("*.safetensors"))))

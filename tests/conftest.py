@@ -96,14 +96,15 @@ class Project:
             [sys.executable, "-m", "qexport", *map(str, arguments)],
             cwd=self.folder,
             env=os.environ | (env or {}),
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
 
-    def cli(self, *arguments, env=None):
+    def cli(self, *arguments, env=None, stdin=""):
         process = self.start(*arguments, env=env)
-        stdout, stderr = process.communicate()
+        stdout, stderr = process.communicate(stdin)
         assert "Traceback" not in stderr, stderr
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 

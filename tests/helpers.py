@@ -25,11 +25,12 @@ def open_checkpoint(folder, adapter=None):
     spec = read_spec(json.loads((folder / "config.json").read_text()))
     shards = sorted(folder.glob("model*.safetensors"))
     check_checkpoint(spec, shards)
-    return Checkpoint(spec, shards, adapter)
+    return Checkpoint(spec, shards, [adapter] if adapter else [])
 
 
 def reference_model(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}  # no other has soft-capping
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     return model.eval().requires_grad_(False)
 
 

@@ -43,8 +43,10 @@ def encode(text):
     return ids[: count.value]
 
 
-def answer(prompt, force=(), reset=False):
+def answer(prompt, force=(), reset=False, adapter=None, strength=1):
     forced[:], pieces = force, []
+    if adapter:
+        dialog.apply_adapter(adapter, strength)
     if reset:
         call("GenieDialog_reset", dialog.handle)
     if isinstance(prompt, str):

@@ -83,6 +83,34 @@ FAMILIES = {
             "logits_scaling": 1.5,
         },
     ),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["attention", "attention"],
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 192,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 4,
+            "embedding_multiplier": 6.0,
+            "attention_multiplier": 0.15,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+        },
+    ),
+    "olmo2": ("olmo2", {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}),
+    "glm": ("glm", {"head_dim": 32}),
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 32,
+            "query_pre_attn_scalar": 20,
+            "sliding_window": 64,
+            "attn_logit_softcapping": 4.0,
+            "final_logit_softcapping": 5.0,
+            "tie_word_embeddings": False,
+        },
+    ),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
     "gemma3": (
         "gemma3_text",
@@ -107,7 +135,8 @@ def make_model(family="llama", seed=0, **changes):
     settings = json.loads(json.dumps(_SHAPE | own | changes))
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.add_(0.25 * torch.randn_like(parameter) + 0.5 * ("self_attn" in name))
@@ -138,6 +167,10 @@ def _as_published(config):
         return config
     rope = config.pop("rope_parameters")
     config["torch_dtype"] = config.pop("dtype")
+    if config["model_type"] == "gemma2":
+        del config["layer_types"]
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = ["attention"] * len(config["layer_types"])
     if config["model_type"] == "gemma3_text":
         config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         config["sliding_window_pattern"] = config.pop("layer_types").index("full_attention") + 1

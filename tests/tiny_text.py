@@ -3,7 +3,7 @@
 import functools
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import sentencepiece
@@ -105,7 +105,28 @@ TEXTS = {
         ),
         "<end_of_turn>",
     ),
+    "olmo2": Text(
+        "split",
+        ("<|pad|>", "<|endoftext|>"),  # the roles' marks are plain text, as in OLMo 2's template
+        "{{ eos_token }}"
+        + _TURNS
+        % (
+            "<|{{ m.role }}|>\n{{ m.content }}{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}",
+            "<|assistant|>\n",
+        ),
+        "<|endoftext|>",
+        adds_bos=False,
+    ),
+    "glm": Text(
+        "split",
+        ("[gMASK]", "<|endoftext|>", "<sop>", "<|user|>", "<|assistant|>"),
+        "[gMASK]<sop>" + _TURNS % ("<|{{ m.role }}|>\n{{ m.content }}", "<|assistant|>"),
+        "<|user|>",  # nothing closes a turn but the opening of the next
+        adds_bos=False,
+    ),
 }
+TEXTS["gemma2"] = TEXTS["gemma3"]
+TEXTS["granite4"] = replace(TEXTS["granite"], kind="split", home="chat_template.jinja")
 
 
 def corpus_texts(name):

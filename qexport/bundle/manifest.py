@@ -41,13 +41,18 @@ def refuse_incomplete(folder: Path, manifest: dict[str, Any]) -> None:
     raise InputError(f"{folder / MANIFEST_FILE} is damaged: {fault}. Export or copy it again.")
 
 
+def inside(folder: Path, name: str) -> Path:
+    """Where a listed file lies. No name in a manifest leads out of its bundle."""
+    return folder.joinpath(*(part for part in name.split("/") if part != ".."))
+
+
 def check_files(
     folder: Path, manifest: dict[str, Any], digest: Callable[[Path], str]
 ) -> dict[str, str]:
     """Each listed file's state: ok, missing or changed."""
 
     def state(name: str, listed: dict[str, Any]) -> str:
-        file = folder / Path(name).name
+        file = inside(folder, name)
         if not file.is_file():
             return "missing"
         same = file.stat().st_size == listed["bytes"] and digest(file) == listed["sha256"]

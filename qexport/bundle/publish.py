@@ -19,6 +19,7 @@ from qexport.bundle.manifest import (
     REPORT_HTML,
     REPORT_JSON,
     check_files,
+    inside,
     read_manifest,
 )
 from qexport.bundle.reports import write_report, writing_to
@@ -111,16 +112,11 @@ class Publication(contextlib.ExitStack):
             return True
         self._files = manifest["files"]
         if previous:  # keep whatever the user has added, such as the runtime's libraries
-            ours = {MANIFEST_FILE, *_REPORTS, *previous["files"], *files}
-            shutil.copytree(
-                self._output,
-                self._staging,
-                symlinks=True,
-                ignore=lambda folder, _: ours if Path(folder) == self._output else (),
-            )
+            self._copy_others({MANIFEST_FILE, *_REPORTS, *previous["files"], *files})
             self._keep_edits(previous["files"], manifest["files"])
         self._staging.mkdir(exist_ok=True)
         for name, content in files.items():
+            (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, bytes):
                 (self._staging / name).write_bytes(content)
             else:
@@ -130,10 +126,24 @@ class Publication(contextlib.ExitStack):
         write_json(self._staging / MANIFEST_FILE, manifest)
         return False
 
+    def _copy_others(self, names: set[str]) -> None:
+        ours = {inside(self._output, name) for name in names}
+        our_folders = {folder for file in ours for folder in file.parents}
+
+        def is_ours(path: Path) -> bool:
+            return path in ours or (
+                path in our_folders and (path.is_symlink() or all(map(is_ours, path.iterdir())))
+            )
+
+        def ignored(folder: str, listed: list[str]) -> list[str]:
+            return [name for name in listed if is_ours(Path(folder, name))]
+
+        shutil.copytree(self._output, self._staging, symlinks=True, ignore=ignored)
+
     def _keep_edits(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         """Copy aside each text file that is about to be replaced, if someone has changed it."""
         for name in sorted({*before, *after}):
-            file = self._output / Path(name).name
+            file = inside(self._output, name)
             if file.suffix not in _EDITABLE or not file.is_file():
                 continue
             ours = [files[name].get("sha256") for files in (before, after) if name in files]

@@ -29,6 +29,7 @@ ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONF
 ConfigOrBundle = Annotated[
     Path, typer.Argument(help="A YAML config, or a bundle's folder.", metavar="CONFIG")
 ]
+AdapterName = Annotated[str | None, typer.Option(metavar="NAME", help="One of model.adapters.")]
 MaxTokens = Annotated[int, typer.Option(min=1, max=1 << 20, help="The longest answer.")]
 Overrides = Annotated[
     list[str] | None,
@@ -93,6 +94,7 @@ def generate(
     config: ConfigOrBundle,
     prompt: Annotated[str, typer.Argument(help="It is put in the model's chat template.")],
     max_tokens: MaxTokens = 64,
+    adapter: AdapterName = None,
     overrides: Overrides = None,
     cache_dir: CacheDir = None,
     jobs: Jobs = None,
@@ -104,13 +106,14 @@ def generate(
     from qexport.cli.options import make_options
 
     options = make_options(cache_dir, max_memory, jobs, device)
-    generate(Talk(config, overrides or [], options, "compiled", max_tokens), prompt)
+    generate(Talk(config, overrides or [], options, "compiled", max_tokens, adapter), prompt)
 
 
 @app.command()
 def chat(
     config: ConfigOrBundle,
     max_tokens: MaxTokens = 256,
+    adapter: AdapterName = None,
     system: Annotated[str | None, typer.Option(help="In place of chat.system_prompt.")] = None,
     original: Annotated[bool, typer.Option("--float", help="Use the original model.")] = False,
     compiled: Annotated[
@@ -131,7 +134,7 @@ def chat(
         raise InputError("--float and --compiled name two different models. Give one of them.")
     options = make_options(cache_dir, max_memory, jobs, device)
     form: Form = "float" if original else "compiled" if compiled else "simulated"
-    chat(Talk(config, overrides or [], options, form, max_tokens, system))
+    chat(Talk(config, overrides or [], options, form, max_tokens, adapter, system))
 
 
 @app.command()

@@ -25,6 +25,7 @@ class Talk:
     options: Options
     form: Form
     max_tokens: int
+    adapter: str | None
     system: str | None = None
 
     def answer(self, questions: Iterable[str]) -> None:
@@ -32,7 +33,9 @@ class Talk:
         with contextlib.ExitStack() as stack:
             with show_progress() as listener:
                 options = replace(self.options, listener=listener)
-                speaker = stack.enter_context(open_speaker(subject, options, self.form))
+                speaker = stack.enter_context(
+                    open_speaker(subject, options, self.form, self.adapter)
+                )
             system = (
                 [] if self.system is None else [{"role": "system", "content": _text(self.system)}]
             )

@@ -29,7 +29,7 @@ def print_summary(report: Report, console: Console) -> None:
         print_table(tables.checks(report), console, numbers=False)
     if report.answers:
         print_table(tables.answers(report, _SHOWN_ANSWERS), console, numbers=False)
-        if (more := len(report.answers) - _SHOWN_ANSWERS) > 0:
+        if (more := len(tables.labelled_answers(report)) - _SHOWN_ANSWERS) > 0:
             print_line(f"{REPORT_HTML} has {more:,} more answers.", console=console)
     if report.quality:
         print_table(tables.quality(report), console)

@@ -105,4 +105,5 @@ class Document:
 
 
 def normal_key(key: str, parent: KeyPath = ()) -> str:
-    return key.strip() if is_passed_on(parent) else key.strip().lower().replace("-", "_")
+    is_name = is_passed_on(parent) or parent == ("model", "adapters")
+    return key.strip() if is_name else key.strip().lower().replace("-", "_")

@@ -18,6 +18,12 @@ TEXT_SUFFIXES = (".txt", ".text", ".md")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".zst")
 DATA_SUFFIXES = TEXT_SUFFIXES + RECORD_SUFFIXES + COMPRESSED_SUFFIXES
+_PATH_KEYS = {
+    "model": ("id", "adapter"),
+    "chat": ("template",),
+    "calibration": ("data",),
+    "evaluation": ("data", "prompts", "baseline"),
+}
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
@@ -160,26 +166,23 @@ def _key_advice(path: KeyPath) -> str:
 
 def _resolve_paths(config: Config, folder: Path, document: Document) -> None:
     """Make every path absolute. What stays relative afterwards is a name on the Hub."""
-    for path in (
-        ("model", "id"),
-        ("model", "adapter"),
-        ("calibration", "data"),
-        ("evaluation", "data"),
-        ("evaluation", "prompts"),
-        ("evaluation", "baseline"),
-        ("chat", "template"),
-    ):
-        section, key = getattr(config, path[0]), path[1]
-        if (value := getattr(section, key)) is None:
-            continue
+
+    def resolved(value: str, *path: str) -> str:
+        key = path[1]
         if key == "data" and value.lower() == BUILTIN:
-            section.data = BUILTIN
-            continue
+            return BUILTIN
         base = Path.cwd() if document.origin(path) == "--set" else folder
         local = os.path.abspath(base / os.path.expanduser(value))
-        on_hub = HUB_ID.fullmatch(value) and key in ("id", "adapter", "data")
+        on_hub = HUB_ID.fullmatch(value) and key in ("id", "adapter", "adapters", "data")
         if key == "data":
             on_hub = on_hub and "/" in value and not value.lower().endswith(DATA_SUFFIXES)
-        if os.path.exists(local) or not on_hub:
-            setattr(section, key, local)
+        return local if os.path.exists(local) or not on_hub else value
+
+    for name, keys in _PATH_KEYS.items():
+        section = getattr(config, name)
+        for key in keys:
+            if (value := getattr(section, key)) is not None:
+                setattr(section, key, resolved(value, name, key))
+    for name, value in config.model.adapters.items():
+        config.model.adapters[name] = resolved(value, "model", "adapters", name)
     config.output = Path(os.path.abspath(os.path.expanduser(config.output)))

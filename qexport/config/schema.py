@@ -1,6 +1,7 @@
 """The YAML's schema. A validated Config has the preset's choices filled in."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -124,6 +125,15 @@ class Section(BaseModel):
                 self.model_fields_set.discard(key)
 
 
+def _adapter_names(adapters: dict[str, str]) -> dict[str, str]:
+    """Each becomes a folder's name, on systems that may ignore letter case."""
+    for name in adapters:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+            raise ValueError(f"{name[:80]!r} cannot name an adapter; use letters, digits, _ and -")
+    _distinct([name.lower() for name in adapters])
+    return adapters
+
+
 class Model(Section):
     id: Text
     """A Hugging Face Hub id, or a folder with config.json, safetensors and a tokenizer."""
@@ -131,6 +141,10 @@ class Model(Section):
     """A branch, tag or commit on the Hub."""
     adapter: Text | None = None
     """A PEFT LoRA, as a folder or a Hub id, merged on load."""
+    adapters: Annotated[dict[str, Text], Field(max_length=16), AfterValidator(_adapter_names)] = (
+        Field(default_factory=dict)
+    )
+    """LoRAs by name, which Genie switches at run time."""
 
 
 Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, max_length=1 << 17)]

@@ -55,7 +55,7 @@ def prepare_texts(config: Config, chat_format: ChatFormat, adds_space: bool, fol
         scored(held_out.authors, blank(opening)),
     )
     first_turn, later_turn = chat_format.wrappings()
-    texts = Texts(
+    return Texts(
         evaluation=scored_windows,
         assistant=[[at for at, author in enumerate(w) if author == ASSISTANT] for w in authors],
         first_turn=first_turn,
@@ -72,8 +72,6 @@ def prepare_texts(config: Config, chat_format: ChatFormat, adds_space: bool, fol
         ),
         warnings=[*chat_format.warnings(), *_unused_text(corpora)],
     )
-    texts.save(folder)
-    return texts
 
 
 def _read_prompts(file: str, chat_format: ChatFormat, asked: Corpus) -> list[Question]:

@@ -20,13 +20,14 @@ def check_quality(
     config: Config, report: Report, baseline: Report | None, warn: Callable[[str], None]
 ) -> None:
     """The gates on KL, on lost answers, and against a baseline."""
-    task = report.task
-    if task and task.lost and report.max_lost is None:
-        warn(
-            f"Quantization lost {task.lost:,} of the {task.float_correct:,} answers that are right "
-            "in float. Set evaluation.max_lost to make that a gate."
-        )
-    if task and not task.float_correct:
+    tasks = {label: own.task for label, own in report.by_adapter().items() if own.task}
+    for label, task in tasks.items():
+        if task.lost and report.max_lost is None:
+            warn(
+                f"{label}Quantization lost {task.lost:,} of the {task.float_correct:,} answers "
+                "that are right in float. Set evaluation.max_lost to make that a gate."
+            )
+    if tasks and not any(task.float_correct for task in tasks.values()):
         warn(
             "The float model gets no expected answer right, so the task score says nothing. Check "
             "evaluation.match, evaluation.answer_tokens and chat.system_prompt."
@@ -36,7 +37,12 @@ def check_quality(
             warn(f"evaluation.baseline: {note}")
         report.regressions = compare.regressions(baseline, report)
     checks = verdict.quality_checks(report)
-    if not (faults := [check.detail for check in checks if check.status == "failed"]):
+    faults = [
+        "".join(check.name.rpartition(": ")[:2]) + check.detail  # with the adapter's name, if any
+        for check in checks
+        if check.status == "failed"
+    ]
+    if not faults:
         return
     lines = [f"The quality gate failed: {'; '.join(faults)}. Nothing was compiled."]
     worst = sorted(report.layers, key=lambda layer: -layer["error"])[:3]

@@ -48,7 +48,7 @@ class SimulatedModel:
 
     def __init__(self, model: QuantizedModel, checkpoint: Checkpoint) -> None:
         self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
-        self._slices = checkpoint.vocabulary_slices()
+        self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
 
     @cached_property
     def _table(self) -> QuantizedBlock:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from qexport.evaluate.models import SimulatedModel, logits
-from qexport.ir.block import Array
+from qexport.ir.block import Array, QuantizedBlock
+from qexport.ir.simulate import Simulation
 from qexport.model.decoder import MASKED
 from qexport.model.inputs import side_inputs
 from qexport.qnn.reference import Reference, Step
@@ -39,8 +40,12 @@ def simulate_steps(
     prompts = list(model.embed([prompt] * len(steps)))
     hidden = [[embedded] for embedded in model.embed(ids)]
     caches: list[list[tuple[Tensor, ...]]] = [[] for _ in steps]
-    for layer in range(spec.num_hidden_layers):
-        block = model.layer(layer)
+    lora: dict[str, Array] = {}
+    for layer, part in enumerate(spec.layers):
+        stored = _adapted(model, part.index)
+        block = Simulation(stored, model.device)
+        for name in spec.lora_shapes(layer):
+            lora[f"{layer}.{name}"] = stored.encodings[name].dequantize(stored.weights[name].data)
         for n, step in enumerate(steps):
             sides = side_inputs(spec, layer, prompts[n], offset=step.start)
             prompts[n], keys, values = block(prompts[n], *sides)
@@ -53,14 +58,32 @@ def simulate_steps(
             hidden[n].append(output)
             caches[n].append((keys, values, *new))
     scores = logits(model, torch.cat([states[-1] for states in hidden], 2))
-    return [
-        Reference(
-            torch.tensor(own_ids, dtype=torch.int32).numpy(),
-            torch.cat(states)[:, 0].cpu().numpy(),
-            own_scores.cpu().numpy(),
-            *(torch.stack(part).cpu().numpy() for part in zip(*cache, strict=True)),
+    references = []
+    for own_ids, states, cache, own_scores in zip(
+        ids, hidden, caches, scores.split([len(step) for step in ids]), strict=True
+    ):
+        prompt_keys, prompt_values, own_keys, own_values = (
+            torch.stack(part).cpu().numpy() for part in zip(*cache, strict=True)
         )
-        for own_ids, states, cache, own_scores in zip(
-            ids, hidden, caches, scores.split([len(step) for step in ids]), strict=True
+        tokens = torch.tensor(own_ids, dtype=torch.int32).numpy()
+        outputs = torch.cat(states)[:, 0].cpu().numpy(), own_scores.cpu().numpy()
+        references.append(
+            Reference(tokens, *outputs, prompt_keys, prompt_values, own_keys, own_values, lora)
         )
-    ]
+    return references
+
+
+def _adapted(model: SimulatedModel, index: int) -> QuantizedBlock:
+    """Each linear has the first adapter that changes it applied, so that no op goes unused."""
+    block = base = model.model.block(index)
+    for number in reversed(range(model.adapters)):
+        integers = model.model.lora(index, number)
+        changed = {
+            name.partition(".")[0]
+            for name, array in integers.items()
+            if name.endswith("lora_b") and (array != base.weights[name].data).any()
+        }
+        block = block.with_adapter(
+            {n: a for n, a in integers.items() if n.partition(".")[0] in changed}
+        )
+    return block

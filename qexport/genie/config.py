@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from qexport.genie.interface import FULL, LORA_ALPHA, SLIDING, CacheGroup, Variant, layer_cache
 from qexport.model.rope import Rope, plain_frequencies
 from qexport.model.spec import ModelSpec
 
@@ -15,13 +16,14 @@ _PHONE_BIG_CORES, _ANY_CORE = "0xe0", "0x0"
 
 def dialog_config(
     spec: ModelSpec,
-    context: int,
+    largest: Variant,
     stop_tokens: Sequence[int],
     binaries: Sequence[str],
     sampler: Mapping[str, Any],
     platform: str,
 ) -> dict[str, Any]:
     """The one section of genie_config.json. `sampler` has the fields of the YAML's."""
+    context = largest.context
     backend = {
         "version": 1,
         "use-mmap": platform != "windows",  # there, a mapped binary does not load
@@ -60,8 +62,21 @@ def dialog_config(
                 "extensions": BACKEND_CONFIG,
             },
             "model": model,
+            **({"cache-groups": _cache_groups(spec, largest)} if largest.sliding_slots else {}),
         },
     }
+
+
+def _cache_groups(spec: ModelSpec, variant: Variant) -> list[dict[str, Any]]:
+    def described(group: CacheGroup) -> dict[str, Any]:
+        tensors = {"attention-mask-tensor-name": group.mask, "cache-index-tensor-name": group.index}
+        return {"version": 1, "prefix": group.prefix} | tensors
+
+    window = {"version": 1, "window-size": spec.window}
+    sliding = {"version": 1, "type": "sliding-window", "sliding-window": window}
+    groups = {FULL: described(FULL), SLIDING: described(SLIDING) | {"longcontext": sliding}}
+    used = {layer_cache(spec, variant, layer)[0] for layer in range(spec.num_hidden_layers)}
+    return [settings for group, settings in groups.items() if group in used]
 
 
 def genie_sampler(sampler: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,3 +127,14 @@ def _positional_encoding(ropes: Sequence[Rope], context_length: int) -> dict[str
         "long-factor": divisors,
     }
     return encoding | {"rope-scaling": scaling}
+
+
+def adapter_folder(name: str) -> str:
+    return f"adapters/{name}"
+
+
+def lora_settings(names: Sequence[str]) -> dict[str, Any]:
+    """To merge into the dialog."""
+    adapters = [{"version": 1, "name": name, "path": adapter_folder(name)} for name in names]
+    lora = {"version": 1, "lora-version": 1, "alpha-tensor-name": LORA_ALPHA, "adapters": adapters}
+    return {"engine": {"model": {"binary": {"lora": lora}}}}

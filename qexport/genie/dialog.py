@@ -7,17 +7,19 @@ import codecs
 import ctypes
 import json
 from collections.abc import Callable, Mapping
-from ctypes import CFUNCTYPE, byref, c_char_p, c_int, c_void_p
+from ctypes import CFUNCTYPE, byref, c_char_p, c_float, c_int, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from qexport.errors import CompilerError
+from qexport.genie.interface import LORA_ALPHA
 
 _TextCallback = CFUNCTYPE(None, c_char_p, c_int, c_void_p)
 _LOG_ERRORS = 1
 _COMPLETE_QUERY = 0
+_ENGINE = b"primary"
 
 
 @cache
@@ -46,3 +48,9 @@ class Dialog:
         callback = _TextCallback(lambda piece, _, __: on_text(decoder.decode(piece or b"")))
         text = prompt.encode()
         call("GenieDialog_query", self.handle, text, _COMPLETE_QUERY, callback, None)
+
+    def apply_adapter(self, name: str, strength: float = 1) -> None:
+        """The first call has no effect without the second."""
+        call("GenieDialog_applyLora", self.handle, _ENGINE, name.encode())
+        alpha = LORA_ALPHA.encode()
+        call("GenieDialog_setLoraStrength", self.handle, _ENGINE, alpha, c_float(strength))

@@ -30,6 +30,7 @@ class _Answer(Job[None]):
     native: bool = True
 
     folder: Path
+    adapter: str | None
     prompt: str
     max_tokens: int
 
@@ -41,7 +42,10 @@ class _Answer(Job[None]):
         config["dialog"]["max-num-tokens"] = self.max_tokens
         # Polling lowers a device's latency. On a host, its spinning threads starve the emulator.
         config["dialog"]["engine"]["backend"]["QnnHtp"]["poll"] = False
-        Dialog(config).ask(self.prompt, lambda text: meter.send(Piece(text)))
+        dialog = Dialog(config)
+        if self.adapter:
+            dialog.apply_adapter(self.adapter)
+        dialog.ask(self.prompt, lambda text: meter.send(Piece(text)))
 
 
 @dataclass
@@ -50,6 +54,7 @@ class CompiledSpeaker:
     folder: Path
     chat_format: ChatFormat
     context: int
+    adapter: str | None
 
     def answer(
         self, prompt: str, ids: Sequence[int], max_tokens: int, on_text: Callable[[str], None]
@@ -58,19 +63,23 @@ class CompiledSpeaker:
             if isinstance(event, Piece):
                 on_text(event.text)
 
-        job = _Answer(folder=self.folder, prompt=prompt, max_tokens=max_tokens)
+        job = _Answer(
+            folder=self.folder, adapter=self.adapter, prompt=prompt, max_tokens=max_tokens
+        )
         self.session.executor.submit(job, self.session.log, listen).result()
 
 
 @contextlib.contextmanager
-def open_compiled(subject: Subject, options: Options) -> Iterator[CompiledSpeaker]:
+def open_compiled(
+    subject: Subject, options: Options, adapter: str | None
+) -> Iterator[CompiledSpeaker]:
     config, bundle = subject.config, subject.bundle
     context, chips = config.target.context_lengths[-1], config.target.soc
     if bundle and _runs_as_it_is(subject):
         settings = read_json_object(bundle / GENIE_CONFIG)["dialog"]["context"]
         with session_for(config, options) as session:
             chat_format = open_chat_format(TextFiles(bundle), settings["n-vocab"], config.chat)
-            yield CompiledSpeaker(session, bundle, chat_format, context)
+            yield CompiledSpeaker(session, bundle, chat_format, context, adapter)
         return
 
     first = chips[0] if isinstance(chips, list) else chips
@@ -95,7 +104,7 @@ def open_compiled(subject: Subject, options: Options) -> Iterator[CompiledSpeake
             else:
                 Path(folder, name).symlink_to(content.file)
         chat_format = open_chat_format(plan.text_files, plan.spec.vocab_size, config.chat)
-        yield CompiledSpeaker(run.session, Path(folder), chat_format, context)
+        yield CompiledSpeaker(run.session, Path(folder), chat_format, context, adapter)
 
 
 def _runs_as_it_is(subject: Subject) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from qexport.config.schema import not_one_of
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.inference.subject import Subject
@@ -67,14 +68,20 @@ class Conversation:
 
 
 @contextlib.contextmanager
-def open_speaker(subject: Subject, options: Options, form: Form) -> Iterator[Speaker]:
+def open_speaker(
+    subject: Subject, options: Options, form: Form, adapter: str | None = None
+) -> Iterator[Speaker]:
+    names = subject.config.model.adapters
+    if adapter is not None and adapter not in names:
+        fault = not_one_of(adapter, names) if names else "the config has no model.adapters"
+        raise InputError(f"--adapter: {fault}.")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if form == "compiled":
         from qexport.inference.compiled import open_compiled
 
-        with open_compiled(subject, options) as speaker:
+        with open_compiled(subject, options, adapter) as speaker:
             yield speaker
     else:
         from qexport.inference.simulated import open_simulated
 
-        yield open_simulated(subject, options, quantized=form == "simulated")
+        yield open_simulated(subject, options, form == "simulated", adapter)

@@ -59,15 +59,18 @@ def sample(logits: Tensor, sampler: Sampler, generator: torch.Generator) -> int:
     return int(best.indices[torch.multinomial(probabilities, 1, generator=generator)])
 
 
-def open_simulated(subject: Subject, options: Options, quantized: bool) -> SimulatedSpeaker:
+def open_simulated(
+    subject: Subject, options: Options, quantized: bool, adapter: str | None
+) -> SimulatedSpeaker:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(host.threads())
     with ungated(subject, options, "convert", backend="local") as run:
         plan, config = run.plan, run.plan.config
-        checkpoint = open_checkpoint(run.loaded.files, plan.spec, options.device)
+        applied = None if adapter is None else list(plan.switchable).index(adapter)
+        checkpoint = open_checkpoint(run.loaded.files, plan.spec, options.device, applied)
         model: Streamed = FloatModel(checkpoint)
         if quantized:
-            model = SimulatedModel(run.quantize().open(), checkpoint)
+            model = SimulatedModel(run.quantize().open(applied), checkpoint)
         return SimulatedSpeaker(
             Resident(model, options.memory * 3 // 4 - evaluate_memory(plan.spec, config)),
             open_chat_format(plan.text_files, plan.spec.vocab_size, config.chat),

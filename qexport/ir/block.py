@@ -5,7 +5,7 @@ Weight. Nothing in this module needs torch, so a compile job never imports it.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -117,7 +117,14 @@ class QuantizedBlock:
     def with_encoding(self, name: str, encoding: Encoding) -> "QuantizedBlock":
         return replace(self, encodings=self.encodings | {name: encoding})
 
-    def save(self, folder: Path) -> None:
+    def with_adapter(self, integers: Mapping[str, Array]) -> "QuantizedBlock":
+        """As it is stored, a block has no adapter applied: its LoRA parameters are all zero."""
+        values = {name: Weight(array, 16) for name, array in integers.items()}
+        return replace(self, weights=self.weights | values)
+
+    def save(self, folder: Path, adapters: Sequence[dict[str, Array]] = ()) -> None:
+        for number, integers in enumerate(adapters):
+            save_arrays(_adapter_file(folder, number), integers)
         graph = {
             "inputs": self.inputs,
             "outputs": self.outputs,
@@ -160,6 +167,17 @@ class QuantizedModel:
     """The folders of a model's blocks: the embedding, each layer, the head."""
 
     folders: Sequence[Path]
+    adapter: int | None = None  # the switchable one that is applied
 
     def block(self, index: int) -> QuantizedBlock:
-        return QuantizedBlock.load(self.folders[index])
+        block = QuantizedBlock.load(self.folders[index])
+        return block if self.adapter is None else block.with_adapter(self.lora(index, self.adapter))
+
+    def lora(self, index: int, adapter: int) -> dict[str, Array]:
+        """An adapter's integers for a block."""
+        file = _adapter_file(self.folders[index], adapter)
+        return load_file(file) if file.exists() else {}
+
+
+def _adapter_file(folder: Path, number: int) -> Path:
+    return folder / f"adapter-{number}.safetensors"

@@ -22,7 +22,7 @@ class Value:
     """An integer tensor of the graph."""
 
     name: str
-    encoding: Encoding | None  # None for token ids
+    encoding: Encoding | None  # None for token ids and cache indices
 
 
 class WeightFile:
@@ -62,25 +62,29 @@ class GraphBuilder:
         self._graph = self.model.graph
         self._weights = weights
         self._encodings: dict[Encoding, list[str]] = {}
-        self._integers: dict[tuple[int, ...], str] = {}
+        self._integers: dict[tuple[object, ...], str] = {}
         self._constants: dict[tuple[float, Encoding], str] = {}
-        self._stored: set[str] = set()
+        self._made: set[str] = set()
 
     def declare(self, value: Value, shape: Sequence[int], is_input: bool) -> None:
         kind = element_type(value.encoding.dtype if value.encoding else "int32")
         ports = self._graph.input if is_input else self._graph.output
         ports.append(helper.make_tensor_value_info(value.name, kind, shape))
 
+    def is_new(self, name: str) -> bool:
+        """True only the first time, for a tensor that is made once for all its readers."""
+        is_new = name not in self._made
+        self._made.add(name)
+        return is_new
+
     def stored(self, name: str, data: Data, kind: int, shape: Sequence[int]) -> str:
-        if name not in self._stored:
-            self._stored.add(name)
+        if self.is_new(name):
             self._graph.initializer.append(self._weights.tensor(name, data, kind, shape))
         return name
 
-    def integers(self, values: Sequence[int]) -> str:
-        key = tuple(values)
-        if key not in self._integers:
-            self._integers[key] = self._inline(f"i{len(self._integers)}", np.array(key, np.int64))
+    def integers(self, values: Sequence[int], dtype: str = "int64") -> str:
+        if (key := (dtype, *values)) not in self._integers:
+            self._integers[key] = self._inline(f"i{len(self._integers)}", np.array(values, dtype))
         return self._integers[key]
 
     def constant(self, real: float, encoding: Encoding) -> Value:
@@ -90,10 +94,9 @@ class GraphBuilder:
         return Value(self._constants[key], encoding)
 
     def is_zero(self, value: Value) -> str:
-        """A boolean tensor, computed once for all its readers."""
-        if (name := f"{value.name}.is_zero") not in self._stored:
+        """A boolean tensor."""
+        if self.is_new(name := f"{value.name}.is_zero"):
             assert value.encoding is not None
-            self._stored.add(name)
             zero = self.constant(0, value.encoding)
             self.node("Equal", [self.dequantized(value), self.dequantized(zero)], [name])
         return name

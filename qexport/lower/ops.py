@@ -5,6 +5,7 @@ from typing import Any
 
 from qexport.ir.block import MASK_MARGIN, REQUANTIZE, Encoding, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value, element_type
+from qexport.lower.cache import SCATTER, WINDOW, lower_scatter, lower_window
 from qexport.lower.linear import Matrix, lower_linear
 
 Rule = Callable[..., None]  # (graph, outputs, *ATen's arguments)
@@ -37,6 +38,8 @@ def _matmul(graph: GraphBuilder, out: Sequence[Value], left: Value, right: Value
 
 RULES: dict[str, Rule] = {
     REQUANTIZE: lambda graph, out, x: graph.quantize(graph.dequantized(x), out[0]),
+    SCATTER: lower_scatter,
+    WINDOW: lower_window,
     "add": _same("Add"),
     "cat": lambda graph, out, parts, axis=0: graph.op("Concat", parts, out, axis=axis),
     "embedding": _same("Gather"),
@@ -64,7 +67,8 @@ RULES: dict[str, Rule] = {
 def lower_block(
     graph: GraphBuilder, block: QuantizedBlock, prefix: str, bound: Mapping[str, str]
 ) -> None:
-    """Append a block. `bound` gives the graph's names for its inputs and outputs."""
+    """Append a block. `bound` gives the graph's names for its inputs and outputs, and for any
+    constant that the graph takes as an input."""
 
     def resolve(arg: Any) -> Any:
         if isinstance(arg, list):
@@ -72,7 +76,7 @@ def lower_block(
         if not isinstance(arg, str):
             return arg
         name = bound.get(arg) or f"{prefix}.{arg}"
-        if (weight := block.weights.get(arg)) is not None:
+        if arg not in bound and (weight := block.weights.get(arg)) is not None:
             if weight.scales is not None:
                 return Matrix(name, weight)
             graph.stored(name, weight.data, element_type(weight.data.dtype.name), weight.shape)

@@ -9,6 +9,7 @@ from qexport.genie.interface import Port, Split, Variant, block_ports
 from qexport.ir.block import QuantizedBlock
 from qexport.lower.attention import regroup_attention
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
+from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
 from qexport.model.spec import BlockSpec, ModelSpec
 
@@ -43,25 +44,29 @@ class _Graph:
         self.interface: dict[str, dict[str, Any]] = {"inputs": {}, "outputs": {}}
 
     def append(self, part: BlockSpec, block: QuantizedBlock) -> None:
-        # The block's own names for its ports; its outputs are named after the ops that make them.
-        inner = {(True, role): role for role in part.inputs}
-        inner |= {(False, r): name for r, name in zip(part.outputs, block.outputs, strict=True)}
+        # Its inputs are named after their roles, and its outputs after the ops that make them.
+        outputs = dict(zip(part.outputs, block.outputs, strict=True))
         first, last = f"residual_{part.index}", f"residual_{part.index + 1}"
         bound, closing = {"hidden": first, block.outputs[0]: last}, None
         for port in block_ports(self.spec, self.split, self.variant, part):
-            name = inner[port.is_input, port.role]
+            name = port.role if port.is_input else outputs[port.role]
             value = Value(port.name, block.encodings.get(name))
             if name == "hidden":
                 self._port(port, value)
                 self._reshape(value, first, (1, *port.shape))
             elif name == block.outputs[0]:
                 closing = port
-            elif value.encoding or name == "input_ids":  # a layer without RoPE reads no tables
+            elif value.encoding or name not in (
+                "cos",
+                "sin",
+            ):  # a layer without RoPE reads no tables
                 bound[name] = port.name
                 self._port(port, value)
 
         if part.layer is not None:
             block = regroup_attention(block, self.spec, self.variant.tokens)
+            if self.variant.sliding_slots:
+                block = scatter_cache(block, self.spec, self.variant, part.layer)
         lower_block(self.builder, block, f"block{part.index}", bound)
 
         if closing:

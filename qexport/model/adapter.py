@@ -54,6 +54,10 @@ class LowRank:
     transposed: bool  # as an embedding's is
 
     @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         shape = (self.b.shape[0], self.a.shape[1])
         return shape[::-1] if self.transposed else shape

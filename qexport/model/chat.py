@@ -104,19 +104,24 @@ class ChatFormat:
         return f"{self.tokenizer.pretrained.bos_token if bare else ''}{self.render(chat, ask=True)}"
 
     def stop_tokens(self) -> list[int]:
-        """Every id that ends an answer: those listed as EOS, and the one that closes a turn."""
+        """Every id that ends an answer: the one that closes a turn, and those listed as EOS.
+
+        The order matters: whichever of them ended an answer, Genie puts the first in its place.
+        """
         tokenizer = self.tokenizer
-        found = [*self._files.eos_tokens(), tokenizer.pretrained.eos_token_id, self._closing_token]
+        found = [self._closing_token, *self._files.eos_tokens(), tokenizer.pretrained.eos_token_id]
         valid = [t for t in found if isinstance(t, int) and 0 <= t < tokenizer.vocab_size]
         return list(dict.fromkeys([*valid, *map(self._stop_token, self._more_stops)]))
 
     def wrappings(self) -> tuple[Wrapping, Wrapping | None]:
-        """Of a first turn, and of a later one from the end of the answer before it."""
+        """Of a first turn, and of a later one, which follows the stop token that Genie adds."""
         before, _, after = self.prompt(Chat.asking(_QUESTION)).partition(_QUESTION)
         try:
             later = self.prompt(Chat(_ANSWERED + _ANSWERED[:1])).partition(_ANSWER)[2]
         except template.Refused:
             return Wrapping(before, after), None
+        if closing := self.tokenizer.decode(self.stop_tokens()[:1]):
+            later = later.partition(closing)[2] if later.lstrip().startswith(closing) else later
         return Wrapping(before, after), Wrapping(*later.partition(_QUESTION)[::2])
 
     def warnings(self) -> Iterator[str]:

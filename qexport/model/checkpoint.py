@@ -9,11 +9,12 @@ from torch import Tensor
 
 from qexport.errors import InputError
 from qexport.model.adapter import LowRank, read_adapter
-from qexport.model.decoder import Weights
+from qexport.model.decoder import Weights, by_output
 from qexport.model.layout import (
     EMBEDDING_TENSOR,
     HEAD_TENSOR,
     NORM_TENSOR,
+    Place,
     layer_places,
     read_tensors,
 )
@@ -26,22 +27,27 @@ _SLICE_WEIGHTS = 1 << 22
 
 
 class Checkpoint:
-    """Every read returns new tensors on `device`, with the adapter and multipliers merged in."""
+    """Every read returns new tensors on `device`, with `merged` and the multipliers folded in."""
 
     def __init__(
         self,
         spec: ModelSpec,
         files: Sequence[Path],
-        adapter: Path | None = None,
+        merged: Sequence[Path] = (),
+        switchable: Sequence[Path] = (),
         device: str = "cpu",
     ) -> None:
+        """`merged` and `switchable` are the folders of adapters."""
         self.spec, self.device = spec, torch.device(device)
         self._tensors = read_tensors(spec, files)
-        self._updates: dict[str, LowRank] = {}
-        if adapter:
-            lora = read_adapter(adapter, spec)
-            self.spec, self._updates = lora.spec, lora.updates
-            self._tensors |= lora.replacements
+        self._merged: list[dict[str, LowRank]] = []
+        for folder in merged:
+            lora = read_adapter(folder, self.spec)
+            self.spec = lora.spec
+            self._merged.append(lora.updates)
+            if folder not in switchable:  # theirs are known to be the base's own
+                self._tensors |= lora.replacements
+        self.switchable = [read_adapter(folder, self.spec).updates for folder in switchable]
 
     def vocabulary_slices(self) -> list[slice]:
         """Row ranges in which to work through the embedding and the head."""
@@ -57,33 +63,58 @@ class Checkpoint:
         rows = self._read(EMBEDDING_TENSOR, used)[order.to(self.device)]
         return rows.mul_(self.spec.embedding_multiplier)[None, None]
 
-    def layer(self, layer: int) -> Weights:
-        spec = self.spec
-        weights = {
-            name: self._read(place.tensor, place.rows) for name, place in layer_places(spec, layer)
-        }
-        for name, tensor in weights.items():
-            if name.endswith("norm.weight"):
-                tensor += spec.family.gain_offset
+    def layer(self, layer: int, with_switchable: bool = False) -> Weights:
+        """`with_switchable` adds each adapter's factors, padded to one rank and stacked along it:
+        `LINEAR.stacked_a` is [ranks, inputs] and `LINEAR.stacked_b` is [outputs, ranks]. Whatever
+        rescales or rotates a linear does the same to them."""
+        spec, places = self.spec, dict(layer_places(self.spec, layer))
+        weights = {name: self._read(place.tensor, place.rows) for name, place in places.items()}
+        for linear, rank in spec.layer_kinds[layer].lora_ranks if with_switchable else ():
+            a, b = self._stacked(places[f"{linear}.weight"], spec.linear_shapes[linear], rank)
+            weights |= {f"{linear}.stacked_a": a, f"{linear}.stacked_b": b}
+        for norm in spec.family.norms:
+            weights[f"{norm}.weight"] += spec.family.gain_offset
+        if spec.family.interleaved_rope:
+            _pair_halves(weights, spec)
         gain = torch.ones(spec.head_dim, device=self.device)
-        if (rope := spec.layer_ropes[layer]) is not None:
+        if (rope := spec.layer_kinds[layer].rope) is not None:
             gain[: 2 * spec.rotary_pairs] = spec.ropes[rope].gain
-        scale_heads(weights, spec, "q", gain * spec.attention_multiplier)
+        scale_heads(
+            weights, spec, "q", gain * (spec.attention_multiplier / ((spec.score_cap or 2) / 2))
+        )
         scale_heads(weights, spec, "k", gain)
-        for name, tensor in weights.items():
-            if name.startswith(("o_proj", "down_proj")) and spec.residual_multiplier != 1:
-                tensor *= spec.residual_multiplier
+        if spec.residual_multiplier != 1:
+            for name in by_output(weights, "o_proj") + by_output(weights, "down_proj"):
+                weights[name] *= spec.residual_multiplier
+        if spec.score_cap:
+            weights["attention.soft_cap.span"] = gain.new_tensor([2 * spec.score_cap])
         return weights
 
     def head(self, rows: slice) -> Weights:
-        return {
-            "norm.weight": self._read(NORM_TENSOR).add_(self.spec.family.gain_offset),
-            "lm_head.weight": self._read(HEAD_TENSOR, rows).div_(self.spec.logits_scaling),
+        spec = self.spec
+        divisor = spec.logits_scaling * (spec.logit_cap or 2) / 2
+        gain = self._read(NORM_TENSOR).add_(spec.family.gain_offset)
+        weights = {
+            "norm.weight": gain,
+            "lm_head.weight": self._read(HEAD_TENSOR, rows).div_(divisor),
         }
+        if spec.logit_cap:
+            cap = gain.new_tensor([spec.logit_cap])
+            weights |= {"soft_cap.span": 2 * cap, "soft_cap.cap": cap}
+        return weights
+
+    def _stacked(self, place: Place, shape: tuple[int, int], rank: int) -> tuple[Tensor, Tensor]:
+        a = torch.zeros(len(self.switchable), rank, shape[1], device=self.device)
+        b = torch.zeros(shape[0], len(self.switchable), rank, device=self.device)
+        for number, updates in enumerate(self.switchable):
+            if update := updates.get(place.tensor):
+                a[number, : update.rank] = self._load(update.a)
+                b[:, number, : update.rank] = self._load(update.b, place.rows) * update.scale
+        return a.flatten(0, 1), b.flatten(1)
 
     def _read(self, name: str, rows: slice | Tensor = _WHOLE) -> Tensor:
         tensor = self._load(self._tensors[name], rows)
-        if update := self._updates.get(name):
+        for update in (updates[name] for updates in self._merged if name in updates):
             a, b = self._load(update.a), self._load(update.b)
             left, right = (a.T, b.T) if update.transposed else (b, a)
             tensor.addmm_(left[rows], right, alpha=update.scale)
@@ -102,8 +133,10 @@ class Checkpoint:
         return tensor
 
 
-def open_checkpoint(files: ModelFiles, spec: ModelSpec, device: str) -> Checkpoint:
-    """`device` is auto, cpu or cuda. Every tensor follows the checkpoint's to its device."""
+def open_checkpoint(
+    files: ModelFiles, spec: ModelSpec, device: str, applied: int | None = None
+) -> Checkpoint:
+    """`device` is auto, cpu or cuda. `applied` merges in one of the switchable adapters."""
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError(
             f"--device cuda: torch {torch.__version__} sees no GPU. "
@@ -111,14 +144,24 @@ def open_checkpoint(files: ModelFiles, spec: ModelSpec, device: str) -> Checkpoi
         )
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return Checkpoint(spec, files.shards, files.adapter, device)
+    merged = [files.adapter] if files.adapter else []
+    merged += [] if applied is None else [files.switchable[applied]]
+    return Checkpoint(spec, files.shards, merged, files.switchable, device)
 
 
 def scale_heads(weights: Weights, spec: ModelSpec, side: str, gain: Tensor) -> None:
     """Multiply the queries ("q") or keys ("k") by a gain of shape [D] or [heads, D], in place."""
     if spec.family.qk_norm:
-        weights[f"{side}_norm.weight"] *= gain
+        weights[f"{side}_norm.weight"].view(-1, spec.head_dim).mul_(gain)
         return
-    weights[f"{side}_proj.weight"].view(-1, spec.head_dim, spec.hidden_size).mul_(gain[..., None])
-    if f"{side}_proj.bias" in weights:
-        weights[f"{side}_proj.bias"].view(-1, spec.head_dim).mul_(gain)
+    for tensor in map(weights.__getitem__, by_output(weights, f"{side}_proj")):
+        tensor.view(len(tensor) // spec.head_dim, spec.head_dim, -1).mul_(gain[..., None])
+
+
+def _pair_halves(weights: Weights, spec: ModelSpec) -> None:
+    """Reorder each head's channels, so that the pairs that RoPE turns lie half the span apart.
+    Queries and keys move alike, which leaves the scores alone."""
+    turned = 2 * spec.rotary_pairs
+    order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, spec.head_dim)]
+    for name in by_output(weights, "q_proj") + by_output(weights, "k_proj"):
+        weights[name] = weights[name].unflatten(0, (-1, spec.head_dim))[:, order].flatten(0, 1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qexport.model.spec import ModelSpec
+from qexport.model.spec import LayerKind, ModelSpec
 
 Weights = dict[str, Tensor]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -34,17 +34,55 @@ class Linear(nn.Module):
     """A linear whose bias is an addition of its own.
 
     A fused bias is an int32 at the input's scale times the weights', which a large bias overflows
-    at 16 bits.
+    at 16 bits. With a `rank`, it has room for whichever LoRA the device applies.
     """
 
-    def __init__(self, rows: int, columns: int, bias: bool = False) -> None:
+    def __init__(self, rows: int, columns: int, bias: bool = False, rank: int = 0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(rows, columns))
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
+        self.rank = rank
+        if rank:
+            self.lora_a = nn.Parameter(torch.empty(1, 1, columns, rank))
+            self.lora_b = nn.Parameter(torch.empty(1, 1, rank, rows))
+            self.lora_strength = nn.Parameter(torch.empty(1))
 
     def forward(self, x: Tensor) -> Tensor:
         y = functional.linear(x, self.weight)
+        if self.rank:
+            y = y + (x @ self.lora_a * self.lora_strength) @ self.lora_b
         return y if self.bias is None else y + self.bias
+
+
+def by_output(weights: Weights, linear: str) -> list[str]:
+    """Those of a linear's tensors whose first axis is its outputs."""
+    return [
+        f"{linear}.{part}"
+        for part in ("weight", "bias", "stacked_b")
+        if f"{linear}.{part}" in weights
+    ]
+
+
+def by_input(weights: Weights, linear: str) -> list[str]:
+    """Those whose last axis is its inputs. `Checkpoint.layer` explains the stacked ones."""
+    return [f"{linear}.{part}" for part in ("weight", "stacked_a") if f"{linear}.{part}" in weights]
+
+
+class SoftCap(nn.Module):
+    """cap * tanh(x / cap), as 2 cap * sigmoid(2 x / cap) - cap: QAIRT 2.51 computes a wrong tanh
+    of a product that has 16 rows. The factor on x is folded into the weights before it.
+
+    Attention's softmax ignores a constant, so there the subtraction is left out.
+    """
+
+    def __init__(self, centred: bool) -> None:
+        super().__init__()
+        self.span = nn.Parameter(torch.empty(1))
+        self.cap = nn.Parameter(torch.empty(1)) if centred else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x.sigmoid() * self.span
+        return y if self.cap is None else y - self.cap
 
 
 class Rotary(nn.Module):
@@ -63,6 +101,10 @@ class Attention(nn.Module):
     So a group's scores share an encoding, and lowering is free to run its heads together or apart.
     """
 
+    def __init__(self, capped: bool) -> None:
+        super().__init__()
+        self.soft_cap = SoftCap(centred=False) if capped else nn.Identity()
+
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, past: tuple[Tensor, Tensor]
     ) -> Tensor:
@@ -74,7 +116,8 @@ class Attention(nn.Module):
         softmax = (
             torch.ops.qexport.masked_softmax if torch.compiler.is_exporting() else masked_softmax
         )
-        attended = [softmax(group @ keys[n], mask) @ values[n] for n, group in enumerate(groups)]
+        scores = (self.soft_cap(group @ keys[n]) for n, group in enumerate(groups))
+        attended = [softmax(own, mask) @ values[n] for n, own in enumerate(scores)]
         return torch.cat(attended, 1).permute(0, 2, 1, 3).reshape(1, 1, -1, heads * size)
 
 
@@ -84,32 +127,33 @@ def _heads(x: Tensor) -> tuple[Tensor, ...]:
 
 
 class Block(nn.Module):
-    """A decoder layer. `rope` picks its part of the position tables; None has no positions."""
+    """A decoder layer."""
 
-    def __init__(self, spec: ModelSpec, rope: int | None, mix_keys: bool = False) -> None:
+    def __init__(self, spec: ModelSpec, kind: LayerKind, mix_keys: bool = False) -> None:
         super().__init__()
-        self.spec, self.rope = spec, rope
+        self.spec, self.rope = spec, kind.rope
 
         def linear(name: str) -> Linear:
-            return Linear(*spec.linear_shapes[name], bias=name in spec.biases)
+            rank = dict(kind.lora_ranks).get(name, 0)
+            return Linear(*spec.linear_shapes[name], name in spec.biases, rank)
 
-        def norm(size: int, present: bool = True) -> nn.Module:
-            return nn.RMSNorm(size, spec.rms_norm_eps) if present else nn.Identity()
+        def norm(name: str) -> nn.Module:
+            size = spec.norm_sizes.get(name)
+            return nn.RMSNorm(size, spec.rms_norm_eps) if size else nn.Identity()
 
-        self.attention_norm = norm(spec.hidden_size)
+        self.attention_norm = norm("attention_norm")
         self.q_proj, self.k_proj = linear("q_proj"), linear("k_proj")
         self.v_proj, self.o_proj = linear("v_proj"), linear("o_proj")
-        self.q_norm = norm(spec.head_dim, spec.family.qk_norm)
-        self.k_norm = norm(spec.head_dim, spec.family.qk_norm)
+        self.q_norm, self.k_norm = norm("q_norm"), norm("k_norm")
         self.rotary = Rotary()
         # A Hadamard on Q and K leaves the scores alone and flattens the keys for an 8-bit cache.
         self.mix = Linear(spec.head_dim, spec.head_dim) if mix_keys else nn.Identity()
-        self.attention = Attention()
-        self.attention_out_norm = norm(spec.hidden_size, spec.family.post_norms)
-        self.mlp_norm = norm(spec.hidden_size)
+        self.attention = Attention(capped=bool(spec.score_cap))
+        self.attention_out_norm = norm("attention_out_norm")
+        self.mlp_norm = norm("mlp_norm")
         self.gate_proj, self.up_proj = linear("gate_proj"), linear("up_proj")
         self.down_proj = linear("down_proj")
-        self.mlp_out_norm = norm(spec.hidden_size, spec.family.post_norms)
+        self.mlp_out_norm = norm("mlp_out_norm")
 
     def forward(
         self,
@@ -138,8 +182,7 @@ class Block(nn.Module):
         spec = self.spec
         x = self.attention_norm(hidden)
         # The norms come before the transposes: after one, QAIRT 2.51 computes wrong keys.
-        query = self.q_norm(self._by_head(self.q_proj(x), spec.num_attention_heads))
-        key = self.k_norm(self._by_head(self.k_proj(x), spec.num_key_value_heads))
+        query, key = self.queries_and_keys(x)
         query, key = query.permute(0, 2, 1, 3), key.permute(0, 2, 1, 3)  # [1, heads, T, D]
         value = self._by_head(self.v_proj(x), spec.num_key_value_heads).permute(2, 0, 1, 3)
         if self.rope is not None:
@@ -149,6 +192,20 @@ class Block(nn.Module):
             query, key = self.rotary(query, cos, sin), self.rotary(key, cos, sin)
         query, key = self.mix(query), self.mix(key).permute(1, 0, 3, 2)
         return self.attention(query, key, value, mask, (past_key, past_value)), key, value
+
+    def queries_and_keys(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[1, T, heads, D], before RoPE."""
+
+        def project(linear: nn.Module, norm: nn.Module, heads: int) -> Tensor:
+            if self.spec.family.qk_norm_spans_heads:
+                return self._by_head(norm(linear(x)), heads)
+            normed: Tensor = norm(self._by_head(linear(x), heads))
+            return normed
+
+        return (
+            project(self.q_proj, self.q_norm, self.spec.num_attention_heads),
+            project(self.k_proj, self.k_norm, self.spec.num_key_value_heads),
+        )
 
     def expand(self, hidden: Tensor) -> Tensor:
         """The input of down_proj."""
@@ -181,9 +238,10 @@ class Head(nn.Module):
         super().__init__()
         self.norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
         self.lm_head = Linear(spec.vocab_size, spec.hidden_size)
+        self.soft_cap = SoftCap(centred=True) if spec.logit_cap else nn.Identity()
 
     def forward(self, hidden: Tensor) -> tuple[Tensor]:
-        return (self.lm_head(self.norm(hidden)),)
+        return (self.soft_cap(self.lm_head(self.norm(hidden))),)
 
 
 def with_weights(module: ModuleT, weights: Mapping[str, Tensor]) -> ModuleT:
@@ -195,8 +253,11 @@ def with_weights(module: ModuleT, weights: Mapping[str, Tensor]) -> ModuleT:
 
 
 def float_block(spec: ModelSpec, layer: int, weights: Weights) -> Block:
+    """With no switchable adapter applied."""
     with torch.device("meta"):
-        block = Block(spec, spec.layer_ropes[layer], mix_keys="mix.weight" in weights)
+        block = Block(
+            spec, LayerKind(spec.layer_kinds[layer].rope), mix_keys="mix.weight" in weights
+        )
     return with_weights(block, weights)
 
 

@@ -1,7 +1,7 @@
 """The supported architectures. Each is a row of independent traits, whose defaults are Llama's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 SIZE_KEYS = (
@@ -21,12 +21,11 @@ COMMON_DEFAULTS = {
 
 # The static decoder's name for each norm, and the checkpoint's.
 _PRE_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-_SANDWICH_NORMS = {
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "pre_feedforward_layernorm",
+_POST_NORMS = {
     "attention_out_norm": "post_attention_layernorm",
     "mlp_out_norm": "post_feedforward_layernorm",
 }
+_SANDWICH_NORMS = _PRE_NORMS | {"mlp_norm": "pre_feedforward_layernorm"} | _POST_NORMS
 _QK_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -44,7 +43,10 @@ class Family:
     # Tensors
     modules: Mapping[str, str] = field(default_factory=dict)  # linears of one module are stacked
     biases: tuple[str, ...] = ()  # the linears that always have one
+    attention_biases: tuple[str, ...] = (*_QKV, "o_proj")  # those that attention_bias gives one
+    inner_size_key: str = "intermediate_size"
     norms: Mapping[str, str] = field(default_factory=lambda: _PRE_NORMS)
+    qk_norm_spans_heads: bool = False  # one norm over all heads, not one for each
     gain_offset: float = 0  # to add to a norm's stored gain
 
     # Arithmetic
@@ -52,8 +54,11 @@ class Family:
     scales_embedding: bool = False  # by the root of the hidden size
     score_divisor_key: str | None = None  # whose root divides the scores, if not the head size's
     multipliers: bool = False  # config.json scales the embedding, scores, residuals and logits
+    softcaps: bool = False  # config.json may bound the scores and the logits with a tanh
 
     # Positions
+    interleaved_rope: bool = False  # it turns neighbouring channels, not a head's two halves
+    rope_switch_key: str | None = None  # which must say "rope" for any layer to have positions
     partial_rotary: bool = False  # partial_rotary_factor counts
     longrope_aliases: tuple[str, ...] = ()
     local_rope: bool = False  # the sliding layers have frequencies of their own
@@ -73,6 +78,23 @@ class Family:
 
 
 _QWEN = {"use_sliding_window": False, "max_position_embeddings": 32768, "max_window_layers": 28}
+_GEMMA = Family(
+    (256000, 2304, 9216, 26, 8),
+    {
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "num_key_value_heads": 4,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "tie_word_embeddings": True,
+    },
+    norms=_SANDWICH_NORMS,
+    gain_offset=1,
+    activation_key="hidden_activation",
+    scales_embedding=True,
+    score_divisor_key="query_pre_attn_scalar",
+    alternates_windows=True,
+)
 
 FAMILIES = {
     "llama": Family((32000, 4096, 11008, 32, 32)),
@@ -81,7 +103,9 @@ FAMILIES = {
         {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
     ),
     # The biases of Q and K make keys too wide for 8 bits.
-    "qwen2": Family((151936, 4096, 22016, 32, 32), _QWEN, biases=_QKV, kv_bits=16),
+    "qwen2": Family(
+        (151936, 4096, 22016, 32, 32), _QWEN, biases=_QKV, attention_biases=(), kv_bits=16
+    ),
     "qwen3": Family(
         (151936, 4096, 22016, 32, 32), _QWEN | {"head_dim": 128}, norms=_PRE_NORMS | _QK_NORMS
     ),
@@ -99,6 +123,42 @@ FAMILIES = {
     "granite": Family(
         (32000, 4096, 11008, 32, 32), {"attention_multiplier": 1.0}, multipliers=True
     ),
+    # Granite 4. Only its dense models are supported, and by default it is a hybrid with experts.
+    "granitemoehybrid": Family(
+        (32000, 4096, 11008, 32, 32),
+        {
+            "attention_multiplier": 1.0,
+            "layer_types": ["mamba"],
+            "num_local_experts": 8,
+            "shared_intermediate_size": 1024,
+        },
+        modules=dict.fromkeys(_FUSED_MLP, "shared_mlp.input_linear")
+        | {"down_proj": "shared_mlp.output_linear"},
+        inner_size_key="shared_intermediate_size",
+        multipliers=True,
+        rope_switch_key="position_embedding_type",
+    ),
+    "olmo2": Family(
+        (50304, 4096, 11008, 32, 32),
+        {"rms_norm_eps": 1e-5},
+        norms=_POST_NORMS | _QK_NORMS,
+        qk_norm_spans_heads=True,
+    ),
+    "glm": Family(
+        (151552, 4096, 13696, 40, 32),
+        {
+            "attention_bias": True,
+            "head_dim": 128,
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 2,
+            "partial_rotary_factor": 0.5,
+            "rms_norm_eps": 1.5625e-7,
+        },
+        modules=_FUSED_MLP,
+        attention_biases=_QKV,
+        interleaved_rope=True,
+        partial_rotary=True,
+    ),
     "smollm3": Family(
         (128256, 2048, 11008, 36, 16),
         {
@@ -111,27 +171,29 @@ FAMILIES = {
         },
         skips_rope=True,
     ),
-    "gemma3_text": Family(
-        (262208, 2304, 9216, 26, 8),
-        {
-            "head_dim": 256,
-            "hidden_activation": "gelu_pytorch_tanh",
+    "gemma2": replace(
+        _GEMMA,
+        defaults={
+            **_GEMMA.defaults,
+            "attn_logit_softcapping": 50.0,
+            "final_logit_softcapping": 30.0,
+            "max_position_embeddings": 8192,
+            "sliding_window_pattern": 2,
+        },
+        softcaps=True,
+    ),
+    "gemma3_text": replace(
+        _GEMMA,
+        sizes=(262208, *_GEMMA.sizes[1:]),
+        defaults={
+            **_GEMMA.defaults,
             "max_position_embeddings": 131072,
-            "num_key_value_heads": 4,
-            "query_pre_attn_scalar": 256,
             "rope_theta": 1e6,
             "rope_local_base_freq": 1e4,
-            "sliding_window": 4096,
             "sliding_window_pattern": 6,
-            "tie_word_embeddings": True,
         },
         norms=_SANDWICH_NORMS | _QK_NORMS,
-        gain_offset=1,
-        activation_key="hidden_activation",
-        scales_embedding=True,
-        score_divisor_key="query_pre_attn_scalar",
         local_rope=True,
-        alternates_windows=True,
     ),
 }
 

@@ -43,7 +43,7 @@ def layer_places(spec: ModelSpec, layer: int) -> Iterator[tuple[str, Place]]:
         if linear in spec.biases:
             yield f"{linear}.bias", Place(f"{module}.bias", (sum(heights),), rows)
     for ours, theirs in spec.family.norms.items():
-        size = spec.head_dim if ours in ("q_norm", "k_norm") else spec.hidden_size
+        size = spec.norm_sizes[ours]
         yield f"{ours}.weight", Place(f"model.layers.{layer}.{theirs}.weight", (size,), slice(None))
 
 

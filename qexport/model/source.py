@@ -37,18 +37,22 @@ class ModelFiles:
     folder: Path
     shards: tuple[Path, ...]
     adapter: Path | None
+    switchable: tuple[Path, ...] = ()  # the adapters that stay apart
 
     @property
     def config(self) -> Path:
         return self.folder / _CONFIG
 
     @property
-    def adapter_files(self) -> list[Path]:
-        return [self.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if self.adapter]
-
-    @property
     def weight_files(self) -> list[Path]:
-        return [self.config, *self.shards, *self.adapter_files]
+        adapters = [
+            file for folder in (self.adapter, *self.switchable) for file in adapter_files(folder)
+        ]
+        return [self.config, *self.shards, *adapters]
+
+
+def adapter_files(folder: Path | None) -> list[Path]:
+    return [folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS] if folder else []
 
 
 def locate(name: str, key: str, revision: str = "main", first_file: str = _CONFIG) -> Repository:
@@ -125,14 +129,12 @@ def fetch_text(repository: Repository) -> None:
     _download(repository, TEXT_FILE_PATTERNS)
 
 
-def fetch(repository: Repository, adapter: Path | None, on_bytes: OnBytes) -> ModelFiles:
-    """Download the base's weights if need be. `adapter` is what `fetch_adapter` gave."""
+def fetch_weights(repository: Repository, on_bytes: OnBytes) -> None:
     _download(repository, [_SINGLE, _INDEX], on_bytes)
     if missing := [
         n for n in _shard_names(repository.folder) if not (repository.folder / n).exists()
     ]:
         _download(repository, missing, on_bytes)
-    return local_files(repository, adapter)
 
 
 def _shard_names(folder: Path) -> list[str]:
@@ -144,10 +146,8 @@ def _shard_names(folder: Path) -> list[str]:
     return sorted({Path(str(name)).name for name in listed.values()})
 
 
-def local_files(repository: Repository, adapter: Path | None) -> ModelFiles:
-    folder = repository.folder
-    shards = tuple(_require(repository, name) for name in _shard_names(folder))
-    return ModelFiles(folder, shards, adapter)
+def local_shards(repository: Repository) -> tuple[Path, ...]:
+    return tuple(_require(repository, name) for name in _shard_names(repository.folder))
 
 
 def _require(repository: Repository, name: str) -> Path:

@@ -13,15 +13,13 @@ ATTENTION_LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
 LINEARS = ATTENTION_LINEARS + MLP_LINEARS
 HEAD = "lm_head"
+LORA_STRENGTH = "lora_strength"
 
 _ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 _QUANTIZATION_KEYS = ("quantization_config", "quantization")
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
-_UNSUPPORTED_KEYS = (
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_bidirectional_attention",
-)
+_SOFTCAP_KEYS = ("attn_logit_softcapping", "final_logit_softcapping")
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
 class BlockKind(StrEnum):
@@ -59,6 +57,14 @@ class BlockSpec:
 
 
 @dataclass(frozen=True)
+class LayerKind:
+    """All that sets one layer's graph apart from another's."""
+
+    rope: int | None  # an index into `ModelSpec.ropes`; None has no positions
+    lora_ranks: tuple[tuple[str, int], ...] = ()  # of the linears that a switchable adapter changes
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     model_type: str
     vocab_size: int
@@ -75,11 +81,13 @@ class ModelSpec:
     layer_windows: tuple[int | None, ...]  # how far back each layer attends; None is all the way
     biases: frozenset[str]
     ropes: tuple[Rope, ...]
-    layer_ropes: tuple[int | None, ...]  # an index into `ropes`: the only way that graphs differ
+    layer_kinds: tuple[LayerKind, ...]
     embedding_multiplier: float
     attention_multiplier: float
     residual_multiplier: float
     logits_scaling: float
+    score_cap: float | None  # x becomes cap * tanh(x / cap)
+    logit_cap: float | None
     multimodal_type: str | None = None  # the checkpoint's model_type, if this is its text model
 
     @property
@@ -103,12 +111,33 @@ class ModelSpec:
         """The longest contexts that one static graph gets right, by their reasons."""
         limits = {
             "the model's max_position_embeddings": self.max_position_embeddings,
-            "the model's sliding window, and Genie gives all layers one mask": min(
-                filter(None, self.layer_windows), default=None
-            ),
             "the length at which longrope switches its frequencies": self.ropes[0].max_context,
         }
         return {reason: limit for reason, limit in limits.items() if limit}
+
+    @property
+    def window(self) -> int | None:
+        """Of the sliding layers, if there are any."""
+        return max(filter(None, self.layer_windows), default=None)
+
+    @property
+    def norm_sizes(self) -> dict[str, int]:
+        """Of each norm that a layer has."""
+        spans, shapes = self.family.qk_norm_spans_heads, self.linear_shapes
+        qk = {
+            f"{side}_norm": shapes[f"{side}_proj"][0] if spans else self.head_dim for side in "qk"
+        }
+        return {name: qk.get(name, self.hidden_size) for name in self.family.norms}
+
+    def lora_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """A layer's parameters that the applied adapter sets."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for linear, rank in self.layer_kinds[layer].lora_ranks:
+            rows, columns = self.linear_shapes[linear]
+            shapes[f"{linear}.lora_a"] = (1, 1, columns, rank)
+            shapes[f"{linear}.lora_b"] = (1, 1, rank, rows)
+            shapes[f"{linear}.{LORA_STRENGTH}"] = (1,)
+        return shapes
 
     @property
     def rotary_pairs(self) -> int:
@@ -144,10 +173,10 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     """Read a `config.json` of transformers 4 or 5; refuse by name what cannot be expressed."""
     try:
         text = text_config(config)
-        _refuse_unsupported(text)
-        spec = _read_spec(
-            COMMON_DEFAULTS | dict(FAMILIES[text["model_type"]].defaults) | dict(text)
-        )
+        family = FAMILIES.get(text["model_type"])
+        complete = COMMON_DEFAULTS | dict(family.defaults if family else {}) | dict(text)
+        _refuse_unsupported(complete)
+        spec = _read_spec(complete)
         return spec if text is config else replace(spec, multimodal_type=config["model_type"])
     except KeyError as error:
         fault = f"lacks the key {error}"
@@ -190,7 +219,12 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
             f"The architecture {kind!r} (model_type in config.json) is not supported. "
             f"Point model.id at one of: {', '.join(FAMILIES)}."
         )
-    for key in _UNSUPPORTED_KEYS:
+    if others := sorted(set(config.get("layer_types") or ()) - _ATTENTION_LAYERS):
+        raise InputError(
+            f"This {kind} is a hybrid, with {' and '.join(others)} layers, which are not "
+            "supported. Point model.id at a model with attention in every layer."
+        )
+    for key in ("use_bidirectional_attention", *(() if FAMILIES[kind].softcaps else _SOFTCAP_KEYS)):
         if config.get(key):
             raise InputError(f"config.json sets {key}, which is not supported. Use another model.")
 
@@ -220,12 +254,13 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     sliding = _sliding_layers(config, family, layers)
     ropes, layer_ropes = _read_ropes(config, family, head_dim, sliding)
     score_divisor = config[family.score_divisor_key] if family.score_divisor_key else head_dim
+    score_cap, logit_cap = (float(config.get(key) or 0) or None for key in _SOFTCAP_KEYS)
     multipliers = config if family.multipliers else {}
     return ModelSpec(
         model_type=config["model_type"],
         vocab_size=_size(config, "vocab_size"),
         hidden_size=hidden,
-        intermediate_size=_size(config, "intermediate_size"),
+        intermediate_size=_size(config, family.inner_size_key),
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
@@ -237,17 +272,19 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         layer_windows=tuple(config.get("sliding_window") if slides else None for slides in sliding),
         biases=frozenset(
             family.biases
-            + (ATTENTION_LINEARS if config.get("attention_bias") and not family.biases else ())
+            + (family.attention_biases if config.get("attention_bias") else ())
             + (MLP_LINEARS if config.get("mlp_bias") else ())
         ),
         ropes=ropes,
-        layer_ropes=layer_ropes,
+        layer_kinds=tuple(map(LayerKind, layer_ropes)),
         embedding_multiplier=float(
             multipliers.get("embedding_multiplier", hidden**0.5 if family.scales_embedding else 1)
         ),
         attention_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
         residual_multiplier=float(multipliers.get("residual_multiplier", 1)),
         logits_scaling=float(multipliers.get("logits_scaling", 1)),
+        score_cap=score_cap,
+        logit_cap=logit_cap,
     )
 
 
@@ -278,7 +315,9 @@ def _read_ropes(
         full = rope(config.get("rope_scaling") or given.get("full_attention"), "rope_theta")
         local = rope(given.get("sliding_attention"), "rope_local_base_freq")
         return (full, local), tuple(int(slides) for slides in sliding)
-    has_ropes = [True] * len(sliding)
+    has_ropes = [not family.rope_switch_key or config.get(family.rope_switch_key) == "rope"] * len(
+        sliding
+    )
     if family.skips_rope:
         # Despite its name, no_rope_layers holds a 1 for each layer that has RoPE.
         listed, interval = config.get("no_rope_layers"), config["no_rope_layer_interval"]

@@ -11,6 +11,8 @@ from qexport.errors import InputError
 from qexport.model.tensors import refuse_lfs_pointer
 from qexport.model.text_files import VOCABULARY_FILES, TextFiles
 
+_PROBE = "The ferry left at 9:05, didn't it?\n\n  Größe 日本語 1234567"
+
 
 class Tokenizer:
     def __init__(self, files: TextFiles, vocab_size: int) -> None:
@@ -47,6 +49,12 @@ class Tokenizer:
         """The one token of the model that is spelled so, if there is one."""
         token: int | None = self._backend.token_to_id(text)
         return token if token is not None and token < self.vocab_size else None
+
+    def is_like(self, other: "Tokenizer") -> bool:
+        """Saving a tokenizer again changes how its file is spelled, but not its tokens."""
+        same_tokens = self._backend.get_vocab() == other._backend.get_vocab()
+        same_split = self.pretrained.encode(_PROBE) == other.pretrained.encode(_PROBE)
+        return bool(same_tokens and same_split)
 
     def settings(self) -> dict[str, Any]:
         """A tokenizer_config.json for `to_json`, with the special tokens that a template names."""

@@ -1,7 +1,8 @@
 """What cannot work, found from the YAML and `config.json`. Each fault names a key and a fix."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from qexport import units
@@ -161,6 +162,8 @@ def chip_faults(config: Config, soc: Soc) -> Iterator[str]:
                 )
     if soc.htp_arch < socs.WIDE_MATMUL_ARCH and recipe.kv_cache.bits == 16:
         yield f"quantizer.kv_cache.bits: a 16-bit cache needs HTP v73, and {chip}. Use 8."
+    if soc.htp_arch < socs.WIDE_MATMUL_ARCH and config.model.adapters:
+        yield f"model.adapters: switching needs HTP v73, and {chip}. Merge one with model.adapter."
     yield from BACKENDS[config.target.backend].chip_faults(soc)
 
 
@@ -179,6 +182,12 @@ def model_warnings(
         )
     if adapter and adapter.changes_nothing(base={}):
         yield CHANGES_NOTHING
+
+
+def switchable_warnings(adapters: Mapping[str, Adapter]) -> Iterator[str]:
+    for name, adapter in adapters.items():
+        if replace(adapter, replacements={}).changes_nothing(base={}):
+            yield CHANGES_NOTHING.replace("model.adapter", f"model.adapters.{name}")
 
 
 def gate_warnings(config: Config, spec: ModelSpec) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """Sizes, memory and time from a model's shape. docs/performance.md compares them with real runs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config, Recipe
 from qexport.execution import host
-from qexport.genie.interface import Variant
+from qexport.genie.interface import Variant, graph_variants
 from qexport.model.spec import HEAD, BlockKind, BlockSpec, ModelSpec
 
 MIB = 1 << 20
@@ -58,11 +59,15 @@ def block_sizes(spec: ModelSpec, config: Config) -> Sizes:
     table = head.size * recipe.embedding.bits // 8
     sizes = [BlockSize(BlockKind.EMBEDDING, head.size, table, table, 2)]
     ops = 50 + 4 * spec.num_attention_heads + 2 * spec.num_key_value_heads
-    for block in spec.layers:
+    for block, kind in zip(spec.layers, spec.layer_kinds, strict=True):
         own = [modules[name] for name in block.linears]
         stored = sum(_stored(m, m.format.bits + extra) for m in own)
         worst = sum(_stored(m, 8) for m in own) if extra else stored
-        sizes.append(BlockSize(block.kind, spec.layer_parameters, stored, worst, ops))
+        sizes.append(
+            BlockSize(
+                block.kind, spec.layer_parameters, stored, worst, ops + 4 * len(kind.lora_ranks)
+            )
+        )
     stored = _stored(head, head.format.bits)
     sizes.append(BlockSize(BlockKind.HEAD, head.size, stored, stored, 4))
     return dict(zip(spec.blocks, sizes, strict=True))
@@ -77,13 +82,31 @@ def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
     return sizes
 
 
+def _mean_columns(spec: ModelSpec, variant: Variant) -> float:
+    """The length of a layer's KV cache, averaged over the layers."""
+    if not variant.sliding_slots:
+        return variant.context
+    sliding = min(sum(map(bool, spec.layer_windows)), spec.num_hidden_layers - 1)  # see layer_cache
+    return (
+        variant.context
+        + (variant.sliding_slots - variant.context) * sliding / spec.num_hidden_layers
+    )
+
+
+def lora_values(spec: ModelSpec) -> int:
+    """How many one switchable adapter sets."""
+    layers = range(spec.num_hidden_layers)
+    return sum(math.prod(shape) for layer in layers for shape in spec.lora_shapes(layer).values())
+
+
 def _tiles(spec: ModelSpec, block: BlockSize, variant: Variant) -> float:
     """Roughly how many pieces the compiler cuts a block's work into."""
     if block.kind is not BlockKind.LAYER:
         return block.parameters / 32768 if block.kind is BlockKind.HEAD else 0
     rows = max(variant.tokens, 16)
-    scores = spec.num_attention_heads * rows * variant.context
-    cache = spec.num_key_value_heads * spec.head_dim * variant.context
+    columns = _mean_columns(spec, variant)
+    scores = spec.num_attention_heads * rows * columns
+    cache = spec.num_key_value_heads * spec.head_dim * columns
     activations = rows * (spec.intermediate_size + 3 * spec.hidden_size)
     return block.parameters / 32768 + (scores + cache + activations) / 4096
 
@@ -153,10 +176,12 @@ def trial_memory(spec: ModelSpec, layer: BlockSize, variant: Variant) -> int:
 
 def kv_cache_bytes(spec: ModelSpec, config: Config) -> int:
     values = 2 * spec.num_hidden_layers * spec.num_key_value_heads * spec.head_dim
-    return values * config.target.context_lengths[-1] * config.quantizer.kv_cache.bits // 8
+    largest = graph_variants(spec, config.target.prefill_length, config.target.context_lengths)[-1]
+    return round(values * _mean_columns(spec, largest)) * config.quantizer.kv_cache.bits // 8
 
 
 def activation_bytes(spec: ModelSpec, config: Config) -> int:
     """What calibration keeps on disk: a layer's inputs and outputs, and GPTQ's steps between."""
     copies = 10 if config.quantizer.rounding == "gptq" else 2
+    copies += 2 * len(config.model.adapters)
     return 4 * copies * config.calibration.tokens * spec.hidden_size

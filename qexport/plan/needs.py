@@ -26,7 +26,8 @@ class Needs:
 def bundle_bytes(plan: Plan, target: Target) -> int:
     tokenizer = plan.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
     table = plan.sizes[plan.spec.blocks[0]].bytes if plan.has_table else 0
-    return sum(binary.bytes for binary in target.binaries) + table + tokenizer + _SMALL_FILES_BYTES
+    beside = table + 4 * estimates.lora_values(plan.spec) * len(plan.switchable) + tokenizer
+    return sum(binary.bytes for binary in target.binaries) + beside + _SMALL_FILES_BYTES
 
 
 def device_memory(plan: Plan, target: Target) -> int:
@@ -40,6 +41,7 @@ def speed(plan: Plan, target: Target) -> Speed | None:
     if not (bandwidth := target.soc.bandwidth):
         return None
     linears = sum(size.bytes for block, size in plan.sizes.items() if block.linears)
+    linears += 2 * estimates.lora_values(plan.spec)
     read = linears + estimates.kv_cache_bytes(plan.spec, plan.config)
     rate = bandwidth.gb_per_s * 1e9 / read
     rates = (round(rate * factor, 1) for factor in (1, 1 - bandwidth.spread, 1 + bandwidth.spread))

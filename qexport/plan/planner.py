@@ -10,9 +10,18 @@ from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
 from qexport.execution.host import PARENT_MEMORY
 from qexport.genie.interface import Split, Variant, graph_variants
-from qexport.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
-from qexport.model.source import Repository, fetch_adapter, locate, read_config
+from qexport.model.adapter import Adapter, read_adapter
+from qexport.model.source import (
+    ModelFiles,
+    Repository,
+    adapter_files,
+    fetch_adapter,
+    local_shards,
+    locate,
+    read_config,
+)
 from qexport.model.spec import BlockKind, ModelSpec, read_spec
+from qexport.model.switchable import about, with_room_for
 from qexport.model.text_files import TextFiles
 from qexport.plan import checks, estimates
 from qexport.plan.estimates import Sizes
@@ -46,7 +55,8 @@ class Plan:
     repository: Repository
     base_spec: ModelSpec  # of the checkpoint as it is stored
     adapter: Adapter | None
-    spec: ModelSpec  # with the adapter merged in
+    switchable: dict[str, Adapter]
+    spec: ModelSpec  # with the adapter merged in, and room for the switchable ones
     sizes: Sizes
     splits: list[Split]
     variants: tuple[Variant, ...]
@@ -67,9 +77,23 @@ class Plan:
             self.repository.folder, self.adapter_folder, Path(template) if template else None
         )
 
+    def model_files(self) -> ModelFiles:
+        """Once the weights are on this machine."""
+        switchable = tuple(adapter.folder for adapter in self.switchable.values())
+        shards = local_shards(self.repository)
+        return ModelFiles(self.repository.folder, shards, self.adapter_folder, switchable)
+
     @property
     def backend(self) -> Backend:
         return BACKENDS[self.config.target.backend]
+
+    @property
+    def lacks_adapters(self) -> bool:
+        """Whether one is at fault."""
+        model = self.config.model
+        return bool(model.adapter and not self.adapter) or len(model.adapters) > len(
+            self.switchable
+        )
 
     @property
     def adapter_folder(self) -> Path | None:
@@ -88,20 +112,28 @@ def make_plan(
     watch = watch or Watch()
     watch.add([repository.folder / "config.json"])
     base_spec = read_spec(read_config(repository))
-    adapter, adapter_faults = None, []
-    if config.model.adapter:
-        try:
-            folder = fetch_adapter(config.model.adapter)
-            watch.add([folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS])
-            adapter = read_adapter(folder, base_spec)
-        except InputError as error:
-            adapter_faults.append(str(error))
-    spec = adapter.spec if adapter else base_spec
+
+    def open_adapter(source: str, spec: ModelSpec) -> Adapter:
+        folder = fetch_adapter(source)
+        watch.add(adapter_files(folder))
+        return read_adapter(folder, spec)
+
+    spec, adapter, switchable, adapter_faults = base_spec, None, {}, []
+    try:
+        if config.model.adapter:
+            adapter = open_adapter(config.model.adapter, spec)
+            spec = adapter.spec
+        for name, source in config.model.adapters.items():
+            with about(name):
+                switchable[name] = open_adapter(source, spec)
+        spec = with_room_for(spec, switchable)
+    except InputError as error:
+        adapter_faults.append(str(error))
     config = config.model_copy(deep=True)
     config.quantizer.kv_cache.default_to(bits=spec.family.kv_bits)
     target = config.target
 
-    variants = graph_variants(target.prefill_length, target.context_lengths)
+    variants = graph_variants(spec, target.prefill_length, target.context_lengths)
     sizes = estimates.block_sizes(spec, config)
     in_graph = target.embedding == "graph"
     compiled = {b: size for b, size in sizes.items() if in_graph or b.kind != BlockKind.EMBEDDING}
@@ -149,6 +181,7 @@ def make_plan(
         repository=repository,
         base_spec=base_spec,
         adapter=adapter,
+        switchable=switchable,
         spec=spec,
         sizes=sizes,
         splits=splits,
@@ -158,6 +191,7 @@ def make_plan(
         faults=faults,
         warnings=[
             *checks.model_warnings(config, repository, spec, adapter),
+            *checks.switchable_warnings(switchable),
             *checks.warnings(config, chips),
             *checks.gate_warnings(config, spec),
         ],

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qexport.genie.interface import Port, Split, Variant, block_ports
+from qexport.genie.interface import Port, Split, Variant, block_ports, layer_cache
 from qexport.ir.block import Array, Encoding
 from qexport.model.spec import BlockSpec, ModelSpec
 from qexport.qnn.reference import Reference, Step
@@ -31,7 +31,7 @@ def check_step(
     feed = {}
     for port, block in ports:
         if port.name in interface["inputs"] and port.name not in feed:
-            real = _simulated(port, block, spec, step, reference).reshape(port.shape)
+            real = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
             encoding = interface["inputs"][port.name]["encoding"]
             feed[port.name] = Encoding(**encoding).quantize(real) if encoding else real
     outputs = [(port, block) for port, block in ports if not port.is_input]
@@ -41,7 +41,7 @@ def check_step(
     for (port, block), integers in zip(outputs, results, strict=True):
         encoding = Encoding(**interface["outputs"][port.name]["encoding"])
         got = encoding.dequantize(integers)
-        wanted = _simulated(port, block, spec, step, reference).reshape(port.shape)
+        wanted = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
         if port.role == "key":
             got, wanted = got.swapaxes(2, 3), wanted.swapaxes(2, 3)
         ratios[port.name] = _decibels(got, wanted, encoding.scale)
@@ -67,18 +67,29 @@ def _on_one_core() -> Iterator[None]:
 
 
 def _simulated(
-    port: Port, block: BlockSpec, spec: ModelSpec, step: Step, reference: Reference
+    port: Port,
+    block: BlockSpec,
+    spec: ModelSpec,
+    variant: Variant,
+    step: Step,
+    reference: Reference,
 ) -> Array:
     """The real values that the simulation had at a port."""
     layer = block.layer or 0
+    if ".lora_" in port.role:
+        return reference.lora[f"{layer}.{port.role}"]
+    mask, slots, index = step.mask(spec.layer_windows[layer]), step.slots, np.empty(0)
+    if variant.sliding_slots:
+        mask, slots, index = step.scattered(mask, layer_cache(spec, variant, layer)[1])
     values: dict[str, Callable[[], Array]] = {
         "input_ids": lambda: reference.ids,
         "hidden": lambda: reference.hidden[block.index - 1 if port.is_input else block.index],
-        "mask": lambda: np.where(step.mask(spec.layer_windows[layer]), 0, -np.inf),
+        "mask": lambda: np.where(mask, 0, -np.inf),
+        "index": lambda: index,
         "cos": lambda: np.cos(step.angles(spec)),
         "sin": lambda: np.sin(step.angles(spec)),
-        "past_key": lambda: reference.prompt_keys[layer].take(step.slots, 3),
-        "past_value": lambda: reference.prompt_values[layer].take(step.slots, 2),
+        "past_key": lambda: reference.prompt_keys[layer].take(slots, 3),
+        "past_value": lambda: reference.prompt_values[layer].take(slots, 2),
         "key": lambda: reference.keys[layer],
         "value": lambda: reference.values[layer],
         "logits": lambda: reference.logits,

@@ -36,6 +36,20 @@ class Step:
         seen = (behind >= 0) & (behind < (window or len(self.positions)))
         return np.asarray(seen & (self.owners[rows, None] == self.owners))
 
+    def scattered(self, mask: Array, size: int) -> tuple[Array, Array, Array]:
+        """The mask, the slots and the new tokens' indices, for a cache that they are written into.
+
+        They land on slots that hold other values, right after the past that they attend to.
+        """
+        cache, new = len(self.slots), len(self.tokens)
+        (seen,) = np.nonzero(mask[:, :cache].any(0))
+        stop = (size + len(seen) - new) // 2
+        index = stop + np.argsort(np.argsort(-self.owners[cache:], kind="stable"))
+        scattered, slots = np.zeros((new, size), bool), np.resize(self.slots, size)
+        scattered[:, stop - len(seen) : stop], scattered[:, index] = mask[:, seen], mask[:, cache:]
+        slots[stop - len(seen) : stop] = self.slots[seen]
+        return scattered, slots, index.astype(np.int32)
+
     def angles(self, spec: ModelSpec) -> Array:
         frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
         return np.outer(self.positions[len(self.slots) :], frequencies)[None, None]
@@ -81,10 +95,14 @@ class Reference:
     prompt_values: Array  # [layers, H, 1, P, D]
     keys: Array  # [layers, H, 1, D, T]
     values: Array  # [layers, H, 1, T, D]
+    lora: dict[str, Array]  # the applied adapter's parameters, as LAYER.NAME
 
     def save(self, folder: Path, step: Step) -> None:
-        save_arrays(folder / f"{step.name}.safetensors", vars(self))
+        arrays = {name: array for name, array in vars(self).items() if name != "lora"}
+        save_arrays(folder / f"{step.name}.safetensors", arrays | self.lora)
 
     @classmethod
     def load(cls, folder: Path, step: Step) -> "Reference":
-        return cls(**load_file(folder / f"{step.name}.safetensors"))
+        arrays = load_file(folder / f"{step.name}.safetensors")
+        lora = {name: arrays.pop(name) for name in list(arrays) if "." in name}
+        return cls(**arrays, lora=lora)

@@ -1,9 +1,10 @@
 """The per-layer loop: load a block's weights, round them, observe, convert, move on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -13,12 +14,13 @@ from torch.fx import GraphModule
 from qexport.config.rules import Format, linear_modules
 from qexport.config.schema import Recipe
 from qexport.execution.events import Meter
-from qexport.ir.block import Encoding, QuantizedBlock
+from qexport.ir.block import Array, Encoding, QuantizedBlock
 from qexport.ir.simulate import embed
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, float_head
 from qexport.model.inputs import side_inputs
-from qexport.model.spec import HEAD, LINEARS, ModelSpec, module_name
+from qexport.model.spec import HEAD, LINEARS, LayerKind, ModelSpec, module_name
+from qexport.quantize.adapters import no_adapter, take_adapters
 from qexport.quantize.linears import run_fast
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import graphs
@@ -39,7 +41,7 @@ _POSITIONS = 32_768
 # The head can be a fifth of a model's work, all to learn one range, so it sees a sample of tokens.
 _LOGIT_TOKENS = 1024
 
-Graphs = dict[str | int | None, GraphModule]  # "embedding", "head", and each RoPE a layer can have
+Graphs = dict[str | LayerKind, GraphModule]  # "embedding", "head", and each kind of layer
 
 
 def export_blocks(spec: ModelSpec, recipe: Recipe) -> Graphs:
@@ -47,8 +49,8 @@ def export_blocks(spec: ModelSpec, recipe: Recipe) -> Graphs:
         "embedding": graphs.export_embedding(spec),
         "head": graphs.export_head(spec),
     }
-    for rope in dict.fromkeys(spec.layer_ropes):
-        exported[rope] = graphs.export_block(spec, rope, Rotation(spec, recipe).keys)
+    for kind in dict.fromkeys(spec.layer_kinds):
+        exported[kind] = graphs.export_block(spec, kind, Rotation(spec, recipe).keys)
     return exported
 
 
@@ -60,6 +62,7 @@ def prepare_blocks(exported: Graphs, recipe: Recipe) -> Graphs:
 class Converted:
     block: QuantizedBlock
     errors: Mapping[str, float]  # of rounding, by module
+    adapters: Sequence[dict[str, Array]] = ()  # each switchable one's integers for the block
 
 
 class Stream:
@@ -80,6 +83,8 @@ class Stream:
         self._quantized_windows = list(paired(windows)) if self.gptq else windows
         self.rotation = Rotation(self.spec, recipe)
         self.modules = linear_modules(self.spec, recipe)
+        # With each switchable adapter applied, the quantized model has hidden states of its own.
+        self._adapted = [f"adapter-{n}.f32" for n in range(len(checkpoint.switchable))]
 
     def embedding(self, after: Path) -> Converted:
         slices = self.checkpoint.vocabulary_slices()
@@ -99,7 +104,7 @@ class Stream:
             block = observed.convert_slices(map(rows, slices))
         with self.meter.stage("calibrate"):
             looked_up = (embed(block, torch.tensor(ids), device) for ids in self._quantized_windows)
-            write_windows(after / _QUANTIZED, looked_up)
+            self._start_streams(after, looked_up)
             if self.gptq:
                 floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
                 write_windows(after / _FLOAT, map(self.rotation.hidden, floats))
@@ -108,14 +113,21 @@ class Stream:
     def layer(self, layer: int, hidden: Encoding, before: Path, after: Path) -> Converted:
         spec = self.spec
         with self.meter.stage("convert"):
-            observed = ObservedBlock(self.prepared[spec.layer_ropes[layer]], hidden)
+            observed = ObservedBlock(self.prepared[spec.layer_kinds[layer]], hidden)
         with self.meter.stage("calibrate"):
             inputs, sides = self._quantized(before), partial(self._side_inputs, layer)
-            weights = self.rotation.layer(self.checkpoint.layer(layer))
+
+            def run(number: int, x: Tensor) -> Tensor:
+                return run_fast(observed, x, *sides(number * (PAIRED_EVERY if self.gptq else 1), x))
+
+            weights = self.rotation.layer(self.checkpoint.layer(layer, with_switchable=True))
             grids = {}
             if self.rotation.keys:
                 balance_keys(spec, layer, weights, next(iter(inputs)))
                 grids["mix"] = round_nearest_(weights["mix.weight"], Format(8))
+            adapters = take_adapters(spec, layer, weights, len(self._adapted))
+            base = no_adapter(spec, layer, self.checkpoint.device)
+            observed.load(base, {})
             formats = {name: self.modules[module_name(layer, name)].format for name in LINEARS}
             if self.gptq:
                 # The observers watch the float pass, which is run anyway, and a few quantized
@@ -128,16 +140,24 @@ class Stream:
                 grids |= fit.grids
                 observed.load(weights, grids)
                 for number, window in enumerate(islice(inputs, _OBSERVED_WINDOWS)):
-                    x = window[:, :, :_OBSERVED_TOKENS]
-                    run_fast(observed, x, *sides(number * PAIRED_EVERY, x))
+                    run(number, window[:, :, :_OBSERVED_TOKENS])
             else:
                 grids |= {n: round_nearest_(weights[f"{n}.weight"], formats[n]) for n in LINEARS}
                 observed.load(weights, grids)
-                results = map_windows(lambda n, x: run_fast(observed, x, *sides(n, x)), inputs)
-                write_windows(after / _QUANTIZED, results)
+                write_windows(after / _QUANTIZED, map_windows(run, inputs))
+            for adapter, file in zip(adapters, self._adapted, strict=True):
+                observed.load(adapter, {})
+                adapted = self._quantized(before, file)
+                write_windows(after / file, map_windows(run, adapted))
+            observed.load(base, {})
             errors = {module_name(layer, name): grids[name].error for name in LINEARS}
         with self.meter.stage("convert"):
-            return Converted(observed.convert(), errors)
+            block = observed.convert()
+            integers = [
+                {name: block.encodings[name].quantize(x.cpu().numpy()) for name, x in own.items()}
+                for own in adapters
+            ]
+            return Converted(block, errors, integers)
 
     def lone_layer(self, scratch: Path) -> Converted:
         """The first layer without the embedding's table, for a trial of the compiler."""
@@ -145,7 +165,7 @@ class Stream:
         before.mkdir()
         after.mkdir()
         hidden = self.rotation.hidden(self.checkpoint.embed(torch.tensor(self.windows[0])))
-        write_windows(before / _QUANTIZED, [hidden])
+        self._start_streams(before, [hidden])
         reach = float(hidden.abs().max())
         return self.layer(0, covering(-reach, reach, 16), before, after)
 
@@ -156,7 +176,8 @@ class Stream:
             observed.load(self.rotation.head(self.checkpoint.head(slice(0, 1))), {})
             every = max(sum(map(len, self._quantized_windows)) // _LOGIT_TOKENS, 1)
             samples = []
-            for x in self._quantized(before):
+            streams = (self._quantized(before, file) for file in (_QUANTIZED, *self._adapted))
+            for x in chain.from_iterable(streams):
                 observed(x)
                 samples.append(x[:, :, ::every].clone())
             sample = torch.cat(samples, 2)
@@ -193,8 +214,13 @@ class Stream:
     def _float(self, folder: Path) -> Windows:
         return self._open(folder / _FLOAT, self.windows)
 
-    def _quantized(self, folder: Path) -> Windows:
-        return self._open(folder / _QUANTIZED, self._quantized_windows)
+    def _quantized(self, folder: Path, file: str = _QUANTIZED) -> Windows:
+        return self._open(folder / file, self._quantized_windows)
+
+    def _start_streams(self, folder: Path, embedded: Iterable[Tensor]) -> None:
+        write_windows(folder / _QUANTIZED, embedded)
+        for file in self._adapted:
+            shutil.copyfile(folder / _QUANTIZED, folder / file)
 
     def _open(self, file: Path, windows: Sequence[Sequence[int]]) -> Windows:
         lengths = [len(window) for window in windows]

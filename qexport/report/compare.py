@@ -20,6 +20,8 @@ _NO_SETTINGS = ("output", "evaluation.baseline")
 
 def caveats(first: Report, last: Report) -> Iterator[str]:
     """Why some of the two's scores cannot be compared."""
+    for name in sorted(first.adapters.keys() ^ last.adapters.keys()):
+        yield f"Only one has the adapter {name}, so that is not compared."
     for text, measure in _MEASURES.items():
         if _has(first, text) and not _has(last, text):
             yield f"Only the first has a {measure}, so that is not compared."
@@ -41,17 +43,22 @@ def regressions(first: Report, last: Report) -> list[str]:
             "Nothing can be compared: the two have no KL or task score from the same text. "
             "Score both on the same evaluation.data and evaluation.prompts."
         )
-    if "evaluation" in comparable:
-        for name in ("quality", "assistant"):
-            before, after = getattr(first, name), getattr(last, name)
-            if before and after and after.kl - before.kl > max(KL_SHARE * before.kl, KL_NATS):
-                over = " over the assistant's tokens" * (name == "assistant")
-                found.append(f"KL{over} rose from {before.kl:.4g} to {after.kl:.4g}")
+    earlier, later = first.by_adapter(), last.by_adapter()
+    for label in (label for label in earlier if label in later):
+        found += [label + fault for fault in _worse(earlier[label], later[label], comparable)]
+    return found
+
+
+def _worse(first: Report, last: Report, comparable: Sequence[str]) -> Iterator[str]:
+    for name in ("quality", "assistant") if "evaluation" in comparable else ():
+        before, after = getattr(first, name), getattr(last, name)
+        if before and after and after.kl - before.kl > max(KL_SHARE * before.kl, KL_NATS):
+            over = " over the assistant's tokens" * (name == "assistant")
+            yield f"KL{over} rose from {before.kl:.4g} to {after.kl:.4g}"
     if "prompts" in comparable and first.task and last.task:
         was, now = first.task.quantized_correct, last.task.quantized_correct
         if was - now > TASK_SHARE * last.task.total:
-            found.append(f"right answers fell from {was:,} to {now:,} of {last.task.total:,}")
-    return found
+            yield f"right answers fell from {was:,} to {now:,} of {last.task.total:,}"
 
 
 def _has(report: Report, text: str) -> bool:
@@ -131,6 +138,10 @@ def figures(report: Report) -> dict[str, Any]:
         "kl": report.quality and report.quality.kl,
         "assistant_kl": report.assistant and report.assistant.kl,
         "task": report.task and asdict(report.task),
+        "adapters": {
+            name: {"kl": own.quality and own.quality.kl, "task": own.task and asdict(own.task)}
+            for name, own in report.adapters.items()
+        },
     }
 
 
@@ -150,6 +161,8 @@ def figures_table(names: Sequence[str], reports: Sequence[Report]) -> tables.Tab
         "Chip": lambda r: ", ".join(bundle.soc for bundle in r.bundles),
         "Size": size,
         "Estimated tokens/s": lambda r: ", ".join(map(tables.speed_range, r.speed)),
+    }
+    scores: dict[str, Callable[[Report], object]] = {
         "KL": lambda r: r.quality and f"{r.quality.kl:.4f}",
         "KL, assistant's tokens": lambda r: r.assistant and f"{r.assistant.kl:.4f}",
         "Task: right": lambda r: r.task and f"{r.task.quantized_correct:,} of {r.task.total:,}",
@@ -157,6 +170,10 @@ def figures_table(names: Sequence[str], reports: Sequence[Report]) -> tables.Tab
         "Task: lost": lambda r: r.task and f"{r.task.lost:,}",
     }
     cells = {label: [cell(report) for report in reports] for label, cell in rows.items()}
+    scored = [report.by_adapter() for report in reports]
+    for prefix in dict.fromkeys(prefix for own in scored for prefix in own):
+        for label, cell in scores.items():
+            cells[prefix + label] = [prefix in own and cell(own[prefix]) for own in scored]
     shown = [[label, *(str(c or "-") for c in row)] for label, row in cells.items() if any(row)]
     return [["", *names], *shown]
 

@@ -23,7 +23,7 @@ def render_page(report: Report) -> str:
         plots=plots,
         headline=verdict.headline(report),
         passed=verdict.passed(report),
-        lost=[is_lost(answer) for answer in report.answers],
+        lost=[is_lost(answer) for _, answer in tables.labelled_answers(report)],
         layer_errors={
             name: [(layer["layer"], decibels(layer[key])) for layer in report.layers]
             for name, key in (("the layer alone", "error"), ("with all before it", "running_error"))

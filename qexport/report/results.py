@@ -1,7 +1,7 @@
 """The Report of a run: what `qexport.run` returns, `--json` prints and report.json holds."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic reads no other before Python 3.12
@@ -72,6 +72,17 @@ def is_changed(answer: Answer) -> bool:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """Of one switchable adapter. The Report's fields of these names are the base model's."""
+
+    quality: Quality | None
+    full_context: Quality | None
+    assistant: Quality | None
+    task: TaskScore | None
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
 class GraphCheck:
     """A compiled graph on the emulator against the simulation: its worst output."""
 
@@ -116,6 +127,7 @@ class Report:
     max_kl: float | None = None
     task: TaskScore | None = None
     max_lost: int | None = None
+    adapters: dict[str, Scores] = field(default_factory=dict)
     regressions: list[str] | None = None  # against evaluation.baseline; None without one
     speed: list[Speed] = field(default_factory=list)  # for the chips that have a known bandwidth
     verification: list[GraphCheck] = field(default_factory=list)
@@ -135,6 +147,11 @@ class Report:
     sizes: dict[str, int] = field(default_factory=dict)
     timeline: list[tuple[str, float, float]] = field(default_factory=list)
     memory: list[tuple[float, float]] = field(default_factory=list)
+
+    def by_adapter(self) -> dict[str, "Report"]:
+        """This report with each adapter's scores, by a prefix for labels; the base's is empty."""
+        adapted = {f"{name}: ": replace(self, **vars(own)) for name, own in self.adapters.items()}
+        return {"": self} | adapted
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

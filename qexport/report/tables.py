@@ -37,9 +37,13 @@ def quality(report: Report) -> Table:
         ]
 
     scored = {
-        "held-out": report.quality,
-        "assistant's tokens": report.assistant,
-        "full context": report.full_context,
+        label + name: found
+        for label, own in report.by_adapter().items()
+        for name, found in (
+            ("held-out", own.quality),
+            ("assistant's tokens", own.assistant),
+            ("full context", own.full_context),
+        )
     }
     return [
         ["Quality", "Tokens", "KL", "Top-1", "Float ppl", "Simulated ppl"],
@@ -62,9 +66,13 @@ def checks(report: Report) -> Table:
     return [["Check", "Result", "Detail"], *rows]
 
 
-def answers(report: Report, most: int | None = None) -> Table:
-    """The lost ones are first."""
+def labelled_answers(report: Report) -> list[tuple[str, Answer]]:
+    """Those of the base model and of every adapter, with the lost ones first."""
+    found = [(label, a) for label, own in report.by_adapter().items() for a in own.answers]
+    return sorted(found, key=lambda item: (not is_lost(item[1]), not is_changed(item[1])))
 
+
+def answers(report: Report, most: int | None = None) -> Table:
     def outcome(answer: Answer) -> str:
         if answer.get("expected") is None:
             return "changed" if is_changed(answer) else "same"
@@ -73,8 +81,8 @@ def answers(report: Report, most: int | None = None) -> Table:
         return "LOST" if is_lost(answer) else "wrong in both"
 
     rows = [
-        [outcome(a), a["prompt"], a.get("expected") or "", a["float"], a["quantized"]]
-        for a in report.answers[:most]
+        [label + outcome(a), a["prompt"], a.get("expected") or "", a["float"], a["quantized"]]
+        for label, a in labelled_answers(report)[:most]
     ]
     table = [["Result", "Prompt", "Expected", "Float", "Quantized (simulated)"], *rows]
     return table if report.task else [[*row[:2], *row[3:]] for row in table]

@@ -1,6 +1,6 @@
 """Whether a run passed: on which checks, and which it skipped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from qexport.report.results import Report
@@ -34,8 +34,9 @@ def headline(report: Report) -> str:
         return "NOT CHECKED: every check was skipped"
     doubts = [f"{check.name} skipped" for check in found if check.status == "skipped"]
     doubts = [doubt for doubt in doubts if not doubt.startswith("task")]  # most runs have no task
-    if report.task and report.task.lost:
-        doubts.append(f"{report.task.lost:,} of {report.task.total:,} answers lost")
+    for label, scored in report.by_adapter().items():
+        if scored.task and scored.task.lost:
+            doubts.append(f"{label}{scored.task.lost:,} of {scored.task.total:,} answers lost")
     return f"PASSED, with {' and '.join(doubts)}" if doubts else "PASSED"
 
 
@@ -45,7 +46,12 @@ def checks(report: Report) -> list[Check]:
 
 def quality_checks(report: Report) -> list[Check]:
     """Those that come before anything is compiled."""
-    found = [*_divergence(report), _task(report)]
+    found = [
+        replace(check, name=label + check.name)
+        for label, scored in report.by_adapter().items()
+        for check in (*_divergence(scored), _task(scored))
+        if not label or check.status != "skipped"
+    ]
     if report.regressions is not None:
         worse = f"worse than evaluation.baseline ({'; '.join(report.regressions)})"
         detail = worse if report.regressions else "no worse than evaluation.baseline"

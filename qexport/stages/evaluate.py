@@ -6,7 +6,7 @@ finds it in the cache.
 
 import tempfile
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
-from qexport.report.results import Quality
+from qexport.report.results import Quality, Scores
 from qexport.stages.load import Loaded
 from qexport.stages.quantize import Quantized
 
@@ -66,6 +66,7 @@ class _Side(Task[Result]):
     spec: ModelSpec
     texts: Entry
     answer_tokens: int
+    adapter: int | None = None  # the switchable one that is applied
     device: str = "auto"
     spare_bytes: int = 0  # of `memory`, for the answers' KV caches and for keeping layers
 
@@ -83,7 +84,7 @@ class _Side(Task[Result]):
         from qexport.evaluate.models import FloatModel
         from qexport.model.checkpoint import open_checkpoint
 
-        return FloatModel(open_checkpoint(self.files, self.spec, self.device))
+        return FloatModel(open_checkpoint(self.files, self.spec, self.device, self.adapter))
 
     def _answers(self, model: "Streamed", texts: Texts, side: str, meter: Meter) -> list[str]:
         from tokenizers import Tokenizer
@@ -107,7 +108,8 @@ class _Side(Task[Result]):
 class FloatTask(_Side[Entry]):
     def depends_on(self, digest: FileDigest) -> object:
         spec = asdict(self.spec) | {"biases": sorted(self.spec.biases)}
-        return [[digest(file) for file in self.files.weight_files], spec, self._text_key()]
+        weights = [digest(file) for file in self.files.weight_files]
+        return [weights, len(self.files.switchable), self.adapter, spec, self._text_key()]
 
     def items(self) -> dict[str, int]:
         return {}  # the layers are counted when the two sides are compared
@@ -141,7 +143,7 @@ class EvaluateTask(_Side[Evaluation]):
         from qexport.evaluate.models import SimulatedModel
 
         original, texts = self._float_model(), Texts.load(self.texts.path)
-        quantized = SimulatedModel(self.model.open(), original.checkpoint)
+        quantized = SimulatedModel(self.model.open(self.adapter), original.checkpoint)
         found = Evaluation.load(self.float_side.path)
         if texts.evaluation:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -200,11 +202,12 @@ def _is_kept(spec: ModelSpec, texts: Texts) -> bool:
     return 4 * spec.hidden_size * sum(map(len, texts.windows_to_run)) <= _MOST_KEPT_BYTES
 
 
-def float_task(plan: Plan, files: ModelFiles, texts: Entry, options: Options) -> FloatTask:
+def float_tasks(plan: Plan, files: ModelFiles, texts: Entry, options: Options) -> list[FloatTask]:
+    """The base model's, and then each switchable adapter's."""
     evaluation, least = plan.config.evaluation, estimates.evaluate_memory(plan.spec, plan.config)
     wanted = estimates.answers_memory(plan.spec) if evaluation.prompts else 0
     spare = max(min(wanted, options.memory - PARENT_MEMORY - least), 0)
-    return FloatTask(
+    base = FloatTask(
         files=files,
         spec=plan.spec,
         texts=texts,
@@ -213,37 +216,48 @@ def float_task(plan: Plan, files: ModelFiles, texts: Entry, options: Options) ->
         spare_bytes=spare,
         memory=least + spare,
     )
+    return [base, *(replace(base, adapter=number) for number in range(len(plan.switchable)))]
 
 
 def evaluate_task(side: FloatTask, done: Entry, model: Quantized) -> EvaluateTask:
     return EvaluateTask(**vars(side), model=model, float_side=done)
 
 
-def start_float(session: Session, plan: Plan, loaded: Loaded) -> Pending[Entry] | None:
-    """None if this run evaluates nothing."""
+FloatSides = list[tuple[FloatTask, Pending[Entry]]]
+
+
+def start_float(session: Session, plan: Plan, loaded: Loaded) -> FloatSides:
+    """Empty if this run evaluates nothing."""
     if session.stops_before("evaluate") or not (loaded.texts.evaluation or loaded.texts.prompts):
-        return None
-    return session.start(float_task(plan, loaded.files, loaded.entry, session.options))
+        return []
+    tasks = float_tasks(plan, loaded.files, loaded.entry, session.options)
+    return [(task, session.start(task)) for task in tasks]
 
 
 def evaluate(
-    session: Session, plan: Plan, loaded: Loaded, model: Quantized, float_side: Entry
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized, sides: FloatSides
 ) -> None:
     """Puts the results in the report, and applies the gates."""
     settings, report, texts = plan.config.evaluation, session.report, loaded.texts
-    side = float_task(plan, loaded.files, loaded.entry, session.options)
-    found = session.ensure(evaluate_task(side, float_side, model))
-    if found.quality:
-        report.quality, report.full_context = found.quality, found.full_context
-        report.assistant, report.max_kl = found.assistant, settings.max_kl
-        report.layers, report.modules = found.layers, model.rounding_errors()
-        report.predictions, report.evaluation_seconds = found.predictions, found.seconds
+    base, *adapted = (session.ensure(evaluate_task(t, done.result(), model)) for t, done in sides)
+
+    def scores(found: Evaluation) -> Scores:
+        both = found.answers["float"], found.answers["quantized"]
+        answers = matching.mark(texts.prompts, *both, settings.match)
+        return Scores(
+            found.quality, found.full_context, found.assistant, matching.score(answers), answers
+        )
+
+    vars(report).update(vars(scores(base)))
+    report.adapters = dict(zip(plan.switchable, map(scores, adapted), strict=True))
+    if base.quality:
+        report.max_kl, report.layers = settings.max_kl, base.layers
+        report.modules, report.predictions = model.rounding_errors(), base.predictions
+        report.evaluation_seconds = base.seconds
         report.scored_on["evaluation"] = digest_of(texts.evaluation)[:16]
     if texts.prompts:
-        sides = found.answers["float"], found.answers["quantized"]
-        report.answers = matching.mark(texts.prompts, *sides, settings.match)
-        report.task, report.max_lost = matching.score(report.answers), settings.max_lost
         asked = [(question.asked, question.expected) for question in texts.prompts]
         report.scored_on["prompts"] = digest_of([asked, settings.match])[:16]
+        report.max_lost = settings.max_lost
     baseline = read_report(Path(settings.baseline)) if settings.baseline else None
     gates.check_quality(plan.config, report, baseline, session.warn)

@@ -2,9 +2,9 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ from qexport.genie.config import TOKENIZER_FILE
 from qexport.model.adapter import CHANGES_NOTHING
 from qexport.model.chat import Chat, ChatFormat
 from qexport.model.layout import check_checkpoint, read_tensors
-from qexport.model.source import ModelFiles, fetch, fetch_text
+from qexport.model.source import ModelFiles, adapter_files, fetch_text, fetch_weights
+from qexport.model.switchable import about, cannot_switch, refuse_replacements
 from qexport.model.text_files import TextFiles
 from qexport.model.tokenizer import Tokenizer
 from qexport.plan.planner import Plan
@@ -52,6 +53,7 @@ class LoadTask(Task[Entry]):
 
     config: Config
     files: TextFiles
+    switchable: dict[str, Path]  # the adapters' folders
     vocab_size: int
     revisions: dict[str, str | None]  # of the Hub data sets; None if the Hub did not tell
 
@@ -59,13 +61,26 @@ class LoadTask(Task[Entry]):
     def of(cls, plan: Plan) -> "LoadTask":
         names = {data.data for data in plan.config.data_sources().values()}
         revisions = {name: hub_revision(name) for name in names if is_hub_dataset(name)}
-        files, vocab_size = plan.text_files, plan.spec.vocab_size
-        return cls(config=plan.config, files=files, vocab_size=vocab_size, revisions=revisions)
+        return cls(
+            config=plan.config,
+            files=plan.text_files,
+            switchable={name: adapter.folder for name, adapter in plan.switchable.items()},
+            vocab_size=plan.spec.vocab_size,
+            revisions=revisions,
+        )
+
+    def _text_files(self) -> dict[str, Path]:
+        beside = {name: replace(self.files, adapter=own) for name, own in self.switchable.items()}
+        return self.files.listing() | {
+            f"{name}:{part}": file
+            for name, own in beside.items()
+            for part, file in own.listing().items()
+        }
 
     def input_files(self) -> list[Path]:
         sources = self.config.data_sources().items()
         data = [file for key, data in sources for file in data_files(data.data, key, data.split)]
-        return [*self.files.listing().values(), *data]
+        return [*self._text_files().values(), *data]
 
     def depends_on(self, digest: FileDigest) -> object:
         def content(key: str, data: Data) -> object:
@@ -81,7 +96,7 @@ class LoadTask(Task[Entry]):
 
         config = self.config
         return [
-            {name: digest(file) for name, file in self.files.listing().items()},
+            {name: digest(file) for name, file in self._text_files().items()},
             {key: content(key, data) for key, data in config.data_sources().items()},
             config.evaluation.tokens and config.target.context_lengths[-1],
             config.chat.model_dump(exclude={"template", "sampler"}),
@@ -96,7 +111,8 @@ class LoadTask(Task[Entry]):
         tokenizer = chat_format.tokenizer
         shipped = for_genie(tokenizer)
         adds_space = check_text(shipped, tokenizer, chat_format.prompt(Chat.asking("Hello")))
-        prepare_texts(self.config, chat_format, adds_space, folder)
+        texts = prepare_texts(self.config, chat_format, adds_space, folder)
+        replace(texts, warnings=[*texts.warnings, *self._check_adapters(chat_format)]).save(folder)
         (folder / TOKENIZER_FILE).write_text(shipped, encoding="utf-8")
         write_json(folder / TOKENIZER_SETTINGS_FILE, tokenizer.settings())
         if chat_format.template:
@@ -104,6 +120,25 @@ class LoadTask(Task[Entry]):
         for name, revision in self.revisions.items():
             if revision and hub_revision(name) != revision:
                 raise changed(f"The data set {name}")
+
+    def _check_adapters(self, base: ChatFormat) -> Iterator[str]:
+        """One tokenizer and one template serve them all. Yields warnings."""
+        for name, folder in self.switchable.items():
+            if not TextFiles(folder).listing():
+                continue
+            with about(name):
+                files = replace(self.files, adapter=folder)
+                own = open_chat_format(files, self.vocab_size, self.config.chat)
+            if not own.tokenizer.is_like(base.tokenizer):
+                raise cannot_switch(name, "tokenizer")
+            if own.wrappings() != base.wrappings() or set(own.stop_tokens()) - set(
+                base.stop_tokens()
+            ):
+                yield (
+                    f"model.adapters.{name} was saved with another chat template or other stop "
+                    "tokens, which are not used. Set chat.template and chat.stop_tokens for all "
+                    "adapters, or export this one on its own with model.adapter."
+                )
 
     def result(self, entry: Entry) -> Entry:
         return entry
@@ -122,18 +157,27 @@ def load(session: Session, plan: Plan) -> Loaded:
         fetch_text(plan.repository)
         task = LoadTask.of(plan)
         pending = session.start(task)
-        files = fetch(plan.repository, plan.adapter_folder, downloaded)
+        fetch_weights(plan.repository, downloaded)
+        files = plan.model_files()
         session.watch.add(files.weight_files)
         check_checkpoint(plan.base_spec, files.shards)
-        # The plan has no base weights with which to compare the tensors that were saved whole.
-        adapter = plan.adapter
-        if adapter and adapter.replacements:  # noqa: SIM102
-            if adapter.changes_nothing(read_tensors(plan.base_spec, files.shards)):
-                session.warn(CHANGES_NOTHING)
+        _check_whole_tensors(session, plan, files)
         _hash(session, files.weight_files)
         entry = pending.result()
     sources = _sources(task, files, entry, session.cache.digests.of)
     return Loaded(files, entry, read_texts(session, plan, entry), sources)
+
+
+def _check_whole_tensors(session: Session, plan: Plan, files: ModelFiles) -> None:
+    """The plan has no base weights with which to compare those that an adapter saved whole."""
+    merged = plan.adapter.replacements if plan.adapter else {}
+    if not merged and not plan.switchable:
+        return
+    base = read_tensors(plan.base_spec, files.shards)
+    if plan.adapter and merged and plan.adapter.changes_nothing(base):
+        session.warn(CHANGES_NOTHING)
+    for name, adapter in plan.switchable.items():
+        refuse_replacements(name, adapter, base | merged)
 
 
 def _is_small(files: Sequence[Path]) -> bool:
@@ -152,7 +196,8 @@ def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digest: FileDigest
 
     return {
         "weights": by_name([model.config, *model.shards]),
-        "adapter": by_name(model.adapter_files),
+        "adapter": by_name(adapter_files(model.adapter)),
+        "adapters": {name: by_name(adapter_files(own)) for name, own in task.switchable.items()},
         "data": {key: data(key, source) for key, source in task.config.data_sources().items()},
         "calibration_tokens": entry.checksums()[CALIBRATION_FILE],
     }

@@ -1,11 +1,10 @@
-"""Write each split's quantized blocks as QDQ ONNX graphs, and any embedding table."""
+"""Write each split's quantized blocks as QDQ ONNX graphs."""
 
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from qexport.bundle.publish import Stored
 from qexport.cache.store import Entry
 from qexport.execution.events import Meter
 from qexport.execution.session import Session
@@ -16,7 +15,7 @@ from qexport.plan.estimates import MIB
 from qexport.plan.planner import Plan
 from qexport.stages.quantize import Quantized
 
-_INTERFACE_FILE, _TABLE_SETTINGS_FILE = "graphs.json", "settings.json"
+_INTERFACE_FILE = "graphs.json"
 
 
 @dataclass(frozen=True)
@@ -63,43 +62,6 @@ class LowerTask(Task[Lowered]):
 
     def result(self, entry: Entry) -> Lowered:
         return Lowered(self.split, entry.path, entry.digest())
-
-
-@dataclass(frozen=True)
-class Table:
-    files: dict[str, Stored]
-    settings: dict[str, Any]  # for Genie's dialog
-
-
-@dataclass(frozen=True, kw_only=True)
-class TableTask(Task[Table]):
-    stage = "lower"
-
-    model: Quantized
-
-    def depends_on(self, digest: FileDigest) -> object:
-        return self.model.digest
-
-    def items(self) -> dict[str, int]:
-        return {}  # the stage counts graphs
-
-    def build(self, folder: Path, meter: Meter) -> None:
-        from qexport.genie.table import write_table
-
-        settings = write_table(self.model.open().block(0), folder)
-        write_json(folder / _TABLE_SETTINGS_FILE, {"embedding": settings})
-
-    def result(self, entry: Entry) -> Table:
-        files = {name: Stored(entry.path / name, sha) for name, sha in entry.checksums().items()}
-        return Table(files, json.loads(files.pop(_TABLE_SETTINGS_FILE).file.read_text()))
-
-
-def embedding_table(session: Session, plan: Plan, model: Quantized) -> Table:
-    """Empty if the embedding is in the graphs."""
-    if not plan.has_table:
-        return Table({}, {})
-    memory = 200 * MIB + 3 * plan.sizes[plan.spec.blocks[0]].bytes
-    return session.ensure(TableTask(model=model, memory=memory))
 
 
 def lower(session: Session, plan: Plan, model: Quantized) -> dict[Split, Lowered]:

@@ -34,8 +34,8 @@ from qexport.qnn.socs import MAX_BINARY_BYTES
 from qexport.report.results import Bundle, Report
 from qexport.stages.compile import Compiled
 from qexport.stages.load import Loaded
-from qexport.stages.lower import embedding_table
 from qexport.stages.quantize import Quantized
+from qexport.stages.side_weights import side_weights
 
 
 def runtime_files(
@@ -47,16 +47,16 @@ def runtime_files(
     binaries: Sequence[Compiled],
 ) -> dict[str, Content]:
     """What Genie needs, and what an app needs to write its prompts."""
-    config, soc, table = plan.config, target.soc, embedding_table(session, plan, model)
+    config, soc, beside = plan.config, target.soc, side_weights(session, plan, model)
     dialog = dialog_config(
         plan.spec,
-        config.target.context_lengths[-1],
+        plan.variants[-1],
         loaded.texts.stop_tokens,
         [binary.name for binary in binaries],
         resolve_sampler(config.chat, plan.text_files.generation_config()).model_dump(),
         soc.platform,
     )
-    dialog = {"dialog": merged(dialog | table.settings, config.target.genie)}
+    dialog = {"dialog": merged(merged(dialog, beside.settings), config.target.genie)}
     backend = backend_config(soc.soc_model, soc.htp_arch, target.weight_sharing)
     stored = loaded.entry.checksums()
     text_files = [
@@ -64,7 +64,7 @@ def runtime_files(
     ]
     return {
         **{binary.name: Stored(binary.file, binary.sha256) for binary in binaries},
-        **table.files,
+        **beside.files,
         GENIE_CONFIG: json.dumps(dialog, indent=2).encode(),
         BACKEND_CONFIG: json.dumps(backend, indent=2).encode(),
         **{name: Stored(loaded.entry.path / name, stored[name]) for name in text_files},

@@ -49,10 +49,10 @@ class Quantized:
     folders: tuple[Path, ...]  # of each block
     digest: str
 
-    def open(self) -> "QuantizedModel":
+    def open(self, adapter: int | None = None) -> "QuantizedModel":
         from qexport.ir.block import QuantizedModel
 
-        return QuantizedModel(self.folders)
+        return QuantizedModel(self.folders, adapter)
 
     def rounding_errors(self) -> dict[str, float]:
         """By module."""
@@ -112,7 +112,7 @@ class QuantizeTask(Task[Quantized | None]):
 
     def depends_on(self, digest: FileDigest) -> object:
         return [
-            [digest(file) for file in self.files.weight_files],
+            [[digest(file) for file in self.files.weight_files], len(self.files.switchable)],
             asdict(self.spec) | {"biases": sorted(self.spec.biases)},
             self.texts.checksums()[CALIBRATION_FILE],
             self.recipe.model_dump(exclude={"preset"}),
@@ -120,7 +120,7 @@ class QuantizeTask(Task[Quantized | None]):
         ]
 
     def items(self) -> dict[str, int]:
-        distinct = len(set(self.spec.layer_ropes)) + len(self.spec.blocks) - len(self.spec.layers)
+        distinct = len(set(self.spec.layer_kinds)) + len(self.spec.blocks) - len(self.spec.layers)
         layers = len(self.spec.layers)
         items = {"export": distinct, "prepare": distinct, "calibrate": layers, "convert": layers}
         return dict(list(items.items())[: {"export": 1, "prepare": 2}.get(self.until)])
@@ -266,7 +266,7 @@ def _outputs(entry: Entry, block: BlockSpec) -> Entry:
 
 
 def _save(converted: "Converted", folder: Path) -> None:
-    converted.block.save(folder)
+    converted.block.save(folder, converted.adapters)
     write_json(folder / _ERRORS_FILE, converted.errors)
 
 

@@ -8,10 +8,9 @@ from qexport.cache.store import Entry
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.execution.task import Result, Task
-from qexport.model.source import local_files
 from qexport.plan.planner import Plan
 from qexport.stages.compile import CompileTask
-from qexport.stages.evaluate import evaluate_task, float_task
+from qexport.stages.evaluate import evaluate_task, float_tasks
 from qexport.stages.load import LoadTask
 from qexport.stages.lower import LowerTask
 from qexport.stages.quantize import QuantizeTask
@@ -35,17 +34,17 @@ def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
         return task.result(entry)
 
     with contextlib.suppress(_Missing, InputError, OSError):
-        if plan.config.model.adapter and not plan.adapter:  # it is at fault
+        if plan.lacks_adapters:
             raise _Missing
-        files = local_files(plan.repository, plan.adapter_folder)
+        files = plan.model_files()
         texts = peek(LoadTask.of(plan))
         cached["load"] = True
         model = peek(QuantizeTask.of(plan, files, texts))
         assert model
         cached["calibrate"] = cached["convert"] = True
         with contextlib.suppress(_Missing):
-            side = float_task(plan, files, texts, Options())
-            peek(evaluate_task(side, peek(side), model))
+            for side in float_tasks(plan, files, texts, Options()):
+                peek(evaluate_task(side, peek(side), model))
             cached["evaluate"] = True
         lowered = {split: peek(LowerTask.of(plan, model, split)) for split in plan.splits}
         cached["lower"] = True

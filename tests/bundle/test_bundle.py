@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -33,7 +34,8 @@ def test_the_manifest_describes_the_files_and_genies_interface(project):
     graphs, encodings = manifest["graphs"], {}
     assert (len(graphs), len(project.binaries())) == (8, 2)
     for name, graph in graphs.items():
-        assert name.encode() in files[graph["file"]]
+        assert re.fullmatch(rf"{name}_{name}_\d+_\d+_\d+", graph["qnn_name"])
+        assert graph["qnn_name"].encode() + b"\0" in files[graph["file"]]
         for tensor, port in (graph["inputs"] | graph["outputs"]).items():
             same = tensor.removesuffix("_in").removesuffix("_out").replace("sin", "cos")
             assert encodings.setdefault(same, port["encoding"]) == port["encoding"]
@@ -78,7 +80,7 @@ def test_replacing_a_bundle_keeps_the_users_files_and_is_all_or_nothing(project,
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(publish, "write_text", full_disk)
+        patch.setattr(publish, "write_report", full_disk)
         with pytest.raises(InputError, match="output: the disk is full at"):
             project.run(*QUICK)
     assert contents(project.output) == before
@@ -89,8 +91,10 @@ def test_replacing_a_bundle_keeps_the_users_files_and_is_all_or_nothing(project,
     assert [path.name for path in project.output.parent.iterdir()] == ["tiny"]
 
     (project.output / "genie_config.json").write_text("edited")
-    project.run(*QUICK)
+    (warning,) = project.run(*QUICK).warnings
     assert "dialog" in json.loads((project.output / "genie_config.json").read_text())
+    assert (project.output / "genie_config.json.edited").read_text() == "edited"
+    assert "target.genie" in warning
 
 
 def test_the_page_is_self_contained_and_users_text_stays_text(project):
@@ -108,5 +112,8 @@ def test_the_page_is_self_contained_and_users_text_stays_text(project):
             texts.append(data)
 
     Reader().feed((project.output / "report.html").read_text())
+    assert "PASSED" in texts[: texts.index("Answers")] and texts.index("Answers") < texts.index(
+        "Stages"
+    )
     assert ("script" in tags, tags.count("svg")) == (False, 4)
     assert {hostile, "Error by module", "Predictions", "Size by component"} <= set(texts)

@@ -39,8 +39,8 @@ with Cache(root) as running:
 
 
 def fill(root, name, days_old=0):
-    with Cache(root) as cache:
-        cache.entry(name).ensure(lambda folder: (folder / "data").write_bytes(os.urandom(200_000)))
+    with Cache(root) as cache, cache.entry(name).locked(), cache.entry(name).writing() as folder:
+        (folder / "data").write_bytes(os.urandom(200_000))
     age(root / "entries" / name, days_old)
 
 

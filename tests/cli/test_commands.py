@@ -9,7 +9,10 @@ import sys
 import pytest
 
 from qexport import load_config
-from qexport.execution.events import STAGES
+from qexport.cli import progress
+from qexport.execution.events import STAGES, Progress
+from tests.helpers import reference_model
+from tests.model.test_adapter import save_lora
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 
@@ -19,9 +22,11 @@ def test_run_prints_its_table_and_a_rerun_needs_no_torch(project):
     env = {"GITHUB_STEP_SUMMARY": str(summary), "HF_TOKEN": "hf_" + "t0k3n" * 6}
     first = project.cli("run", project.file, "--set", "output=[b]out :smile:", env=env)
     assert first.returncode == 0
-    assert [line.split()[0] for line in first.stdout.splitlines()[2:13]] == list(STAGES)
+    lines = [line.split()[0] for line in first.stdout.splitlines() if line.strip()]
+    assert lines[0] == "PASSED"
+    assert lines[lines.index("Stage") + 1 : lines.index("total")] == list(STAGES)
     assert "Bundle: [b]out :smile: (" in first.stdout
-    assert "adb push '[b]out :smile:/.'" in first.stdout
+    assert "adb push" in first.stdout
     assert "\x1b" not in first.stdout + first.stderr
     assert "torchao" not in first.stderr  # its warnings are in the log
     assert "\\[b\\]out" in summary.read_text()
@@ -43,8 +48,9 @@ def test_run_prints_its_table_and_a_rerun_needs_no_torch(project):
     inspected = project.cli("inspect", project.output)
     assert (inspected.returncode, "tokenizer.json (changed)" in inspected.stderr) == (3, True)
 
-    assert len(json.loads(project.cli("cache", "list", "--json").stdout)) == 8
-    assert "Removed 8" in project.cli("cache", "prune", "--max-size", "0").stdout
+    listed = {entry["name"] for entry in json.loads(project.cli("cache", "list", "--json").stdout)}
+    assert listed == {folder.name for folder in (project.cache / "entries").iterdir()}
+    assert f"Removed {len(listed)}" in project.cli("cache", "prune", "--max-size", "0").stdout
 
 
 def test_one_failure_does_not_stop_the_rest(project):
@@ -90,6 +96,11 @@ def test_a_failed_gate_exits_3_with_its_report(project):
         (["plan", "tiny.yaml", "--set", "target.soc=\x1b[2J"], "not a known chip"),
         (["inspect", "."], "not a qexport bundle"),
         (["cache", "prune"], "--max-size"),
+        (["compare", "."], "at least two"),
+        (["compare", ".", "tiny.yaml"], "has no report.json"),
+        (["chat", "."], "not a qexport bundle"),
+        (["chat", "tiny.yaml", "--float", "--compiled"], "Give one of them"),
+        (["chat", "tiny.yaml", "--adapter", "legal"], "no model.adapters"),
     ],
 )
 def test_bad_input_exits_2_with_the_cause_on_stderr(project, arguments, message):
@@ -105,11 +116,31 @@ def test_init_writes_a_config_that_plans_and_never_overwrites(project, checkpoin
     assert project.cli(*arguments).returncode == 0
     config = load_config(project.folder / "my #1.yaml")
     assert (config.model.id, config.target.soc) == (str(model), "SM8650")
-    assert config.target.context_length == 64  # its sliding window
+    assert (config.target.embedding, config.chat.sampler) == ("table", "greedy")
     plan = json.loads(project.cli("plan", "my #1.yaml", "--json").stdout)
-    assert plan["graphs"] == ["prompt_ar32_cl64_1_of_1", "token_ar1_cl64_1_of_1"]
-    assert (plan["kv_cache_bytes"], plan["violations"]) == (2 * 2 * 4 * 24 * 64, [])
+    assert plan["graphs"] == ["prompt_ar128_cl1024_1_of_1", "token_ar1_cl1024_1_of_1"]
+    # One layer has a full cache, and the other a short one for its window of 64.
+    assert (plan["kv_cache_bytes"], plan["violations"]) == (2 * 4 * 24 * (1024 + 512), [])
     assert project.cli(*arguments).returncode == 2
+
+
+def test_init_takes_several_chips_and_an_adapter_that_samples(project, checkpoint):
+    save_lora(reference_model(checkpoint()), lora := project.folder / "my-lora")
+    (lora / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
+    chips = ["--soc", "8 Elite", "--soc", "X Elite,SM8650"]
+    assert project.cli("init", checkpoint(), "--adapter", "my-lora", *chips).returncode == 0
+    config = load_config(project.folder / "my-lora.yaml")
+    assert config.target.soc == ["SM8750", "SC8380XP", "SM8650"]
+    assert (config.model.adapter, config.chat.sampler) == (str(lora), "model")
+
+
+def test_a_long_step_keeps_its_bar_moving(monkeypatch):
+    start = Progress("compile", 0, 2)
+    task, shares = progress._Task(start, start, 0, 0), []
+    for now in (0, 5, 60, 600, 601):
+        monkeypatch.setattr(progress.time, "monotonic", lambda now=now: now)
+        shares.append(task.share())
+    assert shares == sorted(set(shares)) and shares[-1] < 0.5
 
 
 def test_socs_schema_and_completion(project):

@@ -12,6 +12,7 @@ import pytest
 from qexport.cli.inspect import inspect
 from qexport.errors import InputError
 from qexport.execution import host
+from qexport.qnn.backends import local
 
 QEXPORT = [sys.executable, "-m", "qexport"]
 COMMANDS = [(["socs"], 0), (["socs", "--json"], 0), (["--help"], 0), (["cache", "prune"], 2)]
@@ -40,11 +41,10 @@ def test_windows_is_told_what_it_needs_and_not_sent_to_ai_hub(monkeypatch):
     )
     result = subprocess.run([sys.executable, "-c", script, "socs"], capture_output=True, text=True)
     assert (result.returncode, "WSL 2" in result.stderr) == (2, True)
-    monkeypatch.setattr(platform, "system", lambda: "Windows")
-    assert "aihub" not in host.compiler_problem()
+    assert "aihub" not in result.stderr
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     host.require_posix()
-    assert "--platform linux/amd64" in host.compiler_problem()
+    assert "--platform linux/amd64" in local.host_problem()
 
 
 @pytest.mark.parametrize(

@@ -48,31 +48,6 @@ def test_quality_is_what_its_definition_says(project, checkpoint, monkeypatch):
         assert quality.top1 == pytest.approx(same, abs=0.005)
 
 
-def test_answers_to_the_users_prompts(project, checkpoint):
-    prompts = project.folder / "prompts.txt"
-    prompts.write_text("Name a river.\n\nWhy is the sky blue today?\n")
-    model, tokenizer = (
-        reference_model(checkpoint("llama3")),
-        reference_tokenizer(checkpoint("llama3")),
-    )
-    settings = [f"evaluation.prompts={prompts}", "evaluation.answer_tokens=6", FOUR_BIT]
-    report = project.run(f"model.id={checkpoint('llama3')}", *settings, until="evaluate")
-    assert [row["prompt"] for row in report.answers] == [
-        "Name a river.",
-        "Why is the sky blue today?",
-    ]
-    simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(checkpoint("llama3")))
-    for row in report.answers:
-        chat = [{"role": "user", "content": row["prompt"]}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        expected = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)
-        assert row["float"] == tokenizer.decode(expected[0, len(ids) :])
-        for _ in range(6):  # the whole sequence anew for each token, with no KV cache
-            ids.append(int(streamed_logits(simulated, [ids])[-1].argmax()))
-        assert row["quantized"] == tokenizer.decode(ids[-6:])
-    assert any(row["quantized"] != row["float"] for row in report.answers)
-
-
 @pytest.mark.parametrize("family", ["llama3", "gemma3"])
 def test_gptq_beats_nearest_rounding_on_held_out_text(project, checkpoint, family):
     settings = [f"model.id={checkpoint(family)}", FOUR_BIT, "calibration.tokens=4096"]

@@ -1,24 +1,23 @@
 """Compiled bundles, in Qualcomm's own runtime, against transformers."""
 
 import json
+import re
 
 import pytest
 import torch
 
-from qexport.execution.session import Options
-from qexport.inference import conversation
 from tests import tiny
 from tests.helpers import (
     assert_genie_text,
     decibels,
     forced_logits,
-    genie_tokens,
+    in_genie,
     random_ids,
     reference_model,
     reference_tokenizer,
     simulated_logits,
-    stages,
 )
+from tests.tiny_text import TEXTS
 
 UNSHARED = "target.weight_sharing=false"
 RIGHT_DB, WRONG_DB = 22, 15  # of Genie's logits against transformers'
@@ -65,19 +64,51 @@ def test_other_layouts(project, checkpoint, overrides):
     assert_genie_follows(project, folder)
 
 
-def test_generate_streams_genies_answer_to_the_templated_prompt(project):
-    model = tiny.make_model("mistral")
-    tokenizer = reference_tokenizer(tiny.save(model, project.folder / "model"))
-    for token in range(tiny.VOCABULARY):  # let it speak only in whole characters
-        model.lm_head.weight[token] *= tokenizer.decode([token]).strip().isalpha()
-    overrides = UNSHARED, f"model.id={tiny.save(model, project.folder / 'model')}"
-    pieces = []
-    options = Options(listener=lambda event: pieces.append(getattr(event, "text", "")))
-    conversation.generate(project.config(*overrides), options, "Hello there", 12)
+@pytest.mark.parametrize("bits", [8, 16])
+def test_an_embedding_table_halves_the_binaries_and_is_as_good(project, checkpoint, bits):
+    folder = checkpoint(vocab_size=49152, hidden_size=128, num_hidden_layers=3)
+    settings = [f"model.id={folder}", UNSHARED, "evaluation.tokens=0", "calibration.tokens=256"]
+    found = {}
+    for place in ("table", "graph") if bits == 8 else ("table",):
+        more = [f"quantizer.embedding.bits={bits}"] * (place == "table")
+        project.run(
+            *settings, *more, f"target.embedding={place}", f"target.verify={place == 'table'}"
+        )
+        ids, logits = forced_logits(project.output, random_ids(17), [49151, 30000])
+        wanted = reference_model(folder)(torch.tensor([ids])).logits[0, 16:]
+        found[place] = sum(map(len, project.binaries().values())), decibels(logits, wanted)
+    assert found["table"][1] > RIGHT_DB
+    if bits == 8:
+        assert found["table"][0] < found["graph"][0] / 2
+        assert found["table"][1] > found["graph"][1] - 2
+    else:
+        table = project.output / "embedding.raw"
+        table.write_bytes(
+            table.read_bytes()[256:] + bytes(256)
+        )  # each token gets the next one's row
+        assert decibels(forced_logits(project.output, ids[:17], ids[17:])[1], wanted) < WRONG_DB
 
-    assert stages(project.run(*overrides, "target.verify=false"))["compile"].cached
-    chat = [{"role": "user", "content": "Hello there"}]
-    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    text = "".join(pieces).removeprefix(" ")
-    assert text == tokenizer.decode(genie_tokens(project.output, ids, 12, poll=True))
-    assert text != tokenizer.decode(genie_tokens(project.output, [0, *ids], 12))
+
+@pytest.mark.parametrize("family", ["llama2", "gemma3", "glm"])
+def test_the_readmes_strings_continue_a_chat_as_the_template_does(project, checkpoint, family):
+    folder, tokenizer = checkpoint(family), reference_tokenizer(checkpoint(family))
+    settings = ["target.context_length=128", "target.verify=false", "evaluation.tokens=0"]
+    project.run(f"model.id={folder}", UNSHARED, *settings, "chat.system_prompt=Be brief.")
+    readme = (project.output / "README.md").read_text()
+    strings = [*map(json.loads, re.findall(r"^    (?:before|after): +(.*)", readme, re.M))]
+    chat = [("system", "Be brief."), ("user", "Hi"), ("assistant", "the end"), ("user", "Why?")]
+    chat = [{"role": role, "content": content} for role, content in chat]
+    whole = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    first, later = f"{strings[0]}Hi{strings[1]}", f"{strings[2]}Why?{strings[3]}"
+    answer, closing = whole[len(first) : whole.index("the end") + 7], TEXTS[family].closing
+    assert whole == first + answer + closing + later
+
+    def encode(text):
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    turns = [{"prompt": first, "force": [*encode(answer), 1]}, {"prompt": later, "force": [1]}]
+    heard = in_genie(project.output, turns=turns)["logits"][-1:]
+    for between, is_right in (([tokenizer.convert_tokens_to_ids(closing)], True), ([], False)):
+        ids = torch.tensor([encode(first) + encode(answer) + between + encode(later)])
+        ratio = decibels(heard, reference_model(folder)(ids).logits[0, -1:])
+        assert (ratio > RIGHT_DB) == is_right

@@ -10,6 +10,7 @@ from qexport.config.rules import Format
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
 from qexport.ir.simulate import Simulation
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
+from qexport.lower.cache import SCATTER, WINDOW
 from qexport.lower.ops import RULES, lower_block
 from qexport.quantize.weights.rounding import round_nearest_
 from tests.lower.runtime import CPU, run_onnx
@@ -106,7 +107,10 @@ def steps_apart(simulated, lowered, inputs, folder):
 
 
 def test_every_rule_has_a_case():
-    assert {target for target, _, _ in CASES.values()} == set(RULES)
+    assert {target for target, _, _ in CASES.values()} == set(RULES) - {
+        SCATTER,
+        WINDOW,
+    }  # Genie tests those
 
 
 @pytest.mark.parametrize("case", CASES)

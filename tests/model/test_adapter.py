@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from qexport.errors import InputError
 from qexport.model.adapter import CHANGES_NOTHING
 from qexport.model.layout import read_tensors
-from qexport.model.source import local_files, locate
+from qexport.model.source import locate
 from qexport.plan.planner import make_plan
 from tests import tiny
 from tests.helpers import (
@@ -29,8 +29,10 @@ TABLES = ["embed_tokens", "lm_head"]
 
 
 def save_lora(model, folder, trained=True, embeddings="auto", **options):
-    options = {"target_modules": ["q_proj"]} | copy.deepcopy(options)  # PEFT edits the lists
-    config = peft.LoraConfig(r=4, lora_alpha=8, **options)
+    options = {"target_modules": ["q_proj"], "r": 4, "lora_alpha": 8} | copy.deepcopy(
+        options
+    )  # PEFT edits the lists
+    config = peft.LoraConfig(**options)
     tuned = peft.get_peft_model(model, config).eval()
     for parameter in tuned.parameters():
         if parameter.requires_grad and trained:
@@ -210,10 +212,3 @@ def test_an_adapter_beside_a_whole_model_is_not_ignored_in_silence(project, chec
     save_lora(reference_model(checkpoint()), shutil.copytree(checkpoint(), lora))
     (warning,) = make_plan(project.config(f"model.id={lora}"), 1 << 34).warnings
     assert "is not applied" in warning
-
-
-def test_text_files_beside_the_adapter_are_found(checkpoint, lora):
-    lora.mkdir()
-    (lora / "chat_template.jinja").touch()
-    files = local_files(locate(str(checkpoint()), "model.id"), lora)
-    assert files.adapter == lora

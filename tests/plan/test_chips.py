@@ -35,7 +35,7 @@ def test_an_unlisted_chip_is_offered_no_neighbour(tmp_path):
 
 
 def test_a_binary_says_its_generation(probed_cache):
-    (binary,) = probed_cache.glob("entries/probe-*/**/context.bin")
+    (binary,) = probed_cache.glob("entries/probe-*/**/probe.bin")
     assert built_arch(binary) == 79
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from qexport.config.rules import linear_modules, unmatched_rules
 from qexport.config.schema import Config
-from qexport.genie.interface import Variant
+from qexport.genie.interface import graph_variants
 from qexport.model.spec import read_spec
 from qexport.plan import checks, estimates, splits
 from tests.plan.test_plan import GIB, LLAMA_8B
@@ -24,7 +24,7 @@ def spec_with(layers, **changes):
 
 def splitter(spec, globs, memory):
     blocks = estimates.block_sizes(spec, config_with(globs))
-    return splits.Splitter(spec, blocks, [Variant(128, 1024), Variant(1, 1024)], memory)
+    return splits.Splitter(spec, blocks, graph_variants(spec, 128, [1024]), memory)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "phi3"])

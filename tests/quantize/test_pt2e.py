@@ -56,7 +56,7 @@ def convert_first_layer(folder, form, kv_bits=8, gain=1):
         n: round_nearest_(weights[f"{n}.weight"], Format(8) if n == "mix" else form) for n in names
     }
     hidden = rotation.hidden(source.embed(torch.tensor(random_ids(24))))
-    prepared = graphs.prepare(graphs.export_block(spec, spec.layer_ropes[0], rotation.keys), recipe)
+    prepared = graphs.prepare(graphs.export_block(spec, spec.layer_kinds[0], rotation.keys), recipe)
     observed = graphs.ObservedBlock(
         prepared, covering(hidden.min().item(), hidden.max().item(), 16)
     )

@@ -45,7 +45,7 @@ def test_gptq_halves_the_output_error_of_nearest_rounding(form):
         return (inputs @ (candidate - weight).T).square().sum() / (inputs @ weight.T).square().sum()
 
     assert error(rounded) < 0.5 * error(nearest)
-    assert grid.error == pytest.approx(error(rounded).item(), rel=0.4)
+    assert error(rounded) <= grid.error < 2 * error(rounded)  # it is measured on the damped Hessian
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -14,7 +14,7 @@ from qexport.config.schema import Recipe
 from qexport.ir.block import Encoding, QuantizedBlock, Weight
 from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, Weights, with_weights
-from qexport.model.spec import ModelSpec
+from qexport.model.spec import LayerKind, ModelSpec
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
 from qexport.quantize.pt2e.quantizer import HtpQuantizer
 from qexport.quantize.weights.rounding import Grid
@@ -34,7 +34,7 @@ def export_head(spec: ModelSpec) -> GraphModule:
         return _export(Head(spec), [(torch.empty(1, 1, _TOKENS, spec.hidden_size), [2])])
 
 
-def export_block(spec: ModelSpec, rope: int | None, mix_keys: bool) -> GraphModule:
+def export_block(spec: ModelSpec, kind: LayerKind, mix_keys: bool) -> GraphModule:
     heads, size = spec.num_key_value_heads, spec.head_dim
     pairs = spec.rotary_pairs * len(spec.ropes)
     with torch.device("meta"):
@@ -46,7 +46,7 @@ def export_block(spec: ModelSpec, rope: int | None, mix_keys: bool) -> GraphModu
             (torch.empty(heads, 1, size, _PAST), [3]),
             (torch.empty(heads, 1, _PAST, size), [2]),
         ]
-        return _export(Block(spec, rope, mix_keys), inputs)
+        return _export(Block(spec, kind, mix_keys), inputs)
 
 
 def _export(module: nn.Module, inputs: list[tuple[Tensor, list[int]]]) -> GraphModule:

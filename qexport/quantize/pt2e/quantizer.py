@@ -24,7 +24,7 @@ from torchao.quantization.pt2e.quantizer import (
 from qexport.config.schema import Recipe
 from qexport.ir.block import MASK_MARGIN, MOVES, Encoding
 from qexport.ir.flatten import op_name
-from qexport.model.spec import HEAD
+from qexport.model.spec import HEAD, LORA_STRENGTH
 from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
     ChannelScales,
@@ -40,6 +40,7 @@ _DTYPES = {8: torch.uint8, 16: torch.uint16}
 _HEADROOM = 1.25
 _LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
+_SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
 # Only whether a mask is 0 matters, so its depth need not suit the scores.
 _MASK = Encoding(16, 100 / 65535, 65535)
 
@@ -71,6 +72,10 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         name = op_name(node)
         if name == "get_attr":
             reader = op_name(next(iter(node.users)))
+            if str(node.target).endswith(LORA_STRENGTH):
+                return _spec(FixedObserver, scale=1 / 65535, zero_point=0)
+            if ".lora_" in str(node.target):
+                return _spec(MinMaxObserver, below=_SMALLEST_LORA_RANGE)
             if reader == "linear" or (reader == "embedding" and self.recipe.embedding_by_row):
                 return QuantizationSpec(torch.int8, ChannelScales.with_args())
             bits = self.recipe.embedding.bits if reader == "embedding" else 16
@@ -83,8 +88,11 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         if name == "embedding":
             by_row, table = self.recipe.embedding_by_row, node.all_input_nodes[0]
             return _spec(MinMaxObserver) if by_row else SharedQuantizationSpec(table)
-        if name == "linear" and node.all_input_nodes[1].target == f"{HEAD}.weight":
+        constants = [str(read.target) for read in node.all_input_nodes if read.op == "get_attr"]
+        if constants in ([f"{HEAD}.weight"], ["soft_cap.span"], ["soft_cap.cap"]):
             return self._observed(headroom=_LOGIT_HEADROOM)
+        if any(".lora_" in constant for constant in constants):
+            return self._observed(below=_SMALLEST_LORA_RANGE)
         if name in ("masked_softmax", "sigmoid"):
             return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
         return None if name in MOVES or name in ("getitem", "output") else self._observed()

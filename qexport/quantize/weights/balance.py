@@ -1,6 +1,5 @@
 """Moves range from the keys to the queries, so that an 8-bit cache rounds them more finely."""
 
-import torch
 from torch import Tensor
 
 from qexport.model.checkpoint import scale_heads
@@ -19,19 +18,21 @@ def balance_keys(spec: ModelSpec, layer: int, weights: Weights, hidden: Tensor) 
     """
     block = float_block(spec, layer, weights)
     x, size, pairs = block.attention_norm(hidden), spec.head_dim, spec.rotary_pairs
-    groups = 1 if spec.family.qk_norm else spec.num_key_value_heads  # those norms serve all heads
+    one_gain = (
+        spec.norm_sizes.get("k_norm") == size == spec.norm_sizes.get("q_norm")
+    )  # for all heads
+    groups = 1 if one_gain else spec.num_key_value_heads
 
-    def power(projected: Tensor, norm: torch.nn.Module) -> Tensor:
-        heads: Tensor = norm(projected.view(x.shape[2], groups, -1, size))
-        mean = heads.square().mean((0, 2))
+    def power(heads: Tensor) -> Tensor:
+        mean = heads.view(x.shape[2], groups, -1, size).square().mean((0, 2))
         turned = mean[:, : 2 * pairs].view(groups, 2, pairs)
         turned[:] = turned.mean(1, keepdim=True)
         return mean + 0.01 * mean.mean() + 1e-20
 
-    keys, queries = power(block.k_proj(x), block.k_norm), power(block.q_proj(x), block.q_norm)
+    queries, keys = map(power, block.queries_and_keys(x))
     gain = (keys / queries) ** 0.25
     gain *= (keys / gain.square()).mean(1, keepdim=True).sqrt()  # the heads share one encoding
     gain = (gain / gain.median()).clamp_(1 / _MOST, _MOST)
     per_query = gain.repeat_interleave(spec.num_attention_heads // groups, 0)
-    scale_heads(weights, spec, "k", 1 / (gain[0] if spec.family.qk_norm else gain))
-    scale_heads(weights, spec, "q", gain[0] if spec.family.qk_norm else per_query)
+    scale_heads(weights, spec, "k", 1 / gain)
+    scale_heads(weights, spec, "q", gain if one_gain else per_query)

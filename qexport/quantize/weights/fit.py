@@ -74,13 +74,13 @@ class Fit:
 
 def fit_after_norm(
     norm: nn.Module,
-    float_stream: Iterable[Tensor],
+    float_stream: Windows,
     quantized_stream: Iterable[Tensor],
     first_token: float = 1,
 ) -> Fit:
     """For the linears that read `norm`. The float stream has all windows, the other the paired."""
-    gain = norm.get_parameter("weight")
-    moments, quantized = Moments(len(gain), gain.device), iter(quantized_stream)
+    first = next(iter(float_stream))
+    moments, quantized = Moments(first.shape[-1], first.device), iter(quantized_stream)
     for number, hidden in enumerate(float_stream):
         token_weights = hidden.new_ones(hidden.shape[2], 1)
         token_weights[0] = first_token

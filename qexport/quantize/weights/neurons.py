@@ -1,6 +1,6 @@
 """Evens out the columns of down_proj, the one linear whose inputs no rotation reaches."""
 
-from qexport.model.decoder import Weights
+from qexport.model.decoder import Weights, by_input, by_output
 
 _MOST = 2.0  # a neuron's activations grow by its gain, and all neurons share one encoding
 
@@ -13,7 +13,7 @@ def balance_neurons(weights: Weights) -> None:
     """
     size = weights["down_proj.weight"].norm(dim=0).clamp_(min=1e-20)
     gain = (size / size.median()).clamp_(1 / _MOST, _MOST)
-    weights["down_proj.weight"] /= gain
-    weights["up_proj.weight"] *= gain[:, None]
-    if "up_proj.bias" in weights:
-        weights["up_proj.bias"] *= gain
+    for name in by_input(weights, "down_proj"):
+        weights[name] /= gain
+    for name in by_output(weights, "up_proj"):
+        weights[name].view(len(gain), -1).mul_(gain[:, None])

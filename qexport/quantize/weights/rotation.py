@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qexport.config.schema import Recipe
-from qexport.model.decoder import Weights
+from qexport.model.decoder import Weights, by_input, by_output
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.neurons import balance_neurons
 
@@ -91,14 +91,13 @@ class Rotation:
         if self.residual:
             for norm, readers in NORM_READERS.items():
                 self._fold(weights, norm, readers)
-        for name in weights:
-            if self.residual and name.startswith(("o_proj", "down_proj")):
+            for name in by_output(weights, "o_proj") + by_output(weights, "down_proj"):
                 weights[name] = _rotate_outputs(weights[name], self.spec.hidden_size)
-            if self.values and name.startswith("v_proj"):
-                weights[name] = _rotate_outputs(weights[name], size)
         if self.values:
-            out = weights["o_proj.weight"]
-            weights["o_proj.weight"] = rotate(out.view(len(out), -1, size)).view(out.shape)
+            for name in by_output(weights, "v_proj"):
+                weights[name] = _rotate_outputs(weights[name], size)
+            for name in by_input(weights, "o_proj"):
+                weights[name] = rotate(weights[name].unflatten(1, (-1, size))).flatten(1)
         if self.keys:
             # This matrix is itself quantized to 8 bits, and only a Hadamard's entries survive that.
             twos = size & -size
@@ -109,6 +108,6 @@ class Rotation:
     @staticmethod
     def _fold(weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
         gain = weights[f"{norm}.weight"]
-        for reader in readers:
-            weights[f"{reader}.weight"] = rotate(weights[f"{reader}.weight"].mul_(gain))
+        for name in (name for reader in readers for name in by_input(weights, reader)):
+            weights[name] = rotate(weights[name].mul_(gain))
         weights[f"{norm}.weight"] = torch.ones_like(gain)

@@ -1,0 +1,72 @@
+"""Writes a step's new keys and values into the cache at an index, as sliding windows require.
+
+The block appends them to the past. Here the past has room for them, and Genie's mask shows each
+token where it lands. Attention does not depend on the order of the columns, so no value changes.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qexport.genie.interface import FULL, Variant, layer_cache
+from qexport.ir.block import Op, QuantizedBlock
+from qexport.lower.builder import GraphBuilder, Value
+from qexport.model.spec import ModelSpec
+
+SCATTER, WINDOW = "scatter", "window"
+
+
+def scatter_cache(
+    block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+) -> QuantizedBlock:
+    """The same layer, with an input named `index`."""
+    (group, slots), window = layer_cache(spec, variant, layer), spec.layer_windows[layer]
+    past, ops, mask = {"past_key", "past_value"}, [], "mask"
+    if window and group is FULL:
+        mask = "windowed_mask"
+        ops.append(Op(WINDOW, ("mask", "index", window, slots), (mask,)))
+    for op in block.ops:
+        if op.target == "split_with_sizes" and op.inputs[0] in past:
+            past.update(op.outputs)
+        elif op.target == "cat" and op.inputs[0] in past:
+            parts, axis = op.args
+            shape = [1, 1, spec.head_dim, spec.head_dim]
+            shape[axis] = variant.tokens
+            op = Op(SCATTER, (*parts, "index", axis, shape, slots), op.outputs)
+        elif op.target == "masked_softmax":
+            op = replace(op, args=(op.args[0], mask))
+        ops.append(op)
+    return replace(block, ops=tuple(ops)).with_encoding(mask, block.encodings["mask"])
+
+
+def lower_window(
+    graph: GraphBuilder, out: Sequence[Value], mask: Value, index: Value, window: int, slots: int
+) -> None:
+    """In a full-length cache a slot is a position, so the index tells which are too far behind."""
+    assert mask.encoding is not None
+    rows, near = f"{out[0].name}.rows", f"{out[0].name}.near"
+    graph.node("Reshape", [index.name, graph.integers([1, 1, -1, 1])], [rows])
+    graph.node("Less", [rows, graph.integers(range(window, window + slots), "int32")], [near])
+    graph.op("Where", [near, mask, graph.constant(-math.inf, mask.encoding)], out)
+
+
+def lower_scatter(
+    graph: GraphBuilder,
+    out: Sequence[Value],
+    past: Value,
+    new: Value,
+    index: Value,
+    axis: int,
+    shape: list[int],
+    slots: int,
+) -> None:
+    """`shape` is that of `new`."""
+    spread = f"{index.name}.{axis}"
+    if graph.is_new(spread):
+        along = [size if n == axis else 1 for n, size in enumerate(shape)]
+        # Genie sends a step's padding to the context's last slot, which a sliding cache lacks.
+        last = graph.integers([slots - 1], "int32")
+        graph.node("Min", [index.name, last], [f"{spread}.inside"])
+        graph.node("Reshape", [f"{spread}.inside", graph.integers(along)], [f"{spread}.along"])
+        graph.node("Expand", [f"{spread}.along", graph.integers(shape)], [spread])
+    graph.op("ScatterElements", [past, spread, new], out, axis=axis)

@@ -1,0 +1,58 @@
+"""Adapters that stay apart from the weights, for the device to switch between."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from qexport.errors import InputError
+from qexport.model.adapter import Adapter
+from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR, layer_places
+from qexport.model.spec import LINEARS, ModelSpec
+from qexport.model.tensors import Stored, are_equal
+
+
+@contextlib.contextmanager
+def about(name: str) -> Iterator[None]:
+    """Has an adapter's faults name its own key."""
+    try:
+        yield
+    except InputError as error:
+        key = f"model.adapters.{name}"
+        message = str(error).replace("model.adapter", key, 1)
+        raise InputError(message if key in message else f"{key}: {message}") from None
+
+
+def cannot_switch(name: str, part: str) -> InputError:
+    return InputError(
+        f"model.adapters.{name}: its {part} differs from the base model's, and a device switches "
+        "only the decoder's LoRA weights. Export it on its own, merged, with model.adapter."
+    )
+
+
+def with_room_for(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> ModelSpec:
+    """Each linear gets the highest rank that any adapter has there."""
+    for name, adapter in adapters.items():
+        if adapter.spec.vocab_size != spec.vocab_size:
+            raise cannot_switch(name, "embedding")
+        for tensor in sorted(adapter.updates.keys() & {EMBEDDING_TENSOR, HEAD_TENSOR})[-1:]:
+            raise cannot_switch(name, _part(tensor))
+    kinds = []
+    for layer, kind in enumerate(spec.layer_kinds if adapters else ()):
+        places, ranks = dict(layer_places(spec, layer)), []
+        for linear in LINEARS:
+            updates = (a.updates.get(places[f"{linear}.weight"].tensor) for a in adapters.values())
+            if rank := max((update.rank for update in updates if update), default=0):
+                ranks.append((linear, rank))
+        kinds.append(replace(kind, lora_ranks=tuple(ranks)))
+    return replace(spec, layer_kinds=tuple(kinds) or spec.layer_kinds)
+
+
+def refuse_replacements(name: str, adapter: Adapter, base: Mapping[str, Stored]) -> None:
+    """PEFT may save whole tensors beside a LoRA. That is harmless if they are still the base's."""
+    for tensor, stored in sorted(adapter.replacements.items(), reverse=True):
+        if not are_equal(stored, base[tensor]):
+            raise cannot_switch(name, _part(tensor))
+
+
+def _part(tensor: str) -> str:
+    return {EMBEDDING_TENSOR: "embedding", HEAD_TENSOR: "head"}.get(tensor, tensor)

@@ -1,0 +1,27 @@
+"""Turns a layer's stacked adapters into the values of its LoRA parameters."""
+
+import torch
+
+from qexport.model.decoder import Weights
+from qexport.model.spec import LORA_STRENGTH, ModelSpec
+
+
+def take_adapters(spec: ModelSpec, layer: int, weights: Weights, count: int) -> list[Weights]:
+    """Removes the stacks from `weights`. Returns the parameters of each adapter."""
+    adapters: list[Weights] = [{} for _ in range(count)]
+    for linear, rank in spec.layer_kinds[layer].lora_ranks:
+        a, b = weights.pop(f"{linear}.stacked_a"), weights.pop(f"{linear}.stacked_b")
+        # All ranks of all adapters share one encoding, so give their A one length.
+        lengths = a.norm(dim=1).clamp_(min=1e-20)
+        factors = zip((a / lengths[:, None]).split(rank), (b * lengths).split(rank, 1), strict=True)
+        for adapter, (own_a, own_b) in zip(adapters, factors, strict=True):
+            adapter[f"{linear}.lora_a"] = own_a.T.contiguous()[None, None]
+            adapter[f"{linear}.lora_b"] = own_b.T.contiguous()[None, None]
+            adapter[f"{linear}.{LORA_STRENGTH}"] = a.new_ones(1)
+    return adapters
+
+
+def no_adapter(spec: ModelSpec, layer: int, device: torch.device) -> Weights:
+    return {
+        name: torch.zeros(shape, device=device) for name, shape in spec.lora_shapes(layer).items()
+    }

@@ -1,0 +1,68 @@
+"""Write the weights that ship beside the binaries: an embedding table, and switchable adapters."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qexport.bundle.publish import Stored
+from qexport.cache.store import Entry
+from qexport.execution.events import Meter
+from qexport.execution.session import Session
+from qexport.execution.task import FileDigest, Task
+from qexport.files import write_json
+from qexport.genie.config import adapter_folder, lora_settings
+from qexport.plan.estimates import MIB
+from qexport.plan.planner import Plan
+from qexport.stages.quantize import Quantized
+
+_SETTINGS_FILE = "settings.json"
+_SLASH = "+"  # an entry has no folders in it
+
+
+@dataclass(frozen=True)
+class SideWeights:
+    files: dict[str, Stored]  # by their place in the bundle
+    settings: dict[str, Any]  # to merge into Genie's dialog
+
+
+@dataclass(frozen=True, kw_only=True)
+class SideWeightsTask(Task[SideWeights]):
+    stage = "lower"
+
+    model: Quantized
+    has_table: bool
+    adapters: tuple[str, ...]
+
+    def depends_on(self, digest: FileDigest) -> object:
+        return [self.model.digest, self.has_table, self.adapters]
+
+    def items(self) -> dict[str, int]:
+        return {}  # the stage counts graphs
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.genie.lora import adapter_tensors
+        from qexport.genie.table import write_table
+
+        model, settings = self.model.open(), lora_settings(self.adapters) if self.adapters else {}
+        if self.has_table:
+            settings["embedding"] = write_table(model.block(0), folder)
+        for number, name in enumerate(self.adapters):
+            for file, values in adapter_tensors(model, self.model.spec, number):
+                values.tofile(folder / f"{adapter_folder(name)}/{file}".replace("/", _SLASH))
+        write_json(folder / _SETTINGS_FILE, settings)
+
+    def result(self, entry: Entry) -> SideWeights:
+        listed = entry.checksums().items()
+        files = {name.replace(_SLASH, "/"): Stored(entry.path / name, sha) for name, sha in listed}
+        return SideWeights(files, json.loads(files.pop(_SETTINGS_FILE).file.read_text()))
+
+
+def side_weights(session: Session, plan: Plan, model: Quantized) -> SideWeights:
+    if not plan.has_table and not plan.switchable:
+        return SideWeights({}, {})
+    memory = 200 * MIB + 3 * plan.sizes[plan.spec.blocks[0]].bytes
+    names = tuple(plan.switchable)
+    return session.ensure(
+        SideWeightsTask(model=model, has_table=plan.has_table, adapters=names, memory=memory)
+    )

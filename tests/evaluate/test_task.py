@@ -1,0 +1,166 @@
+"""Task scores, their gate, and the comparison of runs."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from qexport.errors import InputError, QualityError
+from qexport.evaluate import answers
+from qexport.evaluate.matching import is_right
+from qexport.evaluate.models import FloatModel, SimulatedModel
+from tests.helpers import (
+    cached_model,
+    open_checkpoint,
+    random_ids,
+    reference_model,
+    reference_tokenizer,
+    streamed_logits,
+)
+
+COARSE = ["quantizer.preset=w4a16", "quantizer.rounding=nearest"]
+SYSTEM = "You sort letters at a small post office."
+
+
+def asked_ids(tokenizer, question):
+    chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+def greedy(logits_of, ids, length, stop=(1,)):
+    """The whole sequence anew for each token, with no KV cache and no batch."""
+    answer = []
+    while len(answer) < length and (token := int(logits_of(ids + answer).argmax())) not in stop:
+        answer.append(token)
+    return answer
+
+
+def last_logits(model):
+    return lambda ids: model(torch.tensor([ids])).logits[0, -1]
+
+
+@pytest.fixture
+def task(project, checkpoint):
+    """Twelve questions. transformers' own answer is expected of all but the last two."""
+    model, tokenizer = reference_model(checkpoint()), reference_tokenizer(checkpoint())
+    questions = [f"Where does parcel {n * 37} go{'?' * n}" for n in range(12)]
+    replies = [greedy(last_logits(model), asked_ids(tokenizer, q), 4) for q in questions]
+    expected = [*tokenizer.batch_decode(replies[:10]), "nowhere", "nowhere"]
+    records = [{"prompt": q, "expected": e} for q, e in zip(questions, expected, strict=True)]
+    records[3] = {
+        "messages": [
+            {"role": "system", "content": SYSTEM},
+            {"role": "user", "content": questions[3]},
+            {"role": "assistant", "content": expected[3]},
+        ]
+    }
+    (project.folder / "task.jsonl").write_text("\n".join(map(json.dumps, records)))
+    settings = [f"evaluation.prompts={project.folder}/task.jsonl", "evaluation.answer_tokens=4"]
+    return [*settings, f"chat.system_prompt={SYSTEM}"], questions, expected
+
+
+def test_lost_answers_are_counted_shown_first_and_gated(project, checkpoint, task):
+    settings, questions, expected = task
+    report = project.run(*settings, *COARSE, until="evaluate")
+    tokenizer = reference_tokenizer(checkpoint())
+    simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(checkpoint()))
+    replies = [
+        tokenizer.decode(
+            greedy(lambda ids: streamed_logits(simulated, [ids])[-1], asked_ids(tokenizer, q), 4)
+        )
+        for q in questions
+    ]
+    assert {row["prompt"]: row["quantized"] for row in report.answers} == dict(
+        zip(questions, replies, strict=True)
+    )
+    lost = [q for q, a, b in zip(questions[:10], replies, expected, strict=False) if a != b]
+    assert 0 < len(lost) == report.task.lost
+    assert (report.task.total, report.task.float_correct) == (12, 10)
+    assert report.task.quantized_correct == 10 - len(lost)
+    assert [row["prompt"] for row in report.answers[: len(lost)]] == lost
+    assert any(f"lost {len(lost)} of the 10" in warning for warning in report.warnings)
+
+    project.run(*settings, *COARSE, f"evaluation.max_lost={len(lost)}", until="evaluate")
+    with pytest.raises(QualityError, match=r"over evaluation\.max_lost"):
+        project.run(*settings, *COARSE, f"evaluation.max_lost={len(lost) - 1}")
+    assert not any(project.cache.glob("entries/lower-*"))
+
+
+@pytest.mark.parametrize("spare", [0, 1 << 30])
+def test_batches_answer_as_single_prompts_do(checkpoint, monkeypatch, spare):
+    monkeypatch.setattr(answers, "_PACK_TOKENS", 60)
+    monkeypatch.setattr(answers, "_BATCH_PROMPTS", 5)
+    folder, generator = checkpoint("gemma3", sliding_window=12), random.Random(0)
+    prompts = [random_ids(9) + random_ids(generator.randint(1, 30), n) for n in range(1, 14)]
+    stop = range(0, 512, 7)
+    wanted = [greedy(last_logits(reference_model(folder)), ids, 5, stop) for ids in prompts]
+    assert len(set(map(len, wanted))) > 2
+    assert (
+        answers.answer_all(FloatModel(open_checkpoint(folder)), prompts, 5, stop, spare) == wanted
+    )
+
+
+@pytest.mark.parametrize(
+    ("match", "expected", "right", "wrong"),
+    [
+        ("exact", "New  York", " new york\n", "New York."),
+        ("contains", "STRASSE", "In der Straße.", "Strand"),
+        ("regex", r"^\d+ apples$", "12 Apples ", "12 apples?"),
+        (
+            "json",
+            '{"a": [1, "X"], "b": true}',
+            '{"b":true,"a":[1.0,"x"]}',
+            '{"a": [1, "X"], "b": 1}',
+        ),
+    ],
+)
+def test_ways_to_match(match, expected, right, wrong):
+    assert (is_right(right, expected, match), is_right(wrong, expected, match)) == (True, False)
+
+
+def test_kl_over_the_assistants_tokens(project, checkpoint):
+    question, answer = "Where is the harbour office?", "Past the second bridge, on the left."
+    chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    (project.folder / "chat.jsonl").write_text(json.dumps({"messages": chat}))
+    settings = [f"evaluation.data={project.folder}/chat.jsonl", "evaluation.sequence_length=128"]
+    report = project.run(*COARSE, *settings, f"chat.system_prompt={SYSTEM}", until="evaluate")
+    tokenizer = reference_tokenizer(checkpoint())
+    asked = asked_ids(tokenizer, question)
+    ids = asked + tokenizer.encode(f"{answer}</s>", add_special_tokens=False)
+    simulated = SimulatedModel(cached_model(project.cache), open_checkpoint(checkpoint()))
+    p = reference_model(checkpoint())(torch.tensor([ids])).logits[0].log_softmax(-1)
+    kl = (p.exp() * (p - streamed_logits(simulated, [ids]).log_softmax(-1))).sum(-1)
+    assert report.assistant.tokens == len(ids) - len(asked)
+    assert report.assistant.kl == pytest.approx(kl[len(asked) - 1 : -1].mean().item(), rel=1e-3)
+
+
+def test_compare_and_baseline_catch_a_regression(project, task):
+    settings, good, bad = task[0], project.folder / "good", project.folder / "bad"
+    first = project.run(*settings, f"output={good}", until="evaluate")
+    second = project.run(*settings, *COARSE, f"output={bad}", until="evaluate")
+    assert len(list(project.cache.glob("entries/float-*"))) == 1  # the second recipe reused it
+    assert (project.folder / "good.report" / "report.html").exists()
+
+    shown = project.cli("compare", good, bad)
+    assert (shown.returncode, "w4a16" in shown.stdout, shown.stderr) == (0, True, "")
+    checked = project.cli(
+        "compare", good, project.folder / "bad.report/report.json", "--check", "--json"
+    )
+    found = json.loads(checked.stdout)
+    assert (checked.returncode, len(found["regressions"]) >= 2) == (3, True)
+    assert found["settings"]["quantizer.preset"] == ["w8a16", "w4a16"]
+    assert [run["kl"] for run in found["runs"]] == [first.quality.kl, second.quality.kl]
+    before = {row["prompt"]: row["quantized"] for row in first.answers}
+    changed = {row["prompt"] for row in second.answers if row["quantized"] != before[row["prompt"]]}
+    assert {row["prompt"] for row in found["changed_answers"]} == changed
+    assert project.cli("compare", bad, good, "--check").returncode == 0
+
+    assert project.run(*settings, f"evaluation.baseline={good}", until="evaluate").regressions == []
+    with pytest.raises(QualityError, match=r"worse than evaluation\.baseline"):
+        project.run(*settings, *COARSE, f"evaluation.baseline={good}")
+
+    project.run("evaluation.tokens=128", until="evaluate")
+    assert "different text" in project.cli("compare", good, project.output).stderr
+    with pytest.raises(InputError, match="Nothing can be compared"):
+        project.run("evaluation.tokens=128", f"evaluation.baseline={good}")

@@ -1,0 +1,140 @@
+"""Adapters that Genie switches at run time, against PEFT's merged models."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from qexport.errors import InputError, QualityError
+from qexport.execution.session import Options
+from qexport.inference.conversation import open_speaker
+from qexport.inference.subject import Subject
+from tests import tiny_text
+from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
+from tests.helpers import decibels, in_genie, random_ids, reference_model, reference_tokenizer
+from tests.model.test_adapter import save_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def save_adapters(project, folder):
+    """They differ in rank, in modules and in layers. Returns the settings and the merged models."""
+    torch.manual_seed(0)
+    options = {
+        "Support": {"target_modules": "all-linear", "r": 4, "lora_alpha": 6},
+        "legal": {
+            "target_modules": ["o_proj", "down_proj"],
+            "r": 6,
+            "layers_to_transform": [1],
+            "lora_alpha": 24,
+        },
+    }
+    merged = {}
+    for name, own in options.items():
+        merged[name] = save_lora(
+            reference_model(folder), project.folder / name, **own
+        ).merge_and_unload()
+        reference_tokenizer(folder).save_pretrained(project.folder / name)
+    return [f"model.adapters.{name}={project.folder / name}" for name in options], merged
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("llama3", ["target.splits=2"]),
+        ("phi3", ["quantizer.rounding=gptq", "target.embedding=table"]),  # fused modules
+        ("gemma3", ["target.context_length=96"]),  # with a sliding window
+    ],
+)
+def test_each_adapter_follows_its_merged_model(project, checkpoint, family, more):
+    folder = checkpoint(family)
+    settings, merged = save_adapters(project, folder)
+    report = project.run(f"model.id={folder}", UNSHARED, *settings, *more)
+    assert report.warnings == []
+    assert [scores.quality.kl < 3 * report.quality.kl for scores in report.adapters.values()] == [
+        True
+    ] * 2
+
+    prompt, answer = random_ids(21), random_ids(2, seed=1)
+    applied = [
+        {},
+        {"adapter": "Support"},
+        {"adapter": "legal"},
+        {"adapter": "legal", "strength": 0},
+    ]
+    turns = [{"prompt": prompt, "force": [*answer, 1], "reset": True} | own for own in applied]
+    heard = in_genie(project.output, turns=turns)["logits"].split(3)
+    models = [reference_model(folder), merged["Support"], merged["legal"]]
+    wanted = [model(torch.tensor([prompt + answer])).logits[0, 20:] for model in models]
+    for logits, own in zip(heard, (0, 1, 2, 0), strict=True):
+        ratios = [decibels(logits, other) for other in wanted]
+        assert ratios.pop(own) > max(RIGHT_DB, decibels(heard[0], wanted[0]) - 5)
+        assert max(ratios) < WRONG_DB
+    assert (
+        'GenieDialog_applyLora(dialog, "primary", "Support")'
+        in (project.output / "README.md").read_text()
+    )
+
+
+def test_the_gate_the_task_and_chat_know_each_adapter(project, checkpoint):
+    settings, merged = save_adapters(project, checkpoint())
+    (project.folder / "task.jsonl").write_text('{"prompt": "Name a river.", "expected": "."}')
+    task = [
+        f"evaluation.prompts={project.folder}/task.jsonl",
+        "evaluation.match=regex",
+        "evaluation.answer_tokens=3",
+    ]
+    with pytest.raises(QualityError, match=r"Support: KL is .*legal: KL is") as failure:
+        project.run(*settings, *task, "evaluation.max_kl=1e-9")
+    written = json.loads((project.output.with_name("tiny.failed") / "report.json").read_text())
+    assert written["adapters"]["legal"]["task"]["total"] == 1
+
+    tokenizer, chat = (
+        reference_tokenizer(checkpoint()),
+        [{"role": "user", "content": "Name a river."}],
+    )
+    ids = torch.tensor(
+        [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]]
+    )
+    for name, model in merged.items():
+        answer = model.generate(ids, max_new_tokens=3, do_sample=False)[0, -3:]
+        assert failure.value.report.adapters[name].answers[0]["float"] == tokenizer.decode(answer)
+        with open_speaker(
+            Subject(project.config(*settings)), Options(), "simulated", name
+        ) as speaker:
+            heard = speaker.logits_after(ids[0].tolist())
+        assert decibels(heard, model(ids).logits[0, -1]) > RIGHT_DB
+
+
+def test_an_adapter_that_leaves_the_config_leaves_the_bundle(project, checkpoint):
+    settings, _ = save_adapters(project, checkpoint())
+    save_lora(
+        reference_model(checkpoint()), project.folder / "Support", trained=False, embeddings=True
+    )
+    report = project.run(*settings, "evaluation.tokens=0")
+    assert ["model.adapters.Support changes nothing" in text for text in report.warnings] == [True]
+    project.run(settings[1], "evaluation.tokens=0", "target.verify=false")
+    assert [folder.name for folder in (project.output / "adapters").iterdir()] == ["legal"]
+    assert project.cli("inspect", project.output).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("part", "options"),
+    [
+        ("embedding", {"modules_to_save": ["embed_tokens"]}),
+        ("embedding", {"target_modules": ["embed_tokens"]}),
+        ("tokenizer", {}),
+    ],
+)
+def test_what_cannot_be_switched_is_refused_by_name(project, checkpoint, part, options):
+    save_lora(reference_model(checkpoint()), lora := project.folder / "lora", **options)
+    if part == "tokenizer":
+        tiny_text.save("qwen2", lora)
+    with pytest.raises(
+        InputError, match=rf"model\.adapters\.legal: its {part} .*model\.adapter\.$"
+    ):
+        project.run(f"model.adapters.legal={lora}", until="load")
+    shutil.rmtree(lora)
+    with pytest.raises(InputError, match=r"model\.adapters\.legal: .* is not a folder"):
+        project.run(f"model.adapters.legal={lora}", until="plan")

@@ -1,0 +1,133 @@
+"""Talking to the float, the simulated and the compiled model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from qexport.config.schema import Sampler
+from qexport.errors import InputError
+from qexport.execution.session import Options
+from qexport.inference.conversation import Conversation, open_speaker
+from qexport.inference.simulated import sample
+from qexport.inference.subject import Subject, open_subject
+from tests import tiny
+from tests.evaluate.test_task import greedy, last_logits
+from tests.helpers import (
+    decibels,
+    genie_tokens,
+    random_ids,
+    reference_model,
+    reference_tokenizer,
+    simulated_logits,
+    stages,
+)
+
+QUICK = ["evaluation.tokens=0", "target.verify=false"]
+
+
+def plain_speaker(project, family):
+    """A model that speaks only in letters, so that its text gives the same tokens back."""
+    model = tiny.make_model(family)
+    tokenizer = reference_tokenizer(tiny.save(model, project.folder / "model"))
+    for token in range(tiny.VOCABULARY):
+        text = tokenizer.decode([token]).strip()
+        model.lm_head.weight[token] *= text.isalpha() and text.isascii()
+    return tiny.save(model, project.folder / "model"), tokenizer
+
+
+def test_chats_logits_are_the_evaluations(project, checkpoint):
+    folder = checkpoint("gemma3", sliding_window=12)
+    config = project.config(f"model.id={folder}", "quantizer.preset=w4a16")
+    ids = random_ids(40)
+    with open_speaker(Subject(config), Options(), "simulated") as speaker:
+        speaker.logits_after([*ids[:20], 9, 9])  # a past that must be rewound
+        heard = torch.stack([speaker.logits_after(ids[:length]) for length in range(30, 41)])
+    assert decibels(heard, simulated_logits(project.cache, folder, ids)[29:]) > 45
+    assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, 29:]) < 25
+
+
+def test_a_piped_chat_keeps_its_history_and_system_prompt(project):
+    folder, tokenizer = plain_speaker(project, "qwen3")
+    settings = [f"model.id={folder}", "target.context_length=256", "chat.system_prompt=Unused."]
+    settings += ["chat.template_options.enable_thinking=false"]
+    flags = ["--float", "--max-tokens=5", "--system=Be brief.", *(f"--set={s}" for s in settings)]
+    result = project.cli("chat", project.file, *flags, stdin="\ufeffHello\r\n\r\nAnd then?")
+    chat, logits = (
+        [{"role": "system", "content": "Be brief."}],
+        last_logits(reference_model(folder)),
+    )
+    for question in ("Hello", "And then?"):
+        chat.append({"role": "user", "content": question})
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)
+        text = tokenizer.decode(greedy(logits, ids["input_ids"], 5))
+        chat.append({"role": "assistant", "content": text})
+    assert result.stdout.splitlines() == [chat[2]["content"], chat[4]["content"]]
+    assert result.stderr == ""
+
+
+def test_a_full_context_forgets_the_first_turns_and_says_so(project):
+    warnings = []
+    with open_speaker(Subject(project.config()), Options(), "float") as speaker:
+        conversation = Conversation(speaker, 4, warnings.append)
+        for number in range(6):
+            conversation.say(f"Question {number}", lambda _: None)
+        assert "turns are forgotten" in warnings[0]
+        assert conversation.history[0]["content"] != "Question 0"
+        with pytest.raises(InputError, match="the context holds 64"):
+            conversation.say("word " * 100, print)
+
+
+def test_the_sampler_draws_as_transformers_does():
+    logits, generator = torch.randn(1, 40, generator=torch.manual_seed(1)) * 2, torch.manual_seed(0)
+    sampler = Sampler(temperature=1.5, top_k=12, top_p=0.8)
+    drawn = torch.tensor([sample(logits[0], sampler, generator) for _ in range(4000)])
+    warpers = transformers.LogitsProcessorList(
+        [
+            transformers.TemperatureLogitsWarper(1.5),
+            transformers.TopKLogitsWarper(12),
+            transformers.TopPLogitsWarper(0.8),
+        ]
+    )
+    wanted, found = warpers(None, logits).softmax(-1)[0], drawn.bincount(minlength=40) / 4000
+    assert (found > 0).tolist() == (wanted > 0).tolist()
+    torch.testing.assert_close(found, wanted, atol=0.03, rtol=0)
+
+
+def answer(subject, form="compiled"):
+    pieces = []
+    with open_speaker(subject, Options(), form) as speaker:
+        Conversation(speaker, 8, print).say("Hello there", pieces.append)
+    return "".join(pieces).removeprefix(" ")
+
+
+def test_genie_answers_from_a_config_and_from_a_bundle_alone(project):
+    folder, tokenizer = plain_speaker(project, "mistral")
+    settings = [f"model.id={folder}", "target.weight_sharing=false", *QUICK]
+    text = answer(Subject(project.config(*settings)))
+    assert stages(project.run(*settings))["compile"].cached
+    chat = [{"role": "user", "content": "Hello there"}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert text == tokenizer.decode(genie_tokens(project.output, ids, 8, poll=True))
+    assert text != tokenizer.decode(genie_tokens(project.output, [0, *ids], 8))
+
+    shutil.rmtree(folder)
+    result = project.cli("generate", project.output, "Hello there", "--max-tokens=8")
+    assert result.stdout.strip() == text.strip()
+
+
+def test_a_bundle_is_simulated_from_its_own_sources_or_not_at_all(project):
+    folder = tiny.save(tiny.make_model(), project.folder / "model")
+    settings = [f"model.id={folder}", "quantizer.preset=w4a16", "quantizer.average_bits=5", *QUICK]
+    project.run(*settings, "target.soc=[SM8650, SM8750]")
+    with pytest.raises(InputError, match="Give one of them: SM8650, SM8750"):
+        open_subject(project.output, [])
+    assert len(json.loads(project.cli("inspect", project.output, "--json").stdout)) == 2
+    subject = open_subject(project.output / "SM8750", [])
+    assert answer(subject, "simulated") == answer(Subject(project.config(*settings)), "simulated")
+    assert len(list(project.cache.glob("entries/quantize-*"))) == 1
+    tiny.save(tiny.make_model(seed=1), folder)
+    with pytest.raises(InputError, match="was made from other weights"):
+        answer(subject, "simulated")
