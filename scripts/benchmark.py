@@ -1,10 +1,13 @@
 """Time and memory, by stage. Run it on an otherwise idle machine.
 
-python scripts/benchmark.py                  everything but the large shapes
-python scripts/benchmark.py 1b 8b --work DIR  those need 10 and 40 GB of disk
+python scripts/benchmark.py                       everything but the large models
+python scripts/benchmark.py 1.7b 1b 8b --work DIR  those need up to 40 GB of disk
+python scripts/benchmark.py --baseline CHECKOUT    three jobs, back to back with another checkout
 """
 
 import argparse
+import json
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -13,15 +16,29 @@ from collections.abc import Callable
 from pathlib import Path
 
 import baselines
-from measure import CONFIG, QEXPORT, Run, export, print_row
+from huggingface_hub import snapshot_download
+from measure import CHECKOUT, CONFIG, QEXPORT, Run, export, print_row
 from random_checkpoint import SHAPES, write_checkpoint
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from qexport.model.layout import expected_shapes
+from qexport.model.spec import read_spec
 
 _UNCHECKED = {"evaluation.tokens": 0, "target.verify": "false"}
+_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# The job that ExecuTorch's exporter is timed on.
+_PEER_JOB = _UNCHECKED | {
+    "target.soc": "SM8650",
+    "target.context_length": 512,
+    "quantizer.kv_cache.bits": 16,
+    "calibration.tokens": 512,
+}
 
 
-def _cold(work: Path, settings: dict[str, object], *flags: str) -> Run:
+def _cold(work: Path, settings: dict[str, object], *flags: str, checkout: Path = CHECKOUT) -> Run:
     with tempfile.TemporaryDirectory(dir=work) as folder:
-        return export(Path(folder), settings, *flags)
+        return export(Path(folder), settings, *flags, checkout=checkout)
 
 
 def _checkpoint(work: Path, shape: str, layers: int | None = None) -> Path:
@@ -74,14 +91,43 @@ def calibration(work: Path) -> None:
 
 
 def peer_job(work: Path) -> None:
-    """The job that ExecuTorch's exporter is timed on."""
-    settings = {
-        "target.soc": "SM8650",
-        "target.context_length": 512,
-        "quantizer.kv_cache.bits": 16,
-        "calibration.tokens": 512,
+    _show("The peer's job", _cold(work, _PEER_JOB))
+
+
+def _first_layers(work: Path, count: int) -> Path:
+    """The real 1.7B model, cut short."""
+    folder = work / f"1.7b-{count}"
+    if not (folder / "config.json").exists():
+        source = Path(snapshot_download(_LARGE, allow_patterns=["*.json", "model.safetensors"]))
+        shutil.copytree(
+            source,
+            folder,
+            ignore=shutil.ignore_patterns("model.*", "config.json"),
+            dirs_exist_ok=True,
+        )
+        config = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": count}
+        with safe_open(source / "model.safetensors", "pt") as stored:
+            tensors = {name: stored.get_tensor(name) for name in expected_shapes(read_spec(config))}
+        save_file(tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def against(baseline: Path, work: Path, names: list[str]) -> None:
+    jobs: dict[str, Callable[[], tuple[dict[str, object], str]]] = {
+        "main": lambda: ({}, "package"),
+        "peer": lambda: (_PEER_JOB, "package"),
+        "1.7b": lambda: (
+            {"model.id": _first_layers(work, 2), "quantizer.preset": "w4a16-block"},
+            "convert",
+        ),
     }
-    _show("The peer's job", _cold(work, settings | _UNCHECKED))
+    for name in (name for name in names or jobs if name in jobs):
+        settings, until = jobs[name]()
+        runs = [_cold(work, settings, f"--until={until}", checkout=c) for c in (baseline, CHECKOUT)]
+        for side, run in zip(("baseline", "this checkout"), runs, strict=True):
+            _show(f"{name}, {side}", run)
+        _ratio(f"{name}: times as fast", runs[0].wall_s, runs[1].wall_s)
 
 
 def depth(work: Path) -> None:
@@ -108,14 +154,22 @@ def tokens(work: Path) -> None:
     print_row("Their peak memory", f"{many.peak_gib:.2f} GiB", f"against {few.peak_gib:.2f} GiB")
 
 
+def large_model(work: Path) -> None:
+    """The real 1.7B model at the defaults."""
+    for preset in ("w8a16", "w4a16-block"):
+        run = _cold(work, {"model.id": _LARGE, "quantizer.preset": preset}, "--max-memory=8GB")
+        _show(f"SmolLM2-1.7B, {preset}, KL {run.report['quality']['kl']:.4f}", run)
+
+
 def one_billion(work: Path) -> None:
     settings = {
         "model.id": _checkpoint(work, "llama-3.2-1b"),
         "calibration.tokens": 512,
         "evaluation.tokens": 512,
+        "target.embedding": "table",
         "target.verify": "false",  # the emulator adds no memory, and takes ten minutes
     }
-    _show("Llama-3.2-1B's shape", _cold(work, settings, "--max-memory=6GB"))
+    _show("Llama-3.2-1B's shape", _cold(work, settings, "--max-memory=4GB"))
 
 
 def eight_billion(work: Path) -> None:
@@ -125,7 +179,7 @@ def eight_billion(work: Path) -> None:
         "quantizer.rounding": "nearest",
         "calibration.tokens": 128,
     }
-    _show("Llama-3.1-8B's shape", _cold(work, settings | _UNCHECKED, "--max-memory=16GB"))
+    _show("Llama-3.1-8B's shape", _cold(work, settings | _UNCHECKED, "--max-memory=10GB"))
 
 
 QUICK: dict[str, Callable[[Path], None]] = {
@@ -135,7 +189,7 @@ QUICK: dict[str, Callable[[Path], None]] = {
     "depth": depth,
     "tokens": tokens,
 }
-ALL = QUICK | {"1b": one_billion, "8b": eight_billion}
+ALL = QUICK | {"1.7b": large_model, "1b": one_billion, "8b": eight_billion}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -143,6 +197,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ALL))
     parser.add_argument("--work", type=Path, help="keeps the random checkpoints between runs")
+    parser.add_argument("--baseline", type=Path, help="another checkout, such as one of c8784f2")
     args = parser.parse_args()
     if unknown := set(args.names) - set(ALL):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
@@ -150,5 +205,8 @@ if __name__ == "__main__":
     print_row(*["---"] * 3)
     with tempfile.TemporaryDirectory() as scratch:
         (args.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        for name in args.names or QUICK:
-            ALL[name](args.work or Path(scratch))
+        if args.baseline:
+            against(args.baseline.absolute(), args.work or Path(scratch), args.names)
+        else:
+            for name in args.names or QUICK:
+                ALL[name](args.work or Path(scratch))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,8 +13,9 @@ from typing import Any
 
 import psutil
 
-CONFIG = Path(__file__).parent.parent / "configs" / "llama.yaml"
-QEXPORT = [sys.executable, "-m", "qexport"]
+CHECKOUT = Path(__file__).absolute().parent.parent
+CONFIG = CHECKOUT / "configs" / "llama.yaml"
+QEXPORT = [sys.executable, "-P", "-m", "qexport"]
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,15 @@ class Run:
         return ", ".join(f"{s['name']} {s['wall_s']:.1f}" for s in self.report["stages"])
 
 
-def export(work: Path, settings: dict[str, object], *flags: str) -> Run:
+def export(work: Path, settings: dict[str, object], *flags: str, checkout: Path = CHECKOUT) -> Run:
     """`qexport run configs/llama.yaml`, with its cache and output under `work`."""
     overrides = [f"--set={key}={value}" for key, value in settings.items()]
     places = [f"--cache-dir={work / 'cache'}", f"--set=output={work / 'out'}"]
     command = [*QEXPORT, "run", str(CONFIG), "--json", *places, *overrides, *flags]
+    env = os.environ | {"PYTHONPATH": str(checkout)}
     with tempfile.TemporaryFile("w+") as report, tempfile.TemporaryFile("w+") as messages:
         start, peak = time.perf_counter(), 0
-        process = psutil.Popen(command, stdout=report, stderr=messages)
+        process = psutil.Popen(command, stdout=report, stderr=messages, env=env)
         while True:
             with contextlib.suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]

@@ -1,6 +1,7 @@
 """Tiny random checkpoints of every family, written by transformers itself."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -182,3 +183,18 @@ def _as_published(config):
     if config["model_type"] == "phi3":
         rope = {"type": rope["rope_type"]} | {k: v for k, v in rope.items() if "_factor" in k}
     return config | {"rope_scaling": None if rope.get("rope_type") == "default" else rope}
+
+
+def with_outliers(model, size, first_token=30):
+    """As in a real Gemma: the norms after each projection write two channels of the residual stream
+    `size` times as large as the rest, and the first token's are larger still. The norms that read
+    the stream mute those two, and lift the others."""
+    channels, lift = [7, 40], size / 8
+    model.model.embed_tokens.weight[:, channels] = 0.2 * size
+    model.model.embed_tokens.weight[0, channels] *= first_token
+    for name, gain in model.named_parameters():
+        if re.search("post_.*norm", name):
+            gain[channels] = size
+        elif re.search(r"layernorm|model\.norm", name):
+            gain.add_(1).mul_(lift).sub_(1)[channels] = -1
+    return model

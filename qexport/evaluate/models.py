@@ -12,6 +12,7 @@ from qexport.ir.block import QuantizedBlock, QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import BlockFunction
+from qexport.model.products import FastLinears
 from qexport.model.spec import ModelSpec
 
 
@@ -36,11 +37,19 @@ class FloatModel:
         return (self.checkpoint.embed(torch.tensor(ids)) for ids in sequences)
 
     def layer(self, layer: int) -> BlockFunction:
-        return float_block(self.spec, layer, self.checkpoint.layer(layer))
+        return _fast(float_block(self.spec, layer, self.checkpoint.layer(layer)))
 
     def head_slices(self) -> Iterator[BlockFunction]:
         for part in self.checkpoint.vocabulary_slices():
-            yield float_head(self.spec, self.checkpoint.head(part))
+            yield _fast(float_head(self.spec, self.checkpoint.head(part)))
+
+
+def _fast(block: BlockFunction) -> BlockFunction:
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        with FastLinears():
+            return block(*inputs)
+
+    return run
 
 
 class SimulatedModel:

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, QuantizedBlock, Weight
 from qexport.model.decoder import masked_softmax
+from qexport.model.products import linear, matmul
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     REQUANTIZE: torch.clone,
     "gelu": partial(torch.nn.functional.gelu, approximate="tanh"),
-    "linear": torch.nn.functional.linear,
+    "linear": linear,
     "add": torch.add,
     "mul": torch.mul,
-    "matmul": torch.matmul,
+    "matmul": matmul,
     "masked_softmax": masked_softmax,
 }
 

@@ -90,6 +90,10 @@ class Checkpoint:
             weights["attention.soft_cap.span"] = gain.new_tensor([2 * spec.score_cap])
         return weights
 
+    def norm_gain(self, layer: int, norm: str) -> Tensor:
+        place = dict(layer_places(self.spec, layer))[f"{norm}.weight"]
+        return self._read(place.tensor).add_(self.spec.family.gain_offset)
+
     def head(self, rows: slice) -> Weights:
         spec = self.spec
         divisor = spec.logits_scaling * (spec.logit_cap or 2) / 2

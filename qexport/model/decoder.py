@@ -68,6 +68,23 @@ def by_input(weights: Weights, linear: str) -> list[str]:
     return [f"{linear}.{part}" for part in ("weight", "stacked_a") if f"{linear}.{part}" in weights]
 
 
+class ScaledNorm(nn.Module):
+    """The RMSNorm of a residual stream whose channels are stored divided by `scales`.
+
+    Multiplying them back is a norm too, so that one huge token does not coarsen the others.
+    """
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.size, self.eps = [size], eps
+        self.scales = nn.Parameter(torch.empty(size))
+        self.weight = nn.Parameter(torch.empty(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        restored = functional.rms_norm(x, self.size, self.scales, self.eps)
+        return functional.rms_norm(restored, self.size, self.weight, self.eps)
+
+
 class SoftCap(nn.Module):
     """cap * tanh(x / cap), as 2 cap * sigmoid(2 x / cap) - cap: QAIRT 2.51 computes a wrong tanh
     of a product that has 16 rows. The factor on x is folded into the weights before it.
@@ -129,7 +146,9 @@ def _heads(x: Tensor) -> tuple[Tensor, ...]:
 class Block(nn.Module):
     """A decoder layer."""
 
-    def __init__(self, spec: ModelSpec, kind: LayerKind, mix_keys: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, kind: LayerKind, mix_keys: bool = False, scaled: bool = False
+    ) -> None:
         super().__init__()
         self.spec, self.rope = spec, kind.rope
 
@@ -137,11 +156,11 @@ class Block(nn.Module):
             rank = dict(kind.lora_ranks).get(name, 0)
             return Linear(*spec.linear_shapes[name], name in spec.biases, rank)
 
-        def norm(name: str) -> nn.Module:
-            size = spec.norm_sizes.get(name)
-            return nn.RMSNorm(size, spec.rms_norm_eps) if size else nn.Identity()
+        def norm(name: str, scaled: bool = False) -> nn.Module:
+            size, kind = spec.norm_sizes.get(name), ScaledNorm if scaled else nn.RMSNorm
+            return kind(size, spec.rms_norm_eps) if size else nn.Identity()
 
-        self.attention_norm = norm("attention_norm")
+        self.attention_norm = norm("attention_norm", scaled)
         self.q_proj, self.k_proj = linear("q_proj"), linear("k_proj")
         self.v_proj, self.o_proj = linear("v_proj"), linear("o_proj")
         self.q_norm, self.k_norm = norm("q_norm"), norm("k_norm")
@@ -150,7 +169,7 @@ class Block(nn.Module):
         self.mix = Linear(spec.head_dim, spec.head_dim) if mix_keys else nn.Identity()
         self.attention = Attention(capped=bool(spec.score_cap))
         self.attention_out_norm = norm("attention_out_norm")
-        self.mlp_norm = norm("mlp_norm")
+        self.mlp_norm = norm("mlp_norm", scaled)
         self.gate_proj, self.up_proj = linear("gate_proj"), linear("up_proj")
         self.down_proj = linear("down_proj")
         self.mlp_out_norm = norm("mlp_out_norm")
@@ -234,9 +253,9 @@ class Embedding(nn.Module):
 class Head(nn.Module):
     """The last norm and the logits. It is run on one slice of the vocabulary at a time."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, scaled: bool = False) -> None:
         super().__init__()
-        self.norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.norm = (ScaledNorm if scaled else nn.RMSNorm)(spec.hidden_size, spec.rms_norm_eps)
         self.lm_head = Linear(spec.vocab_size, spec.hidden_size)
         self.soft_cap = SoftCap(centred=True) if spec.logit_cap else nn.Identity()
 
@@ -255,13 +274,12 @@ def with_weights(module: ModuleT, weights: Mapping[str, Tensor]) -> ModuleT:
 def float_block(spec: ModelSpec, layer: int, weights: Weights) -> Block:
     """With no switchable adapter applied."""
     with torch.device("meta"):
-        block = Block(
-            spec, LayerKind(spec.layer_kinds[layer].rope), mix_keys="mix.weight" in weights
-        )
+        kind = LayerKind(spec.layer_kinds[layer].rope)
+        block = Block(spec, kind, "mix.weight" in weights, "mlp_norm.scales" in weights)
     return with_weights(block, weights)
 
 
 def float_head(spec: ModelSpec, weights: Weights) -> Head:
     with torch.device("meta"):
-        head = Head(spec)
+        head = Head(spec, "norm.scales" in weights)
     return with_weights(head, weights)

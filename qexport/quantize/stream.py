@@ -19,9 +19,9 @@ from qexport.ir.simulate import embed
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, float_head
 from qexport.model.inputs import side_inputs
+from qexport.model.products import run_fast
 from qexport.model.spec import HEAD, LINEARS, LayerKind, ModelSpec, module_name
 from qexport.quantize.adapters import no_adapter, take_adapters
-from qexport.quantize.linears import run_fast
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.graphs import ObservedBlock
@@ -29,7 +29,7 @@ from qexport.quantize.pt2e.observers import covering
 from qexport.quantize.spool import Windows, write_windows
 from qexport.quantize.weights.balance import balance_keys
 from qexport.quantize.weights.fit import PAIRED_EVERY, LayerFit, fit_after_norm, paired
-from qexport.quantize.weights.rotation import Rotation
+from qexport.quantize.weights.rotation import Rotation, mixes_keys, scales_channels
 from qexport.quantize.weights.rounding import Grid, round_nearest_
 
 # The hidden states between two blocks: the quantized model's and, for GPTQ, the float one's.
@@ -45,12 +45,13 @@ Graphs = dict[str | LayerKind, GraphModule]  # "embedding", "head", and each kin
 
 
 def export_blocks(spec: ModelSpec, recipe: Recipe) -> Graphs:
+    scaled = scales_channels(spec, recipe)
     exported: Graphs = {
         "embedding": graphs.export_embedding(spec),
-        "head": graphs.export_head(spec),
+        "head": graphs.export_head(spec, scaled),
     }
     for kind in dict.fromkeys(spec.layer_kinds):
-        exported[kind] = graphs.export_block(spec, kind, Rotation(spec, recipe).keys)
+        exported[kind] = graphs.export_block(spec, kind, mixes_keys(recipe), scaled)
     return exported
 
 
@@ -81,7 +82,7 @@ class Stream:
         self.windows, self.meter = windows, meter
         self.gptq, self._by_row = recipe.rounding == "gptq", recipe.embedding_by_row
         self._quantized_windows = list(paired(windows)) if self.gptq else windows
-        self.rotation = Rotation(self.spec, recipe)
+        self.rotation = Rotation(checkpoint, recipe)
         self.modules = linear_modules(self.spec, recipe)
         # With each switchable adapter applied, the quantized model has hidden states of its own.
         self._adapted = [f"adapter-{n}.f32" for n in range(len(checkpoint.switchable))]

@@ -175,7 +175,7 @@ class EvaluateTask(_Side[Evaluation]):
             divergence.run_float(original, windows, scratch, meter.progress("float model", layers))
             found.seconds["float"] += time.time() - started
         step = meter.progress("evaluate", layers + len(original.checkpoint.vocabulary_slices()))
-        rotation, started = Rotation(self.spec, self.model.recipe), time.time()
+        rotation, started = Rotation(original.checkpoint, self.model.recipe), time.time()
         compared = divergence.compare(
             original, quantized, rotation, windows, float_side, scratch, step
         )

@@ -11,7 +11,7 @@ import pytest
 from qexport import load_config
 from qexport.bundle.reports import read_report
 from qexport.inference.subject import open_subject
-from tests.helpers import in_genie, random_ids, reference_model, reference_tokenizer
+from tests.helpers import genie_tokens, in_genie, random_ids, reference_model, reference_tokenizer
 from tests.model.test_adapter import save_lora
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
@@ -77,9 +77,12 @@ def test_the_chat_section_reaches_every_text_and_genie(project, checkpoint):
     )
     for part in ("calibration", "evaluation"):
         assert any(document["text"].startswith(opening) for document in shown[part])
-    turns = [{"prompt": random_ids(5), "reset": True}] * 4
-    answers = in_genie(project.output, turns=turns, max_tokens=2)["answers"]
-    assert len({tuple(answer) for answer in answers}) > 1  # it samples
+    answers = set()
+    for seed in (1, 2):  # it samples
+        found["sampler"]["seed"] = seed
+        (project.output / "genie_config.json").write_text(json.dumps({"dialog": found}))
+        answers.add(tuple(genie_tokens(project.output, random_ids(5), 3)))
+    assert len(answers) == 2
 
 
 @pytest.mark.parametrize(("sampler", "temperature"), [(None, 0), ("greedy", 0), ("model", 0.6)])

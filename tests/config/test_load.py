@@ -219,7 +219,7 @@ def test_the_reference_lists_every_key_with_its_default(load):
     page = (ROOT / "docs" / "config.md").read_text().partition("## Presets")[0]
     rows = dict(re.findall(r"^\| `([a-z_.\[\]]+)` \| (.*?) \|", page, re.MULTILINE))
     rows = {key.replace("[]", ""): default for key, default in rows.items()}
-    assert set(rows) - {"quantizer.rules", "target.soc"} == set(LEAVES)
+    assert set(rows) - {"chat.sampler", "quantizer.rules", "target.soc"} == set(LEAVES)
     defaults = load("model: {id: a/b}\ntarget: {soc: SM8750}").model_dump(mode="json")
     for key, default in rows.items():
         if literal := re.match("`(.*?)`", default):
@@ -234,7 +234,7 @@ def test_the_reference_lists_every_key_with_its_default(load):
     [
         ("target.max_seq_len=512", "soc, context_length, prefill_length, splits"),
         ("calibration.samples=8", "data, column, subset, split, sequence_length, tokens"),
-        ("device=cpu", "model, quantizer, calibration, evaluation, target, output"),
+        ("device=cpu", "model, chat, quantizer, calibration, evaluation, target, output"),
         ("quantizer.rounding=awq", "nearest, gptq"),
         ("quantizer.weights.bits=6", "4, 8"),
         ("quantizer.rotate=maybe", "true, false"),

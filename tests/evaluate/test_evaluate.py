@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from qexport.errors import InputError, QualityError
 from qexport.evaluate.models import SimulatedModel
 from qexport.model import checkpoint as checkpoint_module
+from qexport.quantize.weights import channels
+from tests import tiny
 from tests.helpers import (
     cached_model,
     open_checkpoint,
@@ -116,3 +118,14 @@ def test_a_gpu_gives_the_cpus_quality(project):
         project.run(*settings, device=d, use_cache=False, until="evaluate") for d in ("cpu", "cuda")
     )
     assert cuda.quality.kl == pytest.approx(cpu.quality.kl, rel=0.25)
+
+
+def test_gemmas_outlier_channels_cost_little(project, checkpoint, monkeypatch):
+    def kl(folder):
+        return project.run(f"model.id={folder}", use_cache=False, until="evaluate").quality.kl
+
+    folder = tiny.save(tiny.with_outliers(tiny.make_model("gemma3"), 300), project.folder / "big")
+    shrunk = kl(folder)
+    monkeypatch.setattr(channels, "_MOST", 1)
+    print(kl(checkpoint("gemma3")), shrunk, kl(folder))
+    assert shrunk < min(0.01, kl(folder) / 5)

@@ -18,9 +18,10 @@ TURNS = [(37, 2), (5, 7), (21, 2), (3, 5), (30, 1), (17, 3), (9, 2), (26, 4)]  #
 
 def worst_turn(project, folder):
     """In dB, over a chat that ends seven windows in."""
-    turns, ids, rows = [], [], []
+    config = json.loads((project.output / "genie_config.json").read_text())
+    turns, ids, rows, stop = [], [], [], config["dialog"]["context"]["eos-token"][0]
     for seed, (asked, answered) in enumerate(TURNS):
-        prompt, answer = random_ids(asked, seed), [*random_ids(answered, 100 + seed), 1]
+        prompt, answer = random_ids(asked, seed), [*random_ids(answered, 100 + seed), stop]
         turns.append({"prompt": prompt, "force": answer})
         rows += range(len(ids) + asked - 1, len(ids) + asked + answered)
         ids += prompt + answer

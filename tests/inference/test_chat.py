@@ -65,7 +65,7 @@ def test_a_piped_chat_keeps_its_history_and_system_prompt(project):
         text = tokenizer.decode(greedy(logits, ids["input_ids"], 5))
         chat.append({"role": "assistant", "content": text})
     assert result.stdout.splitlines() == [chat[2]["content"], chat[4]["content"]]
-    assert result.stderr == ""
+    assert [line for line in result.stderr.splitlines() if not line.startswith("load: ")] == []
 
 
 def test_a_full_context_forgets_the_first_turns_and_says_so(project):

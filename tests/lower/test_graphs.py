@@ -54,7 +54,7 @@ def layer(checkpoint):
 def lower(spec, block, tokens, context, folder):
     variant = Variant(Role.PREFILL if tokens > 1 else Role.DECODE, tokens, context)
     interfaces = split.lower_split(
-        lambda _: block, spec, Split(1, 1, spec.layers[:1]), [variant], folder
+        lambda _: block, spec, Split(2, 3, spec.layers[:1]), [variant], folder
     )
     ((name, interface),) = interfaces.items()
     return folder / f"{name}.onnx", interface

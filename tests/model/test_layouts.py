@@ -67,14 +67,17 @@ def test_the_plan_says_that_only_text_is_exported(project, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_text_config_leaves_out_what_transformers_defaults(family):
-    spec = read_spec({"model_type": "llava", "text_config": {"model_type": family}})
+    dense = {"num_local_experts": 0, "layer_types": ["attention"] * 32} if "moe" in family else {}
+    spec = read_spec({"model_type": "llava", "text_config": {"model_type": family} | dense})
     whole = json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False))
-    assert spec == read_spec({"model_type": "llava", "text_config": whole})
+    assert spec == read_spec({"model_type": "llava", "text_config": whole | dense})
 
 
 @pytest.mark.parametrize(
     ("config", "named"),
     [
+        ({"model_type": "granitemoehybrid", "num_local_experts": 0}, "hybrid, with mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"]}, "mixture of experts"),
         ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}}, "'gemma'"),
         ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"a": 1}}, "quantized"),
     ],

@@ -30,7 +30,7 @@ def test_no_name_is_shadowed():
 
 def test_an_unlisted_chip_is_offered_no_neighbour(tmp_path):
     with pytest.raises(InputError, match="soc_model") as failure:
-        init("org/model", "SM8735", "w8a16", tmp_path / "c.yaml", False)
+        init("org/model", None, ["SM8735"], "w8a16", tmp_path / "c.yaml", False)
     assert not any(soc.id in str(failure.value) for soc in SOCS)
 
 

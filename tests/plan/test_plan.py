@@ -47,18 +47,19 @@ def test_automatic_splits_cover_the_model_within_both_limits(plan, memory, prese
 
 def test_every_violation_is_listed_with_its_key_and_a_legal_value(plan):
     made = plan(
-        "target={soc: QCS6490, context_length: 8192, prefill_length: 128, splits: 2}",
+        "target={soc: QCS6490, context_length: 16384, prefill_length: 128, splits: 2}",
         "quantizer={weights: {bits: 4, block_size: 48}, kv_cache: {bits: 16}}",
         "quantizer.rules=[{match: '*.dwon_proj', weights: {bits: 8}}]",
         "calibration.data=missing.txt",
         model_type="mistral",
+        max_position_embeddings=8192,
     )
     faults = "\n".join(made.all_faults)
     for expected in (
         "quantizer.rules[0].match: '*.dwon_proj' matches no module",
         "block_size: 48 does not divide the 4096 inputs of model.layers.0.self_attn.q_proj. Use 32",
-        "target.context_length: 8192 is longer than the model's sliding window",
-        "Use at most 4096",
+        "target.context_length: 16384 is longer than the model's max_position_embeddings",
+        "Use at most 8192",
         "target.splits: with 2, a binary would be",
         "calibration.data: ",
         "quantizer.weights.block_size: block weights need HTP v69, and QCS6490 is v68",

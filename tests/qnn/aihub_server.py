@@ -236,7 +236,14 @@ class AiHubServer:
                 raise ValueError("The stand-in links only graphs with the same weights file")
         soc = dataclasses.replace(_DEVICES[job.device.name], vtcm_mb=_options(job.options).vtcm_mb)
         child = subprocess.run(
-            [sys.executable, "-c", _LINK, json.dumps(vars(soc)), binary, *graphs],
+            [
+                sys.executable,
+                "-c",
+                _LINK,
+                json.dumps(vars(soc) | {"bandwidth": None}),
+                binary,
+                *graphs,
+            ],
             env={**os.environ, "PYTHONPATH": str(Path(qexport.errors.__file__).parents[1])},
             capture_output=True,
             text=True,

@@ -35,7 +35,7 @@ def test_rotation_is_orthogonal_and_flat_for_any_size(size):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
     source, ids = open_checkpoint(checkpoint(family)), torch.tensor(random_ids(30))
-    spec, rotation = source.spec, Rotation(source.spec, Recipe())
+    spec, rotation = source.spec, Rotation(source, Recipe())
     hidden = rotation.hidden(source.embed(ids))
     for layer in range(spec.num_hidden_layers):
         weights = rotation.layer(source.layer(layer))
@@ -48,7 +48,7 @@ def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
 
 def convert_first_layer(folder, form, kv_bits=8, gain=1):
     source, recipe = open_checkpoint(folder), Recipe(kv_cache={"bits": kv_bits})
-    spec, rotation = source.spec, Rotation(source.spec, recipe)
+    spec, rotation = source.spec, Rotation(source, recipe)
     weights = rotation.layer(source.layer(0))
     weights["q_proj.weight"] *= gain
     names = [*LINEARS, "mix"] if rotation.keys else LINEARS
@@ -56,7 +56,10 @@ def convert_first_layer(folder, form, kv_bits=8, gain=1):
         n: round_nearest_(weights[f"{n}.weight"], Format(8) if n == "mix" else form) for n in names
     }
     hidden = rotation.hidden(source.embed(torch.tensor(random_ids(24))))
-    prepared = graphs.prepare(graphs.export_block(spec, spec.layer_kinds[0], rotation.keys), recipe)
+    exported = graphs.export_block(
+        spec, spec.layer_kinds[0], rotation.keys, rotation.scales is not None
+    )
+    prepared = graphs.prepare(exported, recipe)
     observed = graphs.ObservedBlock(
         prepared, covering(hidden.min().item(), hidden.max().item(), 16)
     )

@@ -5,8 +5,8 @@ from torch.nn import functional
 from qexport.config.rules import Format
 from qexport.model.decoder import float_block
 from qexport.model.inputs import side_inputs
+from qexport.model.products import FastLinears
 from qexport.model.spec import LINEARS
-from qexport.quantize.linears import FastLinears
 from qexport.quantize.weights.fit import LayerFit, paired
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.moments import Moments

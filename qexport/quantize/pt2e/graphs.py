@@ -29,12 +29,14 @@ def export_embedding(spec: ModelSpec) -> GraphModule:
         return _export(Embedding(spec), [(ids, [1])])
 
 
-def export_head(spec: ModelSpec) -> GraphModule:
+def export_head(spec: ModelSpec, scaled: bool = False) -> GraphModule:
     with torch.device("meta"):
-        return _export(Head(spec), [(torch.empty(1, 1, _TOKENS, spec.hidden_size), [2])])
+        return _export(Head(spec, scaled), [(torch.empty(1, 1, _TOKENS, spec.hidden_size), [2])])
 
 
-def export_block(spec: ModelSpec, kind: LayerKind, mix_keys: bool) -> GraphModule:
+def export_block(
+    spec: ModelSpec, kind: LayerKind, mix_keys: bool, scaled: bool = False
+) -> GraphModule:
     heads, size = spec.num_key_value_heads, spec.head_dim
     pairs = spec.rotary_pairs * len(spec.ropes)
     with torch.device("meta"):
@@ -46,7 +48,7 @@ def export_block(spec: ModelSpec, kind: LayerKind, mix_keys: bool) -> GraphModul
             (torch.empty(heads, 1, size, _PAST), [3]),
             (torch.empty(heads, 1, _PAST, size), [2]),
         ]
-        return _export(Block(spec, kind, mix_keys), inputs)
+        return _export(Block(spec, kind, mix_keys, scaled), inputs)
 
 
 def _export(module: nn.Module, inputs: list[tuple[Tensor, list[int]]]) -> GraphModule:

@@ -74,8 +74,8 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             reader = op_name(next(iter(node.users)))
             if str(node.target).endswith(LORA_STRENGTH):
                 return _spec(FixedObserver, scale=1 / 65535, zero_point=0)
-            if ".lora_" in str(node.target):
-                return _spec(MinMaxObserver, below=_SMALLEST_LORA_RANGE)
+            if ".lora_" in str(node.target):  # a product's second operand must be symmetric
+                return _spec(MinMaxObserver, symmetric=True, below=_SMALLEST_LORA_RANGE)
             if reader == "linear" or (reader == "embedding" and self.recipe.embedding_by_row):
                 return QuantizationSpec(torch.int8, ChannelScales.with_args())
             bits = self.recipe.embedding.bits if reader == "embedding" else 16

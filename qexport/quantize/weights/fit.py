@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from qexport.config.rules import Format
 from qexport.model.decoder import Weights, float_block
+from qexport.model.products import FastLinears, linear
 from qexport.model.spec import ModelSpec
-from qexport.quantize.linears import FastLinears, linear
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
 from qexport.quantize.weights.gptq import Hessian, round_gptq

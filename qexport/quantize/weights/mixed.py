@@ -53,7 +53,7 @@ def _expected_kl(
     scratch: Path,
 ) -> dict[str, float]:
     spec, device = checkpoint.spec, checkpoint.device
-    rotation = Rotation(spec, recipe)
+    rotation = Rotation(checkpoint, recipe)
 
     def load(layer: int) -> Block:
         return float_block(spec, layer, rotation.layer(checkpoint.layer(layer)))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qexport.quantize.linears import linear
+from qexport.model.products import linear
 
 _BATCH = 1024  # tokens in one product; with fewer, adding it to the sum costs as much again
 _STRIPS, _NARROWEST_STRIP = 16, 192

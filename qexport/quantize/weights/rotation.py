@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from qexport.config.schema import Recipe
+from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, by_input, by_output
 from qexport.model.spec import ModelSpec
+from qexport.quantize.weights.channels import channel_scales, shrink_channels
 from qexport.quantize.weights.neurons import balance_neurons
 
 NORM_READERS = {
@@ -65,26 +67,42 @@ def _rotate_outputs(x: Tensor, size: int) -> Tensor:
     return (outer @ mixed.reshape(runs, len(outer), -1)).reshape(x.shape)
 
 
-class Rotation:
-    """The rotations that a recipe asks for and a model allows."""
+def mixes_keys(recipe: Recipe) -> bool:
+    return recipe.rotate and recipe.kv_cache.bits == 8
 
-    def __init__(self, spec: ModelSpec, recipe: Recipe) -> None:
-        self.spec = spec
+
+def scales_channels(spec: ModelSpec, recipe: Recipe) -> bool:
+    """It takes a norm before each projection to undo that, and one after to do it."""
+    return recipe.rotate and spec.family.post_norms and "mlp_norm" in spec.family.norms
+
+
+class Rotation:
+    """The changes of basis that a recipe asks for and a model allows."""
+
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe) -> None:
+        self.spec = spec = checkpoint.spec
         self.values = self.neurons = recipe.rotate
         # A norm after the projection has a gain that folds into nothing.
         self.residual = recipe.rotate and not spec.family.post_norms
-        self.keys = recipe.rotate and recipe.kv_cache.bits == 8
+        self.scales = channel_scales(checkpoint) if scales_channels(spec, recipe) else None
+        self.keys = mixes_keys(recipe)
 
     def hidden(self, x: Tensor) -> Tensor:
         """A hidden state, or rows of the embedding."""
+        if self.scales is not None:
+            return x / self.scales
         return rotate(x) if self.residual else x
 
     def head(self, weights: Weights) -> Weights:
         if self.residual:
             self._fold(weights, "norm", ("lm_head",))
+        if self.scales is not None:
+            weights["norm.scales"] = self.scales.clone()
         return weights
 
     def layer(self, weights: Weights) -> Weights:
+        if self.scales is not None:
+            shrink_channels(weights, self.scales)
         size = self.spec.head_dim
         if self.neurons:
             balance_neurons(weights)

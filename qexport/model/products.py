@@ -1,4 +1,4 @@
-"""Runs a block's linears on the fastest float32 kernel, and can record what they read and write.
+"""Runs a block's matrix products on the fastest float32 kernel, and can record its linears.
 
 torch's own matrix product is MKL's, which on AMD processors reaches less than half the rate of the
 oneDNN that torch also ships.
@@ -28,6 +28,13 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return product
 
 
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Of a group's queries and one head's cache, or any other pair."""
+    if right.shape[:-2] != (1, 1) or left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
+        return torch.matmul(left, right)
+    return linear(left, right[0, 0].T)
+
+
 class FastLinears(TorchFunctionMode):
     """While it is entered, this thread's linears run through `linear`, in a module or a graph.
 
@@ -47,6 +54,8 @@ class FastLinears(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if function in (Tensor.matmul, torch.ops.aten.matmul.default):
+            return matmul(*args)
         is_linear = function is functional.linear or function is torch.ops.aten.linear.default
         if not is_linear or kwargs or len(args) != 2:
             return function(*args, **kwargs or {})
