@@ -33,7 +33,6 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies no matrices here
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages speed up the compiler's graph walks
     "GOMP_SPINCOUNT": "20000",  # idle threads that spin for long starve each other on a busy host
 }
 

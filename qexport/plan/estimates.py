@@ -133,7 +133,8 @@ def compile_memory(
 
 
 def compile_seconds(blocks: Sequence[BlockSize], graphs: int) -> float:
-    return 1 + graphs * sum(block.ops * 0.0045 + block.compile_cost * 4e-8 for block in blocks)
+    """Its proportions decide where splits are cut, and so the graphs of existing configs."""
+    return 1 + graphs * sum(block.ops * 0.0056 + block.compile_cost * 5e-8 for block in blocks)
 
 
 def quantize_memory(spec: ModelSpec, config: Config) -> int:
