@@ -188,7 +188,7 @@ def _as_published(config):
 def with_outliers(model, size, first_token=30):
     """As in a real Gemma: the norms after each projection write two channels of the residual stream
     `size` times as large as the rest, and the first token's are larger still. The norms that read
-    the stream mute those two, and lift the others."""
+    the stream damp those two, and lift the others."""
     channels, lift = [7, 40], size / 8
     model.model.embed_tokens.weight[:, channels] = 0.2 * size
     model.model.embed_tokens.weight[0, channels] *= first_token
@@ -196,5 +196,5 @@ def with_outliers(model, size, first_token=30):
         if re.search("post_.*norm", name):
             gain[channels] = size
         elif re.search(r"layernorm|model\.norm", name):
-            gain.add_(1).mul_(lift).sub_(1)[channels] = -1
+            gain.add_(1).mul_(lift).sub_(1)[channels] = -0.5
     return model

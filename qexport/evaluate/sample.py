@@ -11,6 +11,7 @@ from qexport.ir.block import Array, QuantizedBlock
 from qexport.ir.simulate import Simulation
 from qexport.model.decoder import MASKED
 from qexport.model.inputs import side_inputs
+from qexport.model.spec import LORA_STRENGTH
 from qexport.qnn.reference import Reference, Step
 
 _PROMPT_TOKENS = 48
@@ -83,7 +84,7 @@ def _adapted(model: SimulatedModel, index: int) -> QuantizedBlock:
             for name, array in integers.items()
             if name.endswith("lora_b") and (array != base.weights[name].data).any()
         }
-        block = block.with_adapter(
-            {n: a for n, a in integers.items() if n.partition(".")[0] in changed}
-        )
+        # The graph has one strength for all its linears.
+        own = [n for n in integers if n.partition(".")[0] in changed or n.endswith(LORA_STRENGTH)]
+        block = block.with_adapter({name: integers[name] for name in own})
     return block

@@ -11,6 +11,7 @@ import yaml
 from qexport import load_config
 from qexport.config.editor import json_schema
 from qexport.config.loader import sections
+from qexport.config.schema import Sampler
 from qexport.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -221,6 +222,8 @@ def test_the_reference_lists_every_key_with_its_default(load):
     rows = {key.replace("[]", ""): default for key, default in rows.items()}
     assert set(rows) - {"chat.sampler", "quantizer.rules", "target.soc"} == set(LEAVES)
     defaults = load("model: {id: a/b}\ntarget: {soc: SM8750}").model_dump(mode="json")
+    assert rows.pop("chat.sampler") == f"`{defaults['chat']['sampler']}`"
+    defaults["chat"]["sampler"] = Sampler().model_dump()
     for key, default in rows.items():
         if literal := re.match("`(.*?)`", default):
             value = defaults

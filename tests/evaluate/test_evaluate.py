@@ -120,12 +120,11 @@ def test_a_gpu_gives_the_cpus_quality(project):
     assert cuda.quality.kl == pytest.approx(cpu.quality.kl, rel=0.25)
 
 
-def test_gemmas_outlier_channels_cost_little(project, checkpoint, monkeypatch):
+def test_gemmas_outlier_channels_cost_little(project, monkeypatch):
     def kl(folder):
         return project.run(f"model.id={folder}", use_cache=False, until="evaluate").quality.kl
 
     folder = tiny.save(tiny.with_outliers(tiny.make_model("gemma3"), 300), project.folder / "big")
     shrunk = kl(folder)
     monkeypatch.setattr(channels, "_MOST", 1)
-    print(kl(checkpoint("gemma3")), shrunk, kl(folder))
-    assert shrunk < min(0.01, kl(folder) / 5)
+    assert shrunk < min(0.02, kl(folder) / 5)

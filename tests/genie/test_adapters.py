@@ -43,7 +43,10 @@ def save_adapters(project, folder):
     ("family", "more"),
     [
         ("llama3", ["target.splits=2"]),
-        ("phi3", ["quantizer.rounding=gptq", "target.embedding=table"]),  # fused modules
+        (
+            "phi3",
+            ["quantizer.rounding=gptq", "calibration.tokens=4096", "target.embedding=table"],
+        ),  # fused modules
         ("gemma3", ["target.context_length=96"]),  # with a sliding window
     ],
 )
