@@ -1,16 +1,45 @@
-"""Each preset's KL and perplexity rise, from a calibration text and an evaluation text.
+"""Each preset's KL on one or more texts, and how many facts it recalls from its own prompt.
 
-python scripts/accuracy.py calibration.txt evaluation.txt
-python scripts/accuracy.py builtin evaluation.txt --model HuggingFaceTB/SmolLM2-360M-Instruct
+python scripts/accuracy.py builtin wikitext.txt code.txt --recall
+python scripts/accuracy.py calibration.txt evaluation.txt --model HuggingFaceTB/SmolLM2-360M-Instruct
 """
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 
-from measure import export, print_row
+from measure import CHECKOUT, export, print_row
 
 from qexport.config.presets import PRESETS
+
+RECALL = Path(__file__).absolute().with_name("recall.jsonl")  # model-written
+
+
+def measure(args: argparse.Namespace, preset: str, work: Path) -> list[str]:
+    def report(**evaluation: object) -> dict:
+        settings = {
+            "model.id": args.model,
+            "quantizer.preset": preset,
+            "calibration.data": args.calibration,
+            "target.context_length": 512,
+            "evaluation.max_kl": 1000,  # this measures, so a bad figure must be printed too
+        } | {f"evaluation.{key}": value for key, value in evaluation.items()}
+        flags = ["--until=evaluate", *(f"--set={override}" for override in args.set)]
+        return export(work, settings, *flags, checkout=args.checkout.absolute()).report
+
+    cells = [
+        f"{report(data=text, tokens=args.tokens)['quality']['kl']:.4f}" for text in args.evaluation
+    ]
+    if args.recall:
+        facts = {
+            r["prompt"]: r["expected"] for r in map(json.loads, RECALL.read_text().splitlines())
+        }
+        answers = report(prompts=RECALL, tokens=0, answer_tokens=20)["answers"]
+        known = [a for a in answers if facts[a["prompt"]].lower() in a["float"].lower()]
+        kept = sum(facts[a["prompt"]].lower() in a["quantized"].lower() for a in known)
+        cells.append(f"{kept} of {len(known)}")
+    return cells
 
 
 def main() -> None:
@@ -18,36 +47,22 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("calibration", help="a text file, or builtin")
-    parser.add_argument("evaluation", help="a text file, or builtin")
+    parser.add_argument("evaluation", nargs="+", help="text files, or builtin")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--presets", nargs="+", default=list(PRESETS), choices=list(PRESETS))
-    parser.add_argument("--tokens", type=int, default=16384, help="to score, in windows of 512")
+    parser.add_argument("--tokens", type=int, default=4096, help="of each text, in windows of 512")
+    parser.add_argument("--recall", action="store_true", help="of the facts that float recalls")
     parser.add_argument("--set", action="append", default=[], metavar="KEY.PATH=VALUE")
-    parser.add_argument("--work", type=Path, help="keep the cache here; by default runs are cold")
+    parser.add_argument("--checkout", type=Path, default=CHECKOUT, help="measure another one")
+    parser.add_argument("--work", type=Path, help="keep the cache here")
     args = parser.parse_args()
 
-    print_row("Preset", "KL", "Perplexity rise", "Same top token", "Quantizing")
-    print_row(*["---"] * 5)
-    for preset in args.presets:
-        settings = {
-            "model.id": args.model,
-            "quantizer.preset": preset,
-            "calibration.data": args.calibration,
-            "evaluation.data": args.evaluation,
-            "evaluation.tokens": args.tokens,
-            "evaluation.max_kl": 1000,  # this measures, so a bad figure must be printed too
-        }
-        flags = ["--until=evaluate", *(f"--set={override}" for override in args.set)]
-        with tempfile.TemporaryDirectory() as work:
-            run = export(args.work or Path(work), settings, *flags)
-        quality = run.report["quality"]
-        print_row(
-            preset,
-            f"{quality['kl']:.4f}",
-            f"{quality['quantized_ppl'] / quality['float_ppl'] - 1:.1%}",
-            f"{quality['top1']:.1%}",
-            f"{run.seconds('export', 'prepare', 'calibrate', 'convert'):.0f} s",
-        )
+    columns = ["Preset", *(Path(text).stem for text in args.evaluation), *["Recall"] * args.recall]
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+    with tempfile.TemporaryDirectory() as work:
+        for preset in args.presets:
+            print_row(preset, *measure(args, preset, args.work or Path(work)))
 
 
 if __name__ == "__main__":

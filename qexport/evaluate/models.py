@@ -12,7 +12,7 @@ from qexport.ir.block import QuantizedBlock, QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import BlockFunction
-from qexport.model.products import FastLinears
+from qexport.model.products import FastLinears, linear
 from qexport.model.spec import ModelSpec
 
 
@@ -46,7 +46,7 @@ class FloatModel:
 
 def _fast(block: BlockFunction) -> BlockFunction:
     def run(*inputs: Tensor) -> Sequence[Tensor]:
-        with FastLinears():
+        with FastLinears(linear):
             return block(*inputs)
 
     return run

@@ -1,6 +1,6 @@
-"""Runs a block's matrix products on the fastest float32 kernel, and can record its linears.
+"""Runs a block's matrix products on the fastest kernel, and can record its linears.
 
-torch's own matrix product is MKL's, which on AMD processors reaches less than half the rate of the
+torch's own matrix product is MKL's, which on AMD processors reaches about half the rate of the
 oneDNN that torch also ships.
 """
 
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 )
+_HAS_BFLOAT16 = _HAS_ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
 
 
@@ -28,6 +29,21 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return product
 
 
+def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """The same, in bfloat16 where the processor does that twice as fast.
+
+    Its error of 50 dB cannot move a range or a Hessian. It is for calibration, and never a score.
+    """
+    if x.numel() * len(weight) < _FEWEST_PRODUCTS:
+        return linear(x.float(), weight.float())
+    return linear(rough_operand(x), rough_operand(weight)).float()
+
+
+def rough_operand(x: Tensor) -> Tensor:
+    """As `rough_linear` will read it, for a tensor that is in many products."""
+    return x.bfloat16() if _HAS_BFLOAT16 and x.is_cpu else x
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Of a group's queries and one head's cache, or any other pair."""
     if right.shape[:-2] != (1, 1) or left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
@@ -36,13 +52,18 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 class FastLinears(TorchFunctionMode):
-    """While it is entered, this thread's linears run through `linear`, in a module or a graph.
+    """While it is entered, this thread's linears run through `kernel`, in a module or a graph.
 
     Those whose weight is in `recorded` leave their input and their product under its name.
     """
 
-    def __init__(self, recorded: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        kernel: Callable[[Tensor, Tensor], Tensor],
+        recorded: Mapping[str, Tensor] | None = None,
+    ) -> None:
         super().__init__()
+        self._kernel = kernel
         self._names = {weight.data_ptr(): name for name, weight in (recorded or {}).items()}
         self.inputs: dict[str, Tensor] = {}
         self.products: dict[str, Tensor] = {}
@@ -60,13 +81,13 @@ class FastLinears(TorchFunctionMode):
         if not is_linear or kwargs or len(args) != 2:
             return function(*args, **kwargs or {})
         x, weight = args
-        product = linear(x, weight)
+        product = self._kernel(x, weight)
         if name := self._names.get(weight.data_ptr()):
             self.inputs[name], self.products[name] = x, product
         return product
 
 
-def run_fast(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Tensor:
+def run_rough(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Tensor:
     """A block's first output."""
-    with FastLinears():
+    with FastLinears(rough_linear):
         return function(*inputs)[0]

@@ -19,7 +19,7 @@ from qexport.ir.simulate import embed
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, float_head
 from qexport.model.inputs import side_inputs
-from qexport.model.products import run_fast
+from qexport.model.products import run_rough
 from qexport.model.spec import HEAD, LINEARS, LayerKind, ModelSpec, module_name
 from qexport.quantize.adapters import no_adapter, take_adapters
 from qexport.quantize.parallel import map_windows
@@ -119,7 +119,9 @@ class Stream:
             inputs, sides = self._quantized(before), partial(self._side_inputs, layer)
 
             def run(number: int, x: Tensor) -> Tensor:
-                return run_fast(observed, x, *sides(number * (PAIRED_EVERY if self.gptq else 1), x))
+                return run_rough(
+                    observed, x, *sides(number * (PAIRED_EVERY if self.gptq else 1), x)
+                )
 
             weights = self.rotation.layer(self.checkpoint.layer(layer, with_switchable=True))
             grids = {}
@@ -186,7 +188,7 @@ class Stream:
             waiting: list[tuple[Tensor, Grid]] = []
             for weights, grid in self._rounded_head(before):
                 observed.load(weights, {HEAD: grid})
-                run_fast(observed, sample)
+                run_rough(observed, sample)
                 blocks = weights[f"{HEAD}.weight"].view(*grid.scales.shape, -1)
                 waiting.append(((blocks / grid.scales[..., None]).round_().to(torch.int8), grid))
         with self.meter.stage("convert"):

@@ -3,16 +3,18 @@ import torch
 from torch.nn import functional
 
 from qexport.config.rules import Format
+from qexport.model import products
 from qexport.model.decoder import float_block
 from qexport.model.inputs import side_inputs
 from qexport.model.products import FastLinears
 from qexport.model.spec import LINEARS
+from qexport.quantize.weights import gptq
 from qexport.quantize.weights.fit import LayerFit, paired
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.rounding import round_nearest_
-from tests.helpers import open_checkpoint
+from tests.helpers import decibels, open_checkpoint
 
 FORMATS = [Format(8), Format(4), Format(4, 16), Format(4, 48)]
 
@@ -71,7 +73,8 @@ def test_solve_is_the_damped_inverse():
 
 
 @pytest.mark.parametrize("size", [40, 500])  # one strip, and several with a short last one
-def test_moments_are_the_plain_sums(size):
+def test_moments_are_the_plain_sums(size, monkeypatch):
+    monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
     torch.manual_seed(0)
     x, errors = torch.randn(7, 1, 1, 300, size), torch.randn(7, 1, 1, 300, 24)
     token_weights, with_errors = torch.rand(300, 1), [0, 2, 3]
@@ -91,7 +94,7 @@ def test_moments_are_the_plain_sums(size):
 def test_fast_linears_multiply_and_record_only_what_is_named(run):
     torch.manual_seed(0)
     x, first, second = torch.randn(1, 1, 300, 256), torch.randn(256, 256), torch.randn(512, 256).T
-    with (record := FastLinears({"first": first})):
+    with (record := FastLinears(products.linear, {"first": first})):
         result = run(run(x, first), second.T)
     product = x.double() @ first.double().T
     torch.testing.assert_close(result.double(), product @ second.double(), atol=5e-3, rtol=0)
@@ -146,3 +149,24 @@ def test_a_fitted_layer_gives_both_streams_and_undoes_earlier_error(checkpoint, 
         assert_on_grid(weights[f"{name}.weight"], fit.grids[name])
     wanted, uncorrected = float_outputs[::2], through(model.layer(0), drifted)
     assert (outputs - wanted).norm() < 0.9 * (uncorrected - wanted).norm()
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_panels_round_as_a_single_pass_does(form, monkeypatch):
+    weight, inputs = problem()
+    hessian = Hessian.factor(inputs.T @ inputs, len(inputs), form.block_size)
+    whole, _ = round_gptq(weight, hessian, form)
+
+    def share_alike():
+        return (round_gptq(weight, hessian, form)[0] == whole).float().mean()
+
+    monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
+    monkeypatch.setattr(gptq, "_PANEL", 64)
+    assert share_alike() > 0.99
+    monkeypatch.setattr(gptq, "rough_linear", lambda x, errors: 0 * x @ errors.T)
+    assert share_alike() < 0.95
+
+
+def test_a_rough_product_is_within_48_decibels():
+    x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
+    assert decibels(products.rough_linear(x, weight), x.double() @ weight.double().T) > 48

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from qexport.config.rules import Format
 from qexport.model.decoder import Weights, float_block
-from qexport.model.products import FastLinears, linear
+from qexport.model.products import FastLinears, rough_linear
 from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
@@ -60,7 +60,7 @@ class Fit:
             self._solved[form.block_size] = self._solve(form.block_size)
         hessian, correction = self._solved[form.block_size]
         if self._errors_are_inputs:
-            correction = linear(weight, correction.T)
+            correction = rough_linear(weight, correction.T)
         return round_gptq(weight + correction, hessian, form)
 
     def _solve(self, block_size: int | None) -> tuple[Hessian, Tensor]:
@@ -145,7 +145,7 @@ class LayerFit:
             self._round_readers(half, float_inputs, inputs, first_token)
             inner = self._keep(map_windows(compute, inputs))
             self._round_writer(half, inner, float_inputs, inputs)
-            products = (linear(x, half.weight) for x in inner)
+            products = (rough_linear(x, half.weight) for x in inner)
             float_inputs, inputs = (
                 half.float_outputs,
                 self._keep(map(half.output, inputs, products)),
@@ -156,7 +156,7 @@ class LayerFit:
         writers = {half.writer_name: half.weight for half in self._halves}
 
         def run(number: int, hidden: Tensor) -> tuple[Tensor, FastLinears]:
-            with (record := FastLinears(writers)):
+            with (record := FastLinears(rough_linear, writers)):
                 block(hidden, *self.side_inputs(number, hidden))
             return hidden, record
 
@@ -172,11 +172,11 @@ class LayerFit:
                     half.float_products.append(product)
 
     def _attend(self, number: int, hidden: Tensor) -> Tensor:
-        with FastLinears():
+        with FastLinears(rough_linear):
             return self._block.attend(hidden, *self.side_inputs(number * PAIRED_EVERY, hidden))[0]
 
     def _expand(self, _: int, hidden: Tensor) -> Tensor:
-        with FastLinears():
+        with FastLinears(rough_linear):
             return self._block.expand(hidden)
 
     def _round_readers(
@@ -193,7 +193,7 @@ class LayerFit:
         for x, residual, float_residual, float_product, float_output in zip(
             inner, inputs, *float_side, strict=True
         ):
-            errors = float_product - linear(x, half.weight)
+            errors = float_product - rough_linear(x, half.weight)
             if not self.spec.family.post_norms:  # with no norm in the way, mend the residual too
                 errors += float_residual - residual
             half.moments.add(x, self._token_weights(half, float_product, float_output), errors)

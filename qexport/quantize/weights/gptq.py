@@ -12,12 +12,13 @@ from torch import Tensor
 
 from qexport.config.rules import Format
 from qexport.ir.block import LPBQ_LEVELS
+from qexport.model.products import rough_linear, rough_operand
 from qexport.quantize.weights.rounding import Grid, covering_scale, limits, search_scales
 
 # Shares of the Hessian's diagonal. The fewer tokens there are for each input, the more of the
 # Hessian is noise, and the more it is damped.
 _LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.01, 1.0, 0.5
-_STRIDE = 32  # columns between matrix products
+_STRIDE, _PANEL = 32, 512  # columns between small matrix products, and between large ones
 _CHANNEL_TRIALS = (0.94, 0.98, 1.02, 1.06, 1.12)  # times the scale that suits plain rounding
 _BLOCK_TRIALS = (1.06, 1.0, 0.94, 0.88, 0.82)  # times the scale that clips nothing
 
@@ -83,6 +84,39 @@ def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, 
     return rounded[hessian.order.argsort()].T.contiguous(), grid
 
 
+class _Feedback:
+    """What the errors of the columns rounded so far add to the next ones.
+
+    Finished panels reach a new panel through a few large products, which run far faster than a
+    thin one for each run of columns.
+    """
+
+    def __init__(self, hessian: Hessian, rows: int, run: int) -> None:
+        self._matrix, self._width = hessian.feedback, max(_PANEL // run, 1) * run
+        self._errors = hessian.feedback.new_empty(self._width, rows)  # of the open panel
+        self._earlier = torch.zeros_like(self._errors)
+        self._finished: list[Tensor] = []
+
+    def onto(self, columns: Tensor, part: slice) -> Tensor:
+        """Runs must come in order, and each be given to `record` before the next."""
+        within, width = part.start % self._width, self._width
+        first = part.start - within
+        if first and not within:
+            self._finished.append(
+                rough_operand(self._errors).T.clone(memory_format=torch.contiguous_format)
+            )
+            panels = self._matrix[:first, first : first + width].split(width)
+            self._earlier = rough_linear(panels[0].T, self._finished[0])
+            for panel, errors in zip(panels[1:], self._finished[1:], strict=True):
+                self._earlier += rough_linear(panel.T, errors)
+        wanted = columns + self._earlier[within : within + len(columns)]
+        return wanted.addmm_(self._matrix[first : part.start, part].T, self._errors[:within])
+
+    def record(self, columns: Tensor, rounded: Tensor, part: slice) -> None:
+        within = part.start % self._width
+        torch.sub(columns, rounded, out=self._errors[within : within + len(columns)])
+
+
 def _by_channel(
     columns: Tensor, hessian: Hessian, bits: int, start: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,14 +124,14 @@ def _by_channel(
     scales = trials[:, None] * start
     size, rows = columns.shape
     rounded = columns.new_empty(size, scales.numel())
-    errors = torch.empty_like(rounded)
+    feedback = _Feedback(hessian, scales.numel(), _STRIDE)
     loss = torch.zeros_like(scales)
     for first in range(0, size, _STRIDE):
         part = slice(first, min(first + _STRIDE, size))
         original = columns[part].repeat(1, len(trials))
-        wanted = torch.addmm(original, hessian.feedback[:first, part].T, errors[:first])
+        wanted = feedback.onto(original, part)
         rounded[part], cost = _round_run(original, wanted, scales.flatten(), hessian, part, bits)
-        torch.sub(original, rounded[part], out=errors[part])
+        feedback.record(original, rounded[part], part)
         loss += cost.view_as(loss)
     least, best = loss.min(0)
     chosen = best * rows + torch.arange(rows, device=columns.device)
@@ -111,11 +145,12 @@ def _by_block(
     size, rows = columns.shape
     widest, widest_block = start.max(0)
     channel = widest / LPBQ_LEVELS
-    rounded, errors, scales = (torch.empty_like(like) for like in (columns, columns, start))
+    rounded, scales = torch.empty_like(columns), torch.empty_like(start)
+    feedback = _Feedback(hessian, rows, block_size)
     loss = torch.zeros_like(channel)
     for block, first in enumerate(range(0, size, block_size)):
         part = slice(first, first + block_size)
-        wanted = torch.addmm(columns[part], hessian.feedback[:first, part].T, errors[:first])
+        wanted = feedback.onto(columns[part], part)
         levels = (trials[:, None] * (covering_scale(wanted, 4, 0) / channel)).round_()
         levels.clamp_(1, LPBQ_LEVELS).masked_fill_(widest_block == block, LPBQ_LEVELS)
         tried = (levels * channel).flatten()
@@ -126,7 +161,7 @@ def _by_block(
         least, best = cost.view_as(levels).min(0)
         chosen = best * rows + torch.arange(rows, device=columns.device)
         rounded[part], scales[block] = result[:, chosen], tried[chosen]
-        torch.sub(columns[part], rounded[part], out=errors[part])
+        feedback.record(columns[part], rounded[part], part)
         loss += least
     return rounded, scales, loss
 

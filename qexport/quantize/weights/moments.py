@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qexport.model.products import linear
+from qexport.model.products import rough_linear, rough_operand
 
 _BATCH = 1024  # tokens in one product; with fewer, adding it to the sum costs as much again
 _STRIPS, _NARROWEST_STRIP = 16, 192
@@ -35,14 +35,14 @@ class Moments:
         """Sum the windows that wait for a full batch."""
         if not self._inputs:
             return
-        x = torch.cat(self._inputs).T.contiguous()
+        x = rough_operand(torch.cat(self._inputs)).T.contiguous()
         self._inputs.clear()
         width = max(len(x) // _STRIPS, _NARROWEST_STRIP)
         for start in range(0, len(x), width):  # x^T x is symmetric, so one triangle will do
             stop = start + width
-            self._upper[:stop, start:stop] += linear(x[:stop], x[start:stop])
+            self._upper[:stop, start:stop] += rough_linear(x[:stop], x[start:stop])
         if self._errors:
-            cross = linear(torch.cat(self._errors).T, x)
+            cross = rough_linear(rough_operand(torch.cat(self._errors)).T, x)
             self._cross = cross if self._cross is None else self._cross.add_(cross)
             self._errors.clear()
 
