@@ -1,7 +1,7 @@
 """Each preset's KL on one or more texts, and how many facts it recalls from its own prompt.
 
 python scripts/accuracy.py builtin wikitext.txt code.txt --recall
-python scripts/accuracy.py calibration.txt evaluation.txt --model HuggingFaceTB/SmolLM2-360M-Instruct
+python scripts/accuracy.py wiki.txt other.txt --model HuggingFaceTB/SmolLM2-360M-Instruct
 """
 
 import argparse

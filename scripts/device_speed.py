@@ -41,14 +41,15 @@ CONFIG = {
 Result = TypeVar("Result")
 
 
-def write_model(shape: str, layers: int, vocabulary: int, work: Path) -> Path:
-    folder = work / f"{shape}-{layers}-{vocabulary}"
+def write_model(shape: str, layers: int, vocabulary: int, window: int | None, work: Path) -> Path:
+    folder = work / f"{shape}-{layers}-{vocabulary}-{window}"
     if not (folder / "config.json").exists():
         from random_checkpoint import SHAPES, write_checkpoint  # slow: it imports torch
 
         if shape not in SHAPES:
             sys.exit(f"--shape: {shape} is not one of {', '.join(SHAPES)}.")
         changes = {"num_hidden_layers": layers, "vocab_size": vocabulary}
+        changes |= {"sliding_window": window} if window else {}
         write_checkpoint(SHAPES[shape] | changes, folder)
     return folder
 
@@ -114,6 +115,8 @@ def main() -> None:
     parser.add_argument("--shape", default="llama-3.2-1b", help="as in random_checkpoint.py")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--vocabulary", type=int, default=4096)
+    parser.add_argument("--window", type=int, help="in place of the shape's sliding window")
+    parser.add_argument("--lora-rank", type=int, help="add a switchable adapter on every linear")
     parser.add_argument(
         "--soc-model", type=int, nargs="+", default=[CHIP.soc_model], choices=SIMULATED_SOC_MODELS
     )
@@ -122,7 +125,12 @@ def main() -> None:
     if args.baseline and not (args.baseline / "qexport" / "__main__.py").exists():
         parser.error(f"--baseline: {args.baseline} is not a checkout of qexport")
 
-    model = write_model(args.shape, args.layers, args.vocabulary, args.work.absolute())
+    model = write_model(args.shape, args.layers, args.vocabulary, args.window, args.work.absolute())
+    if args.lora_rank:
+        from random_checkpoint import write_lora
+
+        config = json.loads((model / "config.json").read_text())
+        args.set.append(f"model.adapters.lora={write_lora(config, args.lora_rank, model / 'lora')}")
     columns = ["Checkout", "Graph", "soc_model", "Step, us", "Read, MB", "Spilled, MB"]
     print_row(*columns, "Compile, CPU s")
     print_row(*["---"] * (len(columns) + 1))

@@ -44,6 +44,8 @@ SHAPES = {
     "llama-3.2-1b": _llama(2048, 8192, 16, 32, 8, 128256, True),
     "llama-3.2-3b": _llama(3072, 8192, 28, 24, 8, 128256, True),
     "llama-3.1-8b": _llama(4096, 14336, 32, 32, 8, 128256, False),
+    "gemma-3-1b": _llama(1152, 6912, 26, 4, 1, 262144, True)
+    | {"model_type": "gemma3_text", "sliding_window": 512},
 }
 
 
@@ -66,6 +68,20 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
     )
     write_tokenizer(folder, spec.vocab_size)
     (folder / "config.json").write_text(json.dumps(config))  # last: it marks the folder as whole
+    return folder
+
+
+def write_lora(config: dict[str, Any], rank: int, folder: Path) -> Path:
+    """On every linear of the decoder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {}
+    for name, shape in expected_shapes(read_spec(config)).items():
+        if name.endswith("_proj.weight"):
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            tensors[f"{module}.lora_A.weight"] = _random((rank, shape[1]))
+            tensors[f"{module}.lora_B.weight"] = _random((shape[0], rank))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 1}))
     return folder
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from qexport.cli.output import print_line, print_note, stderr
+from qexport.cli.output import print_error, print_line, print_note, stderr
 from qexport.cli.progress import show_progress
 from qexport.errors import InputError
 from qexport.execution.session import Options
@@ -28,7 +28,7 @@ class Talk:
     adapter: str | None
     system: str | None = None
 
-    def answer(self, questions: Iterable[str]) -> None:
+    def answer(self, questions: Iterable[str], typed: bool = False) -> None:
         subject = open_subject(self.path, self.overrides)
         with contextlib.ExitStack() as stack:
             with show_progress() as listener:
@@ -41,7 +41,12 @@ class Talk:
             )
             conversation = Conversation(speaker, self.max_tokens, _warn, system)
             for question in questions:
-                conversation.say(_text(question), _show)
+                try:
+                    conversation.say(_text(question), _show)
+                except InputError as error:
+                    if not typed:
+                        raise
+                    print_error(error)  # the chat so far is kept
                 print(flush=True)
 
 
@@ -52,7 +57,8 @@ def generate(talk: Talk, prompt: str) -> None:
 
 
 def chat(talk: Talk) -> None:
-    talk.answer(_typed() if sys.stdin and sys.stdin.isatty() else _piped())
+    typed = bool(sys.stdin and sys.stdin.isatty())
+    talk.answer(_typed() if typed else _piped(), typed)
 
 
 def _typed() -> Iterator[str]:

@@ -12,13 +12,15 @@ from qexport.execution.session import Options
 from qexport.genie.interface import Split
 from qexport.model.spec import BlockKind
 from qexport.pipeline import session_for
+from qexport.plan.durations import stage_seconds, ways_to_shorten
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs, speed
+from qexport.plan.pace import measure_pace
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Speed
 from qexport.report.tables import speed_line
 from qexport.stages.plan import probe
 from qexport.stages.survey import cached_stages
-from qexport.units import size
+from qexport.units import duration, size
 
 
 def plan(file: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:
@@ -46,6 +48,7 @@ def _describe(made: Plan, options: Options) -> dict[str, Any]:
             "graphs": [variant.graph_name(split) for variant in made.variants],
         }
 
+    seconds = stage_seconds(made, measure_pace(), options.parallel_jobs, options.memory)
     return {
         "model": made.config.model.id,
         "model_type": made.spec.model_type,
@@ -69,6 +72,8 @@ def _describe(made: Plan, options: Options) -> dict[str, Any]:
         "speed": [asdict(found) for target in made.targets if (found := speed(made, target))],
         **asdict(needs(made)),
         "memory_budget_bytes": options.memory,
+        "stage_seconds": seconds,
+        "ways_to_shorten": list(ways_to_shorten(made, seconds)),
         "cached": cached_stages(made, options.cache_root),
         "warnings": [*made.warnings, *disk_warnings(made, options.cache_root)],
         "violations": made.all_faults,
@@ -98,6 +103,11 @@ def _print(plan: dict[str, Any]) -> None:
     print_table([["SoC", "Binaries", "Bundle", "KV cache", "Device memory"], *rows])
     for found in plan["speed"]:
         print_line(speed_line(Speed(**found)))
+    seconds = plan["stage_seconds"] | {"total": sum(plan["stage_seconds"].values())}
+    rows = [[stage, duration(took)] for stage, took in seconds.items()]
+    print_table([["Stage", "Estimate, cold, on this CPU"], *rows])
+    if plan["ways_to_shorten"]:
+        print_line("\n  ".join(["\nTo shorten it:", *plan["ways_to_shorten"]]))
     cached = ", ".join(stage for stage, is_cached in plan["cached"].items() if is_cached)
     print_line(
         f"\nHost memory: {size(plan['host_memory_bytes'])} of {size(plan['memory_budget_bytes'])}"

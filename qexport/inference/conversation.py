@@ -34,8 +34,7 @@ class Conversation:
 
     def say(self, question: str, on_text: OnText) -> None:
         """The whole chat is rendered for each turn, since a template may rewrite earlier ones."""
-        self.history.append({"role": "user", "content": question})
-        prompt, ids = self._prompt()
+        prompt, ids = self._ask({"role": "user", "content": question})
         pieces: list[str] = []
 
         def hear(text: str) -> None:
@@ -47,11 +46,11 @@ class Conversation:
         )
         self.history.append({"role": "assistant", "content": "".join(pieces).removeprefix(" ")})
 
-    def _prompt(self) -> tuple[str, list[int]]:
+    def _ask(self, turn: Message) -> tuple[str, list[int]]:
         chat_format, context = self.speaker.chat_format, self.speaker.context
         room = min(self.max_tokens, context // 4)  # for the answer
-        for first in range(0, len(self.history), 2):
-            prompt = chat_format.prompt(Chat([*self.system, *self.history[first:]]))
+        for first in range(0, len(self.history) + 1, 2):
+            prompt = chat_format.prompt(Chat([*self.system, *self.history[first:], turn]))
             if len(ids := chat_format.tokenizer.encode(prompt)) + room <= context:
                 break
         if len(ids) >= context:
@@ -63,7 +62,7 @@ class Conversation:
             self.warn(
                 f"The context of {context:,} tokens is full: {first} early turns are forgotten."
             )
-            del self.history[:first]
+        self.history = [*self.history[first:], turn]
         return prompt, ids
 
 

@@ -64,7 +64,7 @@ def open_simulated(
 ) -> SimulatedSpeaker:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(host.threads())
-    with ungated(subject, options, "convert", backend="local") as run:
+    with ungated(subject, options, "convert") as run:
         plan, config = run.plan, run.plan.config
         applied = None if adapter is None else list(plan.switchable).index(adapter)
         checkpoint = open_checkpoint(run.loaded.files, plan.spec, options.device, applied)

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from qexport.config.schema import Evaluation
+from qexport.config.schema import Config, Evaluation
+from qexport.errors import InputError
 from qexport.execution.session import Options, Session
 from qexport.genie.interface import Split
 from qexport.inference.subject import Subject
 from qexport.pipeline import session_for
-from qexport.plan.planner import Plan
+from qexport.plan.checks import host_faults
+from qexport.plan.planner import Plan, make_plan
 from qexport.stages.compile import Compiled, compile_all
 from qexport.stages.load import Loaded, load
 from qexport.stages.lower import Lowered, lower
@@ -47,7 +49,17 @@ def ungated(subject: Subject, options: Options, until: str, **target: object) ->
         update={"target": changed, "evaluation": Evaluation(tokens=0)}
     )
     with session_for(config, replace(options, until=until)) as session:
-        plan, targets = plan_stage(session, config)
+        if session.stops_before("lower"):
+            plan, targets = _plan_without_compiler(session, config), Targets([], [])
+        else:
+            plan, targets = plan_stage(session, config)
         loaded = load(session, plan)
         subject.check_sources(loaded.sources)
         yield Ungated(session, plan, targets, loaded)
+
+
+def _plan_without_compiler(session: Session, config: Config) -> Plan:
+    plan = make_plan(config, session.options.memory, publishing=False, watch=session.watch)
+    if faults := [fault for fault in plan.faults if fault not in host_faults(config)]:
+        raise InputError("\n".join(faults))
+    return plan

@@ -7,6 +7,8 @@ import re
 import pytest
 
 from qexport.execution import host
+from qexport.plan.durations import stage_seconds, ways_to_shorten
+from qexport.plan.pace import Pace
 from qexport.plan.planner import make_plan
 from qexport.qnn.backends import local
 
@@ -167,3 +169,17 @@ def test_a_containers_limits_are_read(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (host.memory_limit(tmp_path), host.cpu_limit(tmp_path)) == (1 << 20, 1)
+
+
+def test_a_run_of_hours_is_told_what_would_shorten_it(plan):
+    def estimate(*settings, pace=Pace(2e11, 2e11, 1)):  # noqa: B008
+        made = plan("quantizer.preset=w4a16", *settings)
+        seconds = stage_seconds(made, pace, 2, 1 << 36)
+        return seconds, "\n".join(ways_to_shorten(made, seconds))
+
+    seconds, advice = estimate("calibration.tokens=16384")
+    assert seconds["calibrate"] > 2 * 7e9 * 16384 / 2e11  # one float pass, at the machine's peak
+    assert "calibration.tokens: 8192" in advice and "target.verify: false" in advice
+    assert estimate("calibration.tokens=8192")[0]["calibrate"] < seconds["calibrate"]
+    assert "verify" not in estimate("target.verify=false")[0]
+    assert estimate(pace=Pace(2e14, 2e14, 1e-3))[1] == ""

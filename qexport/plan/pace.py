@@ -1,0 +1,35 @@
+"""Measures in half a second how fast this machine is."""
+
+import contextlib
+import statistics
+import timeit
+from dataclasses import dataclass
+from pathlib import Path
+
+_SIZE = 1024
+_REFERENCE_S = 0.020  # what the loop below took on the machine that the estimates were fitted on
+
+
+@dataclass(frozen=True)
+class Pace:
+    flops: float  # of float32 matrix products, on all cores
+    rough_flops: float  # of calibration's, which are in bfloat16 where the processor has it
+    slowness: float  # of one core on all other work; 1 is the reference machine
+
+
+def measure_pace() -> Pace:
+    import numpy as np
+
+    def chase_pointers() -> None:
+        table = {number * 7919 % 100_003: [number] for number in range(100_000)}
+        sum(table[key][0] for key in sorted(table))
+
+    slowness = statistics.median(timeit.repeat(chase_pointers, number=1, repeat=7)) / _REFERENCE_S
+    matrix = np.ones((_SIZE, _SIZE), np.float32)
+    flops = (
+        2 * _SIZE**3 / statistics.median(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=9))
+    )
+    has_bfloat16 = False
+    with contextlib.suppress(OSError):
+        has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return Pace(flops, flops * (1.7 if has_bfloat16 else 1), slowness)
