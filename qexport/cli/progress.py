@@ -26,6 +26,7 @@ class _Task:
     started: float = field(default_factory=time.monotonic)
     updated: float = field(default_factory=time.monotonic)
     printed: float = 0.0
+    shown: float = 0.0
 
     @property
     def finished(self) -> bool:
@@ -45,9 +46,11 @@ class _Task:
         first, last, waited = self.first, self.last, time.monotonic() - self.updated
         if self.finished:
             return 1
-        step = 1 if last.total > 1 or not last.done else 0.05 * (1 - last.done)
+        step = 1 if last.total > 1 or not last.done else 0.01 * (1 - last.done)
         pace = (self.expected_s or _GUESSED_S) * step / (last.total - first.done)
-        return (last.done + step * waited / (waited + pace / 2 + 1e-9)) / last.total
+        crept = last.done + step * waited / (waited + pace / 2 + 1e-9)
+        self.shown = max(self.shown, crept / last.total)
+        return self.shown
 
     def status(self) -> str:
         last, now = self.last, time.monotonic()

@@ -1,11 +1,12 @@
 """Greedy answers to a test set, in batches that fit the memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
 from qexport.evaluate.models import Resident, Streamed
-from qexport.evaluate.sequences import SHARED, Pack, next_logits
+from qexport.evaluate.sequences import SHARED, SPARE_SLOTS, Pack, next_logits
 
 Item = TypeVar("Item")
 
@@ -32,7 +33,7 @@ def answer_all(
     packs = list(_runs(sizes, sizes.__getitem__, _PACK_TOKENS))
 
     def cache_bytes(pack: list[int]) -> int:
-        return token_bytes * (shared + sum(sizes[n] for n in pack))
+        return token_bytes * (shared + SPARE_SLOTS + sum(sizes[n] for n in pack))
 
     room = min(max(spare_bytes // 2, _LEAST_CACHE_BYTES), sum(map(cache_bytes, packs)))
     model = Resident(model, spare_bytes - room)
@@ -42,7 +43,12 @@ def answer_all(
 
     answers: list[list[int]] = [[] for _ in prompts]
     # The work, in tokens. Those of an answer come one at a time, which makes each cost more.
-    total, done = sum(sizes.values()) + 2 * length * len(prompts), 0
+    total, done = sum(sizes.values()) + 2 * length * len(prompts), 0.0
+
+    def advance(work: float) -> None:
+        nonlocal done
+        done += work
+        on_progress(done / total)
 
     def weight(pack: list[int]) -> float:
         return max(cache_bytes(pack) / room, len(pack) / _BATCH_PROMPTS)
@@ -50,17 +56,18 @@ def answer_all(
     for batch in _runs(packs, weight, 1.001):
         feeds = [(prefix.branch(), {n: prompts[n][shared:] for n in pack}) for pack in batch]
         while feeds:
-            chosen = iter(next_logits(model, feeds).argmax(-1).tolist())
+            work = sum(len(ids) + 2 for _, pending in feeds for ids in pending.values())
+            on_layer = partial(advance, work / spec.num_hidden_layers)
+            chosen = iter(next_logits(model, feeds, on_layer).argmax(-1).tolist())
             for _, pending in feeds:
                 for n, token in zip(list(pending), chosen, strict=False):
-                    done += 3 if answers[n] else len(pending[n]) + 3
                     answers[n] += [] if token in stop else [token]
                     pending[n] = [token]
                     if token in stop or len(answers[n]) == length:
-                        done += 3 * (length - len(answers[n]) - (token in stop))
+                        advance(3 * (length - len(answers[n]) - (token in stop)))
                         del pending[n]
             feeds = [feed for feed in feeds if feed[1]]
-            on_progress(done / total)
+    on_progress(1)
     return answers
 
 

@@ -4,11 +4,12 @@ A block takes one row of tokens, so sequences are packed side by side in it, and
 each from seeing the others. A prefix that they share, such as a system prompt, is there only once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qexport.evaluate.models import Streamed, logits
 from qexport.model.decoder import MASKED
@@ -18,6 +19,7 @@ from qexport.quantize.parallel import map_windows
 
 SHARED = -1  # the owner of a token that every sequence in the pack sees
 
+SPARE_SLOTS = 128
 _ROWS = 256  # tokens a call; it bounds the memory of the attention scores
 
 
@@ -31,12 +33,19 @@ class Pack:
 
     owners: Tensor = field(default_factory=_no_tokens)
     positions: Tensor = field(default_factory=_no_tokens)
-    pasts: dict[int, Past] = field(default_factory=dict)  # by layer
+    # By layer, with room to spare: caches that grew a token at a time would fragment the heap.
+    pasts: dict[int, Past] = field(default_factory=dict)
 
-    def branch(self, length: int | None = None) -> "Pack":
-        """Another that goes on from this one's first tokens."""
-        pasts = {n: (k[..., :length], v[:, :, :length]) for n, (k, v) in self.pasts.items()}
-        return Pack(self.owners[:length], self.positions[:length], pasts)
+    def branch(self) -> "Pack":
+        """Another that goes on from this one's tokens."""
+        seen = len(self.owners)
+        pasts = {n: (k[..., :seen], v[:, :, :seen]) for n, (k, v) in self.pasts.items()}
+        return Pack(
+            self.owners, self.positions, pasts
+        )  # with no room, so it copies before it writes
+
+    def rewind(self, length: int) -> None:
+        self.owners, self.positions = self.owners[:length], self.positions[:length]
 
     def append(self, owner: int, count: int) -> None:
         seen = int(((self.owners == owner) | (self.owners == SHARED)).sum())
@@ -48,28 +57,37 @@ class Pack:
         heads, size, outputs = spec.num_key_value_heads, spec.head_dim, []
         empty = hidden.new_empty(heads, 1, size, 0), hidden.new_empty(heads, 1, 0, size)
         keys, values = self.pasts.get(layer, empty)
+        if (missing := len(self.owners) - keys.shape[3]) > 0:
+            more = missing + SPARE_SLOTS
+            keys, values = pad(keys, (0, more)), pad(values, (0, 0, 0, more))
+            self.pasts[layer] = keys, values
+        seen = len(self.owners) - hidden.shape[2]
         frequencies = torch.tensor(
             [f for r in spec.ropes for f in r.frequencies], dtype=torch.float64
         )
         for step in hidden.split(_ROWS, 2):
-            rows = slice(keys.shape[3], keys.shape[3] + step.shape[2])
+            rows = slice(seen, seen + step.shape[2])
             owners, positions = self.owners[: rows.stop], self.positions[: rows.stop]
             behind = positions[rows, None] - positions
             visible = (owners == owners[rows, None]) | (owners == SHARED)
             visible &= (behind >= 0) & (behind < (spec.layer_windows[layer] or rows.stop))
             angles = (positions[rows, None] * frequencies)[None, None]
             sides = (~visible[None, None] * MASKED, angles.cos(), angles.sin())
-            output, key, value = block(step, *(side.to(step) for side in sides), keys, values)
-            keys, values = torch.cat([keys, key], 3), torch.cat([values, value], 2)
+            past = keys[..., :seen], values[:, :, :seen]
+            output, keys[..., rows], values[:, :, rows] = block(
+                step, *(side.to(step) for side in sides), *past
+            )
             outputs.append(output)
-        self.pasts[layer] = keys, values
+            seen = rows.stop
         return torch.cat(outputs, 2)
 
 
 Feed = tuple[Pack, dict[int, Sequence[int]]]  # the new tokens of each of its sequences
 
 
-def next_logits(model: Streamed, feeds: Sequence[Feed]) -> Tensor:
+def next_logits(
+    model: Streamed, feeds: Sequence[Feed], on_layer: Callable[[], None] = lambda: None
+) -> Tensor:
     """[sequences, vocabulary]: what follows each one's new tokens. Each layer is read once."""
     for pack, tokens in feeds:
         for owner, ids in tokens.items():
@@ -83,5 +101,6 @@ def next_logits(model: Streamed, feeds: Sequence[Feed]) -> Tensor:
             return feeds[n][0].through(block, model.spec, layer, x)
 
         hidden = list(map_windows(run, hidden))
+        on_layer()
     ends = [torch.tensor([*map(len, tokens.values())]).cumsum(0) - 1 for _, tokens in feeds]
     return logits(model, torch.cat([x[:, :, at] for x, at in zip(hidden, ends, strict=True)], 2))

@@ -32,7 +32,8 @@ class SimulatedSpeaker:
         """Only the tokens that differ from the last call's are run."""
         shared = (n for n, (a, b) in enumerate(zip(self._cached, ids, strict=False)) if a != b)
         kept = min(next(shared, len(self._cached)), len(ids) - 1)
-        self._cache, self._cached = self._cache.branch(kept), list(ids)
+        self._cache.rewind(kept)
+        self._cached = list(ids)
         with torch.inference_mode():
             return next_logits(self._model, [(self._cache, {SHARED: ids[kept:]})])[0].cpu()
 
