@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 # Within a pack every token's scores are computed against all the others', masked or not. So packs
 # are only as large as it takes to keep the linears busy.
-_PACK_TOKENS = 768
+_PACK_TOKENS = 1536
 _BATCH_PROMPTS = 256  # whose logits are held at once
 _LEAST_CACHE_BYTES = 256 << 20
 

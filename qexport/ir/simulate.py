@@ -4,7 +4,7 @@ It is faster than that graph because weights are dequantized once, not on every 
 quantize/dequantize pair is four operations in place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -64,20 +64,25 @@ class Simulation:
         for name, tensor in zip(block.inputs, inputs, strict=True):
             encoding = block.encodings.get(name)
             values[name] = tensor if encoding is None else fake_quantize_(tensor.clone(), encoding)
-
-        def resolve(arg: object) -> object:
-            if isinstance(arg, list):
-                return [resolve(item) for item in arg]
-            return values[arg] if isinstance(arg, str) else arg
-
         for op, function, encoding, finished in self._steps:
-            result = function(*map(resolve, op.args))
+            result = function(*_resolved(op.args, values))
             if isinstance(result, Tensor):
                 result = [result if encoding is None else fake_quantize_(result, encoding)]
             values.update(zip(op.outputs, result, strict=True))
             for name in finished:
                 del values[name]
         return tuple(values[name] for name in block.outputs)
+
+
+def _resolved(args: Sequence[object], values: Mapping[str, Tensor]) -> list[object]:
+    return [
+        _resolved(arg, values)
+        if isinstance(arg, list)
+        else values[arg]
+        if isinstance(arg, str)
+        else arg
+        for arg in args
+    ]
 
 
 def embed(embedding: QuantizedBlock, input_ids: Tensor, device: torch.device) -> Tensor:

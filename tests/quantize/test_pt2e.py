@@ -1,6 +1,8 @@
 """The per-layer recipe: rotation, observers, conversion and the simulation of its result."""
 
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -153,3 +155,14 @@ def test_the_clipping_observer_finds_the_best_clip():
         trial(torch.tensor([float(high)]))
         by_trial.append(error(trial))
     assert error(clipping) < min(1.02 * min(by_trial), 0.9 * error(covering_all))
+
+
+def test_a_simulated_step_is_freed_without_the_garbage_collector(checkpoint):
+    """A child collects seldom, so a cycle would keep every step's tensors and a layer's weights."""
+    spec, _, hidden, block, _ = convert_first_layer(checkpoint(), Format(8))
+    gc.disable()
+    try:
+        output = weakref.ref(Simulation(block, CPU)(hidden, *side_inputs(spec, 0, hidden))[0])
+        assert output() is None
+    finally:
+        gc.enable()
