@@ -6,7 +6,7 @@ python scripts/device_speed.py /tmp/speed --vocabulary 128256 --set quantizer.he
 
 By default the model is two layers of Llama-3.2-1B's shape with a vocabulary of 4,096, at w4a16,
 context 4096 and prefill 128, in one split. Each checkout lowers its own graphs; this one's compiler
-options are used for all. docs/device-speed.md has the results.
+options are used for all. docs/performance.md has the results.
 """
 
 import argparse

@@ -394,8 +394,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _apply_preset(self) -> Self:
         recipe = self.quantizer
+        self.place_embedding(self.target.embedding)
         if self.target.embedding == "table":
-            recipe._table_is_looked_up = True
             recipe.embedding.default_to(bits=8)
         self.calibration.default_to(tokens=CALIBRATION_TOKENS[recipe.rounding])
         # The gate of the coarsest format in use, which the preset's name need not tell.
@@ -403,6 +403,9 @@ class Config(Section):
         gates.append(default_max_kl(recipe.head.bits, recipe.weights.block_size))
         self.evaluation.default_to(max_kl=max(gates))
         return self
+
+    def place_embedding(self, place: Literal["graph", "table"]) -> None:
+        self.target.embedding, self.quantizer._table_is_looked_up = place, place == "table"
 
     def data_sources(self) -> dict[str, Data]:
         """The text that a run reads, by its key."""

@@ -184,6 +184,15 @@ def model_warnings(
         yield CHANGES_NOTHING
 
 
+def table_warnings(config: Config, spec: ModelSpec) -> Iterator[str]:
+    """Genie takes the longest axis of `inputs_embeds` for the hidden size."""
+    if config.target.embedding == "table" and config.target.prefill_length > spec.hidden_size:
+        yield (
+            "target.embedding: Genie cannot load a table when target.prefill_length is over the "
+            f"hidden size, so the embedding stays in the graphs. Use at most {spec.hidden_size}."
+        )
+
+
 def switchable_warnings(adapters: Mapping[str, Adapter]) -> Iterator[str]:
     for name, adapter in adapters.items():
         if replace(adapter, replacements={}).changes_nothing(base={}):

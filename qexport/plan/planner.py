@@ -131,7 +131,9 @@ def make_plan(
         adapter_faults.append(str(error))
     config = config.model_copy(deep=True)
     config.quantizer.kv_cache.default_to(bits=spec.family.kv_bits)
-    target = config.target
+    target, table_warnings = config.target, list(checks.table_warnings(config, spec))
+    if table_warnings:
+        config.place_embedding("graph")
 
     variants = graph_variants(spec, target.prefill_length, target.context_lengths)
     sizes = estimates.block_sizes(spec, config)
@@ -191,6 +193,7 @@ def make_plan(
         faults=faults,
         warnings=[
             *checks.model_warnings(config, repository, spec, adapter),
+            *table_warnings,
             *checks.switchable_warnings(switchable),
             *checks.warnings(config, chips),
             *checks.gate_warnings(config, spec),
