@@ -19,6 +19,7 @@ def test_the_main_job_and_genie(tmp_path):
     settings = ["--set=target.weight_sharing=false", "--set=target.splits=2"]
     # The emulator takes a minute for each prefill step of the config's own lengths.
     settings += ["--set=target.prefill_length=32", "--set=target.context_length=256"]
+    settings += ["--set=calibration.tokens=2048", "--set=evaluation.tokens=1024"]
     result = project.cli("run", CONFIG, "--json", *settings)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)

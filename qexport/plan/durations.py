@@ -11,7 +11,7 @@ from qexport.plan.pace import Pace
 from qexport.plan.planner import Binary, Plan
 
 _OF_PEAK = 0.8  # the share of the measured rate that a layer's products reach
-_PER_SCORE, _PER_ACTIVATION = 2.5e-9, 6e-9  # softmax, norms and observers, on one core
+_PER_SCORE, _PER_ACTIVATION = 3.5e-9, 9e-9  # softmax, norms and observers, on one core
 _HOUR = 3600
 
 
@@ -24,11 +24,11 @@ def stage_seconds(plan: Plan, pace: Pace, jobs: int, memory: int) -> dict[str, f
     at_once = max(min(jobs, len(binaries), fitting), 1)
     seconds = {
         "load": slow * (2.5 + 1.2e-9 * weights),
-        "export": slow * (5.5 + len(set(spec.layer_kinds))),
+        "export": slow * (4.5 + len(set(spec.layer_kinds))),
         "calibrate": _calibrate(plan, pace),
-        "convert": slow * (0.17 * len(spec.layers) + 1.4e-8 * weights),
+        "convert": slow * (0.14 * len(spec.layers) + 1.4e-8 * weights),
         "evaluate": _evaluate(plan, pace) if config.evaluation.tokens else 0,
-        "lower": slow * (3 + 4e-9 * weights),
+        "lower": slow * (2.5 + 4e-9 * weights),
     }
     if plan.backend.RUNS_HERE:
         seconds["compile"] = slow * sum(_compile(plan, binary) for binary in binaries) / at_once
@@ -91,7 +91,7 @@ def _verify(plan: Plan, binary: Binary) -> float:
         attention = 2 * layers * spec.num_attention_heads * spec.head_dim * variant.context
         steps = 2 if variant.role is Role.DECODE else 1
         rows += steps * max(variant.tokens, 16) * (linears + attention)
-    return 1.8e-9 * rows
+    return 2.4e-9 * rows
 
 
 def ways_to_shorten(plan: Plan, seconds: Mapping[str, float]) -> Iterator[str]:

@@ -20,11 +20,10 @@ class Pace:
 def measure_pace() -> Pace:
     import numpy as np
 
-    def chase_pointers() -> None:
-        table = {number * 7919 % 100_003: [number] for number in range(100_000)}
-        sum(table[key][0] for key in sorted(table))
+    def count() -> None:
+        sum(number * number % 7 for number in range(300_000))
 
-    slowness = statistics.median(timeit.repeat(chase_pointers, number=1, repeat=7)) / _REFERENCE_S
+    slowness = statistics.median(timeit.repeat(count, number=1, repeat=7)) / _REFERENCE_S
     matrix = np.ones((_SIZE, _SIZE), np.float32)
     flops = (
         2 * _SIZE**3 / statistics.median(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=9))

@@ -17,6 +17,8 @@ from tests.model.test_adapter import save_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+FOUR_BIT_METHODS = "quantizer={preset: w4a16, rules: [{match: '*', weights: {bits: 8}}]}"  # at 8
+
 
 def save_adapters(project, folder):
     """They differ in rank, in modules and in layers. Returns the settings and the merged models."""
@@ -45,7 +47,7 @@ def save_adapters(project, folder):
         ("llama3", ["target.splits=2"]),
         (
             "phi3",
-            ["quantizer.rounding=gptq", "calibration.tokens=4096", "target.embedding=table"],
+            [FOUR_BIT_METHODS, "calibration.tokens=4096", "target.embedding=table"],
         ),  # fused modules
         ("gemma3", ["target.context_length=96"]),  # with a sliding window
     ],

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -113,20 +112,3 @@ def test_the_readmes_strings_continue_a_chat_as_the_template_does(project, check
         ids = torch.tensor([encode(first) + encode(answer) + between + encode(later)])
         ratio = decibels(heard, reference_model(folder)(ids).logits[0, -1:])
         assert (ratio > RIGHT_DB) == is_right
-
-
-@pytest.mark.parametrize(("prefill", "has_table"), [(96, True), (128, False)])
-def test_a_shipped_config_gives_the_right_text(project, checkpoint, prefill, has_table):
-    """The hidden size is 96, and Genie loads no table for a longer prefill."""
-    project.file, folder = (
-        Path(__file__).parents[2] / "configs/qwen3-0.6b.yaml",
-        checkpoint("qwen3"),
-    )
-    settings = [
-        f"target.prefill_length={prefill}",
-        "target.context_length=256",
-        "evaluation.tokens=0",
-    ]
-    report = project.run(f"model.id={folder}", UNSHARED, "target.verify=false", *settings)
-    assert (project.output / "embedding.raw").exists() == has_table == (report.warnings == [])
-    assert_genie_text(project.output, folder, "qwen3")

@@ -12,7 +12,13 @@ from qexport.genie import text as genie_tokenizer
 from tests.helpers import assert_genie_text, in_genie, reference_tokenizer
 
 CONFIGS = Path(__file__).parent.parent.parent / "configs"
-FAMILY_OF = {"SmolLM2": "llama", "Llama-3": "llama3", "Phi-4": "phi3", "Qwen3": "qwen3"}
+FAMILY_OF = {
+    "SmolLM2": "llama",
+    "Llama-3": "llama3",
+    "Phi-4": "phi3",
+    "Qwen3": "qwen3",
+    "gemma-3": "gemma3",
+}
 QUICK = ["target.weight_sharing=false", "target.verify=false", "evaluation.tokens=0"]
 
 
@@ -26,6 +32,14 @@ def test_every_shipped_config_gives_the_right_text(project, checkpoint, file):
     lengths = ["target.context_length=128", "target.prefill_length=32", "calibration.tokens=256"]
     project.run(f"model.id={folder}", *QUICK, *lengths)
     assert_genie_text(project.output, folder, family)
+
+
+def test_a_table_that_genie_could_not_load_stays_in_the_graphs(project, checkpoint):
+    """The hidden size is 96."""
+    lengths = ["target.context_length=160", "target.prefill_length=128"]
+    (warning,) = project.run("target.embedding=table", *QUICK, *lengths).warnings
+    assert "stays in the graphs" in warning
+    assert_genie_text(project.output, checkpoint(), "llama")
 
 
 def test_the_checkpoints_own_decoder_would_lose_the_spaces(project, checkpoint, monkeypatch):

@@ -37,7 +37,7 @@ def test_rotation_is_orthogonal_and_flat_for_any_size(size):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
     source, ids = open_checkpoint(checkpoint(family)), torch.tensor(random_ids(30))
-    spec, rotation = source.spec, Rotation(source, Recipe())
+    spec, rotation = source.spec, Rotation(source, Recipe(preset="w4a16"))
     hidden = rotation.hidden(source.embed(ids))
     for layer in range(spec.num_hidden_layers):
         weights = rotation.layer(source.layer(layer))

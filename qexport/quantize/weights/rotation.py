@@ -81,7 +81,9 @@ class Rotation:
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe) -> None:
         self.spec = spec = checkpoint.spec
-        self.values = self.neurons = recipe.rotate
+        self.values = recipe.rotate
+        # At 8 bits, the activations lose more by it than the weights gain.
+        self.neurons = recipe.rotate and recipe.weights.bits == 4
         # A norm after the projection has a gain that folds into nothing.
         self.residual = recipe.rotate and not spec.family.post_norms
         self.scales = channel_scales(checkpoint) if scales_channels(spec, recipe) else None
