@@ -1,6 +1,6 @@
 """What `generate`, `chat` and `profile` work on: a config, or the config that made a bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,14 @@ class Subject:
     bundle: Path | None = None  # only if no override has changed it
     manifest: dict[str, Any] | None = None
 
-    def check_sources(self, sources: dict[str, Any]) -> None:
+    def check_sources(self, sources: dict[str, Any], warn: Callable[[str], None]) -> None:
         """A bundle is made again from its sources, so they must still be the same."""
-        made_from = (self.manifest or {}).get("sources", sources)  # the first bundles list none
+        if self.manifest and "sources" not in self.manifest:
+            warn(
+                f"{self.bundle} is from an earlier release, which lists no sources. Its config is "
+                "exported anew, and that model may differ from the bundle's."
+            )
+        made_from = (self.manifest or {}).get("sources", sources)
         for part in ("weights", "adapter", "adapters", "calibration_tokens"):
             if made_from.get(part) != sources.get(part):
                 raise InputError(

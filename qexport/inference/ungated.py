@@ -54,7 +54,7 @@ def ungated(subject: Subject, options: Options, until: str, **target: object) ->
         else:
             plan, targets = plan_stage(session, config)
         loaded = load(session, plan)
-        subject.check_sources(loaded.sources)
+        subject.check_sources(loaded.sources, session.warn)
         yield Ungated(session, plan, targets, loaded)
 
 
