@@ -41,6 +41,9 @@ class InlinePool(LocalPool):
     """Runs torch's jobs in the test's process, which has imported it already. Qualcomm's libraries
     still get a child of their own."""
 
+    def expect(self, warm_up):
+        pass
+
     def submit(self, job, log, listener):
         if job.native or getattr(getattr(job, "task", None), "backend", None):
             return super().submit(job, log, listener)

@@ -14,7 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
-from typing import IO, Generic, cast
+from typing import IO, Any, cast
 
 import qexport
 from qexport.cache.code import sources
@@ -23,7 +23,7 @@ from qexport.errors import CompilerError, InputError, QexportError
 from qexport.execution import host, worker
 from qexport.execution.events import Listener
 from qexport.execution.redact import redact
-from qexport.execution.task import Job, Result
+from qexport.execution.task import Job, Result, WarmUp
 from qexport.execution.worker import Outcome
 from qexport.qnn.failures import diagnose
 
@@ -37,10 +37,12 @@ _ENVIRONMENT = {
 }
 
 
-class Child(Generic[Result]):
-    def __init__(self, job: Job[Result], log: Path, unset: Collection[str] = ()) -> None:
+class Child:
+    def __init__(
+        self, log: Path, unset: Collection[str] = (), warm_up: WarmUp | None = None
+    ) -> None:
         """`unset` names environment variables that the child is not to inherit."""
-        self.job, self._log_file = job, log
+        self._log_file = log
         inherited = {name: value for name, value in os.environ.items() if name not in unset}
         threads = str(host.threads())
         defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **_ENVIRONMENT}
@@ -55,23 +57,30 @@ class Child(Generic[Result]):
             env=defaults | inherited,
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
         )
+        self._send(fingerprint(sources()))
+        if warm_up:
+            self._send(warm_up)
 
     def kill(self) -> None:
         self._process.kill()
 
-    def wait(self, listener: Listener) -> Result:
+    def dismiss(self) -> None:
+        """End a child that was given no job to run."""
+        self._process.kill()
+        self._process.communicate()
+
+    def run(self, job: Job[Result], listener: Listener) -> Result:
         """Pass the job's events on, and return its result or raise its error."""
         process, outcome = self._process, None
         assert process.stdin and process.stdout and process.stderr
         tail: deque[str] = deque(maxlen=200)
-        logger = threading.Thread(target=self._log, args=(process.stderr, tail))
+        logger = threading.Thread(target=self._log, args=(job.stage, process.stderr, tail))
         logger.start()
         try:
             # The pipe joins this process to its own child; nothing stored is ever unpickled.
-            with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-                with process.stdin:
-                    pickle.dump(fingerprint(sources()), process.stdin)
-                    pickle.dump(self.job, process.stdin)
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                self._send(job)
+            with contextlib.suppress(EOFError, pickle.UnpicklingError):
                 while not isinstance(message := pickle.load(process.stdout), Outcome):
                     listener(message)
                 outcome = message
@@ -84,9 +93,15 @@ class Child(Generic[Result]):
             process.stdout.close()
         if outcome is not None and outcome.error is None:
             return cast(Result, outcome.value)
-        raise self._failure(outcome.error if outcome else None, list(tail))
+        raise self._failure(job, outcome.error if outcome else None, list(tail))
 
-    def _log(self, output: IO[bytes], tail: deque[str]) -> None:
+    def _send(self, message: object) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # its answer, or the lack of one, will say why
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def _log(self, stage: str, output: IO[bytes], tail: deque[str]) -> None:
         with output:
             while chunk := output.readlines(1):
                 tail.append(line := redact(chunk[0].decode(errors="replace")))
@@ -94,10 +109,10 @@ class Child(Generic[Result]):
                     contextlib.suppress(OSError),
                     self._log_file.open("a", encoding="utf-8") as log,
                 ):
-                    log.write(f"[{self.job.stage} {self._process.pid}] {line}")
+                    log.write(f"[{stage} {self._process.pid}] {line}")
 
-    def _failure(self, error: QexportError | None, tail: list[str]) -> QexportError:
-        code, job = self._process.returncode, self.job
+    def _failure(self, job: Job[Any], error: QexportError | None, tail: list[str]) -> QexportError:
+        code = self._process.returncode
         kind: type[QexportError] = CompilerError if job.native else QexportError
         if error is not None and error.exit_code != QexportError.exit_code:
             kind = InputError if isinstance(error, InputError) else type(error)

@@ -1,4 +1,4 @@
-"""The two kinds of work that run in a child process: a Job, and a Task, whose result is cached."""
+"""The work that runs in a child process: a Job, and a Task, whose result is cached."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -25,6 +25,12 @@ class Job(ABC, Generic[Result]):
 
     @abstractmethod
     def run(self, meter: Meter) -> Result: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmUp(Job[None]):
+    """The start of a job, done while its inputs are still being made. Its child then waits for the
+    next job of the same stage, which finds in that process whatever this one left there."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from qexport.cache.versions import differences, fingerprint
 from qexport.cache.watch import changed
 from qexport.errors import QexportError, explain
 from qexport.execution.events import Meter, Span
+from qexport.execution.task import WarmUp
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -55,7 +56,11 @@ def main() -> None:
             libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         send(Span(job.stage, started, time.time(), time.process_time(), 0))
-        outcome = Outcome(job.run(Meter(send, in_child=True)))
+        meter = Meter(send, in_child=True)
+        if isinstance(job, WarmUp):
+            job.run(meter)
+            job = pickle.load(sys.stdin.buffer)
+        outcome = Outcome(job.run(meter))
     except Exception as error:
         traceback.print_exc()
         outcome = Outcome(error=explain(error))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from qexport.ir.block import MOVES, REQUANTIZE, Array, Encoding, Op, QuantizedBlock, Weight
+from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
 
 # An Op has positional arguments alone. Simulation and lowering take these keywords for granted.
 _KEYWORDS: dict[str, dict[str, Any]] = {"gelu": {"approximate": "tanh"}}
@@ -22,7 +22,11 @@ def op_name(node: Node) -> str:
 
 
 def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBlock:
-    """`parameters` names the constant that each op reads, since conversion renames them."""
+    """`parameters` names the constant that each op reads.
+
+    The graph's constants are still in float. torchao's own folding would also dequantize each, and
+    so take twice the time and memory.
+    """
     names: dict[Node, Any] = {}  # a value's name; for a split, a tuple of them
     inputs: list[str] = []
     ops: list[Op] = []
@@ -35,8 +39,10 @@ def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBloc
         if target == "placeholder":
             names[node] = node.name
             inputs.append(node.name)
-        elif target.startswith("dequantize") and source.op == "get_attr":
-            constants[node] = _constant(converted, node)
+        elif target.startswith("quantize") and source.op == "get_attr":
+            constants |= dict.fromkeys(node.users, _constant(converted, node))
+        elif node in constants:
+            continue
         elif target.startswith("dequantize"):
             names[node] = names[source]
         elif target == "quantize_per_tensor":
@@ -84,12 +90,13 @@ def _encoding(node: Node) -> Encoding:
 
 
 def _constant(converted: GraphModule, node: Node) -> tuple[Weight, Encoding | None]:
-    def array(position: int) -> Array:
-        return np.asarray(attrgetter(str(node.all_input_nodes[position].target))(converted).cpu())
-
-    target, integers = op_name(node), array(0)
-    if target == "dequantize_per_tensor":
+    """Runs the node that quantizes it."""
+    args: Any = map_arg(node.args, lambda read: attrgetter(str(read.target))(converted))
+    assert callable(node.target)
+    target, integers = op_name(node), np.asarray(node.target(*args, **node.kwargs).cpu())
+    if target == "quantize_per_tensor":
         encoding = _encoding(node)
         return Weight(integers, encoding.bits), encoding
-    bits = 4 if target == "dequantize_affine" or node.args[5] == 7 else 8
-    return Weight.signed(integers, bits, array(1).reshape(len(integers), -1)), None
+    bits = 4 if target == "quantize_affine" or args[5] == 7 else 8
+    scales = np.asarray(attrgetter(str(node.all_input_nodes[1].target))(converted).cpu())
+    return Weight.signed(integers, bits, scales.reshape(len(integers), -1)), None

@@ -14,6 +14,7 @@ from qexport.plan.planner import Plan, Target, make_plan
 from qexport.qnn.backends import BACKENDS
 from qexport.qnn.socs import Soc
 from qexport.report.results import Bundle
+from qexport.stages.quantize import expect_quantize
 from qexport.stages.targets import Targets
 
 
@@ -43,6 +44,7 @@ def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
             raise InputError("\n".join(planned.all_faults))
         for warning in (*planned.warnings, *disk_warnings(planned, session.cache.root)):
             session.warn(warning)
+    expect_quantize(session, planned)
     targets = probe(session, planned)
     targets.stop_if_none_left()
     return planned, targets

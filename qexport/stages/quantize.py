@@ -8,7 +8,7 @@ import json
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
@@ -18,7 +18,7 @@ from qexport.execution.child import Child
 from qexport.execution.events import Meter
 from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Pending, Session
-from qexport.execution.task import FileDigest, Job, Task
+from qexport.execution.task import FileDigest, Job, Task, WarmUp
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
 from qexport.model.source import ModelFiles
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _RULES_FILE, _ERRORS_FILE = "rules.json", "errors.json"
 _TRIAL_TOKENS = 32
+_AHEAD_MEMORY = 1 << 30  # of the export, and of the probe and the load beside it
 # Weights times tokens, from which a calibration is long enough to be worth a trial compile first.
 # Reading and converting a weight costs about as much as this many tokens.
 _LONG_CALIBRATION, _TOKENS_OF_OVERHEAD = 2e12, 1000
@@ -84,6 +85,23 @@ class Trial(Job[None]):
             (name,) = lower_split(lambda _: block, self.spec, split, [self.variant], folder)
             compile_binary([folder / f"{name}.onnx"], self.soc, folder / "trial.bin")
         meter.count(self.stage, 1, cached=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportAhead(WarmUp):
+    """Importing torch and exporting need neither weights nor text, so they run beside the load."""
+
+    stage = "export"
+    exported: ClassVar["Graphs"] = {}  # for this process's QuantizeTask
+
+    spec: ModelSpec
+    recipe: Recipe
+
+    def run(self, meter: Meter) -> None:
+        with meter.stage(self.stage):
+            from qexport.quantize import stream
+
+            self.exported.update(stream.export_blocks(self.spec, self.recipe))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +164,7 @@ class QuantizeTask(Task[Quantized | None]):
             from qexport.quantize import stream
 
             checkpoint = self._checkpoint()
-            exported = stream.export_blocks(self.spec, self.recipe)
+            exported = ExportAhead.exported or stream.export_blocks(self.spec, self.recipe)
         meter.count("export", len(exported), cached=False)
         step()
         if "prepare" not in self.items():
@@ -217,6 +235,7 @@ class QuantizeTask(Task[Quantized | None]):
                 _inputs(entry, block).discard()
                 del converted
                 gc.collect()  # FX graphs are cycles
+                gc.freeze()  # and torchao keeps each one that it has converted
             for stage in ("calibrate", "convert") if block.kind is BlockKind.LAYER else ():
                 meter.count(stage, 1, cached=False)
             step()
@@ -249,7 +268,7 @@ class QuantizeTask(Task[Quantized | None]):
                 stream = Stream(self._checkpoint(), recipe, prepared, windows, Meter())
                 _save(stream.lone_layer(Path(scratch)), Path(scratch))
                 del stream
-            Child(replace(trial, folder=Path(scratch)), trial.log).wait(meter.send)
+            Child(trial.log).run(replace(trial, folder=Path(scratch)), meter.send)
         step()
 
 
@@ -270,6 +289,13 @@ def _save(converted: "Converted", folder: Path) -> None:
     write_json(folder / _ERRORS_FILE, converted.errors)
 
 
+def expect_quantize(session: Session, plan: Plan) -> None:
+    """A run that has any work before the quantization will most likely have that to do too."""
+    if not session.stops_before("export"):
+        ahead = ExportAhead(spec=plan.spec, recipe=plan.config.quantizer, memory=_AHEAD_MEMORY)
+        session.executor.expect(ahead)
+
+
 def start_quantize(
     session: Session, plan: Plan, loaded: Loaded, targets: Targets
 ) -> Pending[Quantized | None]:
@@ -277,7 +303,9 @@ def start_quantize(
     task = replace(task, device=options.device, until=options.until)
     if trial := _trial(session, plan, loaded, targets):
         task = replace(task, trial=trial, memory=max(task.memory, trial.memory))
-    return session.start(task)
+    pending = session.start(task)
+    session.executor.expect(None)
+    return pending
 
 
 def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Trial | None:

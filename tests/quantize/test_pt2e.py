@@ -70,7 +70,7 @@ def convert_first_layer(folder, form, kv_bits=8, gain=1):
     stock = []
 
     def keep_a_copy(converted, parameters):
-        stock.append(copy.deepcopy(converted))
+        stock.append(torch.fx.Interpreter(copy.deepcopy(converted)).run)
         return flatten(converted, parameters)
 
     with mock.patch.object(graphs, "flatten", keep_a_copy):

@@ -46,9 +46,9 @@ def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     prepares = spy(monkeypatch, graphs, "prepare_pt2e")
     conversions, convert = [], graphs.convert_pt2e
 
-    def counted(module):
+    def counted(module, **options):
         nodes, done = len(module.graph.nodes), []
-        calls = count_calls(lambda: done.append(convert(module)))
+        calls = count_calls(lambda: done.append(convert(module, **options)))
         conversions.append((nodes, calls["named_modules"] // nodes))
         return done[0]
 
@@ -67,6 +67,7 @@ def test_no_layers_weights_outlive_its_conversion(project, checkpoint):
     model = checkpoint(num_hidden_layers=6, intermediate_size=176)
     project.run(f"model.id={model}", "quantizer.weights={bits: 4, block_size: 16}", until="convert")
     control = torch.zeros(176, 3)  # the search below must be able to find a tensor
+    gc.unfreeze()  # or the run's objects would not be listed
     gc.collect()
     tensors = [
         item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)

@@ -115,7 +115,9 @@ class ObservedBlock:
             for observer in node.users
             for reader in observer.users
         }
-        converted = convert_pt2e(self.module)
+        # Each of PT2E's passes compiles the graph to Python, and the result is only ever read.
+        with self.module.graph.on_generate_code(lambda _: lambda body: ["pass\n"]):
+            converted = convert_pt2e(self.module, fold_quantize=False)
         block = flatten(converted, parameters)
         # torchao keeps every module that it has converted in a cache that is never emptied, which
         # would add up to the whole model.
