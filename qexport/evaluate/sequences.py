@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qexport.evaluate.models import Streamed, logits
-from qexport.model.decoder import MASKED
-from qexport.model.inputs import BlockFunction, Past
+from qexport.model.inputs import BlockFunction, Past, attention_mask, rope_tables
 from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
 
@@ -40,9 +39,8 @@ class Pack:
         """Another that goes on from this one's tokens."""
         seen = len(self.owners)
         pasts = {n: (k[..., :seen], v[:, :, :seen]) for n, (k, v) in self.pasts.items()}
-        return Pack(
-            self.owners, self.positions, pasts
-        )  # with no room, so it copies before it writes
+        # The slices have no room to spare, so it copies them before it writes.
+        return Pack(self.owners, self.positions, pasts)
 
     def rewind(self, length: int) -> None:
         self.owners, self.positions = self.owners[:length], self.positions[:length]
@@ -62,17 +60,13 @@ class Pack:
             keys, values = pad(keys, (0, more)), pad(values, (0, 0, 0, more))
             self.pasts[layer] = keys, values
         seen = len(self.owners) - hidden.shape[2]
-        frequencies = torch.tensor(
-            [f for r in spec.ropes for f in r.frequencies], dtype=torch.float64
-        )
         for step in hidden.split(_ROWS, 2):
             rows = slice(seen, seen + step.shape[2])
             owners, positions = self.owners[: rows.stop], self.positions[: rows.stop]
-            behind = positions[rows, None] - positions
             visible = (owners == owners[rows, None]) | (owners == SHARED)
-            visible &= (behind >= 0) & (behind < (spec.layer_windows[layer] or rows.stop))
-            angles = (positions[rows, None] * frequencies)[None, None]
-            sides = (~visible[None, None] * MASKED, angles.cos(), angles.sin())
+            behind = (positions[rows, None] - positions).where(visible, -1)
+            mask = attention_mask(behind, spec.layer_windows[layer])
+            sides = mask, *rope_tables(spec, positions[rows])
             past = keys[..., :seen], values[:, :, :seen]
             output, keys[..., rows], values[:, :, rows] = block(
                 step, *(side.to(step) for side in sides), *past

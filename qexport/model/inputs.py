@@ -15,11 +15,23 @@ Past = tuple[Tensor, Tensor]
 _STEP = 512  # tokens a call; it bounds the memory of the attention scores
 
 
+def attention_mask(behind: Tensor, window: int | None) -> Tensor:
+    """[1, 1, T, P + T], from how far each token stands behind each of the T new ones."""
+    hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
+    return (hidden * MASKED)[None, None]
+
+
+def rope_tables(spec: ModelSpec, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """cos and sin, [1, 1, T, pairs of every RoPE], in float64."""
+    frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
+    angles = (positions[:, None] * torch.tensor(frequencies, dtype=torch.float64))[None, None]
+    return angles.cos(), angles.sin()
+
+
 @lru_cache(maxsize=4)
 def _causal_mask(tokens: int, past: int, window: int | None, device: torch.device) -> Tensor:
     behind = torch.arange(past, past + tokens)[:, None] - torch.arange(past + tokens)
-    hidden = (behind < 0) | (behind >= (window or past + tokens))
-    return (hidden * MASKED).to(device)[None, None]
+    return attention_mask(behind, window).to(device)
 
 
 def side_inputs(
@@ -30,11 +42,9 @@ def side_inputs(
         heads, size = spec.num_key_value_heads, spec.head_dim
         past = hidden.new_empty(heads, 1, size, 0), hidden.new_empty(heads, 1, 0, size)
     tokens, seen = hidden.shape[2], past[0].shape[3]
-    frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
-    positions = torch.arange(tokens, dtype=torch.float64) + (offset + seen)
-    angles = (positions[:, None] * torch.tensor(frequencies, dtype=torch.float64))[None, None]
+    cos, sin = rope_tables(spec, torch.arange(tokens) + (offset + seen))
     mask = _causal_mask(tokens, seen, spec.layer_windows[layer], hidden.device)
-    return mask, angles.cos().to(hidden), angles.sin().to(hidden), *past
+    return mask, cos.to(hidden), sin.to(hidden), *past
 
 
 def advance(

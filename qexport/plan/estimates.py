@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config, Recipe
 from qexport.execution import host
-from qexport.genie.interface import Variant, graph_variants
+from qexport.genie.interface import Variant, graph_variants, layer_cache
 from qexport.model.spec import HEAD, BlockKind, BlockSpec, ModelSpec
 
 MIB = 1 << 20
@@ -82,15 +83,11 @@ def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
     return sizes
 
 
+@cache
 def _mean_columns(spec: ModelSpec, variant: Variant) -> float:
     """The length of a layer's KV cache, averaged over the layers."""
-    if not variant.sliding_slots:
-        return variant.context
-    sliding = min(sum(map(bool, spec.layer_windows)), spec.num_hidden_layers - 1)  # see layer_cache
-    return (
-        variant.context
-        + (variant.sliding_slots - variant.context) * sliding / spec.num_hidden_layers
-    )
+    layers = range(spec.num_hidden_layers)
+    return sum(layer_cache(spec, variant, layer)[1] for layer in layers) / len(layers)
 
 
 def lora_values(spec: ModelSpec) -> int:

@@ -6,8 +6,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from qexport.errors import InputError
 from qexport.execution import host
-from qexport.execution.task import Job
+from qexport.execution.task import Job, WarmUp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,3 +37,24 @@ class Threads(Job):
 
     def run(self, meter):
         return int(os.environ["OMP_NUM_THREADS"]), host.threads()
+
+
+LEFT = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leave(WarmUp):
+    stage = "export"
+    fault: str = ""
+
+    def run(self, meter):
+        if self.fault:
+            raise InputError(self.fault)
+        LEFT.append("warm")
+
+
+class Find(Job):
+    stage = "export"
+
+    def run(self, meter):
+        return LEFT

@@ -17,7 +17,7 @@ from qexport.cache import upkeep
 from qexport.errors import InputError
 from qexport.execution import cluster as cluster_module
 from qexport.execution.pool import LocalPool
-from tests.execution.jobs import Crash, Hold, Threads
+from tests.execution.jobs import Crash, Find, Hold, Leave, Threads
 
 QUICK = ["evaluation.tokens=0", "target.verify=false", "target.splits=2"]
 
@@ -116,6 +116,30 @@ def test_jobs_run_side_by_side_only_within_the_budget(tmp_path, memory, side_by_
         assert len(holding) == 1 + side_by_side
         (tmp_path / "release").touch()
         assert [future.result() for future in futures] == ["a", "b"]
+
+
+def after_a_warm_up(tmp_path, warm_up, jobs=2, before=1, withdrawn=False):
+    with contextlib.closing(LocalPool(jobs, memory=10)) as pool:
+        pool.expect(warm_up)
+        for _ in range(before):
+            pool.submit(Threads(), tmp_path / "log", lambda event: None).result()
+        if withdrawn:
+            pool.expect(None)
+            assert not [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
+        return pool.submit(Find(), tmp_path / "log", lambda event: None).result()
+
+
+def test_a_warm_up_runs_only_beside_other_work_and_within_the_limits(tmp_path):
+    assert after_a_warm_up(tmp_path, Leave()) == ["warm"]
+    assert after_a_warm_up(tmp_path, Leave(), before=0) == []
+    assert after_a_warm_up(tmp_path, Leave(), jobs=1) == []
+    assert after_a_warm_up(tmp_path, Leave(memory=11)) == []
+    assert after_a_warm_up(tmp_path, Leave(), withdrawn=True) == []
+
+
+def test_a_warm_ups_error_is_its_jobs(tmp_path):
+    with pytest.raises(InputError, match="no such layer"):
+        after_a_warm_up(tmp_path, Leave(fault="no such layer"))
 
 
 def test_a_crash_is_a_message_and_a_log_without_tokens(tmp_path, monkeypatch):

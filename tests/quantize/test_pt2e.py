@@ -48,6 +48,40 @@ def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
     torch.testing.assert_close(ours[0], expected, atol=2e-3, rtol=0)
 
 
+@pytest.fixture
+def uneven_gains(tmp_path):
+    """As a trained model's are: alike in all layers, and all but zero for one huge channel."""
+    model = tiny.make_model(hidden_size=256)
+    gains = torch.logspace(-0.6, 0.3, 256)[torch.randperm(256)]
+    gains[77] = 1e-3
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.mul_(gains)
+    return open_checkpoint(tiny.save(model, tmp_path))
+
+
+@pytest.mark.parametrize("form", [Format(4), Format(4, 32)])
+def test_bands_round_better_than_one_rotation_of_all_channels(uneven_gains, form):
+    """GPTQ's loss goes with the rounding noise times the geometric mean of the inputs' power."""
+
+    def loss(preset):
+        weights = Rotation(uneven_gains, Recipe(preset=preset)).layer(uneven_gains.layer(0))
+        weight, gain = weights["up_proj.weight"], weights["mlp_norm.weight"]
+        rounded = weight.clone()
+        round_nearest_(rounded, form)
+        noise = (rounded - weight).square().sum() / (weight * gain).square().sum()
+        return noise * gain.square().log().mean().exp()
+
+    assert loss("w4a16") < 0.7 * loss("w8a16")
+
+
+def test_a_huge_channel_is_spread_over_all_bands(uneven_gains):
+    matrix = Rotation(uneven_gains, Recipe(preset="w4a16")).hidden(torch.eye(256))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(256), atol=1e-5, rtol=0)
+    reach = (matrix != 0).sum(1)
+    assert (reach[77], reach.median()) == (256, 32)
+
+
 def convert_first_layer(folder, form, kv_bits=8, gain=1):
     source, recipe = open_checkpoint(folder), Recipe(kv_cache={"bits": kv_bits})
     spec, rotation = source.spec, Rotation(source, recipe)

@@ -11,6 +11,7 @@ from qexport.model.spec import LINEARS
 from qexport.quantize.weights import gptq
 from qexport.quantize.weights.fit import LayerFit, paired
 from qexport.quantize.weights.gptq import Hessian, round_gptq
+from qexport.quantize.weights.heads import head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.rounding import round_nearest_
@@ -149,6 +150,40 @@ def test_a_fitted_layer_gives_both_streams_and_undoes_earlier_error(checkpoint, 
         assert_on_grid(weights[f"{name}.weight"], fit.grids[name])
     wanted, uncorrected = float_outputs[::2], through(model.layer(0), drifted)
     assert (outputs - wanted).norm() < 0.9 * (uncorrected - wanted).norm()
+
+
+@pytest.mark.parametrize("form", FORMATS[1:3])
+@pytest.mark.parametrize("name", ["q_proj", "k_proj"])
+@torch.no_grad()
+def test_rounding_a_head_as_a_whole_spares_the_attention(checkpoint, form, name):
+    model = open_checkpoint(checkpoint())
+    spec, weights = model.spec, model.layer(0)
+    torch.manual_seed(0)
+    other = weights["k_proj.weight" if name == "q_proj" else "q_proj.weight"]
+    heads = other.view(-1, spec.head_dim, spec.hidden_size)
+    heads[:] = torch.randn(spec.head_dim, 3) @ heads[:, :3] / 3  # it has few directions
+    seen, unseen = (
+        [(x, *side_inputs(spec, 0, x)) for x in torch.randn(40, 1, 1, 8, spec.hidden_size)]
+        for _ in range(2)
+    )
+    block, weight = float_block(spec, 0, weights), weights[f"{name}.weight"]
+    hessian = Hessian.factor(torch.eye(spec.hidden_size), 1000, form.block_size)
+
+    def error(rounded):
+        changed = float_block(spec, 0, weights | {f"{name}.weight": rounded})
+        return sum((changed.attend(*x)[0] - block.attend(*x)[0]).square().sum() for x in unseen)
+
+    rounded, grid = round_heads(weight, hessian, form, head_sensitivities(block, seen)[name])
+    assert_on_grid(rounded, grid)
+    assert error(rounded) < 0.75 * error(round_gptq(weight, hessian, form)[0])
+
+
+def test_heads_that_nothing_depends_on_still_round():
+    weight, inputs = problem()
+    hessian = Hessian.factor(inputs.T @ inputs, len(inputs), None)
+    rounded, grid = round_heads(weight, hessian, Format(4), torch.zeros(20, 2, 2))
+    assert_on_grid(rounded, grid)
+    assert (rounded - weight).norm() < 0.5 * weight.norm()
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -22,6 +22,7 @@ from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
 from qexport.quantize.weights.gptq import Hessian, round_gptq
+from qexport.quantize.weights.heads import head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.rotation import NORM_READERS
 from qexport.quantize.weights.rounding import Grid
@@ -30,6 +31,7 @@ SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its 
 T = TypeVar("T")
 
 PAIRED_EVERY = 2
+_PROBED_WINDOWS = 4  # on which the heads' sensitivities are taken
 # How much of the least-squares correction a linear applies. Much of it fits only the calibration
 # text, and what a writer to the residual stream leaves undone, the next one can still mend.
 _READER_CORRECTION, _WRITER_CORRECTION = 0.35, 0.25
@@ -55,12 +57,16 @@ class Fit:
         self._moments, self._errors_are_inputs = moments, errors_are_inputs
         self._solved: dict[int | None, tuple[Hessian, Tensor]] = {}
 
-    def round(self, weight: Tensor, form: Format) -> tuple[Tensor, Grid]:
+    def round(
+        self, weight: Tensor, form: Format, sensitivity: Tensor | None = None
+    ) -> tuple[Tensor, Grid]:
         if form.block_size not in self._solved:
             self._solved[form.block_size] = self._solve(form.block_size)
         hessian, correction = self._solved[form.block_size]
         if self._errors_are_inputs:
             correction = rough_linear(weight, correction.T)
+        if sensitivity is not None and form.bits == 4:
+            return round_heads(weight + correction, hessian, form, sensitivity)
         return round_gptq(weight + correction, hessian, form)
 
     def _solve(self, block_size: int | None) -> tuple[Hessian, Tensor]:
@@ -130,6 +136,7 @@ class LayerFit:
         self.side_inputs, self.scratch = side_inputs, scratch
         self.grids: dict[str, Grid] = {}
         self._block = float_block(spec, layer, weights)
+        self._sensitivities: dict[str, Tensor] = {}
         self._halves = [_Half(self._block, names, scratch) for names in _HALVES]
 
     def run(
@@ -140,6 +147,10 @@ class LayerFit:
         `block` runs the float stream. It must hold these very weights, and may observe.
         """
         self._run_float(block, float_inputs)  # first, since the weights change from here on
+        probed = enumerate(islice(inputs, _PROBED_WINDOWS))
+        self._sensitivities = head_sensitivities(
+            self._block, ((x, *self.side_inputs(n * PAIRED_EVERY, x)) for n, x in probed)
+        )
         for first_token, compute in ((_FIRST_TOKEN_WEIGHT, self._attend), (1, self._expand)):
             half = self._halves.pop(0)
             self._round_readers(half, float_inputs, inputs, first_token)
@@ -209,7 +220,9 @@ class LayerFit:
 
     def _round(self, fit: Fit, name: str) -> None:
         weight = self.weights[f"{name}.weight"]
-        quantized, self.grids[name] = fit.round(weight, self.formats[name])
+        quantized, self.grids[name] = fit.round(
+            weight, self.formats[name], self._sensitivities.get(name)
+        )
         weight.copy_(quantized)
 
     def _keep(self, tensors: Iterable[Tensor]) -> Windows:

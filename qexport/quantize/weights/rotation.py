@@ -16,6 +16,7 @@ from qexport.config.schema import Recipe
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, by_input, by_output
 from qexport.model.spec import ModelSpec
+from qexport.quantize.weights.bands import Bands
 from qexport.quantize.weights.channels import channel_scales, shrink_channels
 from qexport.quantize.weights.neurons import balance_neurons
 
@@ -23,6 +24,7 @@ NORM_READERS = {
     "attention_norm": ("q_proj", "k_proj", "v_proj"),
     "mlp_norm": ("gate_proj", "up_proj"),
 }
+_LEAST_GAIN = 1 / 8
 
 
 def hadamard(size: int) -> Tensor:
@@ -88,12 +90,25 @@ class Rotation:
         self.residual = recipe.rotate and not spec.family.post_norms
         self.scales = channel_scales(checkpoint) if scales_channels(spec, recipe) else None
         self.keys = mixes_keys(recipe)
+        self.bands = Bands.of(checkpoint) if self.residual and recipe.weights.bits == 4 else None
 
     def hidden(self, x: Tensor) -> Tensor:
         """A hidden state, or rows of the embedding."""
         if self.scales is not None:
             return x / self.scales
-        return rotate(x) if self.residual else x
+        if self.bands is None:
+            return rotate(x) if self.residual else x
+        banded, shared = x[..., self.bands.channels], slice(self.bands.shared)
+        banded[..., shared] = rotate(banded[..., shared].mT).mT
+        return rotate(banded).flatten(-2)
+
+    def _outputs(self, x: Tensor) -> Tensor:
+        """The same along the first axis, for a weight or a bias that writes the hidden state."""
+        if self.bands is None:
+            return _rotate_outputs(x, len(x))
+        banded, shared = x[self.bands.channels], slice(self.bands.shared)
+        banded[:, shared] = _rotate_outputs(banded[:, shared], len(banded))
+        return _rotate_outputs(banded.flatten(0, 1), banded.shape[1])
 
     def head(self, weights: Weights) -> Weights:
         if self.residual:
@@ -111,8 +126,10 @@ class Rotation:
         if self.residual:
             for norm, readers in NORM_READERS.items():
                 self._fold(weights, norm, readers)
+                if self.bands:
+                    _even_columns(weights, norm, readers)
             for name in by_output(weights, "o_proj") + by_output(weights, "down_proj"):
-                weights[name] = _rotate_outputs(weights[name], self.spec.hidden_size)
+                weights[name] = self._outputs(weights[name])
         if self.values:
             for name in by_output(weights, "v_proj"):
                 weights[name] = _rotate_outputs(weights[name], size)
@@ -125,9 +142,20 @@ class Rotation:
             weights["mix.weight"] = mix.to(weights["k_proj.weight"].device)
         return weights
 
-    @staticmethod
-    def _fold(weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
+    def _fold(self, weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
         gain = weights[f"{norm}.weight"]
         for name in (name for reader in readers for name in by_input(weights, reader)):
-            weights[name] = rotate(weights[name].mul_(gain))
+            weights[name] = self.hidden(weights[name].mul_(gain))
         weights[f"{norm}.weight"] = torch.ones_like(gain)
+
+
+def _even_columns(weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
+    """Give the size of each column of the readers back to the norm's gain."""
+    power = torch.zeros_like(weights[f"{norm}.weight"])
+    for reader in readers:
+        squares = weights[f"{reader}.weight"].square()
+        power += squares.sum(1).clamp_(min=1e-30).reciprocal_() @ squares / len(squares)
+    gain = (power / power.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
+    for name in (name for reader in readers for name in by_input(weights, reader)):
+        weights[name] /= gain
+    weights[f"{norm}.weight"] = gain

@@ -1,0 +1,39 @@
+"""Sorts the residual stream's channels into bands that are rotated apart, for 4-bit weights.
+
+A norm's gains differ severalfold between channels, much alike in every layer. One rotation of all
+channels would round the weights that read a faint channel as coarsely as those that read a loud
+one. Within a band the gains are similar, so each norm can keep a gain for each band.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qexport.model.checkpoint import Checkpoint
+
+_MOST_BANDS, _NARROWEST_BAND = 9, 32
+_SHARED_EVERY = 32  # one channel in so many is spread over all bands
+_NORM_WEIGHTS = {"attention_norm": 1, "mlp_norm": 3}  # by the KL that their readers cause
+
+
+@dataclass(frozen=True)
+class Bands:
+    channels: Tensor  # [bands, width]
+    shared: int  # how many of each band's first channels belong to all bands
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Bands":
+        """The faintest channels are shared. They hold the first token's huge activations, which
+        set the stream's 16-bit range, and are smaller the more widely they are spread."""
+        size, loudness = checkpoint.spec.hidden_size, torch.tensor(0.0)
+        for layer in range(checkpoint.spec.num_hidden_layers):
+            for norm, weight in _NORM_WEIGHTS.items():
+                squares = checkpoint.norm_gain(layer, norm).square()
+                relative = squares / squares.mean().clamp(min=1e-20)
+                loudness = loudness + weight * (relative + 1e-6).log()
+        fitting = (n for n in range(2, _MOST_BANDS + 1) if size % (n * _NARROWEST_BAND) == 0)
+        count = max(fitting, default=1)
+        shared = max(size // count // _SHARED_EVERY, 1)
+        faintest, rest = loudness.argsort(stable=True).tensor_split([count * shared])
+        return cls(torch.cat([faintest.view(count, shared), rest.view(count, -1)], 1), shared)

@@ -1,0 +1,76 @@
+"""Rounds the queries' and keys' projections by what their errors do to attention.
+
+GPTQ treats each row of a weight alone. But the rows of a head meet in one dot product, so an error
+in one can be made up for in the others. This is the output side of YAQA (Tseng et al., 2025), with
+the loss taken at the attention's output, which needs no pass through the later layers.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from qexport.config.rules import Format
+from qexport.model.decoder import Block
+from qexport.quantize.weights.gptq import Hessian, round_gptq
+from qexport.quantize.weights.rounding import Grid
+
+_LINEARS = ("q_proj", "k_proj")
+_PASSES = 4  # a head's rows are rounded in so many groups; eight would gain a tenth more
+_DAMPING = 0.1
+
+
+def head_sensitivities(block: Block, windows: Iterable[Sequence[Tensor]]) -> dict[str, Tensor]:
+    """For q_proj and k_proj, each head's [D, D] second moments of the gradient at its outputs.
+
+    A window is the block's inputs. The gradient is that of a random direction of o_proj's output.
+    """
+    size, projected = block.spec.head_dim, []
+    generator = torch.Generator().manual_seed(0)
+
+    def keep(_: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        projected.append(output.requires_grad_())
+        return output
+
+    hooks = [block.get_submodule(name).register_forward_hook(keep) for name in _LINEARS]
+    sums = dict.fromkeys(_LINEARS, torch.tensor(0.0))
+    for inputs in windows:
+        with torch.enable_grad():
+            output = block.o_proj(block.attend(*inputs)[0])
+            direction = torch.randn(output.shape, generator=generator).to(output)
+            gradients = torch.autograd.grad(output, projected, direction)
+        projected.clear()
+        for name, gradient in zip(_LINEARS, gradients, strict=True):
+            lengths = gradient.norm(dim=-1, keepdim=True)  # so that a few tokens do not decide
+            alike = gradient / (lengths + 1e-3 * lengths.mean() + 1e-30)
+            by_head = alike[0, 0].unflatten(1, (-1, size)).transpose(0, 1)
+            sums[name] = sums[name] + by_head.mT @ by_head
+    for hook in hooks:
+        hook.remove()
+    return sums
+
+
+def round_heads(
+    weight: Tensor, hessian: Hessian, form: Format, sensitivity: Tensor
+) -> tuple[Tensor, Grid]:
+    """`round_gptq`, with the costliest rows of each head first, and the rest moved to suit."""
+    heads, size, _ = sensitivity.shape
+    own = sensitivity.diagonal(dim1=1, dim2=2)
+    damped = sensitivity + torch.diag_embed(_DAMPING * own + (1e-6 * float(own.mean()) or 1))
+    costs = own * weight.square().mean(1).view(heads, size)
+    order = costs.argsort(dim=1, descending=True, stable=True)
+    damped = damped.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+    rows = order + size * torch.arange(heads, device=order.device)[:, None]
+    wanted, scales, error = weight[rows], [], 0.0
+    for start, stop in pairwise(sorted({size * n // _PASSES for n in range(_PASSES + 1)})):
+        group, rest = slice(start, stop), slice(stop, size)
+        rounded, grid = round_gptq(wanted[:, group].flatten(0, 1), hessian, form)
+        rounded = rounded.view(heads, stop - start, -1)
+        amends = torch.linalg.solve(damped[:, rest, rest], damped[:, rest, group])
+        wanted[:, rest] += amends @ (wanted[:, group] - rounded)
+        wanted[:, group] = rounded
+        scales.append(grid.scales.view(heads, stop - start, -1))
+        error += grid.error * (stop - start) / size
+    back = rows.flatten().argsort()
+    return wanted.flatten(0, 1)[back], Grid(form, torch.cat(scales, 1).flatten(0, 1)[back], error)
