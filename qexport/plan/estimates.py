@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config, Recipe
@@ -83,9 +82,10 @@ def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
     return sizes
 
 
-@cache
 def _mean_columns(spec: ModelSpec, variant: Variant) -> float:
     """The length of a layer's KV cache, averaged over the layers."""
+    if not variant.sliding_slots:
+        return variant.context
     layers = range(spec.num_hidden_layers)
     return sum(layer_cache(spec, variant, layer)[1] for layer in layers) / len(layers)
 
