@@ -66,7 +66,20 @@ def regroup_attention(block: QuantizedBlock, spec: ModelSpec, tokens: int) -> Qu
             flatten = Op("reshape", (group[-1].outputs[0], [1, 1, 1, -1]), (path.attended,))
             results.append(copy([*group, flatten], source, source, number))
     ops.append(Op("cat", (results, -1), (path.attended,)))
-    return replace(block, ops=(*path.before, *ops, *path.after), encodings=encodings)
+    return replace(block, ops=(*path.before, *_one_split(ops), *path.after), encodings=encodings)
+
+
+def _one_split(ops: list[Op]) -> list[Op]:
+    """If RoPE halves each head right away, cut the projection into those halves, which leaves the
+    compiler fewer ops to merge."""
+    by_head, *rest = ops
+    halvings = [op for op in rest if op.target == by_head.target and op.args[0] in by_head.outputs]
+    if not halvings:
+        return ops
+    sizes = [size for op in halvings for size in op.args[1]]
+    halves = tuple(name for op in halvings for name in op.outputs)
+    direct = Op(by_head.target, (by_head.args[0], sizes, -1), halves)
+    return [direct, *(op for op in rest if op.outputs[0] not in halves)]
 
 
 def _renamed(items: Sequence[Any], names: Mapping[str, str]) -> tuple[Any, ...]:

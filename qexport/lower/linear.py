@@ -43,9 +43,10 @@ def lower_linear(graph: GraphBuilder, out: Sequence[Value], x: Value, matrix: Ma
         graph.op("MatMul", [x, _kernel(graph, matrix, scales[:, 0], transpose=True, axis=1)], out)
     else:
         kernel = _kernel(graph, matrix, scales[:, 0], transpose=False, axis=0)
-        flat = Value(f"{out[0].name}.in", x.encoding)
+        flat = Value(f"{x.name}.flat", x.encoding)
         product = Value(f"{out[0].name}.out", out[0].encoding)
-        graph.op("Reshape", [x, graph.integers([-1, columns])], [flat])
+        if graph.is_new(flat.name):
+            graph.op("Reshape", [x, graph.integers([-1, columns])], [flat])
         graph.op("Gemm", [flat, kernel], [product], transB=1)
         graph.op("Reshape", [product, graph.integers([1, 1, -1, rows])], out)
 

@@ -19,6 +19,7 @@ _TILE_BYTES = 40
 _COMPILER_MEMORY = 300 * MIB
 _COPIES, _COPIES_PER_GRAPH = 1.0, 3.7  # of a binary's weights, in the compiler's memory
 _MEMORY_PER_TILE = 6000
+_HEAD_ROWS_PER_OP = 192  # the head is one op, but the compiler takes as long as for many
 _TORCH_MEMORY = 700 * MIB
 
 
@@ -69,7 +70,8 @@ def block_sizes(spec: ModelSpec, config: Config) -> Sizes:
             )
         )
     stored = _stored(head, head.format.bits)
-    sizes.append(BlockSize(BlockKind.HEAD, head.size, stored, stored, 4))
+    ops = max(spec.vocab_size // _HEAD_ROWS_PER_OP, 4)
+    sizes.append(BlockSize(BlockKind.HEAD, head.size, stored, stored, ops))
     return dict(zip(spec.blocks, sizes, strict=True))
 
 

@@ -30,13 +30,13 @@ def compile_binary(
     weight-shared binary, so these sessions are the only way to run it before it reaches a device.
     """
     onnxruntime.disable_telemetry_events()
-    binary = binary.absolute()
+    binary, graphs = binary.absolute(), [graph.absolute() for graph in graphs]
     sessions = {}
     # The binary's bytes depend on the ONNX path as given, so give a bare name.
     with (
         tempfile.TemporaryDirectory(dir=binary.parent) as scratch,
         contextlib.chdir(graphs[0].parent),
-        _zeroed_allocations(),
+        _zeroed_allocations() if _has_block_weights(graphs[0]) else contextlib.nullcontext(),
     ):
         for graph in graphs:
             options = session_options(graph.stem, target.soc_model, target.vtcm_mb, Path(scratch))
@@ -53,6 +53,10 @@ def compile_binary(
         (written,) = Path(scratch).glob("*.bin")
         shutil.move(written, binary)
     return sessions
+
+
+def _has_block_weights(graph: Path) -> bool:
+    return b"block_size" in graph.read_bytes()  # the name of a DequantizeLinear's attribute
 
 
 @contextlib.contextmanager

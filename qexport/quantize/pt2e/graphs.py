@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import CodeGen
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from qexport.config.schema import Recipe
@@ -69,7 +71,30 @@ def prepare(exported: GraphModule, recipe: Recipe) -> GraphModule:
     prepared: GraphModule = prepare_pt2e(exported, HtpQuantizer(recipe))
     for node in prepared.graph.nodes:
         node.meta.clear()  # provenance and fake tensors, which each copy and conversion would walk
+    prepared.graph.set_codegen(CodeGen())  # plain arguments, so that its code runs on any copy
+    prepared.recompile()
     return prepared
+
+
+class _UncompiledGraph(Graph):
+    """A GraphModule compiles its graph to Python after each pass, which would be half of a layer's
+    conversion. A converted graph is only read, and an observed one runs the prepared one's code."""
+
+    def python_code(self, *args: Any, **options: Any) -> Any:
+        return Graph().python_code(*args, **options)
+
+
+def _uncompiled_copy(module: GraphModule) -> GraphModule:
+    graph = _UncompiledGraph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    parts = {
+        node.target: attrgetter(node.target)(module)
+        for node in graph.nodes
+        if node.op in ("get_attr", "call_module")
+    }
+    copied = GraphModule(copy.deepcopy(parts), graph)
+    copied.meta.update(module.meta)
+    return copied
 
 
 def _drop_tensors(module: nn.Module) -> None:
@@ -83,7 +108,7 @@ class ObservedBlock:
     """One layer's copy of a prepared block. Call it on calibration data, then convert it."""
 
     def __init__(self, prepared: GraphModule, hidden: Encoding | None = None) -> None:
-        self.module = copy.deepcopy(prepared)
+        self.module, self._forward = _uncompiled_copy(prepared), type(prepared).forward
         graph = self.module.graph
         self._inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
         self._constants = {str(node.target): node for node in graph.find_nodes(op="get_attr")}
@@ -104,8 +129,7 @@ class ObservedBlock:
             )
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = self.module(*inputs)
-        return outputs
+        return tuple(self._forward(self.module, *inputs))
 
     def convert(self) -> QuantizedBlock:
         """Consumes the module."""
@@ -115,9 +139,7 @@ class ObservedBlock:
             for observer in node.users
             for reader in observer.users
         }
-        # Each of PT2E's passes compiles the graph to Python, and the result is only ever read.
-        with self.module.graph.on_generate_code(lambda _: lambda body: ["pass\n"]):
-            converted = convert_pt2e(self.module, fold_quantize=False)
+        converted = convert_pt2e(self.module, fold_quantize=False)
         block = flatten(converted, parameters)
         # torchao keeps every module that it has converted in a cache that is never emptied, which
         # would add up to the whole model.
