@@ -18,13 +18,13 @@ from qexport.execution.session import Options, Session, open_session
 from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
-from qexport.stages.compile import compile_all
+from qexport.stages.compile import CompileAhead, compile_all
 from qexport.stages.evaluate import evaluate, start_float
 from qexport.stages.load import LoadTask, load, read_texts
-from qexport.stages.lower import lower
+from qexport.stages.lower import LowerAhead, lower
 from qexport.stages.package import package
 from qexport.stages.plan import plan as plan_stage
-from qexport.stages.quantize import start_quantize
+from qexport.stages.quantize import is_long, start_quantize
 from qexport.stages.targets import Targets
 from qexport.stages.verify import start_reference
 
@@ -57,6 +57,9 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
 
     if session.stops_before("export"):
         return
+    if plan.backend.RUNS_HERE and not session.stops_before("compile") and not is_long(plan, loaded):
+        at_once = min(len(plan.splits), session.options.parallel_jobs)
+        session.warm_ups.extend([LowerAhead(), CompileAhead()] * at_once)
     # export and prepare each distinct block once; calibrate and convert a layer at a time
     quantizing = start_quantize(session, plan, loaded, targets)
     float_sides = start_float(session, plan, loaded)  # the half of evaluation that need not wait

@@ -41,7 +41,7 @@ class InlinePool(LocalPool):
     """Runs torch's jobs in the test's process, which has imported it already. Qualcomm's libraries
     still get a child of their own."""
 
-    def expect(self, warm_up):
+    def warm_up(self, warm_up, log):
         pass
 
     def submit(self, job, log, listener):

@@ -73,8 +73,11 @@ class Cluster:
         threading.Thread(target=collect, daemon=True).start()
         return future
 
-    def expect(self, warm_up: WarmUp | None) -> None:
+    def warm_up(self, warm_up: WarmUp, log: Path) -> None:
         """There is no telling which worker will get the job."""
+
+    def dismiss(self, stage: str) -> None:
+        """Nothing was warmed up."""
 
     def close(self) -> None:
         self._client.close()  # the scheduler cancels the tasks that only this client wanted

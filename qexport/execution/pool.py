@@ -14,8 +14,11 @@ from qexport.execution.task import Job, Result, WarmUp
 class Executor(Protocol):
     def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]: ...
 
-    def expect(self, warm_up: WarmUp | None) -> None:
-        """Have it run beside the next job, if there is room. None withdraws an unused one."""
+    def warm_up(self, warm_up: WarmUp, log: Path) -> None:
+        """Start it now, if there is room, in a child that a job of its stage will take over."""
+
+    def dismiss(self, stage: str) -> None:
+        """End a child that is warming up for a job that will not come."""
 
     def close(self) -> None:
         """Drop what waits and end what runs."""
@@ -28,39 +31,36 @@ class LocalPool:
         self._jobs, self._memory, self._unset = jobs, memory, unset
         self._threads = ThreadPoolExecutor(jobs)
         self._running: dict[Child, int] = {}  # and each one's memory
-        self._expected: WarmUp | None = None
-        self._warm: Child | None = None  # which runs it
+        self._warm: dict[Child, WarmUp] = {}
         self._changed = threading.Condition()
         self._closed = False
 
-    def expect(self, warm_up: WarmUp | None) -> None:
-        if self._warm:
-            self._warm.dismiss()
-        fits = warm_up and self._jobs > 1 and warm_up.memory <= self._memory
-        self._expected, self._warm = warm_up if fits else None, None
+    def warm_up(self, warm_up: WarmUp, log: Path) -> None:
+        with self._changed:
+            if self._jobs > 1 and self._has_room(warm_up.memory):
+                self._warm[Child(log, self._unset, warm_up)] = warm_up
+
+    def dismiss(self, stage: str) -> None:
+        with self._changed:
+            if child := self._take_warm(stage):
+                child.dismiss()
 
     def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]:
-        child = None
-        if self._expected and self._expected.stage == job.stage:
-            child, self._expected, self._warm = self._warm, None, None
-        elif self._expected and not self._warm:
-            self._warm = Child(log, self._unset, self._expected)
-        if child:  # it has its memory already, and `close` must find it
-            with self._changed:
-                self._running[child] = job.memory
-        return self._threads.submit(self._run, job, child, log, listener)
+        return self._threads.submit(self._run, job, log, listener)
 
-    def _run(self, job: Job[Result], child: Child | None, log: Path, listener: Listener) -> Result:
+    def _run(self, job: Job[Result], log: Path, listener: Listener) -> Result:
         def may_start() -> bool:
             used = sum(self._running.values())
             return self._closed or not self._running or used + job.memory <= self._memory
 
-        if child is None:
-            with self._changed:
-                self._changed.wait_for(may_start)
-                if self._closed:
-                    raise CancelledError
-                self._running[child := Child(log, self._unset)] = job.memory
+        with self._changed:
+            self._changed.wait_for(may_start)
+            if self._closed:
+                raise CancelledError
+            child = self._take_warm(job.stage) or Child(log, self._unset)
+            self._running[child] = job.memory
+            while self._warm and not self._has_room(0):  # real work comes first
+                self._warm.popitem()[0].dismiss()
         try:
             return child.run(job, listener)
         finally:
@@ -68,11 +68,22 @@ class LocalPool:
                 del self._running[child]
                 self._changed.notify_all()
 
+    def _has_room(self, memory: int) -> bool:
+        waiting = sum(warm_up.memory for warm_up in self._warm.values())
+        return sum(self._running.values()) + waiting + memory <= self._memory
+
+    def _take_warm(self, stage: str) -> Child | None:
+        child = next((child for child, own in self._warm.items() if own.stage == stage), None)
+        if child:
+            del self._warm[child]
+        return child
+
     def close(self) -> None:
-        self.expect(None)
         with self._changed:
             self._closed = True
             for child in self._running:
                 child.kill()
+            while self._warm:
+                self._warm.popitem()[0].dismiss()
             self._changed.notify_all()
         self._threads.shutdown(cancel_futures=True)

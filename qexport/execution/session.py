@@ -20,7 +20,7 @@ from qexport.execution.events import STAGES, Listener, Meter, Notice
 from qexport.execution.pool import Executor, LocalPool
 from qexport.execution.recorder import Recorder
 from qexport.execution.redact import redact
-from qexport.execution.task import Job, Make, Result, Task
+from qexport.execution.task import Job, Make, Result, Task, WarmUp
 from qexport.files import write_text
 from qexport.report.results import Report
 
@@ -81,6 +81,8 @@ class Session:
     recorder: Recorder
     log: Path
     watch: Watch = field(default_factory=Watch)
+    # They start with the next task that is not cached, since what follows it will not be either.
+    warm_ups: list[WarmUp] = field(default_factory=list)
 
     @property
     def meter(self) -> Meter:
@@ -105,9 +107,13 @@ class Session:
         watch = self.watch.add(task.input_files())
         entry, job = self.entry(task), None
         watch.check()
+        self.warm_ups[:] = [later for later in self.warm_ups if later.stage != task.stage]
         if task.is_done(entry):
             task.count(self.meter, cached=True)
+            self.executor.dismiss(task.stage)
         else:
+            while self.warm_ups:
+                self.executor.warm_up(self.warm_ups.pop(0), self.log)
             make = Make(task=task, entry=entry, watch=watch, memory=task.memory, native=task.native)
             job = self.submit(make)
         return Pending(job, lambda: task.result(entry))

@@ -32,6 +32,8 @@ class WarmUp(Job[None]):
     """The start of a job, done while its inputs are still being made. Its child then waits for the
     next job of the same stage, which finds in that process whatever this one left there."""
 
+    memory: int = 100 << 20  # of Python and a library or two
+
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC, Generic[Result]):

@@ -51,15 +51,15 @@ def main() -> None:
         if differing := differences(pickle.load(sys.stdin.buffer), fingerprint(sources())):
             raise changed(f"The installed code ({differing})")
         job = pickle.load(sys.stdin.buffer)
-        if sys.platform == "linux" and not job.native:
-            # Reuse freed tensors' pages; glibc's default returns and faults them in for every op.
-            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         send(Span(job.stage, started, time.time(), time.process_time(), 0))
         meter = Meter(send, in_child=True)
         if isinstance(job, WarmUp):
             job.run(meter)
             job = pickle.load(sys.stdin.buffer)
+        if sys.platform == "linux" and not job.native:
+            # Reuse freed tensors' pages; glibc's default returns and faults them in for every op.
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         outcome = Outcome(job.run(meter))
     except Exception as error:
         traceback.print_exc()

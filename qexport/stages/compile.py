@@ -11,7 +11,7 @@ from qexport.cache.store import Entry
 from qexport.evaluate import gates
 from qexport.execution.events import Meter, Notice
 from qexport.execution.session import Session
-from qexport.execution.task import FileDigest, Task
+from qexport.execution.task import FileDigest, Task, WarmUp
 from qexport.files import write_json
 from qexport.genie.interface import Split
 from qexport.plan.planner import Binary, Plan, Target
@@ -32,6 +32,14 @@ class Compiled:
     sha256: str
     graphs: dict[str, dict[str, Any]]  # each one's name in QNN, inputs and outputs
     checks: list[GraphCheck]  # empty if it was not verified
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileAhead(WarmUp):
+    stage = "compile"
+
+    def run(self, meter: Meter) -> None:
+        from qexport.qnn import compiler  # noqa: F401
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from qexport.plan.planner import Plan, Target, make_plan
 from qexport.qnn.backends import BACKENDS
 from qexport.qnn.socs import Soc
 from qexport.report.results import Bundle
-from qexport.stages.quantize import expect_quantize
+from qexport.stages.quantize import ExportAhead
 from qexport.stages.targets import Targets
 
 
@@ -44,7 +44,8 @@ def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
             raise InputError("\n".join(planned.all_faults))
         for warning in (*planned.warnings, *disk_warnings(planned, session.cache.root)):
             session.warn(warning)
-    expect_quantize(session, planned)
+    if not session.stops_before("export"):
+        session.warm_ups.append(ExportAhead(spec=planned.spec, recipe=planned.config.quantizer))
     targets = probe(session, planned)
     targets.stop_if_none_left()
     return planned, targets

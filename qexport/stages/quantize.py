@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 _RULES_FILE, _ERRORS_FILE = "rules.json", "errors.json"
 _TRIAL_TOKENS = 32
-_AHEAD_MEMORY = 1 << 30  # of the export, and of the probe and the load beside it
 # Weights times tokens, from which a calibration is long enough to be worth a trial compile first.
 # Reading and converting a weight costs about as much as this many tokens.
 _LONG_CALIBRATION, _TOKENS_OF_OVERHEAD = 2e12, 1000
@@ -93,6 +92,8 @@ class ExportAhead(WarmUp):
 
     stage = "export"
     exported: ClassVar["Graphs"] = {}  # for this process's QuantizeTask
+
+    memory: int = 1 << 30  # with that of the probe and the load
 
     spec: ModelSpec
     recipe: Recipe
@@ -289,13 +290,6 @@ def _save(converted: "Converted", folder: Path) -> None:
     write_json(folder / _ERRORS_FILE, converted.errors)
 
 
-def expect_quantize(session: Session, plan: Plan) -> None:
-    """A run that has any work before the quantization will most likely have that to do too."""
-    if not session.stops_before("export"):
-        ahead = ExportAhead(spec=plan.spec, recipe=plan.config.quantizer, memory=_AHEAD_MEMORY)
-        session.executor.expect(ahead)
-
-
 def start_quantize(
     session: Session, plan: Plan, loaded: Loaded, targets: Targets
 ) -> Pending[Quantized | None]:
@@ -303,18 +297,20 @@ def start_quantize(
     task = replace(task, device=options.device, until=options.until)
     if trial := _trial(session, plan, loaded, targets):
         task = replace(task, trial=trial, memory=max(task.memory, trial.memory))
-    pending = session.start(task)
-    session.executor.expect(None)
-    return pending
+    return session.start(task)
+
+
+def is_long(plan: Plan, loaded: Loaded) -> bool:
+    """Whether the calibration takes minutes."""
+    work = plan.spec.layer_parameters * len(plan.spec.layers)
+    work *= loaded.texts.calibration_tokens + _TOKENS_OF_OVERHEAD
+    return work * (4 if plan.config.quantizer.rounding == "gptq" else 1) > _LONG_CALIBRATION
 
 
 def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Trial | None:
     """None if it would not pay, or would not fit the memory budget."""
     spec = plan.spec
-    work = spec.layer_parameters * len(spec.layers)
-    work *= loaded.texts.calibration_tokens + _TOKENS_OF_OVERHEAD
-    is_long = work * (4 if plan.config.quantizer.rounding == "gptq" else 1) > _LONG_CALIBRATION
-    if not is_long or not plan.backend.RUNS_HERE or session.stops_before("compile"):
+    if not is_long(plan, loaded) or not plan.backend.RUNS_HERE or session.stops_before("compile"):
         return None
     largest = max(plan.variants, key=lambda variant: (variant.tokens, variant.context))
     memory = estimates.trial_memory(spec, plan.sizes[spec.layers[0]], largest)

@@ -16,6 +16,8 @@ import pytest
 from qexport.cache import upkeep
 from qexport.errors import InputError
 from qexport.execution import cluster as cluster_module
+from qexport.execution import pool as pool_module
+from qexport.execution import session
 from qexport.execution.pool import LocalPool
 from tests.execution.jobs import Crash, Find, Hold, Leave, Threads
 
@@ -118,23 +120,40 @@ def test_jobs_run_side_by_side_only_within_the_budget(tmp_path, memory, side_by_
         assert [future.result() for future in futures] == ["a", "b"]
 
 
-def after_a_warm_up(tmp_path, warm_up, jobs=2, before=1, withdrawn=False):
-    with contextlib.closing(LocalPool(jobs, memory=10)) as pool:
-        pool.expect(warm_up)
-        for _ in range(before):
-            pool.submit(Threads(), tmp_path / "log", lambda event: None).result()
-        if withdrawn:
-            pool.expect(None)
-            assert not [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
-        return pool.submit(Find(), tmp_path / "log", lambda event: None).result()
+def after_a_warm_up(tmp_path, warm_up, jobs=2, between=lambda pool, run: None):
+    with contextlib.closing(LocalPool(jobs, memory=1 << 30)) as pool:
+
+        def run(job):
+            return pool.submit(job, tmp_path / "log", lambda event: None).result()
+
+        pool.warm_up(warm_up, tmp_path / "log")
+        between(pool, run)
+        found = run(Find())
+        pool.warm_up(warm_up, tmp_path / "log")  # one that no job takes over
+    assert not [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
+    return found
 
 
-def test_a_warm_up_runs_only_beside_other_work_and_within_the_limits(tmp_path):
-    assert after_a_warm_up(tmp_path, Leave()) == ["warm"]
-    assert after_a_warm_up(tmp_path, Leave(), before=0) == []
+def test_a_job_takes_over_a_warm_child_if_the_limits_left_room_for_one(tmp_path):
+    def beside(memory):
+        return lambda pool, run: run(Threads(memory=memory))
+
+    assert after_a_warm_up(tmp_path, Leave(), between=beside(1 << 20)) == ["warm"]
+    assert after_a_warm_up(tmp_path, Leave(), between=beside(1 << 30)) == []
+    assert after_a_warm_up(tmp_path, Leave(), between=lambda pool, _: pool.dismiss("export")) == []
     assert after_a_warm_up(tmp_path, Leave(), jobs=1) == []
-    assert after_a_warm_up(tmp_path, Leave(memory=11)) == []
-    assert after_a_warm_up(tmp_path, Leave(), withdrawn=True) == []
+    assert after_a_warm_up(tmp_path, Leave(memory=2 << 30)) == []
+
+
+def test_warm_children_make_the_same_bundle_and_a_rerun_starts_none(project, monkeypatch):
+    report = by_stage(project.cli("run", project.file, "--json", "--jobs=2", *flags(QUICK)).stdout)
+    assert report["export"]["items"] == 3
+    elsewhere = project.folder / "elsewhere"
+    project.run(*QUICK, f"output={elsewhere / 'out'}", cache_dir=elsewhere / "cache", jobs=1)
+    assert project.binaries() == project.binaries(elsewhere / "out") != {}
+    monkeypatch.setattr(session, "LocalPool", LocalPool)
+    monkeypatch.setattr(pool_module, "Child", None)  # so that starting one fails
+    assert project.run(*QUICK, jobs=2).bundles[0].written
 
 
 def test_a_warm_ups_error_is_its_jobs(tmp_path):

@@ -82,6 +82,19 @@ def test_a_huge_channel_is_spread_over_all_bands(uneven_gains):
     assert (reach[77], reach.median()) == (256, 32)
 
 
+@pytest.mark.parametrize("family", ["phi3", "gemma3"])
+def test_an_exported_block_does_not_depend_on_the_example_sizes(checkpoint, family, monkeypatch):
+    spec = open_checkpoint(checkpoint(family)).spec
+
+    def code():
+        return graphs.export_block(spec, spec.layer_kinds[0], mix_keys=True).code
+
+    before = code()
+    monkeypatch.setattr(graphs, "_TOKENS", 7)
+    monkeypatch.setattr(graphs, "_PAST", 11)
+    assert code() == before
+
+
 def convert_first_layer(folder, form, kv_bits=8, gain=1):
     source, recipe = open_checkpoint(folder), Recipe(kv_cache={"bits": kv_bits})
     spec, rotation = source.spec, Rotation(source, recipe)

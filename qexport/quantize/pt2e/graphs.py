@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -21,19 +20,20 @@ from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
 from qexport.quantize.pt2e.quantizer import HtpQuantizer
 from qexport.quantize.weights.rounding import Grid
 
-# Example sizes only: the exported graphs take any number of new and past tokens.
+# Example sizes only. No op of the decoder names them, so the exported graphs take any number of new
+# and past tokens. Symbolic sizes would give the same graphs, and take twice as long.
 _TOKENS, _PAST = 3, 5
 
 
 def export_embedding(spec: ModelSpec) -> GraphModule:
     with torch.device("meta"):
         ids = torch.empty(1, _TOKENS, dtype=torch.int32)
-        return _export(Embedding(spec), [(ids, [1])])
+        return _export(Embedding(spec), [ids])
 
 
 def export_head(spec: ModelSpec, scaled: bool = False) -> GraphModule:
     with torch.device("meta"):
-        return _export(Head(spec, scaled), [(torch.empty(1, 1, _TOKENS, spec.hidden_size), [2])])
+        return _export(Head(spec, scaled), [torch.empty(1, 1, _TOKENS, spec.hidden_size)])
 
 
 def export_block(
@@ -43,26 +43,22 @@ def export_block(
     pairs = spec.rotary_pairs * len(spec.ropes)
     with torch.device("meta"):
         inputs = [
-            (torch.empty(1, 1, _TOKENS, spec.hidden_size), [2]),
-            (torch.empty(1, 1, _TOKENS, _PAST + _TOKENS), [2, 3]),
-            (torch.empty(1, 1, _TOKENS, pairs), [2]),
-            (torch.empty(1, 1, _TOKENS, pairs), [2]),
-            (torch.empty(heads, 1, size, _PAST), [3]),
-            (torch.empty(heads, 1, _PAST, size), [2]),
+            torch.empty(1, 1, _TOKENS, spec.hidden_size),
+            torch.empty(1, 1, _TOKENS, _PAST + _TOKENS),
+            torch.empty(1, 1, _TOKENS, pairs),
+            torch.empty(1, 1, _TOKENS, pairs),
+            torch.empty(heads, 1, size, _PAST),
+            torch.empty(heads, 1, _PAST, size),
         ]
         return _export(Block(spec, kind, mix_keys, scaled), inputs)
 
 
-def _export(module: nn.Module, inputs: list[tuple[Tensor, list[int]]]) -> GraphModule:
-    """Export a module that has no weights yet. Each input comes with its dynamic axes."""
-    program = torch.export.export(
-        module.requires_grad_(False),
-        tuple(example for example, _ in inputs),
-        dynamic_shapes=[dict.fromkeys(axes, Dim.DYNAMIC) for _, axes in inputs],
-    )
+def _export(module: nn.Module, inputs: list[Tensor]) -> GraphModule:
+    """Export a module that has no weights yet."""
+    program = torch.export.export(module.requires_grad_(False), tuple(inputs))
     graph_module = program.module(check_guards=False)
     graph = graph_module.graph
-    # Assertions on the symbolic sizes; what is left is arithmetic on tensors.
+    # Assertions on the sizes; what is left is arithmetic on tensors.
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     return graph_module
 
