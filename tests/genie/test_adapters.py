@@ -17,7 +17,11 @@ from tests.model.test_adapter import save_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-FOUR_BIT_METHODS = "quantizer={preset: w4a16, rules: [{match: '*', weights: {bits: 8}}]}"  # at 8
+# With so little rounding that only a wrong transformation of an adapter can show.
+FOUR_BIT_METHODS = [
+    "quantizer={preset: w4a16, kv_cache: {bits: 16}, rules: [{match: '*', weights: {bits: 8}}]}",
+    "calibration.tokens=4096",
+]
 
 
 def save_adapters(project, folder):
@@ -45,10 +49,7 @@ def save_adapters(project, folder):
     ("family", "more"),
     [
         ("llama3", ["target.splits=2"]),
-        (
-            "phi3",
-            [FOUR_BIT_METHODS, "calibration.tokens=4096", "target.embedding=table"],
-        ),  # fused modules
+        ("phi3", [*FOUR_BIT_METHODS, "target.embedding=table"]),  # fused modules
         ("gemma3", ["target.context_length=96"]),  # with a sliding window
     ],
 )
