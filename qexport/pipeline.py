@@ -15,18 +15,21 @@ from qexport.config.schema import Config
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options, Session, open_session
+from qexport.execution.task import WarmUp
 from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
 from qexport.stages.compile import CompileAhead, compile_all
 from qexport.stages.evaluate import evaluate, start_float
-from qexport.stages.load import LoadTask, load, read_texts
+from qexport.stages.load import Loaded, LoadTask, load, read_texts
 from qexport.stages.lower import LowerAhead, lower
 from qexport.stages.package import package
 from qexport.stages.plan import plan as plan_stage
 from qexport.stages.quantize import is_long, start_quantize
 from qexport.stages.targets import Targets
 from qexport.stages.verify import start_reference
+
+_SMALL_COMPILE_MEMORY = 2 << 30
 
 
 def run(config: Config, **options: Any) -> Report:
@@ -57,9 +60,7 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
 
     if session.stops_before("export"):
         return
-    if plan.backend.RUNS_HERE and not session.stops_before("compile") and not is_long(plan, loaded):
-        at_once = min(len(plan.splits), session.options.parallel_jobs)
-        session.warm_ups.extend([LowerAhead(), CompileAhead()] * at_once)
+    session.warm_ups.extend(_later_warm_ups(session, plan, loaded))
     # export and prepare each distinct block once; calibrate and convert a layer at a time
     quantizing = start_quantize(session, plan, loaded, targets)
     float_sides = start_float(session, plan, loaded)  # the half of evaluation that need not wait
@@ -86,6 +87,16 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
         with targets.guard(target):
             binaries, bundle = compiled[target.soc.id], targets.bundle(target)
             package(session, plan, loaded, model, target, binaries, bundle)
+
+
+def _later_warm_ups(session: Session, plan: Plan, loaded: Loaded) -> list[WarmUp]:
+    """For a small, short run. Any other has seconds to spare, and no memory."""
+    peaks = [binary.compile_memory for binary in plan.targets[0].binaries]
+    is_small = max(peaks) <= _SMALL_COMPILE_MEMORY and not is_long(plan, loaded)
+    if not (is_small and plan.backend.RUNS_HERE) or session.stops_before("compile"):
+        return []
+    at_once = min(len(plan.splits), session.options.parallel_jobs)
+    return [LowerAhead(), CompileAhead(memory=min(peaks))] * at_once
 
 
 def read_text(config: Config, options: Options) -> dict[str, Any]:

@@ -36,10 +36,15 @@ class Compiled:
 
 @dataclass(frozen=True, kw_only=True)
 class CompileAhead(WarmUp):
+    """Takes most of `memory`, which the compile would otherwise fault in as it goes."""
+
     stage = "compile"
 
     def run(self, meter: Meter) -> None:
-        from qexport.qnn import compiler  # noqa: F401
+        with meter.stage(self.stage):
+            from qexport.qnn.compiler import reserve_heap
+
+            reserve_heap(self.memory * 3 // 4)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,8 @@ class LowerAhead(WarmUp):
     stage = "lower"
 
     def run(self, meter: Meter) -> None:
-        from qexport.lower import split  # noqa: F401
+        with meter.stage(self.stage):
+            from qexport.lower import split  # noqa: F401
 
 
 @dataclass(frozen=True, kw_only=True)
