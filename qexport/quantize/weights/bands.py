@@ -29,11 +29,13 @@ class Bands:
         size, loudness = checkpoint.spec.hidden_size, torch.tensor(0.0)
         for layer in range(checkpoint.spec.num_hidden_layers):
             for norm, weight in _NORM_WEIGHTS.items():
-                squares = checkpoint.norm_gain(layer, norm).square()
+                squares = checkpoint.norm_gain(layer, norm).cpu().double().square()
                 relative = squares / squares.mean().clamp(min=1e-20)
                 loudness = loudness + weight * (relative + 1e-6).log()
         fitting = (n for n in range(2, _MOST_BANDS + 1) if size % (n * _NARROWEST_BAND) == 0)
         count = max(fitting, default=1)
         shared = max(size // count // _SHARED_EVERY, 1)
-        faintest, rest = loudness.argsort(stable=True).tensor_split([count * shared])
+        # A run may resume on another machine, whose last bits must not change the order.
+        order = loudness.round(decimals=7).argsort(stable=True).to(checkpoint.device)
+        faintest, rest = order.tensor_split([count * shared])
         return cls(torch.cat([faintest.view(count, shared), rest.view(count, -1)], 1), shared)

@@ -31,7 +31,7 @@ SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its 
 T = TypeVar("T")
 
 PAIRED_EVERY = 2
-_PROBED_WINDOWS = 4  # on which the heads' sensitivities are taken
+_PROBED_WINDOWS, _PROBED_TOKENS = 4, 512  # on which the heads' sensitivities are taken
 # How much of the least-squares correction a linear applies. Much of it fits only the calibration
 # text, and what a writer to the residual stream leaves undone, the next one can still mend.
 _READER_CORRECTION, _WRITER_CORRECTION = 0.35, 0.25
@@ -147,7 +147,7 @@ class LayerFit:
         `block` runs the float stream. It must hold these very weights, and may observe.
         """
         self._run_float(block, float_inputs)  # first, since the weights change from here on
-        probed = enumerate(islice(inputs, _PROBED_WINDOWS))
+        probed = enumerate(x[:, :, :_PROBED_TOKENS] for x in islice(inputs, _PROBED_WINDOWS))
         self._sensitivities = head_sensitivities(
             self._block, ((x, *self.side_inputs(n * PAIRED_EVERY, x)) for n, x in probed)
         )
