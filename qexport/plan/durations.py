@@ -19,16 +19,19 @@ def stage_seconds(plan: Plan, pace: Pace, jobs: int, memory: int) -> dict[str, f
     """As the report times them: stages that overlap each count in full."""
     spec, config, slow = plan.spec, plan.config, pace.slowness
     weights = sum(size.parameters for size in plan.sizes.values())
+    in_blocks = bool(
+        config.quantizer.weights.block_size
+    )  # these are transposed as they are written
     binaries = [binary for target in plan.targets for binary in target.binaries]
     fitting = memory // max(binary.compile_memory for binary in binaries)
     at_once = max(min(jobs, len(binaries), fitting), 1)
     seconds = {
-        "load": slow * (2.5 + 1.2e-9 * weights),
-        "export": slow * (4.5 + len(set(spec.layer_kinds))),
+        "load": slow * (1.7 + 2.7e-9 * weights),
+        "export": slow * (4.3 + len(set(spec.layer_kinds))),
         "calibrate": _calibrate(plan, pace),
-        "convert": slow * (0.14 * len(spec.layers) + 1.4e-8 * weights),
+        "convert": slow * (0.05 * len(spec.layers) + 7.5e-9 * weights),
         "evaluate": _evaluate(plan, pace) if config.evaluation.tokens else 0,
-        "lower": slow * (2.5 + 4e-9 * weights),
+        "lower": slow * (1.2 + (7e-9 if in_blocks else 3e-9) * weights),
     }
     if plan.backend.RUNS_HERE:
         seconds["compile"] = slow * sum(_compile(plan, binary) for binary in binaries) / at_once
@@ -78,7 +81,8 @@ def _evaluate(plan: Plan, pace: Pace) -> float:
 
 def _compile(plan: Plan, binary: Binary) -> float:
     blocks = [plan.sizes[block] for block in binary.split.blocks]
-    per_graph = sum(block.ops * 0.007 + block.compile_cost * 4e-8 for block in blocks)
+    per_weight = 7e-8 if plan.config.quantizer.weights.block_size else 4e-8
+    per_graph = sum(block.ops * 0.0055 + block.compile_cost * per_weight for block in blocks)
     return 1 + len(binary.variants) * per_graph
 
 
@@ -91,7 +95,7 @@ def _verify(plan: Plan, binary: Binary) -> float:
         attention = 2 * layers * spec.num_attention_heads * spec.head_dim * variant.context
         steps = 2 if variant.role is Role.DECODE else 1
         rows += steps * max(variant.tokens, 16) * (linears + attention)
-    return 2.4e-9 * rows
+    return 2.1e-9 * rows
 
 
 def ways_to_shorten(plan: Plan, seconds: Mapping[str, float]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _SIZE = 1024
-_REFERENCE_S = 0.020  # what the loop below took on the machine that the estimates were fitted on
+_REFERENCE_S = 0.0215  # what the loop below takes on the machine that the estimates were fitted on
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,9 @@ def measure_pace() -> Pace:
     def count() -> None:
         sum(number * number % 7 for number in range(300_000))
 
-    slowness = statistics.median(timeit.repeat(count, number=1, repeat=7)) / _REFERENCE_S
+    # On a shared core this loop swings by half from second to second, and a whole run does not. So
+    # the measurement counts for half, and the reference machine for the other.
+    slowness = (statistics.median(timeit.repeat(count, number=1, repeat=7)) / _REFERENCE_S) ** 0.5
     matrix = np.ones((_SIZE, _SIZE), np.float32)
     flops = (
         2 * _SIZE**3 / statistics.median(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=9))
