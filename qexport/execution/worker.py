@@ -54,7 +54,8 @@ def main() -> None:
         send(Span(job.stage, started, time.time(), time.process_time(), 0))
         meter = Meter(send, in_child=True)
         if isinstance(job, WarmUp):
-            job.run(meter)
+            with meter.stage(job.stage):
+                job.run(meter)
             job = pickle.load(sys.stdin.buffer)
         if sys.platform == "linux" and not job.native:
             # Reuse freed tensors' pages; glibc's default returns and faults them in for every op.

@@ -19,9 +19,8 @@ def stage_seconds(plan: Plan, pace: Pace, jobs: int, memory: int) -> dict[str, f
     """As the report times them: stages that overlap each count in full."""
     spec, config, slow = plan.spec, plan.config, pace.slowness
     weights = sum(size.parameters for size in plan.sizes.values())
-    in_blocks = bool(
-        config.quantizer.weights.block_size
-    )  # these are transposed as they are written
+    # Block weights are transposed as they are written.
+    lower_per_weight = 7e-9 if config.quantizer.weights.block_size else 3e-9
     binaries = [binary for target in plan.targets for binary in target.binaries]
     fitting = memory // max(binary.compile_memory for binary in binaries)
     at_once = max(min(jobs, len(binaries), fitting), 1)
@@ -31,7 +30,7 @@ def stage_seconds(plan: Plan, pace: Pace, jobs: int, memory: int) -> dict[str, f
         "calibrate": _calibrate(plan, pace),
         "convert": slow * (0.05 * len(spec.layers) + 7.5e-9 * weights),
         "evaluate": _evaluate(plan, pace) if config.evaluation.tokens else 0,
-        "lower": slow * (1.2 + (7e-9 if in_blocks else 3e-9) * weights),
+        "lower": slow * (1.2 + lower_per_weight * weights),
     }
     if plan.backend.RUNS_HERE:
         seconds["compile"] = slow * sum(_compile(plan, binary) for binary in binaries) / at_once

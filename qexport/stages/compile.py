@@ -41,10 +41,9 @@ class CompileAhead(WarmUp):
     stage = "compile"
 
     def run(self, meter: Meter) -> None:
-        with meter.stage(self.stage):
-            from qexport.qnn.compiler import reserve_heap
+        from qexport.qnn.compiler import reserve_heap
 
-            reserve_heap(self.memory * 3 // 4)
+        reserve_heap(self.memory * 3 // 4)
 
 
 @dataclass(frozen=True, kw_only=True)

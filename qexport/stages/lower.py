@@ -38,8 +38,7 @@ class LowerAhead(WarmUp):
     stage = "lower"
 
     def run(self, meter: Meter) -> None:
-        with meter.stage(self.stage):
-            from qexport.lower import split  # noqa: F401
+        from qexport.lower import split  # noqa: F401
 
 
 @dataclass(frozen=True, kw_only=True)

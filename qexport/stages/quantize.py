@@ -99,10 +99,9 @@ class ExportAhead(WarmUp):
     recipe: Recipe
 
     def run(self, meter: Meter) -> None:
-        with meter.stage(self.stage):
-            from qexport.quantize import stream
+        from qexport.quantize import stream
 
-            self.exported.update(stream.export_blocks(self.spec, self.recipe))
+        self.exported.update(stream.export_blocks(self.spec, self.recipe))
 
 
 @dataclass(frozen=True, kw_only=True)

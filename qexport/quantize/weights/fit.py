@@ -22,7 +22,7 @@ from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
 from qexport.quantize.weights.gptq import Hessian, round_gptq
-from qexport.quantize.weights.heads import head_sensitivities, round_heads
+from qexport.quantize.weights.heads import HEAD_LINEARS, head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.rotation import NORM_READERS
 from qexport.quantize.weights.rounding import Grid
@@ -65,7 +65,7 @@ class Fit:
         hessian, correction = self._solved[form.block_size]
         if self._errors_are_inputs:
             correction = rough_linear(weight, correction.T)
-        if sensitivity is not None and form.bits == 4:
+        if sensitivity is not None:
             return round_heads(weight + correction, hessian, form, sensitivity)
         return round_gptq(weight + correction, hessian, form)
 
@@ -147,10 +147,7 @@ class LayerFit:
         `block` runs the float stream. It must hold these very weights, and may observe.
         """
         self._run_float(block, float_inputs)  # first, since the weights change from here on
-        probed = enumerate(x[:, :, :_PROBED_TOKENS] for x in islice(inputs, _PROBED_WINDOWS))
-        self._sensitivities = head_sensitivities(
-            self._block, ((x, *self.side_inputs(n * PAIRED_EVERY, x)) for n, x in probed)
-        )
+        self._sensitivities = self._probe_heads(inputs)
         for first_token, compute in ((_FIRST_TOKEN_WEIGHT, self._attend), (1, self._expand)):
             half = self._halves.pop(0)
             self._round_readers(half, float_inputs, inputs, first_token)
@@ -181,6 +178,17 @@ class LayerFit:
                     half.moments.add(record.inputs[half.writer_name], token_weights)
                 else:
                     half.float_products.append(product)
+
+    def _probe_heads(self, inputs: Windows) -> dict[str, Tensor]:
+        """Only for 4-bit projections: at 8 bits there is too little error to be worth it."""
+        coarse = [name for name in HEAD_LINEARS if self.formats[name].bits == 4]
+        if not coarse:
+            return {}
+        probed = enumerate(x[:, :, :_PROBED_TOKENS] for x in islice(inputs, _PROBED_WINDOWS))
+        found = head_sensitivities(
+            self._block, ((x, *self.side_inputs(n * PAIRED_EVERY, x)) for n, x in probed)
+        )
+        return {name: found[name] for name in coarse}
 
     def _attend(self, number: int, hidden: Tensor) -> Tensor:
         with FastLinears(rough_linear):

@@ -16,7 +16,7 @@ from qexport.model.decoder import Block
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.rounding import Grid
 
-_LINEARS = ("q_proj", "k_proj")
+HEAD_LINEARS = ("q_proj", "k_proj")
 _PASSES = 4  # a head's rows are rounded in so many groups; eight would gain a tenth more
 _DAMPING = 0.1
 
@@ -33,15 +33,15 @@ def head_sensitivities(block: Block, windows: Iterable[Sequence[Tensor]]) -> dic
         projected.append(output.requires_grad_())
         return output
 
-    hooks = [block.get_submodule(name).register_forward_hook(keep) for name in _LINEARS]
-    sums = dict.fromkeys(_LINEARS, torch.tensor(0.0))
+    hooks = [block.get_submodule(name).register_forward_hook(keep) for name in HEAD_LINEARS]
+    sums = dict.fromkeys(HEAD_LINEARS, torch.tensor(0.0))
     for inputs in windows:
         with torch.enable_grad():
             output = block.o_proj(block.attend(*inputs)[0])
             direction = torch.randn(output.shape, generator=generator).to(output)
             gradients = torch.autograd.grad(output, projected, direction)
         projected.clear()
-        for name, gradient in zip(_LINEARS, gradients, strict=True):
+        for name, gradient in zip(HEAD_LINEARS, gradients, strict=True):
             lengths = gradient.norm(dim=-1, keepdim=True)  # so that a few tokens do not decide
             alike = gradient / (lengths + 1e-3 * lengths.mean() + 1e-30)
             by_head = alike[0, 0].unflatten(1, (-1, size)).transpose(0, 1)
