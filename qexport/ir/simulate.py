@@ -1,18 +1,21 @@
-"""Runs a QuantizedBlock in float arithmetic, with the same bits as the converted PT2E graph.
+"""Runs a QuantizedBlock on the host: the converted PT2E graph's arithmetic, in far less time.
 
-It is faster than that graph because weights are dequantized once, not on every call, and each
-quantize/dequantize pair is four operations in place.
+Weights are made ready once, not on every call, and each quantize/dequantize pair is four operations
+in place. That leaves every bit as it is. Large linears in integers, and long attention in bands,
+change only the rounding of float sums.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qexport.ir.block import MOVES, REQUANTIZE, Encoding, QuantizedBlock, Weight
-from qexport.model.decoder import masked_softmax
+from qexport.ir import integer_linear
+from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
+from qexport.model.decoder import attend_in_bands, masked_softmax
 from qexport.model.products import linear, matmul
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
@@ -41,29 +44,52 @@ def dequantize(weight: Weight, encoding: Encoding | None, device: torch.device) 
     return values.view(*scales.shape, -1).mul_(scales[..., None]).view(weight.shape)
 
 
+# An op, what computes it, and the encoding that its result is then rounded to.
+_Step = tuple[Op, Callable[..., Tensor | list[Tensor]], Encoding | None]
+
+
 class Simulation:
     def __init__(self, block: QuantizedBlock, device: torch.device) -> None:
         self.block = block
-        self._weights = {
+        steps = [_step(op, block, device) for op in block.ops]
+        read = {name for op, _, _ in steps for name in op.inputs}
+        constants = {
             name: dequantize(weight, block.encodings.get(name), device)
             for name, weight in block.weights.items()
+            if name in read
         }
-        last_reader = {name: op for op in block.ops for name in op.inputs}
-        self._steps = [
-            (
-                op,
-                _FUNCTIONS.get(op.target) or getattr(torch.ops.aten, op.target),
-                None if op.target in MOVES else block.encodings[op.outputs[0]],
-                {name for name in op.inputs if last_reader[name] is op} - set(block.outputs),
-            )
-            for op in block.ops
-        ]
+        steps = _with_banded_attention(steps, constants, block.outputs)
+        self._program = _Program(steps, constants, block.inputs, block.outputs)
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        block, values = self.block, dict(self._weights)
-        for name, tensor in zip(block.inputs, inputs, strict=True):
-            encoding = block.encodings.get(name)
-            values[name] = tensor if encoding is None else fake_quantize_(tensor.clone(), encoding)
+        encodings = map(self.block.encodings.get, self.block.inputs)
+        return self._program.run(
+            *(
+                tensor if encoding is None else fake_quantize_(tensor.clone(), encoding)
+                for tensor, encoding in zip(inputs, encodings, strict=True)
+            )
+        )
+
+
+class _Program:
+    """Steps in order. A value is let go after its last reader."""
+
+    def __init__(
+        self,
+        steps: Sequence[_Step],
+        constants: Mapping[str, Tensor],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+    ) -> None:
+        self._constants, self._inputs, self._outputs = constants, inputs, outputs
+        last_reader = {name: op for op, _, _ in steps for name in op.inputs}
+        self._steps = [
+            (op, function, encoding, {n for n in op.inputs if last_reader[n] is op} - set(outputs))
+            for op, function, encoding in steps
+        ]
+
+    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        values = {**self._constants, **dict(zip(self._inputs, inputs, strict=True))}
         for op, function, encoding, finished in self._steps:
             result = function(*_resolved(op.args, values))
             if isinstance(result, Tensor):
@@ -71,7 +97,35 @@ class Simulation:
             values.update(zip(op.outputs, result, strict=True))
             for name in finished:
                 del values[name]
-        return tuple(values[name] for name in block.outputs)
+        return tuple(values[name] for name in self._outputs)
+
+    def first_output(self, *inputs: Tensor) -> Tensor:
+        return self.run(*inputs)[0]
+
+
+def _step(op: Op, block: QuantizedBlock, device: torch.device) -> _Step:
+    encoding = None if op.target in MOVES else block.encodings[op.outputs[0]]
+    if op.target == "linear" and integer_linear.suits(weight := block.weights[op.args[1]], device):
+        function = integer_linear.IntegerLinear(weight, block.encodings[op.args[0]])
+        return Op(op.target, op.args[:1], op.outputs), function, encoding
+    return op, _FUNCTIONS.get(op.target) or getattr(torch.ops.aten, op.target), encoding
+
+
+def _with_banded_attention(
+    steps: Sequence[_Step], constants: Mapping[str, Tensor], outputs: Collection[str]
+) -> list[_Step]:
+    """Makes one step of each group's attention, from its scores to its weighted values."""
+    ops, merged = [op for op, _, _ in steps], list(steps)
+    products = [n for n, op in enumerate(ops) if op.target == "matmul"]
+    for first, last in reversed(list(pairwise(products))):
+        softmax = next((op for op in ops[first:last] if op.target == "masked_softmax"), None)
+        if softmax is None or any(op.outputs[0] in outputs for op in ops[first:last]):
+            continue
+        inputs = (*ops[first].args, ops[last].args[1], softmax.args[1])
+        program = _Program(steps[first : last + 1], constants, inputs, ops[last].outputs)
+        function = partial(attend_in_bands, program.first_output)
+        merged[first : last + 1] = [(Op("attention", inputs, ops[last].outputs), function, None)]
+    return merged
 
 
 def _resolved(args: Sequence[object], values: Mapping[str, Tensor]) -> list[object]:

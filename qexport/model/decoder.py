@@ -5,7 +5,7 @@ is the head size. Every constant multiplier of a model is folded into its weight
 read, so none appears here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
@@ -18,6 +18,8 @@ Weights = dict[str, Tensor]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 MASKED = -1e9  # in a mask, a token that may not be seen; one that may is 0
+_BAND_SCORES = 256  # rows of scores in a band, over a group's heads; fewer cost more in calls
+_BAND_TOKENS = 128  # but at least so many tokens
 
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
@@ -28,6 +30,29 @@ def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
 # The NPU has this as one op, so it is one op to PT2E too, with no tensor inside to quantize.
 torch.library.define("qexport::masked_softmax", "(Tensor scores, Tensor mask) -> Tensor")
 torch.library.impl("qexport::masked_softmax", "default", masked_softmax)
+
+
+def attend_in_bands(
+    attend: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    group: Tensor,  # [1, heads, T, D]
+    keys: Tensor,  # [1, 1, D, P + T]
+    values: Tensor,  # [1, 1, P + T, D]
+    mask: Tensor,  # [1, 1, T, P + T]
+) -> Tensor:
+    """`attend` on a band of tokens at a time, without the later tokens, which every mask hides.
+
+    That spares up to half of the scores, and keeps the rest in the processor's cache.
+    """
+    _, heads, tokens, _ = group.shape
+    size, past = max(_BAND_SCORES // heads, _BAND_TOKENS), keys.shape[3] - tokens
+    if tokens <= size or not group.is_cpu:
+        return attend(group, keys, values, mask)
+    bands = []
+    for start in range(0, tokens, size):
+        own, seen = slice(start, start + size), slice(past + start + size)
+        inputs = group[:, :, own], keys[..., seen], values[:, :, seen], mask[:, :, own, seen]
+        bands.append(attend(*inputs))
+    return torch.cat(bands, 2)
 
 
 class Linear(nn.Module):
@@ -129,13 +154,19 @@ class Attention(nn.Module):
         values = [torch.cat(p, 2) for p in zip(_heads(past[1]), _heads(value), strict=True)]
         _, heads, _, size = query.shape
         groups = torch.split_with_sizes(query, [heads // len(keys)] * len(keys), 1)
+        attended = [
+            attend_in_bands(self._attend, *own, mask)
+            for own in zip(groups, keys, values, strict=True)
+        ]
+        return torch.cat(attended, 1).permute(0, 2, 1, 3).reshape(1, 1, -1, heads * size)
+
+    def _attend(self, group: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         # The registered op has no gradient, which the search for mixed precision needs.
         softmax = (
             torch.ops.qexport.masked_softmax if torch.compiler.is_exporting() else masked_softmax
         )
-        scores = (self.soft_cap(group @ keys[n]) for n, group in enumerate(groups))
-        attended = [softmax(own, mask) @ values[n] for n, own in enumerate(scores)]
-        return torch.cat(attended, 1).permute(0, 2, 1, 3).reshape(1, 1, -1, heads * size)
+        attended: Tensor = softmax(self.soft_cap(group @ keys), mask) @ values
+        return attended
 
 
 def _heads(x: Tensor) -> tuple[Tensor, ...]:

@@ -10,9 +10,11 @@ import torch
 
 from qexport.config.rules import Format
 from qexport.config.schema import Recipe
+from qexport.ir import integer_linear, simulate
 from qexport.ir.block import QuantizedBlock
 from qexport.ir.flatten import flatten
 from qexport.ir.simulate import Simulation, dequantize, fake_quantize_
+from qexport.model import decoder
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import advance, side_inputs
 from qexport.model.spec import LINEARS
@@ -149,6 +151,33 @@ def test_the_simulation_has_the_bits_of_torchaos_converted_graph(
         encoding = block.encodings[given]
         assert encoding == block.encodings[returned]
         assert (encoding.bits, encoding.zero_point) == (kv_bits, 1 << kv_bits - 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "form"), [("llama3", Format(8)), ("gemma2", Format(4)), ("phi3", Format(4, 32))]
+)
+def test_integer_linears_and_bands_change_only_the_rounding(checkpoint, monkeypatch, family, form):
+    spec, _, hidden, block, stock = convert_first_layer(checkpoint(family), form, 16)
+    monkeypatch.setattr(integer_linear, "_HAS_VNNI", True)
+    monkeypatch.setattr(integer_linear, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(decoder, "_BAND_SCORES", 0)
+    monkeypatch.setattr(decoder, "_BAND_TOKENS", 5)
+    softmaxes = mock.Mock(wraps=decoder.masked_softmax)
+    monkeypatch.setitem(simulate._FUNCTIONS, "masked_softmax", softmaxes)
+    simulation, past = Simulation(block, CPU), None
+    with mock.patch.object(torch, "_int_mm", wraps=torch._int_mm) as products:
+        for step in (hidden[:, :, :12], hidden[:, :, 12:]):
+            inputs = (step, *side_inputs(spec, 0, step, past))
+            expected = stock(*inputs)
+            products.reset_mock()
+            softmaxes.reset_mock()
+            for name, ours, theirs in zip(
+                block.outputs, simulation(*inputs), expected, strict=True
+            ):
+                assert (ours - theirs).abs().max() <= 8 * block.encodings[name].scale
+            assert products.call_count >= 2 * len(LINEARS)
+            assert softmaxes.call_count == 3 * spec.num_key_value_heads
+            past = expected[1:]
 
 
 def test_the_mask_hides_scores_in_the_thousands(checkpoint):
