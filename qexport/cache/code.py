@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +23,18 @@ def read_sources() -> dict[str, str]:
 
 
 sources = cache(read_sources)  # as this process first saw them
+
+
+def runs_first_seen_code() -> bool:
+    """Whether each module that this process has imported was, by then, still as in `sources`."""
+    return _unchanged_after(frozenset(sources().keys() & sys.modules.keys()))
+
+
+@cache
+def _unchanged_after(imported: frozenset[str]) -> bool:
+    """An edit cannot reach a module in memory, so the files are read again only after an import."""
+    now = read_sources()
+    return all(now.get(name) == sources()[name] for name in imported)
 
 
 @cache

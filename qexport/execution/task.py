@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-from qexport.cache.code import code_digest, read_sources, sources, sources_digest
+from qexport.cache.code import code_digest, runs_first_seen_code
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
 from qexport.cache.versions import package_version
@@ -112,5 +112,5 @@ class Make(Job[None], Generic[Result]):
 
     def _check_inputs(self) -> None:
         self.watch.check(self.task.input_files())
-        if sources_digest(read_sources()) != sources_digest(sources()):
+        if not runs_first_seen_code():
             raise changed("qexport's own code")

@@ -169,6 +169,16 @@ def test_an_input_that_changes_ends_the_run_and_poisons_nothing(project, checkpo
     assert resumed.quality == clean.quality
 
 
+def test_code_that_is_edited_before_its_import_ends_the_run(project, monkeypatch):
+    edited = code.read_sources() | {"qexport.stages.load": "# edited"}
+    code.sources()  # as first seen
+    monkeypatch.setattr(code, "read_sources", lambda: edited)
+    monkeypatch.setattr(code, "_unchanged_after", code._unchanged_after.__wrapped__)
+    with pytest.raises(InputError, match="qexport's own code changed during the run"):
+        project.run(until="load")
+    assert not any(project.cache.glob("entries/load-*/result"))
+
+
 def test_verification_vouches_for_the_bytes_that_ship(project):
     """A wrong binary whose entry is whole, as a faulty compiler or another writer would leave."""
     project.run("evaluation.tokens=0")
