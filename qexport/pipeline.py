@@ -20,14 +20,14 @@ from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
 from qexport.stages.compile import CompileAhead, compile_all
-from qexport.stages.evaluate import evaluate, start_float
+from qexport.stages.evaluate import EvaluateAhead, evaluate, evaluates, start_float
 from qexport.stages.load import Loaded, LoadTask, load, read_texts
 from qexport.stages.lower import LowerAhead, lower
 from qexport.stages.package import package
 from qexport.stages.plan import plan as plan_stage
 from qexport.stages.quantize import is_long, start_quantize
 from qexport.stages.targets import Targets
-from qexport.stages.verify import start_reference
+from qexport.stages.verify import ReferenceAhead, start_reference, verifies
 
 _SMALL_COMPILE_MEMORY = 2 << 30
 
@@ -96,7 +96,11 @@ def _later_warm_ups(session: Session, plan: Plan, loaded: Loaded) -> list[WarmUp
     if not (is_small and plan.backend.RUNS_HERE) or session.stops_before("compile"):
         return []
     at_once = min(len(plan.splits), session.options.parallel_jobs)
-    return [LowerAhead(), CompileAhead(memory=min(peaks))] * at_once
+    return [
+        *[EvaluateAhead()] * 2 * evaluates(session, loaded),  # one for each side
+        *[ReferenceAhead()] * verifies(session, plan),
+        *[LowerAhead(), CompileAhead(memory=min(peaks))] * at_once,
+    ]
 
 
 def read_text(config: Config, options: Options) -> dict[str, Any]:

@@ -49,8 +49,11 @@ class Child:
         # The child must be this very qexport, installed or not, whatever its working directory has.
         home = str(Path(qexport.__file__).parent.parent)
         start = f"import sys; sys.path.append({home!r}); import {worker.__name__} as w; w.main()"
+        # The child closes its end of this pipe once it has warmed up.
+        self._warming, *passed = os.pipe() if warm_up else (-1,)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, str(os.getpid())],
+            [sys.executable, "-P", "-c", start, str(os.getpid()), *map(str, passed)],
+            pass_fds=passed,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -59,7 +62,13 @@ class Child:
         )
         self._send(fingerprint(sources()))
         if warm_up:
+            os.close(*passed)
             self._send(warm_up)
+
+    def wait_until_warm(self) -> None:
+        """Or until it has ended. Call it once, on a child that was given a warm-up."""
+        with open(self._warming, "rb") as pipe:
+            pipe.read()
 
     def kill(self) -> None:
         self._process.kill()

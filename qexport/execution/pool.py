@@ -15,10 +15,10 @@ class Executor(Protocol):
     def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]: ...
 
     def warm_up(self, warm_up: WarmUp, log: Path) -> None:
-        """Start it now, if there is room, in a child that a job of its stage will take over."""
+        """Run it on a core that no job has, in a child that a job of its stage takes over."""
 
     def dismiss(self, stage: str) -> None:
-        """End a child that is warming up for a job that will not come."""
+        """Drop a warm-up for a job that will not come."""
 
     def close(self) -> None:
         """Drop what waits and end what runs."""
@@ -29,16 +29,21 @@ class LocalPool:
 
     def __init__(self, jobs: int, memory: int, unset: Collection[str] = ()) -> None:
         self._jobs, self._memory, self._unset = jobs, memory, unset
-        self._threads = ThreadPoolExecutor(jobs)
+        # A child ends with the thread that started it, so these last as long as the pool.
+        self._threads, self._watchers = ThreadPoolExecutor(jobs), ThreadPoolExecutor(jobs)
+        self._unfinished = 0  # jobs, running or not
         self._running: dict[Child, int] = {}  # and each one's memory
-        self._warm: dict[Child, WarmUp] = {}
+        self._queued: list[tuple[WarmUp, Path]] = []
+        self._warm: dict[Child, WarmUp] = {}  # those that no job has taken over
+        self._warming: set[Child] = set()  # whose warm-up is still running
         self._changed = threading.Condition()
         self._closed = False
 
     def warm_up(self, warm_up: WarmUp, log: Path) -> None:
         with self._changed:
-            if self._jobs > 1 and self._has_room(warm_up.memory):
-                self._warm[Child(log, self._unset, warm_up)] = warm_up
+            if self._jobs > 1:
+                self._queued.append((warm_up, log))
+                self._use_idle_cores()
 
     def dismiss(self, stage: str) -> None:
         with self._changed:
@@ -46,6 +51,8 @@ class LocalPool:
                 child.dismiss()
 
     def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]:
+        with self._changed:
+            self._unfinished += 1
         return self._threads.submit(self._run, job, log, listener)
 
     def _run(self, job: Job[Result], log: Path, listener: Listener) -> Result:
@@ -61,29 +68,51 @@ class LocalPool:
             self._running[child] = job.memory
             while self._warm and not self._has_room(0):  # real work comes first
                 self._warm.popitem()[0].dismiss()
+            self._use_idle_cores()
         try:
             return child.run(job, listener)
         finally:
             with self._changed:
                 del self._running[child]
+                self._unfinished -= 1
+                self._use_idle_cores()
                 self._changed.notify_all()
+
+    def _use_idle_cores(self) -> None:
+        while self._queued and self._unfinished + len(self._warming & set(self._warm)) < self._jobs:
+            warm_up, log = self._queued.pop(0)
+            if self._has_room(warm_up.memory):
+                child = Child(log, self._unset, warm_up)
+                self._warm[child] = warm_up
+                self._warming.add(child)
+                self._watchers.submit(self._watch, child)
+
+    def _watch(self, child: Child) -> None:
+        child.wait_until_warm()
+        with self._changed:
+            self._warming.remove(child)
+            self._use_idle_cores()
 
     def _has_room(self, memory: int) -> bool:
         waiting = sum(warm_up.memory for warm_up in self._warm.values())
         return sum(self._running.values()) + waiting + memory <= self._memory
 
     def _take_warm(self, stage: str) -> Child | None:
-        child = next((child for child, own in self._warm.items() if own.stage == stage), None)
-        if child:
+        """If the stage's warm-up has not begun, it is too late for it."""
+        if child := next((child for child, own in self._warm.items() if own.stage == stage), None):
             del self._warm[child]
+        elif late := next((item for item in self._queued if item[0].stage == stage), None):
+            self._queued.remove(late)
         return child
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            self._queued.clear()
             for child in self._running:
                 child.kill()
             while self._warm:
                 self._warm.popitem()[0].dismiss()
             self._changed.notify_all()
         self._threads.shutdown(cancel_futures=True)
+        self._watchers.shutdown()

@@ -112,10 +112,10 @@ class Session:
             task.count(self.meter, cached=True)
             self.executor.dismiss(task.stage)
         else:
-            while self.warm_ups:
-                self.executor.warm_up(self.warm_ups.pop(0), self.log)
             make = Make(task=task, entry=entry, watch=watch, memory=task.memory, native=task.native)
             job = self.submit(make)
+            while self.warm_ups:
+                self.executor.warm_up(self.warm_ups.pop(0), self.log)
         return Pending(job, lambda: task.result(entry))
 
     def entry(self, task: Task[Result]) -> Entry:

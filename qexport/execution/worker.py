@@ -56,6 +56,7 @@ def main() -> None:
         if isinstance(job, WarmUp):
             with meter.stage(job.stage):
                 job.run(meter)
+            os.close(int(sys.argv[2]))
             job = pickle.load(sys.stdin.buffer)
         if sys.platform == "linux" and not job.native:
             # Reuse freed tensors' pages; glibc's default returns and faults them in for every op.

@@ -4,6 +4,7 @@ windows on a thread each are faster than one on two."""
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain, islice, starmap
 from typing import TypeVar
@@ -11,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from qexport.execution.host import windows_at_once
+from qexport.execution.host import cpu_limit, windows_at_once
 
 T = TypeVar("T")
 
@@ -35,3 +36,14 @@ def map_windows(function: Callable[[int, Tensor], T], windows: Iterable[Tensor])
         result = pending.popleft().result()
         pending.extend(pool.submit(function, *item) for item in islice(rest, 1))
         yield result
+
+
+@contextmanager
+def leaving_a_core() -> Iterator[None]:
+    """For ops so small that one more thread would mostly wait, on a core that others could use."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, max(cpu_limit() - 1, 1)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

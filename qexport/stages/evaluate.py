@@ -20,7 +20,7 @@ from qexport.evaluate import gates, matching
 from qexport.execution.events import Meter, Progress
 from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Options, Pending, Session
-from qexport.execution.task import FileDigest, Result, Task
+from qexport.execution.task import FileDigest, Result, Task, WarmUp
 from qexport.genie.config import TOKENIZER_FILE
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
@@ -53,6 +53,15 @@ class Evaluation:
     @classmethod
     def load(cls, folder: Path) -> "Evaluation":
         return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateAhead(WarmUp):
+    stage = "evaluate"
+    memory: int = 300 * estimates.MIB
+
+    def run(self, meter: Meter) -> None:
+        from qexport.evaluate import divergence  # noqa: F401
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,9 +235,14 @@ def evaluate_task(side: FloatTask, done: Entry, model: Quantized) -> EvaluateTas
 FloatSides = list[tuple[FloatTask, Pending[Entry]]]
 
 
+def evaluates(session: Session, loaded: Loaded) -> bool:
+    texts = loaded.texts
+    return bool(texts.evaluation or texts.prompts) and not session.stops_before("evaluate")
+
+
 def start_float(session: Session, plan: Plan, loaded: Loaded) -> FloatSides:
     """Empty if this run evaluates nothing."""
-    if session.stops_before("evaluate") or not (loaded.texts.evaluation or loaded.texts.prompts):
+    if not evaluates(session, loaded):
         return []
     tasks = float_tasks(plan, loaded.files, loaded.entry, session.options)
     return [(task, session.start(task)) for task in tasks]

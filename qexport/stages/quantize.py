@@ -6,6 +6,7 @@ These four stages are one task, which resumes from its last finished block.
 import gc
 import json
 import tempfile
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -39,6 +40,7 @@ _TRIAL_TOKENS = 32
 # Weights times tokens, from which a calibration is long enough to be worth a trial compile first.
 # Reading and converting a weight costs about as much as this many tokens.
 _LONG_CALIBRATION, _TOKENS_OF_OVERHEAD = 2e12, 1000
+_LIGHT_LAYER = 1e10  # the same for one layer, below which its work is not worth every core
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ class QuantizeTask(Task[Quantized | None]):
             import torch
 
             from qexport.quantize import stream
+            from qexport.quantize.parallel import leaving_a_core
 
             checkpoint = self._checkpoint()
             exported = ExportAhead.exported or stream.export_blocks(self.spec, self.recipe)
@@ -177,7 +180,8 @@ class QuantizeTask(Task[Quantized | None]):
 
         gc.freeze()  # spares each block's collection the libraries' objects
         remaining = self._remaining_blocks(entry)
-        with torch.no_grad():
+        work = _layer_work(self.spec, self.recipe, sum(map(len, self._windows())))
+        with torch.no_grad(), leaving_a_core() if work < _LIGHT_LAYER else nullcontext():
             if self.trial and self.spec.layers[0] in remaining:
                 self._try_one_layer(self.trial, entry, meter, prepared)
             if not entry.is_whole():
@@ -301,9 +305,13 @@ def start_quantize(
 
 def is_long(plan: Plan, loaded: Loaded) -> bool:
     """Whether the calibration takes minutes."""
-    work = plan.spec.layer_parameters * len(plan.spec.layers)
-    work *= loaded.texts.calibration_tokens + _TOKENS_OF_OVERHEAD
-    return work * (4 if plan.config.quantizer.rounding == "gptq" else 1) > _LONG_CALIBRATION
+    work = _layer_work(plan.spec, plan.config.quantizer, loaded.texts.calibration_tokens)
+    return work * len(plan.spec.layers) > _LONG_CALIBRATION
+
+
+def _layer_work(spec: ModelSpec, recipe: Recipe, tokens: int) -> int:
+    passes = 4 if recipe.rounding == "gptq" else 1
+    return spec.layer_parameters * (tokens + _TOKENS_OF_OVERHEAD) * passes
 
 
 def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Trial | None:

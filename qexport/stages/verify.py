@@ -13,11 +13,11 @@ from typing import Any
 from qexport.cache.store import Entry
 from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
-from qexport.execution.task import FileDigest, Task
+from qexport.execution.task import FileDigest, Task, WarmUp
 from qexport.files import write_json
 from qexport.genie.interface import Variant
 from qexport.model.spec import ModelSpec
-from qexport.plan.estimates import evaluate_memory
+from qexport.plan.estimates import MIB, evaluate_memory
 from qexport.plan.planner import Plan
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
@@ -46,6 +46,15 @@ class Verifier:
             for step in steps(variant, len(prompt))
         ]
         return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceAhead(WarmUp):
+    stage = "verify"
+    memory: int = 300 * MIB
+
+    def run(self, meter: Meter) -> None:
+        from qexport.evaluate import sample  # noqa: F401
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,11 +98,16 @@ class ReferenceTask(Task[Verifier]):
         return Verifier(self.model.spec, entry.path, entry.digest())
 
 
+def verifies(session: Session, plan: Plan) -> bool:
+    wanted = plan.config.target.verify and plan.backend.RUNS_HERE
+    return wanted and not session.stops_before("verify")
+
+
 def start_reference(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
 ) -> Pending[Verifier] | None:
     """None if this run verifies nothing."""
-    if not (plan.config.target.verify and plan.backend.RUNS_HERE) or session.stops_before("verify"):
+    if not verifies(session, plan):
         return None
     task = ReferenceTask(
         model=model,

@@ -145,6 +145,21 @@ def test_a_job_takes_over_a_warm_child_if_the_limits_left_room_for_one(tmp_path)
     assert after_a_warm_up(tmp_path, Leave(memory=2 << 30)) == []
 
 
+def test_a_warm_up_waits_for_an_idle_core(tmp_path):
+    def workers():
+        return [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
+
+    with contextlib.closing(LocalPool(jobs=2, memory=1 << 30)) as pool:
+        jobs = [Hold(folder=tmp_path, name=name, memory=1) for name in "ab"]
+        futures = [pool.submit(job, tmp_path / "log", lambda event: None) for job in jobs]
+        wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 2)
+        pool.warm_up(Leave(), tmp_path / "log")
+        assert len(workers()) == 2
+        (tmp_path / "release").touch()
+        assert [future.result() for future in futures] == ["a", "b"]
+        assert pool.submit(Find(), tmp_path / "log", lambda event: None).result() == ["warm"]
+
+
 def test_warm_children_make_the_same_bundle_and_a_rerun_starts_none(project, monkeypatch):
     report = by_stage(project.cli("run", project.file, "--json", "--jobs=2", *flags(QUICK)).stdout)
     assert report["export"]["items"] == 3

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from qexport.quantize.parallel import map_windows
+from qexport.quantize import parallel
+from qexport.quantize.parallel import leaving_a_core, map_windows
 from tests.helpers import cached_model
 
 
@@ -16,6 +17,16 @@ def two_threads():
 def test_windows_keep_their_numbers_and_order(two_threads, count):
     windows = (torch.tensor(float(n)) for n in range(count))
     assert list(map_windows(lambda n, x: 10 * n + x, windows)) == [11 * n for n in range(count)]
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(1, 1), (2, 1), (8, 2)])
+def test_light_work_leaves_a_core_only_if_it_would_take_them_all(
+    two_threads, monkeypatch, cores, threads
+):
+    monkeypatch.setattr(parallel, "cpu_limit", lambda: cores)
+    with leaving_a_core():
+        assert torch.get_num_threads() == threads
     assert torch.get_num_threads() == 2
 
 
