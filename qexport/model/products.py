@@ -1,7 +1,8 @@
 """Runs a block's matrix products on the fastest kernel, and can record its linears.
 
-torch's own matrix product is MKL's, which on AMD processors reaches about half the rate of the
-oneDNN that torch also ships.
+torch's own matrix product is MKL's, which leaves an AMD processor's AVX-512 unused, and so reaches
+half the rate of the oneDNN that torch also ships. With AVX2 alone it is a tenth faster than oneDNN,
+but not for a very wide output.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +13,17 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
-    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-)
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS in ("AVX2", "AVX512")
 _HAS_BFLOAT16 = _HAS_ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
+_FEWEST_OUTPUTS = 4096 if _VECTORS == "AVX2" else 0
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, without gradients."""
-    if not (_HAS_ONEDNN and x.is_cpu) or x.numel() * len(weight) < _FEWEST_PRODUCTS:
+    is_large = x.numel() * len(weight) >= _FEWEST_PRODUCTS and len(weight) >= _FEWEST_OUTPUTS
+    if not (_HAS_ONEDNN and x.is_cpu and is_large):
         return functional.linear(x, weight)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(
         x.contiguous(), weight.contiguous(), None, "none", [], ""
