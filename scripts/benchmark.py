@@ -113,7 +113,7 @@ def _first_layers(work: Path, count: int) -> Path:
     return folder
 
 
-def against(baseline: Path, work: Path, names: list[str]) -> None:
+def against(baseline: Path, work: Path, names: list[str], pairs: int) -> None:
     jobs: dict[str, Callable[[], tuple[dict[str, object], str]]] = {
         "main": lambda: ({}, "package"),
         "peer": lambda: (_PEER_JOB, "package"),
@@ -124,10 +124,19 @@ def against(baseline: Path, work: Path, names: list[str]) -> None:
     }
     for name in (name for name in names or jobs if name in jobs):
         settings, until = jobs[name]()
-        runs = [_cold(work, settings, f"--until={until}", checkout=c) for c in (baseline, CHECKOUT)]
-        for side, run in zip(("baseline", "this checkout"), runs, strict=True):
-            _show(f"{name}, {side}", run)
-        _ratio(f"{name}: times as fast", runs[0].wall_s, runs[1].wall_s)
+        ratios = []
+        for pair in range(pairs):
+            sides = [("baseline", baseline), ("this checkout", CHECKOUT)]
+            walls = {}
+            for side, checkout in reversed(sides) if pair % 2 else sides:  # so that drift cancels
+                run = _cold(work, settings, f"--until={until}", checkout=checkout)
+                _show(f"{name}, {side}", run)
+                walls[side] = run.wall_s
+            ratios.append(walls["baseline"] / walls["this checkout"])
+        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        print_row(
+            f"{name}: times as fast", f"{statistics.median(ratios):.2f}x", f"median of {each}"
+        )
 
 
 def depth(work: Path) -> None:
@@ -198,6 +207,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ALL))
     parser.add_argument("--work", type=Path, help="keeps the random checkpoints between runs")
     parser.add_argument("--baseline", type=Path, help="another checkout, such as one of c8784f2")
+    parser.add_argument("--pairs", type=int, default=3, help="of runs, for each --baseline ratio")
     args = parser.parse_args()
     if unknown := set(args.names) - set(ALL):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
@@ -206,7 +216,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         (args.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
         if args.baseline:
-            against(args.baseline.absolute(), args.work or Path(scratch), args.names)
+            against(args.baseline.absolute(), args.work or Path(scratch), args.names, args.pairs)
         else:
             for name in args.names or QUICK:
                 ALL[name](args.work or Path(scratch))
