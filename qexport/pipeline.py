@@ -8,6 +8,7 @@ Each looks in the cache first, and sends what is missing to a child process or a
 
 import json
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Any
 
 from qexport.bundle.reports import FAILED, UNPACKAGED, remove_beside, write_beside
@@ -15,19 +16,19 @@ from qexport.config.schema import Config
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options, Session, open_session
-from qexport.execution.task import WarmUp
+from qexport.execution.task import HandOver, HeadStart
 from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
 from qexport.stages.compile import CompileAhead, compile_all
-from qexport.stages.evaluate import EvaluateAhead, evaluate, evaluates, start_float
+from qexport.stages.evaluate import evaluate, evaluates, start_float
 from qexport.stages.load import Loaded, LoadTask, load, read_texts
 from qexport.stages.lower import LowerAhead, lower
 from qexport.stages.package import package
 from qexport.stages.plan import plan as plan_stage
 from qexport.stages.quantize import is_long, start_quantize
 from qexport.stages.targets import Targets
-from qexport.stages.verify import ReferenceAhead, start_reference, verifies
+from qexport.stages.verify import start_reference, verifies
 
 _SMALL_COMPILE_MEMORY = 2 << 30
 
@@ -73,13 +74,12 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
 
     if session.stops_before("lower"):
         return
-    reference = start_reference(session, plan, loaded, model)  # it runs beside the lowering
+    verifier, simulating = start_reference(session, plan, loaded, model)
     lowered = lower(session, plan, model)
 
     if session.stops_before("compile"):
         return
-    verifier = reference.result() if reference else None
-    compiled = compile_all(session, plan, lowered, targets, verifier)
+    compiled = compile_all(session, plan, lowered, targets, verifier, simulating)
 
     if session.stops_before("package"):
         return
@@ -89,18 +89,21 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
             package(session, plan, loaded, model, target, binaries, bundle)
 
 
-def _later_warm_ups(session: Session, plan: Plan, loaded: Loaded) -> list[WarmUp]:
+def _later_warm_ups(session: Session, plan: Plan, loaded: Loaded) -> list[HeadStart]:
     """For a small, short run. Any other has seconds to spare, and no memory."""
     peaks = [binary.compile_memory for binary in plan.targets[0].binaries]
     is_small = max(peaks) <= _SMALL_COMPILE_MEMORY and not is_long(plan, loaded)
     if not (is_small and plan.backend.RUNS_HERE) or session.stops_before("compile"):
         return []
     at_once = min(len(plan.splits), session.options.parallel_jobs)
-    return [
-        *[EvaluateAhead()] * 2 * evaluates(session, loaded),  # one for each side
-        *[ReferenceAhead()] * verifies(session, plan),
-        *[LowerAhead(), CompileAhead(memory=min(peaks))] * at_once,
+    # These stages need torch, and so take the child of the one before.
+    stages = ["export", *["evaluate"] * evaluates(session, loaded)]
+    stages += ["verify"] * verifies(session, plan)
+    hand_overs = [
+        HandOver(after=done, stage=stage, memory=plan.quantize_memory)
+        for done, stage in pairwise(stages)
     ]
+    return [*hand_overs, *[LowerAhead(), CompileAhead(memory=min(peaks))] * at_once]
 
 
 def read_text(config: Config, options: Options) -> dict[str, Any]:

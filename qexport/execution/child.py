@@ -1,7 +1,7 @@
 """Runs a job in a child process, whose noise goes to a log and whose crash is a message.
 
-All heavy work is done this way. The parent never imports torch or Qualcomm's libraries, and each
-job's memory is given back when it ends.
+All heavy work is done this way. The parent never imports torch or Qualcomm's libraries, and a
+job's memory is given back when its child ends.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 import qexport
 from qexport.cache.code import sources
@@ -60,6 +60,10 @@ class Child:
             env=defaults | inherited,
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
         )
+        self._stage = warm_up.stage if warm_up else ""
+        self._tail: deque[str] = deque(maxlen=200)
+        self._logger = threading.Thread(target=self._log)
+        self._logger.start()
         self._send(fingerprint(sources()))
         if warm_up:
             os.close(*passed)
@@ -70,39 +74,45 @@ class Child:
         with open(self._warming, "rb") as pipe:
             pipe.read()
 
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
     def kill(self) -> None:
         self._process.kill()
 
-    def dismiss(self) -> None:
-        """End a child that was given no job to run."""
+    def close(self) -> None:
+        """End the child, and wait until it is gone."""
+        assert self._process.stdin and self._process.stdout
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        self._logger.join()
+        self._process.stdout.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
 
     def run(self, job: Job[Result], listener: Listener) -> Result:
-        """Pass the job's events on, and return its result or raise its error."""
-        process, outcome = self._process, None
-        assert process.stdin and process.stdout and process.stderr
-        tail: deque[str] = deque(maxlen=200)
-        logger = threading.Thread(target=self._log, args=(job.stage, process.stderr, tail))
-        logger.start()
+        """Pass the job's events on, and return its result or raise its error.
+
+        After a result the child waits for another job. After an error it is closed.
+        """
+        process, error = self._process, None
+        assert process.stdout
+        self._stage = job.stage
         try:
             # The pipe joins this process to its own child; nothing stored is ever unpickled.
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                self._send(job)
+            self._send(job)
             with contextlib.suppress(EOFError, pickle.UnpicklingError):
                 while not isinstance(message := pickle.load(process.stdout), Outcome):
                     listener(message)
-                outcome = message
+                if (error := message.error) is None:
+                    return cast(Result, message.value)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)
-        finally:
-            process.kill()
-            process.wait()
-            logger.join()
-            process.stdout.close()
-        if outcome is not None and outcome.error is None:
-            return cast(Result, outcome.value)
-        raise self._failure(job, outcome.error if outcome else None, list(tail))
+        except BaseException:
+            self.close()
+            raise
+        self.close()
+        raise self._failure(job, error)
 
     def _send(self, message: object) -> None:
         assert self._process.stdin
@@ -110,17 +120,18 @@ class Child:
             pickle.dump(message, self._process.stdin)
             self._process.stdin.flush()
 
-    def _log(self, stage: str, output: IO[bytes], tail: deque[str]) -> None:
-        with output:
+    def _log(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as output:
             while chunk := output.readlines(1):
-                tail.append(line := redact(chunk[0].decode(errors="replace")))
+                self._tail.append(line := redact(chunk[0].decode(errors="replace")))
                 with (
                     contextlib.suppress(OSError),
                     self._log_file.open("a", encoding="utf-8") as log,
                 ):
-                    log.write(f"[{stage} {self._process.pid}] {line}")
+                    log.write(f"[{self._stage} {self._process.pid}] {line}")
 
-    def _failure(self, job: Job[Any], error: QexportError | None, tail: list[str]) -> QexportError:
+    def _failure(self, job: Job[Any], error: QexportError | None) -> QexportError:
         code = self._process.returncode
         kind: type[QexportError] = CompilerError if job.native else QexportError
         if error is not None and error.exit_code != QexportError.exit_code:
@@ -132,7 +143,7 @@ class Child:
             error = kind(f"The {job.stage} process ended with {ending}.")
         text = str(error)
         if job.native:
-            text = diagnose(text, tail)
+            text = diagnose(text, list(self._tail))
         elif "signal: Killed" in text:
             text += " That usually means too little memory: set --max-memory to what is free."
         return kind(redact(f"{text}\nLog: {self._log_file}"))

@@ -16,7 +16,7 @@ from qexport.errors import CompilerError, InputError, QexportError
 from qexport.execution import host
 from qexport.execution.events import Event, Listener
 from qexport.execution.pool import LocalPool
-from qexport.execution.task import Job, Result, WarmUp
+from qexport.execution.task import HeadStart, Job, Result
 from qexport.execution.worker import Outcome
 
 _CONNECT_S, _FIRST_WORKER_S = 10, 120
@@ -73,7 +73,7 @@ class Cluster:
         threading.Thread(target=collect, daemon=True).start()
         return future
 
-    def warm_up(self, warm_up: WarmUp, log: Path) -> None:
+    def warm_up(self, warm_up: HeadStart, log: Path) -> None:
         """There is no telling which worker will get the job."""
 
     def dismiss(self, stage: str) -> None:

@@ -8,14 +8,14 @@ from typing import Protocol
 
 from qexport.execution.child import Child
 from qexport.execution.events import Listener
-from qexport.execution.task import Job, Result, WarmUp
+from qexport.execution.task import HandOver, HeadStart, Job, Result, WarmUp
 
 
 class Executor(Protocol):
     def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]: ...
 
-    def warm_up(self, warm_up: WarmUp, log: Path) -> None:
-        """Run it on a core that no job has, in a child that a job of its stage takes over."""
+    def warm_up(self, warm_up: HeadStart, log: Path) -> None:
+        """Have a child ready for a job of its stage. A `WarmUp` waits for an idle core."""
 
     def dismiss(self, stage: str) -> None:
         """Drop a warm-up for a job that will not come."""
@@ -34,21 +34,26 @@ class LocalPool:
         self._unfinished = 0  # jobs, running or not
         self._running: dict[Child, int] = {}  # and each one's memory
         self._queued: list[tuple[WarmUp, Path]] = []
-        self._warm: dict[Child, WarmUp] = {}  # those that no job has taken over
+        self._hand_overs: list[HandOver] = []
+        self._warm: dict[Child, HeadStart] = {}  # those that no job has taken over
         self._warming: set[Child] = set()  # whose warm-up is still running
         self._changed = threading.Condition()
         self._closed = False
 
-    def warm_up(self, warm_up: WarmUp, log: Path) -> None:
+    def warm_up(self, warm_up: HeadStart, log: Path) -> None:
+        if self._jobs == 1:
+            return
         with self._changed:
-            if self._jobs > 1:
+            if isinstance(warm_up, HandOver):
+                self._hand_overs.append(warm_up)
+            else:
                 self._queued.append((warm_up, log))
                 self._use_idle_cores()
 
     def dismiss(self, stage: str) -> None:
         with self._changed:
             if child := self._take_warm(stage):
-                child.dismiss()
+                child.close()
 
     def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]:
         with self._changed:
@@ -67,16 +72,26 @@ class LocalPool:
             child = self._take_warm(job.stage) or Child(log, self._unset)
             self._running[child] = job.memory
             while self._warm and not self._has_room(0):  # real work comes first
-                self._warm.popitem()[0].dismiss()
+                self._warm.popitem()[0].close()
             self._use_idle_cores()
         try:
             return child.run(job, listener)
         finally:
             with self._changed:
                 del self._running[child]
+                if child.is_alive():
+                    self._hand_over(child, job.stage)
                 self._unfinished -= 1
                 self._use_idle_cores()
                 self._changed.notify_all()
+
+    def _hand_over(self, child: Child, after: str) -> None:
+        wanted = next((own for own in self._hand_overs if own.after == after), None)
+        if wanted and self._has_room(wanted.memory):
+            self._hand_overs.remove(wanted)
+            self._warm[child] = wanted
+        else:
+            child.close()
 
     def _use_idle_cores(self) -> None:
         while self._queued and self._unfinished + len(self._warming & set(self._warm)) < self._jobs:
@@ -109,10 +124,11 @@ class LocalPool:
         with self._changed:
             self._closed = True
             self._queued.clear()
+            self._hand_overs.clear()
             for child in self._running:
                 child.kill()
             while self._warm:
-                self._warm.popitem()[0].dismiss()
+                self._warm.popitem()[0].close()
             self._changed.notify_all()
         self._threads.shutdown(cancel_futures=True)
         self._watchers.shutdown()

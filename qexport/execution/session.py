@@ -20,7 +20,7 @@ from qexport.execution.events import STAGES, Listener, Meter, Notice
 from qexport.execution.pool import Executor, LocalPool
 from qexport.execution.recorder import Recorder
 from qexport.execution.redact import redact
-from qexport.execution.task import Job, Make, Result, Task, WarmUp
+from qexport.execution.task import HeadStart, Job, Make, Result, Task
 from qexport.files import write_text
 from qexport.report.results import Report
 
@@ -82,7 +82,7 @@ class Session:
     log: Path
     watch: Watch = field(default_factory=Watch)
     # They start with the next task that is not cached, since what follows it will not be either.
-    warm_ups: list[WarmUp] = field(default_factory=list)
+    warm_ups: list[HeadStart] = field(default_factory=list)
 
     @property
     def meter(self) -> Meter:
@@ -104,19 +104,21 @@ class Session:
 
     def start(self, task: Task[Result]) -> Pending[Result]:
         """`ensure`, without the wait."""
-        watch = self.watch.add(task.input_files())
-        entry, job = self.entry(task), None
-        watch.check()
+        make, job = self.job(task), None
         self.warm_ups[:] = [later for later in self.warm_ups if later.stage != task.stage]
-        if task.is_done(entry):
+        if task.is_done(make.entry):
             task.count(self.meter, cached=True)
             self.executor.dismiss(task.stage)
         else:
-            make = Make(task=task, entry=entry, watch=watch, memory=task.memory, native=task.native)
             job = self.submit(make)
             while self.warm_ups:
                 self.executor.warm_up(self.warm_ups.pop(0), self.log)
-        return Pending(job, lambda: task.result(entry))
+        return Pending(job, lambda: task.result(make.entry))
+
+    def job(self, task: Task[Result]) -> Make[Result]:
+        watch, entry = self.watch.add(task.input_files()), self.entry(task)
+        watch.check()
+        return Make(task=task, entry=entry, watch=watch, memory=task.memory, native=task.native)
 
     def entry(self, task: Task[Result]) -> Entry:
         return self.cache.entry(task.key(self.cache.digests.of))

@@ -36,6 +36,18 @@ class WarmUp(Job[None]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HandOver:
+    """Keeps a finished job's child, with its imports, for the next job of `stage`."""
+
+    after: str  # the finished job's stage
+    stage: str
+    memory: int  # of the child while it waits
+
+
+HeadStart = WarmUp | HandOver
+
+
+@dataclass(frozen=True, kw_only=True)
 class Task(ABC, Generic[Result]):
     """`Session.ensure` runs `build` in a child if need be, and everything else in the parent."""
 

@@ -1,4 +1,4 @@
-"""The child's side of a job: read it from standard input, answer on standard output."""
+"""The child's side: run the jobs that come on standard input, and answer on standard output."""
 
 import ctypes
 import faulthandler
@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qexport.cache.code import sources
@@ -17,7 +18,7 @@ from qexport.cache.versions import differences, fingerprint
 from qexport.cache.watch import changed
 from qexport.errors import QexportError, explain
 from qexport.execution.events import Meter, Span
-from qexport.execution.task import WarmUp
+from qexport.execution.task import Job, WarmUp
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -32,14 +33,15 @@ class Outcome:
 def main() -> None:
     started = time.time() - time.process_time()
     if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(sys.argv[1]):
             return  # the parent died before that took effect
     faulthandler.enable()
-    # Libraries print to descriptor 1, so the answers move elsewhere and 1 joins the log.
-    channel, sending = os.fdopen(os.dup(1), "wb"), threading.Lock()
+    # Libraries read descriptor 0 and print to 1, so the jobs and the answers move elsewhere.
+    orders, channel = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    sending = threading.Lock()
 
     def send(message: object) -> None:
         with sending:
@@ -48,25 +50,33 @@ def main() -> None:
 
     try:
         gc.set_threshold(200_000)  # importing torch makes a million objects, and no garbage
-        if differing := differences(pickle.load(sys.stdin.buffer), fingerprint(sources())):
+        if differing := differences(pickle.load(orders), fingerprint(sources())):
             raise changed(f"The installed code ({differing})")
-        job = pickle.load(sys.stdin.buffer)
+        job = pickle.load(orders)
         send(Span(job.stage, started, time.time(), time.process_time(), 0))
-        meter = Meter(send, in_child=True)
-        if isinstance(job, WarmUp):
-            with meter.stage(job.stage):
-                job.run(meter)
-            os.close(int(sys.argv[2]))
-            job = pickle.load(sys.stdin.buffer)
-        if sys.platform == "linux" and not job.native:
-            # Reuse freed tensors' pages; glibc's default returns and faults them in for every op.
-            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        outcome = Outcome(job.run(meter))
+        while True:
+            _run(job, send)
+            job = pickle.load(orders)
     except Exception as error:
         traceback.print_exc()
-        outcome = Outcome(error=explain(error))
-    send(outcome)
+        send(Outcome(error=explain(error)))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # the native libraries take seconds to unload, and sometimes crash doing it
+
+
+def _run(job: Job[object], send: Callable[[object], None]) -> None:
+    meter = Meter(send, in_child=True)
+    if isinstance(job, WarmUp):
+        with meter.stage(job.stage):
+            job.run(meter)
+        os.close(int(sys.argv[2]))
+        return
+    if sys.platform == "linux" and not job.native:
+        # Reuse freed tensors' pages; glibc's default returns and faults them in for every op.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    outcome = Outcome(job.run(meter))
+    sys.stdout.flush()
+    send(outcome)

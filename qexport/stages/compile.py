@@ -10,7 +10,7 @@ from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
 from qexport.evaluate import gates
 from qexport.execution.events import Meter, Notice
-from qexport.execution.session import Session
+from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Task, WarmUp
 from qexport.files import write_json
 from qexport.genie.interface import Split
@@ -99,6 +99,7 @@ class CompileTask(Task[Compiled]):
         meter.count("compile", len(self.graphs), cached=entry.digest() == before)
         if self.verifier is None:
             return
+        self.verifier.wait(meter)
         with meter.stage("verify"), self._checks(entry).writing() as folder:
             ratios = [
                 self.verifier.measure(sessions[graph.stem], self.lowered, variant)
@@ -140,7 +141,7 @@ class CompileTask(Task[Compiled]):
     def _checks(self, entry: Entry, sha256: str | None = None) -> Entry:
         """Named after the binary's checksum, so that they vouch for no other bytes."""
         assert self.verifier
-        checked = [sha256 or entry.checksums()[_BINARY_FILE], self.verifier.digest]
+        checked = [sha256 or entry.checksums()[_BINARY_FILE], self.verifier.key]
         return replace(entry, item=f"checks-{digest_of(checked)[:32]}")
 
 
@@ -155,6 +156,7 @@ def compile_all(
     lowered: Mapping[Split, Lowered],
     targets: Targets,
     verifier: Verifier | None = None,
+    simulating: Pending[None] | None = None,
 ) -> dict[str, list[Compiled]]:
     """Each chip's binaries. A chip whose compile or verification fails leaves `targets`."""
     tasks = [
@@ -170,6 +172,8 @@ def compile_all(
     )
     label = "compile and verify" if verifier else "compile"
     session.show_progress(label, list(started.values()), expected_s)
+    if simulating:
+        simulating.result()  # its failure is no chip's
 
     compiled = {}
     for target in targets:

@@ -20,7 +20,7 @@ from qexport.evaluate import gates, matching
 from qexport.execution.events import Meter, Progress
 from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Options, Pending, Session
-from qexport.execution.task import FileDigest, Result, Task, WarmUp
+from qexport.execution.task import FileDigest, Result, Task
 from qexport.genie.config import TOKENIZER_FILE
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
@@ -53,15 +53,6 @@ class Evaluation:
     @classmethod
     def load(cls, folder: Path) -> "Evaluation":
         return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluateAhead(WarmUp):
-    stage = "evaluate"
-    memory: int = 300 * estimates.MIB
-
-    def run(self, meter: Meter) -> None:
-        from qexport.evaluate import divergence  # noqa: F401
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ These four stages are one task, which resumes from its last finished block.
 import gc
 import json
 import tempfile
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -272,7 +272,8 @@ class QuantizeTask(Task[Quantized | None]):
                 stream = Stream(self._checkpoint(), recipe, prepared, windows, Meter())
                 _save(stream.lone_layer(Path(scratch)), Path(scratch))
                 del stream
-            Child(trial.log).run(replace(trial, folder=Path(scratch)), meter.send)
+            with closing(Child(trial.log)) as child:
+                child.run(replace(trial, folder=Path(scratch)), meter.send)
         step()
 
 

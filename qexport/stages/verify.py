@@ -1,11 +1,13 @@
 """Run each compiled graph on the emulator, against the simulation of the quantized model.
 
 Only the process that compiled a weight-shared graph can run it, so the compile task calls
-`Verifier.measure`. What is done apart is the simulation, which needs torch.
+`Verifier.measure`. What is done apart is the simulation, which needs torch, and which runs
+while the first splits compile.
 """
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,11 @@ from typing import Any
 from qexport.cache.store import Entry
 from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
-from qexport.execution.task import FileDigest, Task, WarmUp
+from qexport.execution.task import FileDigest, Make, Task
 from qexport.files import write_json
 from qexport.genie.interface import Variant
 from qexport.model.spec import ModelSpec
-from qexport.plan.estimates import MIB, evaluate_memory
+from qexport.plan.estimates import evaluate_memory
 from qexport.plan.planner import Plan
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
@@ -26,39 +28,39 @@ from qexport.stages.quantize import Quantized
 Ratios = dict[str, float]  # each output's signal-to-noise ratio, in dB
 
 _PROMPT_FILE = "prompt.json"
+_LIGHT_LAYER = 1e7  # weights, below which a step's few tokens are not worth every core
 
 
 @dataclass(frozen=True)
 class Verifier:
     spec: ModelSpec
-    folder: Path  # of the simulation's values
-    digest: str
+    simulation: Make[None]  # which may still be running when a compile starts
+
+    @property
+    def key(self) -> str:
+        return self.simulation.entry.group
+
+    def wait(self, meter: Meter) -> None:
+        """For the simulation's values. If no other process has begun them, this one does them."""
+        self.simulation.run(meter)
 
     def measure(self, session: Any, lowered: Lowered, variant: Variant) -> Ratios:
         """The worst of a graph's steps. `session` is the graph on the emulator."""
         from qexport.qnn.emulator import check_step
         from qexport.qnn.reference import Reference, steps
 
-        prompt = json.loads((self.folder / _PROMPT_FILE).read_text())
+        folder = self.simulation.entry.path
+        prompt = json.loads((folder / _PROMPT_FILE).read_text())
         graph = (session, lowered.interface(variant), self.spec, lowered.split, variant)
         measured = [
-            check_step(*graph, step, Reference.load(self.folder, step))
+            check_step(*graph, step, Reference.load(folder, step))
             for step in steps(variant, len(prompt))
         ]
         return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReferenceAhead(WarmUp):
-    stage = "verify"
-    memory: int = 300 * MIB
-
-    def run(self, meter: Meter) -> None:
-        from qexport.evaluate import sample  # noqa: F401
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReferenceTask(Task[Verifier]):
+class ReferenceTask(Task[None]):
     stage = "verify"
     packages = ("torch",)
 
@@ -83,9 +85,11 @@ class ReferenceTask(Task[Verifier]):
         from qexport.evaluate.sample import simulate_steps, usable_prompt
         from qexport.model.checkpoint import open_checkpoint
         from qexport.qnn.reference import steps
+        from qexport.quantize.parallel import leaving_a_core
 
         checkpoint = open_checkpoint(self.model.files, self.model.spec, self.device)
-        with torch.no_grad():
+        is_light = self.model.spec.layer_parameters < _LIGHT_LAYER
+        with torch.no_grad(), leaving_a_core() if is_light else nullcontext():
             model = SimulatedModel(self.model.open(), checkpoint)
             prompt = usable_prompt(model, self.prompt)
             chosen = [step for variant in self.variants for step in steps(variant, len(prompt))]
@@ -94,8 +98,8 @@ class ReferenceTask(Task[Verifier]):
             reference.save(folder, step)
         write_json(folder / _PROMPT_FILE, prompt)
 
-    def result(self, entry: Entry) -> Verifier:
-        return Verifier(self.model.spec, entry.path, entry.digest())
+    def result(self, entry: Entry) -> None:
+        pass
 
 
 def verifies(session: Session, plan: Plan) -> bool:
@@ -105,10 +109,10 @@ def verifies(session: Session, plan: Plan) -> bool:
 
 def start_reference(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
-) -> Pending[Verifier] | None:
-    """None if this run verifies nothing."""
+) -> tuple[Verifier, Pending[None]] | tuple[None, None]:
+    """The simulation starts now, and runs beside the lowering and the first compile."""
     if not verifies(session, plan):
-        return None
+        return None, None
     task = ReferenceTask(
         model=model,
         prompt=loaded.texts.sample_ids,
@@ -116,4 +120,4 @@ def start_reference(
         device=session.options.device,
         memory=evaluate_memory(plan.spec, plan.config),
     )
-    return session.start(task)
+    return Verifier(plan.spec, session.job(task)), session.start(task)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,3 +59,15 @@ class Find(Job):
 
     def run(self, meter):
         return LEFT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identify(Job):
+    stage = "evaluate"
+    fault: str = ""
+
+    def run(self, meter):
+        assert sys.stdin.read() == ""  # a library that asks a question does not wait for ever
+        if self.fault:
+            raise InputError(self.fault)
+        return os.getpid()

@@ -19,7 +19,8 @@ from qexport.execution import cluster as cluster_module
 from qexport.execution import pool as pool_module
 from qexport.execution import session
 from qexport.execution.pool import LocalPool
-from tests.execution.jobs import Crash, Find, Hold, Leave, Threads
+from qexport.execution.task import HandOver
+from tests.execution.jobs import Crash, Find, Hold, Identify, Leave, Threads
 
 QUICK = ["evaluation.tokens=0", "target.verify=false", "target.splits=2"]
 
@@ -44,6 +45,10 @@ def assert_ended(processes):
     assert processes
     psutil.wait_procs([process for process in processes if alive(process)], timeout=2)
     assert not any(map(alive, processes))  # one that was left to finish would take far longer
+
+
+def workers():
+    return [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
 
 
 def by_stage(stdout):
@@ -114,8 +119,7 @@ def test_jobs_run_side_by_side_only_within_the_budget(tmp_path, memory, side_by_
         jobs = [Hold(folder=tmp_path, name=name, memory=memory) for name in "ab"]
         futures = [pool.submit(job, tmp_path / "log", lambda event: None) for job in jobs]
         wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 1 + side_by_side)
-        holding = [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
-        assert len(holding) == 1 + side_by_side
+        assert len(workers()) == 1 + side_by_side
         (tmp_path / "release").touch()
         assert [future.result() for future in futures] == ["a", "b"]
 
@@ -130,7 +134,7 @@ def after_a_warm_up(tmp_path, warm_up, jobs=2, between=lambda pool, run: None):
         between(pool, run)
         found = run(Find())
         pool.warm_up(warm_up, tmp_path / "log")  # one that no job takes over
-    assert not [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
+    assert not workers()
     return found
 
 
@@ -146,9 +150,6 @@ def test_a_job_takes_over_a_warm_child_if_the_limits_left_room_for_one(tmp_path)
 
 
 def test_a_warm_up_waits_for_an_idle_core(tmp_path):
-    def workers():
-        return [c for c in psutil.Process().children() if "worker" in " ".join(c.cmdline())]
-
     with contextlib.closing(LocalPool(jobs=2, memory=1 << 30)) as pool:
         jobs = [Hold(folder=tmp_path, name=name, memory=1) for name in "ab"]
         futures = [pool.submit(job, tmp_path / "log", lambda event: None) for job in jobs]
@@ -158,6 +159,22 @@ def test_a_warm_up_waits_for_an_idle_core(tmp_path):
         (tmp_path / "release").touch()
         assert [future.result() for future in futures] == ["a", "b"]
         assert pool.submit(Find(), tmp_path / "log", lambda event: None).result() == ["warm"]
+
+
+@pytest.mark.parametrize(("memory", "children"), [(10, 2), (11, 3)])
+def test_a_child_is_handed_over_once_if_it_fits_and_never_after_an_error(
+    tmp_path, memory, children
+):
+    with contextlib.closing(LocalPool(jobs=2, memory=10)) as pool:
+
+        def submit(job):
+            return pool.submit(job, tmp_path / "log", lambda event: None)
+
+        pool.warm_up(HandOver(after="evaluate", stage="evaluate", memory=memory), tmp_path / "log")
+        assert "no such layer" in str(submit(Identify(fault="no such layer")).exception())
+        assert not workers()
+        assert len({submit(Identify()).result() for _ in range(3)}) == children
+        assert not workers()
 
 
 def test_warm_children_make_the_same_bundle_and_a_rerun_starts_none(project, monkeypatch):

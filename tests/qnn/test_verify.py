@@ -7,12 +7,14 @@ import pytest
 import transformers
 
 from qexport.errors import CompilerError, QualityError
+from qexport.execution.session import Pending, Session
 from qexport.ir.block import Encoding
 from qexport.lower import split as lower
 from qexport.lower.builder import GraphBuilder, Value
 from qexport.plan import estimates
 from qexport.qnn.emulator import _decibels
 from qexport.stages import quantize
+from qexport.stages.verify import ReferenceTask
 from tests import tiny
 from tests.helpers import recomputed
 
@@ -87,6 +89,19 @@ def test_verifying_a_binary_that_was_cached_unverified(project):
     report = project.run()
     assert recomputed(report) == {"verify"}
     assert [check.passed for check in report.verification] == [True, True]
+
+
+def test_a_compile_that_overtakes_the_simulation_does_it_itself(project, monkeypatch):
+    """As it may on a cluster, whose workers take jobs in any order."""
+    in_order = project.run("evaluation.tokens=0", use_cache=False).verification
+    start = Session.start
+
+    def all_but_the_simulation(session, task):
+        is_late = isinstance(task, ReferenceTask)
+        return Pending(None, lambda: None) if is_late else start(session, task)
+
+    monkeypatch.setattr(Session, "start", all_but_the_simulation)
+    assert project.run("evaluation.tokens=0").verification == in_order != []
 
 
 def test_the_compilers_refusal_comes_first_with_a_remedy_and_a_log(project):
