@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import onnxruntime_qnn
 from onnxruntime import InferenceSession
@@ -37,7 +38,7 @@ def compile_binary(
     with (
         tempfile.TemporaryDirectory(dir=binary.parent) as scratch,
         contextlib.chdir(graphs[0].parent),
-        _zeroed_allocations() if _has_block_weights(graphs[0]) else contextlib.nullcontext(),
+        _zeroed_allocations() if _has_4_bit_weights(graphs[0]) else contextlib.nullcontext(),
     ):
         for graph in graphs:
             options = session_options(graph.stem, target.soc_model, target.vtcm_mb, Path(scratch))
@@ -72,13 +73,14 @@ def reserve_heap(size: int) -> None:
         libc.free(ctypes.c_void_p(start))
 
 
-def _has_block_weights(graph: Path) -> bool:
-    return b"block_size" in graph.read_bytes()  # the name of a DequantizeLinear's attribute
+def _has_4_bit_weights(graph: Path) -> bool:
+    tensors = onnx.load(graph, load_external_data=False).graph.initializer
+    return any(tensor.data_type == onnx.TensorProto.INT4 for tensor in tensors)
 
 
 @contextlib.contextmanager
 def _zeroed_allocations() -> Iterator[None]:
-    """The compiler copies uninitialized padding into block weights. That would make each binary
+    """The compiler copies uninitialized padding into 4-bit weights. That would make each binary
     differ from the last, and ship stray bytes of this process's memory."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_PERTURB, 0xFF)  # glibc then fills what it hands out with the complement

@@ -55,6 +55,19 @@ def test_sizes_that_the_compiler_gets_wrong_unaided(project, checkpoint, hidden,
     assert len(genie_tokens(project.output, random_ids(21), 4)) == 4
 
 
+@pytest.mark.parametrize("weights", ["{bits: 8}", "{bits: 4}", "{bits: 4, block_size: 16}"])
+def test_no_stray_memory_reaches_a_binary(project, checkpoint, monkeypatch, weights):
+    folder = checkpoint(hidden_size=80, intermediate_size=240, num_hidden_layers=1)
+    settings = [f"model.id={folder}", f"quantizer.weights={weights}", "quantizer.rounding=nearest"]
+
+    def compiled_on(junk):
+        monkeypatch.setenv("MALLOC_PERTURB_", junk)  # glibc fills new allocations with it
+        project.run(*settings, "evaluation.tokens=0", "target.verify=false", use_cache=False)
+        return {name: hash(data) for name, data in project.binaries().items()}
+
+    assert compiled_on("85") == compiled_on("170") != {}
+
+
 def test_mixed_precision_reaches_its_average_and_is_recorded(project):
     plain = project.run("quantizer.preset=w4a16", until="evaluate")
     mixed = project.run("quantizer.preset=w4a16", "quantizer.average_bits=5.5")
