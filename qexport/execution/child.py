@@ -62,7 +62,7 @@ class Child:
         )
         self._stage = warm_up.stage if warm_up else ""
         self._tail: deque[str] = deque(maxlen=200)
-        self._logger = threading.Thread(target=self._log)
+        self._logger = threading.Thread(target=self._log, daemon=True)
         self._logger.start()
         self._send(fingerprint(sources()))
         if warm_up:
