@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +24,7 @@ from qexport.bundle.manifest import (
     read_manifest,
 )
 from qexport.bundle.reports import write_report, writing_to
-from qexport.cache.digests import Digests, hash_file
+from qexport.cache.digests import Digests, checksum_file, hash_file
 from qexport.cache.watch import changed
 from qexport.errors import InputError
 from qexport.files import write_json
@@ -38,16 +39,10 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 @dataclass(frozen=True)
 class Stored:
     file: Path
-    sha256: str
+    checksum: str  # as its cache entry lists it
 
 
 Content = Stored | bytes
-
-
-def describe(content: Content) -> dict[str, Any]:
-    if isinstance(content, bytes):
-        return {"sha256": hashlib.sha256(content).hexdigest(), "bytes": len(content)}
-    return {"sha256": content.sha256, "bytes": content.file.stat().st_size}
 
 
 def _previous_manifest(output: Path) -> dict[str, Any] | None:
@@ -102,6 +97,17 @@ class Publication(contextlib.ExitStack):
         self.callback(shutil.rmtree, self._staging, ignore_errors=True)
         shutil.rmtree(self._staging, ignore_errors=True)  # a killed run's
 
+    def describe(self, files: Mapping[str, Content]) -> dict[str, dict[str, Any]]:
+        """As the manifest lists them."""
+
+        def listed(content: Content) -> dict[str, Any]:
+            if isinstance(content, bytes):
+                return {"sha256": hashlib.sha256(content).hexdigest(), "bytes": len(content)}
+            return {"sha256": self._digests.of(content.file), "bytes": content.file.stat().st_size}
+
+        with ThreadPoolExecutor() as threads:
+            return dict(zip(files, threads.map(listed, files.values()), strict=True))
+
     def stage(self, files: Mapping[str, Content], manifest: dict[str, Any]) -> bool:
         """True if this very bundle is in place already, so that only its report will be new."""
         if fault := next(output_faults(self._output), None):
@@ -115,14 +121,8 @@ class Publication(contextlib.ExitStack):
             self._copy_others({MANIFEST_FILE, *_REPORTS, *previous["files"], *files})
             self._keep_edits(previous["files"], manifest["files"])
         self._staging.mkdir(exist_ok=True)
-        for name, content in files.items():
-            (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, bytes):
-                (self._staging / name).write_bytes(content)
-            else:
-                shutil.copyfile(content.file, self._staging / name)
-                if hash_file(self._staging / name) != content.sha256:
-                    raise changed(content.file)
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(_write, map(self._staging.joinpath, files), files.values()))
         write_json(self._staging / MANIFEST_FILE, manifest)
         return False
 
@@ -168,6 +168,16 @@ class Publication(contextlib.ExitStack):
             _swap(self._staging, self._output)
             for name, file in self._files.items():
                 self._digests.remember(self._output / name, file["sha256"])
+
+
+def _write(file: Path, content: Content) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, bytes):
+        file.write_bytes(content)
+        return
+    shutil.copyfile(content.file, file)
+    if checksum_file(file) != content.checksum:
+        raise changed(content.file)
 
 
 def _swap(new: Path, output: Path) -> None:

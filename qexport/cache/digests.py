@@ -1,4 +1,8 @@
-"""SHA-256 of files, remembered by size, inode and change times so that a rerun reads nothing."""
+"""Hashes of files, remembered by size, inode and change times so that a rerun reads nothing.
+
+A digest is SHA-256, which a manifest lists and users can check with their own tools. A checksum is
+BLAKE3, for the cache's own files: as safe from collisions, and several times as fast.
+"""
 
 import contextlib
 import hashlib
@@ -7,6 +11,8 @@ import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from blake3 import blake3
 
 from qexport.files import write_text
 
@@ -21,6 +27,11 @@ def digest_of(value: object) -> str:
 def hash_file(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def checksum_file(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, blake3).hexdigest()  # type: ignore[type-var]
 
 
 def identity(file: Path) -> str:
@@ -40,9 +51,16 @@ def seconds_to_settle(file: Path) -> float:
 class Digests:
     folder: Path
 
+    def record(self, file: Path) -> Path:
+        """Where the file's hash is remembered, for as long as the file stays as it is."""
+        return self.folder / identity(file)
+
+    def _hash(self, file: Path) -> str:
+        return hash_file(file)
+
     def remembered(self, file: Path) -> str | None:
         try:
-            digest = (self.folder / identity(file)).read_text(errors="replace")
+            digest = self.record(file).read_text(errors="replace")
         except OSError:
             return None
         return digest if re.fullmatch("[0-9a-f]{64}", digest) else None
@@ -51,7 +69,7 @@ class Digests:
         if digest := self.remembered(file):
             return digest
         before, settled = identity(file), not seconds_to_settle(file)
-        digest = hash_file(file)
+        digest = self._hash(file)
         if settled and identity(file) == before:
             self.remember(file, digest)
         return digest
@@ -59,4 +77,12 @@ class Digests:
     def remember(self, file: Path, digest: str) -> None:
         with contextlib.suppress(OSError):  # forgetting costs only time
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_text(self.folder / identity(file), digest)
+            write_text(self.record(file), digest)
+
+
+class Checksums(Digests):
+    def record(self, file: Path) -> Path:
+        return super().record(file).with_suffix(".blake3")
+
+    def _hash(self, file: Path) -> str:
+        return checksum_file(file)

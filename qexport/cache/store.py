@@ -20,7 +20,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from qexport.cache.digests import Digests, digest_of, hash_file
+from qexport.cache.digests import Checksums, Digests, checksum_file, digest_of
 
 CHECKSUMS_FILE = "checksums.json"
 PRUNE_LOCK = "prune"  # held to begin a lease, and to remove a group
@@ -53,11 +53,11 @@ class Entry:
         return (self.path / CHECKSUMS_FILE).exists()
 
     def is_whole(self) -> bool:
-        digests = Digests(self.root / "digests")
+        checksums = Checksums(self.root / "digests")
         try:
             listed = self.checksums()
             return bool(listed) and all(
-                digests.of(self.path / name) == digest for name, digest in listed.items()
+                checksums.of(self.path / name) == checksum for name, checksum in listed.items()
             )
         except (OSError, ValueError, AttributeError, TypeError):
             return False
@@ -82,14 +82,14 @@ class Entry:
             if self.before_commit:
                 self.before_commit()
             files = sorted(partial.iterdir())
-            listed = {file.name: hash_file(file) for file in files}
+            listed = {file.name: checksum_file(file) for file in files}
             (partial / CHECKSUMS_FILE).write_text(json.dumps(listed))
             self.discard()
             partial.rename(self.path)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        for name, digest in listed.items():
-            Digests(self.root / "digests").remember(self.path / name, digest)
+        for name, checksum in listed.items():
+            Checksums(self.root / "digests").remember(self.path / name, checksum)
 
     def discard(self) -> None:
         (self.path / CHECKSUMS_FILE).unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from qexport.cache.digests import identity
+from qexport.cache.digests import Checksums, Digests
 from qexport.cache.store import CHECKSUMS_FILE, PRUNE_LOCK, lock
 
 _FOLDERS = ("entries", "digests", "logs", "locks", "trash")  # only older versions fill trash/
@@ -77,7 +77,7 @@ def _digests_of(root: Path, group: str) -> list[Path]:
     digests = []
     for path in _tree(root / "entries" / group):
         with contextlib.suppress(OSError):
-            digests.append(root / "digests" / identity(path))
+            digests += [kind(root / "digests").record(path) for kind in (Digests, Checksums)]
     return digests
 
 

@@ -29,7 +29,7 @@ _BINARY_FILE, _NAMES_FILE, _CHECKS_FILE = "context.bin", "names.json", "checks.j
 class Compiled:
     name: str  # in the bundle
     file: Path
-    sha256: str
+    checksum: str
     graphs: dict[str, dict[str, Any]]  # each one's name in QNN, inputs and outputs
     checks: list[GraphCheck]  # empty if it was not verified
 
@@ -110,9 +110,9 @@ class CompileTask(Task[Compiled]):
 
     def result(self, entry: Entry) -> Compiled:
         split, variants, checks = self.binary.split, self.binary.variants, []
-        sha256 = entry.checksums()[_BINARY_FILE]
+        checksum = entry.checksums()[_BINARY_FILE]
         if self.verifier:
-            measured = json.loads((self._checks(entry, sha256).path / _CHECKS_FILE).read_text())
+            measured = json.loads((self._checks(entry, checksum).path / _CHECKS_FILE).read_text())
             checks = [
                 gates.judge_graph(self.soc.id, self.verifier.spec, split, variant, ratios)
                 for variant, ratios in zip(variants, measured, strict=True)
@@ -122,7 +122,7 @@ class CompileTask(Task[Compiled]):
             variant.graph_name(split): {"qnn_name": name} | self.lowered.interface(variant)
             for variant, name in zip(variants, names, strict=True)
         }
-        return Compiled(self.binary.name, entry.path / _BINARY_FILE, sha256, graphs, checks)
+        return Compiled(self.binary.name, entry.path / _BINARY_FILE, checksum, graphs, checks)
 
     def _compile(self, folder: Path, meter: Meter) -> dict[str, Any]:
         backend, binary = BACKENDS[self.backend], folder / _BINARY_FILE
@@ -138,10 +138,10 @@ class CompileTask(Task[Compiled]):
         write_json(folder / _NAMES_FILE, [backend.qnn_name(binary, g.stem) for g in self.graphs])
         return sessions
 
-    def _checks(self, entry: Entry, sha256: str | None = None) -> Entry:
+    def _checks(self, entry: Entry, checksum: str | None = None) -> Entry:
         """Named after the binary's checksum, so that they vouch for no other bytes."""
         assert self.verifier
-        checked = [sha256 or entry.checksums()[_BINARY_FILE], self.verifier.key]
+        checked = [checksum or entry.checksums()[_BINARY_FILE], self.verifier.key]
         return replace(entry, item=f"checks-{digest_of(checked)[:32]}")
 
 

@@ -199,7 +199,7 @@ def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digest: FileDigest
         "adapter": by_name(adapter_files(model.adapter)),
         "adapters": {name: by_name(adapter_files(own)) for name, own in task.switchable.items()},
         "data": {key: data(key, source) for key, source in task.config.data_sources().items()},
-        "calibration_tokens": entry.checksums()[CALIBRATION_FILE],
+        "calibration_tokens": digest(entry.path / CALIBRATION_FILE),
     }
 
 

@@ -63,7 +63,7 @@ def runtime_files(
         n for n in (TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE, TEMPLATE_FILE) if n in stored
     ]
     return {
-        **{binary.name: Stored(binary.file, binary.sha256) for binary in binaries},
+        **{binary.name: Stored(binary.file, binary.checksum) for binary in binaries},
         **beside.files,
         GENIE_CONFIG: json.dumps(dialog, indent=2).encode(),
         BACKEND_CONFIG: json.dumps(backend, indent=2).encode(),
@@ -91,7 +91,7 @@ def package(
             files[README_FILE] = render_readme(manifest, own, loaded.texts, list(files)).encode(
                 errors="replace"
             )
-            listed = {name: publish.describe(content) for name, content in files.items()}
+            listed = publication.describe(files)
             _refuse_oversized({b.name: listed[b.name] for b in binaries}, len(plan.splits))
             unchanged = publication.stage(files, manifest | {"files": listed})
         session.meter.count("package", 1, cached=unchanged)

@@ -53,8 +53,10 @@ class SideWeightsTask(Task[SideWeights]):
         write_json(folder / _SETTINGS_FILE, settings)
 
     def result(self, entry: Entry) -> SideWeights:
-        listed = entry.checksums().items()
-        files = {name.replace(_SLASH, "/"): Stored(entry.path / name, sha) for name, sha in listed}
+        files = {
+            name.replace(_SLASH, "/"): Stored(entry.path / name, checksum)
+            for name, checksum in entry.checksums().items()
+        }
         return SideWeights(files, json.loads(files.pop(_SETTINGS_FILE).file.read_text()))
 
 

@@ -43,7 +43,8 @@ def test_each_change_redoes_only_what_depends_on_it(project, checkpoint, monkeyp
     assert recomputed(project.run()) == {"load"} | QUANTIZING | AFTERWARDS
     assert surveyed() == {True}
     with monkeypatch.context() as patch:
-        patch.setattr(digests, "hash_file", lambda file: pytest.fail(f"reread {file}"))
+        for function in ("hash_file", "checksum_file"):
+            patch.setattr(digests, function, lambda file: pytest.fail(f"reread {file}"))
         assert all(stage.cached for stage in project.run().stages)
     assert recomputed(project.run("evaluation.max_kl=4")) == set()
     assert recomputed(project.run("target.soc=SM8650")) == {"compile", "verify"}
@@ -186,7 +187,7 @@ def test_verification_vouches_for_the_bytes_that_ship(project):
     (binary,) = project.cache.glob("entries/compile-*/result/context.bin")
     flip_a_byte(binary)
     binary.with_name("checksums.json").write_text(
-        json.dumps({binary.name: digests.hash_file(binary)})
+        json.dumps({binary.name: digests.checksum_file(binary)})
     )
     project.run("evaluation.tokens=0", "target.verify=false")
     assert project.binaries() != right
