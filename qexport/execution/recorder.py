@@ -11,6 +11,7 @@ from qexport.execution.events import STAGES, Count, Event, Listener, Notice, Spa
 from qexport.report.results import Report, Stage
 
 _SAMPLE_S = 0.2
+_RELIST_EVERY = 5  # samples; to find the children is to read every process of the machine
 _PLOT_POINTS = 300
 _MIB = 1 << 20
 
@@ -44,11 +45,13 @@ class Recorder:
 
     def _watch(self) -> None:
         while not self._stop.wait(_SAMPLE_S):
-            self._sample()
+            self._sample(relist=len(self._samples) % _RELIST_EVERY == 0)
 
-    def _sample(self) -> None:
+    def _sample(self, relist: bool = True) -> None:
         own, total = psutil.Process(), 0
-        for process in (own, *own.children(recursive=True)):
+        if relist:
+            self._tree = [own, *own.children(recursive=True)]
+        for process in self._tree:
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss
         self._samples.append((time.time(), total))
