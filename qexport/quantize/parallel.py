@@ -15,6 +15,7 @@ from torch import Tensor
 from qexport.execution.host import cpu_limit, windows_at_once
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 @cache
@@ -36,6 +37,15 @@ def map_windows(function: Callable[[int, Tensor], T], windows: Iterable[Tensor])
         result = pending.popleft().result()
         pending.extend(pool.submit(function, *item) for item in islice(rest, 1))
         yield result
+
+
+def one_ahead(function: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
+    """`map`, with each result made on another thread while the one before it is in use."""
+    pool, rest = _pool(1, torch.get_num_threads()), iter(items)
+    pending = deque(pool.submit(function, item) for item in islice(rest, 1))
+    while pending:
+        pending.extend(pool.submit(function, item) for item in islice(rest, 1))
+        yield pending.popleft().result()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from qexport.model.inputs import side_inputs
 from qexport.model.products import run_rough
 from qexport.model.spec import HEAD, LINEARS, LayerKind, ModelSpec, module_name
 from qexport.quantize.adapters import no_adapter, take_adapters
-from qexport.quantize.parallel import map_windows
+from qexport.quantize.parallel import map_windows, one_ahead
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.graphs import ObservedBlock
 from qexport.quantize.pt2e.observers import covering
@@ -40,6 +40,7 @@ _OBSERVED_WINDOWS, _OBSERVED_TOKENS = 2, 256
 _POSITIONS = 32_768
 # The head can be a fifth of a model's work, all to learn one range, so it sees a sample of tokens.
 _LOGIT_TOKENS = 1024
+_SMALL_LAYER = 1e7  # weights, below which there is room to read a layer while the last is in use
 
 Graphs = dict[str | LayerKind, GraphModule]  # "embedding", "head", and each kind of layer
 
@@ -86,6 +87,7 @@ class Stream:
         self.modules = linear_modules(self.spec, recipe)
         # With each switchable adapter applied, the quantized model has hidden states of its own.
         self._adapted = [f"adapter-{n}.f32" for n in range(len(checkpoint.switchable))]
+        self._layers: Iterator[tuple[int, Weights]] | None = None
 
     def embedding(self, after: Path) -> Converted:
         slices = self.checkpoint.vocabulary_slices()
@@ -98,11 +100,12 @@ class Stream:
 
         with self.meter.stage("calibrate"):
             observed = ObservedBlock(self.prepared["embedding"])
-            for part in slices:  # the range covers every token, whether the text has it or not
-                observed.load(*rows(part))
+            # The range covers every token, whether the text has it or not.
+            for part, loaded in zip(slices, one_ahead(rows, slices), strict=True):
+                observed.load(*loaded)
                 observed(torch.arange(part.stop - part.start, device=device)[None])
         with self.meter.stage("convert"):
-            block = observed.convert_slices(map(rows, slices))
+            block = observed.convert_slices(one_ahead(rows, slices))
         with self.meter.stage("calibrate"):
             looked_up = (embed(block, torch.tensor(ids), device) for ids in self._quantized_windows)
             self._start_streams(after, looked_up)
@@ -123,7 +126,7 @@ class Stream:
                     observed, x, *sides(number * (PAIRED_EVERY if self.gptq else 1), x)
                 )
 
-            weights = self.rotation.layer(self.checkpoint.layer(layer, with_switchable=True))
+            weights = self._rotated(layer)
             grids = {}
             if self.rotation.keys:
                 balance_keys(spec, layer, weights, next(iter(inputs)))
@@ -201,10 +204,23 @@ class Stream:
             )
         return Converted(block, {HEAD: sum(grid.error for _, grid in waiting) / len(waiting)})
 
+    def _rotated(self, layer: int) -> Weights:
+        def read(layer: int) -> tuple[int, Weights]:
+            return layer, self.rotation.layer(self.checkpoint.layer(layer, with_switchable=True))
+
+        if self._layers is None:
+            each = one_ahead if self.spec.layer_parameters < _SMALL_LAYER else map
+            self._layers = each(read, range(layer, self.spec.num_hidden_layers))
+        number, weights = next(self._layers)
+        assert number == layer, "layers are quantized in order"
+        return weights
+
     def _rounded_head(self, before: Path) -> Iterator[tuple[Weights, Grid]]:
         form, name, fit = self.modules[HEAD].format, f"{HEAD}.weight", None
-        for part in self.checkpoint.vocabulary_slices():
-            weights = self.rotation.head(self.checkpoint.head(part))
+        for weights in one_ahead(
+            lambda part: self.rotation.head(self.checkpoint.head(part)),
+            self.checkpoint.vocabulary_slices(),
+        ):
             if not self.gptq:
                 yield weights, round_nearest_(weights[name], form)
                 continue

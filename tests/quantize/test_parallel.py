@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from qexport.quantize import parallel
-from qexport.quantize.parallel import leaving_a_core, map_windows
+from qexport.quantize.parallel import leaving_a_core, map_windows, one_ahead
 from tests.helpers import cached_model
 
 
@@ -18,6 +18,21 @@ def test_windows_keep_their_numbers_and_order(two_threads, count):
     windows = (torch.tensor(float(n)) for n in range(count))
     assert list(map_windows(lambda n, x: 10 * n + x, windows)) == [11 * n for n in range(count)]
     assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("count", [0, 1, 5])
+def test_reading_ahead_keeps_the_order_and_takes_one_item_early(count):
+    taken = []
+    items = (taken.append(n) or n for n in range(count))
+    seen = [(result, len(taken)) for result in one_ahead(lambda n: 10 * n, items)]
+    assert seen == [(10 * n, min(n + 2, count)) for n in range(count)]
+
+
+def test_an_error_in_reading_ahead_waits_for_its_turn():
+    results = one_ahead(lambda n: 1 / n, [2, 0])
+    assert next(results) == 0.5
+    with pytest.raises(ZeroDivisionError):
+        next(results)
 
 
 @pytest.mark.parametrize(("cores", "threads"), [(1, 1), (2, 1), (8, 2)])
