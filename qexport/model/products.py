@@ -2,7 +2,7 @@
 
 torch's own matrix product is MKL's, which leaves an AMD processor's AVX-512 unused, and so reaches
 half the rate of the oneDNN that torch also ships. With AVX2 alone it is a tenth faster than oneDNN,
-but not for a very wide output.
+but not for a very wide output. On Intel's processors it is the faster, by most for attention.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 _VECTORS = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS in ("AVX2", "AVX512")
+_IS_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 _HAS_BFLOAT16 = _HAS_ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
 _FEWEST_OUTPUTS = 4096 if _VECTORS == "AVX2" else 0
@@ -23,7 +24,8 @@ _FEWEST_OUTPUTS = 4096 if _VECTORS == "AVX2" else 0
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, without gradients."""
     is_large = x.numel() * len(weight) >= _FEWEST_PRODUCTS and len(weight) >= _FEWEST_OUTPUTS
-    if not (_HAS_ONEDNN and x.is_cpu and is_large):
+    suits_mkl = _IS_INTEL and x.dtype == torch.float32
+    if suits_mkl or not (_HAS_ONEDNN and x.is_cpu and is_large):
         return functional.linear(x, weight)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(
         x.contiguous(), weight.contiguous(), None, "none", [], ""

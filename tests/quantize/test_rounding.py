@@ -202,6 +202,16 @@ def test_panels_round_as_a_single_pass_does(form, monkeypatch):
     assert share_alike() < 0.95
 
 
+@pytest.mark.parametrize("is_intel", [True, False])
+def test_either_kernel_gives_the_product(monkeypatch, is_intel):
+    monkeypatch.setattr(products, "_IS_INTEL", is_intel)
+    monkeypatch.setattr(products, "_FEWEST_OUTPUTS", 0)
+    x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
+    exact = x.double() @ weight.double().T
+    assert decibels(products.linear(x, weight), exact) > 100
+    assert decibels(products.matmul(x[None, None], weight.T[None, None])[0, 0], exact) > 100
+
+
 def test_a_rough_product_is_within_48_decibels():
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
     assert decibels(products.rough_linear(x, weight), x.double() @ weight.double().T) > 48
