@@ -74,11 +74,11 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
 
     if session.stops_before("lower"):
         return
-    verifier, simulating = start_reference(session, plan, loaded, model)
     lowered = lower(session, plan, model)
 
     if session.stops_before("compile"):
         return
+    verifier, simulating = start_reference(session, plan, loaded, model)
     compiled = compile_all(session, plan, lowered, targets, verifier, simulating)
 
     if session.stops_before("package"):
