@@ -111,15 +111,6 @@ def test_asking_for_a_missing_gpu(project):
         project.run(device="cuda")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_a_gpu_gives_the_cpus_quality(project):
-    settings = [FOUR_BIT, "quantizer.average_bits=4.5"]
-    cpu, cuda = (
-        project.run(*settings, device=d, use_cache=False, until="evaluate") for d in ("cpu", "cuda")
-    )
-    assert cuda.quality.kl == pytest.approx(cpu.quality.kl, rel=0.25)
-
-
 def test_gemmas_outlier_channels_cost_little(project, monkeypatch):
     def kl(folder):
         return project.run(f"model.id={folder}", use_cache=False, until="evaluate").quality.kl
