@@ -16,13 +16,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import baselines
-from huggingface_hub import snapshot_download
 from measure import CHECKOUT, CONFIG, QEXPORT, Run, export, print_row
 from random_checkpoint import SHAPES, write_checkpoint
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from qexport.model.layout import expected_shapes
+from qexport.model.source import fetch_text, fetch_weights, locate
 from qexport.model.spec import read_spec
 
 _UNCHECKED = {"evaluation.tokens": 0, "target.verify": "false"}
@@ -98,7 +98,10 @@ def _first_layers(work: Path, count: int) -> Path:
     """The real 1.7B model, cut short."""
     folder = work / f"1.7b-{count}"
     if not (folder / "config.json").exists():
-        source = Path(snapshot_download(_LARGE, allow_patterns=["*.json", "model.safetensors"]))
+        repository = locate(_LARGE, "model.id")
+        fetch_text(repository)
+        fetch_weights(repository, lambda *_: None)
+        source = repository.folder
         shutil.copytree(
             source,
             folder,
