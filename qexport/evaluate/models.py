@@ -55,7 +55,11 @@ def _fast(block: BlockFunction) -> BlockFunction:
 class SimulatedModel:
     """The integers and encodings that are compiled, run in float arithmetic."""
 
-    def __init__(self, model: QuantizedModel, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, model: QuantizedModel, checkpoint: Checkpoint, many_tokens: bool = False
+    ) -> None:
+        """`many_tokens`: whether each block, once loaded, will run a thousand or more."""
+        self._many_tokens = many_tokens
         self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
         self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
 
@@ -67,11 +71,14 @@ class SimulatedModel:
         return (simulate.embed(self._table, torch.tensor(ids), self.device) for ids in sequences)
 
     def layer(self, layer: int) -> BlockFunction:
-        return simulate.Simulation(self.model.block(self.spec.layers[layer].index), self.device)
+        block = self.model.block(self.spec.layers[layer].index)
+        return simulate.Simulation(block, self.device, self._many_tokens)
 
     def head_slices(self) -> Iterator[BlockFunction]:
         head = self.model.block(-1)
-        return (simulate.head_slice(head, part, self.device) for part in self._slices)
+        return (
+            simulate.head_slice(head, part, self.device, self._many_tokens) for part in self._slices
+        )
 
 
 def logits(model: Streamed, hidden: Tensor) -> Tensor:

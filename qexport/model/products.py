@@ -27,8 +27,12 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     suits_mkl = _IS_INTEL and x.dtype == torch.float32
     if suits_mkl or not (_HAS_ONEDNN and x.is_cpu and is_large):
         return functional.linear(x, weight)
+    return _onednn_linear(x, weight.contiguous())
+
+
+def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise(
-        x.contiguous(), weight.contiguous(), None, "none", [], ""
+        x.contiguous(), weight, None, "none", [], ""
     )
     return product
 
@@ -46,6 +50,20 @@ def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
 def rough_operand(x: Tensor) -> Tensor:
     """As `rough_linear` will read it, for a tensor that is in many products."""
     return x.bfloat16() if _HAS_BFLOAT16 and x.is_cpu else x
+
+
+class RoughLinears:
+    """`rough_linear` for weights that no longer change: each is converted and packed only once."""
+
+    def __init__(self) -> None:
+        self._packed: dict[Tensor, Tensor] = {}
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        if not (_HAS_BFLOAT16 and x.is_cpu) or x.numel() * len(weight) < _FEWEST_PRODUCTS:
+            return rough_linear(x, weight)
+        if weight not in self._packed:
+            self._packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16())
+        return _onednn_linear(x.bfloat16(), self._packed[weight]).float()
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -89,9 +107,3 @@ class FastLinears(TorchFunctionMode):
         if name := self._names.get(weight.data_ptr()):
             self.inputs[name], self.products[name] = x, product
         return product
-
-
-def run_rough(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Tensor:
-    """A block's first output."""
-    with FastLinears(rough_linear):
-        return function(*inputs)[0]

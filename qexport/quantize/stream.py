@@ -19,7 +19,7 @@ from qexport.ir.simulate import embed
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, float_head
 from qexport.model.inputs import side_inputs
-from qexport.model.products import run_rough
+from qexport.model.products import FastLinears, RoughLinears, rough_linear
 from qexport.model.spec import HEAD, LINEARS, LayerKind, ModelSpec, module_name
 from qexport.quantize.adapters import no_adapter, take_adapters
 from qexport.quantize.parallel import map_windows, one_ahead
@@ -120,11 +120,12 @@ class Stream:
             observed = ObservedBlock(self.prepared[spec.layer_kinds[layer]], hidden)
         with self.meter.stage("calibrate"):
             inputs, sides = self._quantized(before), partial(self._side_inputs, layer)
+            rounded_linears = RoughLinears()
 
             def run(number: int, x: Tensor) -> Tensor:
-                return run_rough(
-                    observed, x, *sides(number * (PAIRED_EVERY if self.gptq else 1), x)
-                )
+                window = number * (PAIRED_EVERY if self.gptq else 1)
+                with FastLinears(rounded_linears):
+                    return observed(x, *sides(window, x))[0]
 
             weights = self._rotated(layer)
             grids = {}
@@ -191,7 +192,8 @@ class Stream:
             waiting: list[tuple[Tensor, Grid]] = []
             for weights, grid in self._rounded_head(before):
                 observed.load(weights, {HEAD: grid})
-                run_rough(observed, sample)
+                with FastLinears(rough_linear):
+                    observed(sample)
                 blocks = weights[f"{HEAD}.weight"].view(*grid.scales.shape, -1)
                 waiting.append(((blocks / grid.scales[..., None]).round_().to(torch.int8), grid))
         with self.meter.stage("convert"):

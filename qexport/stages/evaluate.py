@@ -143,11 +143,13 @@ class EvaluateTask(_Side[Evaluation]):
         from qexport.evaluate.models import SimulatedModel
 
         original, texts = self._float_model(), Texts.load(self.texts.path)
-        quantized = SimulatedModel(self.model.open(self.adapter), original.checkpoint)
+        stored = self.model.open(self.adapter)
         found = Evaluation.load(self.float_side.path)
         if texts.evaluation:
+            quantized = SimulatedModel(stored, original.checkpoint, many_tokens=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 self._score(found, original, quantized, texts, Path(scratch), meter)
+        quantized = SimulatedModel(stored, original.checkpoint)
         found.answers["quantized"] = self._answers(quantized, texts, "quantized", meter)
         found.save(folder)
 

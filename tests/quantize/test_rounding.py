@@ -215,3 +215,10 @@ def test_either_kernel_gives_the_product(monkeypatch, is_intel):
 def test_a_rough_product_is_within_48_decibels():
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
     assert decibels(products.rough_linear(x, weight), x.double() @ weight.double().T) > 48
+
+
+def test_packed_rough_linears_keep_their_weights_apart():
+    x, *weights = torch.randn(3, 300, 256, generator=torch.manual_seed(0))
+    linear = products.RoughLinears()
+    for weight in weights * 2:
+        assert decibels(linear(x, weight), x.double() @ weight.double().T) > 48
