@@ -103,7 +103,8 @@ class Publication(contextlib.ExitStack):
         def listed(content: Content) -> dict[str, Any]:
             if isinstance(content, bytes):
                 return {"sha256": hashlib.sha256(content).hexdigest(), "bytes": len(content)}
-            return {"sha256": self._digests.of(content.file), "bytes": content.file.stat().st_size}
+            file = content.file
+            return {"sha256": self._digests.of_stored(file), "bytes": file.stat().st_size}
 
         with ThreadPoolExecutor() as threads:
             return dict(zip(files, threads.map(listed, files.values()), strict=True))

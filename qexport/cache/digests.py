@@ -74,6 +74,13 @@ class Digests:
             self.remember(file, digest)
         return digest
 
+    def of_stored(self, file: Path) -> str:
+        """Of a finished entry's file. Nothing writes to it again, so it need not settle first."""
+        if not (digest := self.remembered(file)):
+            digest = self._hash(file)
+            self.remember(file, digest)
+        return digest
+
     def remember(self, file: Path, digest: str) -> None:
         with contextlib.suppress(OSError):  # forgetting costs only time
             self.folder.mkdir(parents=True, exist_ok=True)

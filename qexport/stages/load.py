@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qexport.bundle.manifest import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE
-from qexport.cache.digests import identity
+from qexport.cache.digests import Digests, identity
 from qexport.cache.store import Entry
 from qexport.cache.watch import changed
 from qexport.config import schema
@@ -164,7 +164,7 @@ def load(session: Session, plan: Plan) -> Loaded:
         _check_whole_tensors(session, plan, files)
         _hash(session, files.weight_files)
         entry = pending.result()
-    sources = _sources(task, files, entry, session.cache.digests.of)
+    sources = _sources(task, files, entry, session.cache.digests)
     return Loaded(files, entry, read_texts(session, plan, entry), sources)
 
 
@@ -184,10 +184,10 @@ def _is_small(files: Sequence[Path]) -> bool:
     return sum(file.stat().st_size for file in files) <= _HASHED_DATA_BYTES
 
 
-def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digest: FileDigest) -> dict[str, Any]:
-    def by_name(files: Sequence[Path]) -> dict[str, str | None]:
+def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digests: Digests) -> dict[str, Any]:
+    def by_name(files: Sequence[Path]) -> dict[str, str]:
         top = os.path.commonpath([file.parent for file in files] or [Path()])
-        return {str(file.relative_to(top)): digest(file) for file in files}
+        return {str(file.relative_to(top)): digests.of(file) for file in files}
 
     def data(key: str, source: Data) -> dict[str, Any]:
         files = data_files(source.data, key, source.split)
@@ -199,7 +199,7 @@ def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digest: FileDigest
         "adapter": by_name(adapter_files(model.adapter)),
         "adapters": {name: by_name(adapter_files(own)) for name, own in task.switchable.items()},
         "data": {key: data(key, source) for key, source in task.config.data_sources().items()},
-        "calibration_tokens": digest(entry.path / CALIBRATION_FILE),
+        "calibration_tokens": digests.of_stored(entry.path / CALIBRATION_FILE),
     }
 
 

@@ -69,6 +69,17 @@ def test_each_change_redoes_only_what_depends_on_it(project, checkpoint, monkeyp
     assert recomputed(project.run(until="convert")) == QUANTIZING
 
 
+def test_a_rerun_reads_no_cached_file_however_new_it_was_when_hashed(project, monkeypatch):
+    shutil.rmtree(project.cache)
+    monkeypatch.setattr(digests, "seconds_to_settle", lambda file: 1.0)
+    project.run()
+    read, real = [], digests.hash_file
+    monkeypatch.setattr(digests, "hash_file", lambda file: read.append(file) or real(file))
+    project.run()
+    assert any(file.name == "model.safetensors" for file in read)  # the user's may yet change
+    assert [file for file in read if file.is_relative_to(project.cache)] == []
+
+
 def test_a_damaged_entry_is_noticed_and_rebuilt(project):
     project.run()
     clean = project.binaries()
