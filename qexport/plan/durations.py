@@ -30,7 +30,7 @@ def stage_seconds(plan: Plan, pace: Pace, jobs: int, memory: int) -> dict[str, f
         "calibrate": _calibrate(plan, pace),
         "convert": slow * (0.05 * len(spec.layers) + 7.5e-9 * weights),
         "evaluate": _evaluate(plan, pace) if config.evaluation.tokens else 0,
-        "lower": slow * (1.2 + lower_per_weight * weights),
+        "lower": slow * (1.2 + lower_per_weight * weights / min(jobs, len(plan.splits))),
     }
     if plan.backend.RUNS_HERE:
         seconds["compile"] = slow * sum(_compile(plan, binary) for binary in binaries) / at_once
@@ -75,7 +75,7 @@ def _evaluate(plan: Plan, pace: Pace) -> float:
     layers += context * _forward(plan, pace, pace.flops, (context + length) // 2)
     logit = 2 * spec.hidden_size / pace.flops / _OF_PEAK + 6e-9 * pace.slowness / host.threads()
     head = (evaluation.tokens + context) * spec.vocab_size * logit
-    return (1 + len(plan.switchable)) * 2 * (4 * pace.slowness + 1.3 * layers + head)
+    return (1 + len(plan.switchable)) * 2 * (4 * pace.slowness + 1.1 * layers + head)
 
 
 def _compile(plan: Plan, binary: Binary) -> float:

@@ -183,3 +183,13 @@ def test_a_run_of_hours_is_told_what_would_shorten_it(plan):
     assert estimate("calibration.tokens=8192")[0]["calibrate"] < seconds["calibrate"]
     assert "verify" not in estimate("target.verify=false")[0]
     assert estimate(pace=Pace(2e14, 2e14, 1e-3))[1] == ""
+
+
+def test_splits_are_estimated_to_lower_side_by_side(plan):
+    made = plan("quantizer.preset=w4a16-block")
+    one, two, each, spare = (
+        stage_seconds(made, Pace(2e11, 2e11, 1), jobs, 1 << 36)["lower"]
+        for jobs in (1, 2, len(made.splits), 64)
+    )
+    assert two == pytest.approx(one / 2, rel=0.1)
+    assert spare == each  # a split is lowered by one process
