@@ -12,6 +12,7 @@ from qexport.plan.planner import Binary, Plan
 
 _OF_PEAK = 0.8  # the share of the measured rate that a layer's products reach
 _PER_SCORE, _PER_ACTIVATION = 3.5e-9, 9e-9  # softmax, norms and observers, on one core
+_FLOAT_SIDE_BESIDE = 0.2  # the share of evaluation's time that calibration loses to its float side
 _HOUR = 3600
 
 
@@ -24,12 +25,14 @@ def stage_seconds(plan: Plan, pace: Pace, jobs: int, memory: int) -> dict[str, f
     binaries = [binary for target in plan.targets for binary in target.binaries]
     fitting = memory // max(binary.compile_memory for binary in binaries)
     at_once = max(min(jobs, len(binaries), fitting), 1)
+    evaluating = _evaluate(plan, pace) if config.evaluation.tokens else 0
+    beside_calibration = _FLOAT_SIDE_BESIDE * evaluating if jobs > 1 else 0
     seconds = {
         "load": slow * (1.7 + 2.7e-9 * weights),
         "export": slow * (4.3 + len(set(spec.layer_kinds))),
-        "calibrate": _calibrate(plan, pace),
+        "calibrate": _calibrate(plan, pace) + beside_calibration,
         "convert": slow * (0.05 * len(spec.layers) + 7.5e-9 * weights),
-        "evaluate": _evaluate(plan, pace) if config.evaluation.tokens else 0,
+        "evaluate": evaluating,
         "lower": slow * (1.2 + lower_per_weight * weights / min(jobs, len(plan.splits))),
     }
     if plan.backend.RUNS_HERE:

@@ -181,6 +181,8 @@ def test_a_run_of_hours_is_told_what_would_shorten_it(plan):
     assert seconds["calibrate"] > 2 * 7e9 * 16384 / 2e11  # one float pass, at the machine's peak
     assert "calibration.tokens: 8192" in advice
     assert estimate("calibration.tokens=8192")[0]["calibrate"] < seconds["calibrate"]
+    alone = estimate("calibration.tokens=16384", "evaluation.tokens=0")[0]
+    assert alone["calibrate"] < seconds["calibrate"]  # no float side takes its cores
     assert "verify" not in estimate("target.verify=false")[0]
     assert estimate(pace=Pace(2e14, 2e14, 1e-3))[1] == ""
 
