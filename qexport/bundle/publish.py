@@ -104,7 +104,7 @@ class Publication(contextlib.ExitStack):
             if isinstance(content, bytes):
                 return {"sha256": hashlib.sha256(content).hexdigest(), "bytes": len(content)}
             file = content.file
-            return {"sha256": self._digests.of_stored(file), "bytes": file.stat().st_size}
+            return {"sha256": self._digests.of(file, stored=True), "bytes": file.stat().st_size}
 
         with ThreadPoolExecutor() as threads:
             return dict(zip(files, threads.map(listed, files.values()), strict=True))

@@ -65,19 +65,13 @@ class Digests:
             return None
         return digest if re.fullmatch("[0-9a-f]{64}", digest) else None
 
-    def of(self, file: Path) -> str:
+    def of(self, file: Path, *, stored: bool = False) -> str:
+        """A `stored` file is a finished entry's. Nothing writes to it, so it need not settle."""
         if digest := self.remembered(file):
             return digest
-        before, settled = identity(file), not seconds_to_settle(file)
+        before, settled = identity(file), stored or not seconds_to_settle(file)
         digest = self._hash(file)
         if settled and identity(file) == before:
-            self.remember(file, digest)
-        return digest
-
-    def of_stored(self, file: Path) -> str:
-        """Of a finished entry's file. Nothing writes to it again, so it need not settle first."""
-        if not (digest := self.remembered(file)):
-            digest = self._hash(file)
             self.remember(file, digest)
         return digest
 

@@ -199,7 +199,7 @@ def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digests: Digests) 
         "adapter": by_name(adapter_files(model.adapter)),
         "adapters": {name: by_name(adapter_files(own)) for name, own in task.switchable.items()},
         "data": {key: data(key, source) for key, source in task.config.data_sources().items()},
-        "calibration_tokens": digests.of_stored(entry.path / CALIBRATION_FILE),
+        "calibration_tokens": digests.of(entry.path / CALIBRATION_FILE, stored=True),
     }
 
 
