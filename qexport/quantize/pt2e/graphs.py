@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.graph import CodeGen
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from qexport.config.schema import Recipe
@@ -16,6 +15,7 @@ from qexport.ir.block import Encoding, QuantizedBlock, Weight
 from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, Weights, with_weights
 from qexport.model.spec import LayerKind, ModelSpec
+from qexport.quantize.pt2e.forward import banded_forward
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
 from qexport.quantize.pt2e.quantizer import HtpQuantizer
 from qexport.quantize.weights.rounding import Grid
@@ -23,6 +23,7 @@ from qexport.quantize.weights.rounding import Grid
 # Example sizes only. No op of the decoder names them, so the exported graphs take any number of new
 # and past tokens. Symbolic sizes would give the same graphs, and take twice as long.
 _TOKENS, _PAST = 3, 5
+_FORWARD = "qexport_forward"  # in a prepared block's `meta`, what runs it and its copies
 
 
 def export_embedding(spec: ModelSpec) -> GraphModule:
@@ -67,8 +68,7 @@ def prepare(exported: GraphModule, recipe: Recipe) -> GraphModule:
     prepared: GraphModule = prepare_pt2e(exported, HtpQuantizer(recipe))
     for node in prepared.graph.nodes:
         node.meta.clear()  # provenance and fake tensors, which each copy and conversion would walk
-    prepared.graph.set_codegen(CodeGen())  # plain arguments, so that its code runs on any copy
-    prepared.recompile()
+    prepared.meta[_FORWARD] = banded_forward(prepared)
     return prepared
 
 
@@ -104,7 +104,7 @@ class ObservedBlock:
     """One layer's copy of a prepared block. Call it on calibration data, then convert it."""
 
     def __init__(self, prepared: GraphModule, hidden: Encoding | None = None) -> None:
-        self.module, self._forward = _uncompiled_copy(prepared), type(prepared).forward
+        self.module, self._forward = _uncompiled_copy(prepared), prepared.meta[_FORWARD]
         graph = self.module.graph
         self._inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
         self._constants = {str(node.target): node for node in graph.find_nodes(op="get_attr")}
