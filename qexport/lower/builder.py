@@ -1,4 +1,8 @@
-"""Collects the nodes of one QDQ ONNX graph. Weights go to a data file that graphs share."""
+"""Collects the nodes of one QDQ ONNX graph. Weights go to a data file that graphs share.
+
+For each tensor of each op, onnxruntime-qnn copies and compares the name of every initializer. So
+equal constants are written once, and initializers get names short enough to need no allocation.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,9 +42,8 @@ class WeightFile:
             self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
             place = {"location": WEIGHTS_FILE, "offset": self._stream.tell(), "length": data.nbytes}
             self._stream.write(np.ascontiguousarray(data).data)
-            tensor = TensorProto(
-                name=name, data_type=kind, dims=shape, data_location=TensorProto.EXTERNAL
-            )
+            tensor = TensorProto(data_type=kind, dims=shape, data_location=TensorProto.EXTERNAL)
+            tensor.name = f"w{len(self._tensors)}"
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
             self._tensors[name] = tensor
@@ -62,7 +65,7 @@ class GraphBuilder:
         self._graph = self.model.graph
         self._weights = weights
         self._encodings: dict[Encoding, list[str]] = {}
-        self._integers: dict[tuple[object, ...], str] = {}
+        self._inlined: dict[tuple[object, ...], str] = {}
         self._constants: dict[tuple[float, Encoding], str] = {}
         self._made: set[str] = set()
 
@@ -78,19 +81,21 @@ class GraphBuilder:
         return is_new
 
     def stored(self, name: str, data: Data, kind: int, shape: Sequence[int]) -> str:
-        if self.is_new(name):
-            self._graph.initializer.append(self._weights.tensor(name, data, kind, shape))
-        return name
+        """The initializer's name in the graph. `name` only tells one tensor from another."""
+        tensor = self._weights.tensor(name, data, kind, shape)
+        if self.is_new(tensor.name):
+            self._graph.initializer.append(tensor)
+        return str(tensor.name)
 
     def integers(self, values: Sequence[int], dtype: str = "int64") -> str:
-        if (key := (dtype, *values)) not in self._integers:
-            self._integers[key] = self._inline(f"i{len(self._integers)}", np.array(values, dtype))
-        return self._integers[key]
+        return self._inline(np.array(values, dtype))
 
     def constant(self, real: float, encoding: Encoding) -> Value:
+        """Not shared between encodings: a tensor of the QNN graph has only one."""
         if (key := (real, encoding)) not in self._constants:
+            name = self._constants[key] = f"c{len(self._constants)}"
             integer = encoding.quantize(np.array([real]))
-            self._constants[key] = self._inline(f"c{len(self._constants)}", integer)
+            self._graph.initializer.append(numpy_helper.from_array(integer, name))
         return Value(self._constants[key], encoding)
 
     def is_zero(self, value: Value) -> str:
@@ -134,13 +139,14 @@ class GraphBuilder:
 
     def _parameters(self, encoding: Encoding) -> list[str]:
         if encoding not in self._encodings:
-            index = len(self._encodings)
             self._encodings[encoding] = [
-                self._inline(f"s{index}", np.array(encoding.scale, np.float32)),
-                self._inline(f"z{index}", np.array(encoding.zero_point, encoding.dtype)),
+                self._inline(np.array(encoding.scale, np.float32)),
+                self._inline(np.array(encoding.zero_point, encoding.dtype)),
             ]
         return self._encodings[encoding]
 
-    def _inline(self, name: str, array: Array) -> str:
-        self._graph.initializer.append(numpy_helper.from_array(array, name))
-        return name
+    def _inline(self, array: Array) -> str:
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._inlined:
+            name = self._inlined[key] = f"i{len(self._inlined)}"
+            self._graph.initializer.append(numpy_helper.from_array(array, name))
+        return self._inlined[key]

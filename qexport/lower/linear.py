@@ -63,7 +63,7 @@ def _kernel(
     parts = [
         graph.stored(name, data, kind, weight.shape[::-1] if transpose else weight.shape),
         graph.stored(f"{name}.scales", scales, TensorProto.FLOAT, scales.shape),
-        graph.stored(f"{name}.zeros", zeros, kind, scales.shape),
+        graph.stored(f"zeros.{kind}.{scales.shape}", zeros, kind, scales.shape),
     ]
     graph.node("DequantizeLinear", parts, [kernel := graph.temporary()], **fields)
     return kernel

@@ -79,7 +79,8 @@ def lower_block(
         if arg not in bound and (weight := block.weights.get(arg)) is not None:
             if weight.scales is not None:
                 return Matrix(name, weight)
-            graph.stored(name, weight.data, element_type(weight.data.dtype.name), weight.shape)
+            kind = element_type(weight.data.dtype.name)
+            name = graph.stored(name, weight.data, kind, weight.shape)
         return Value(name, block.encodings.get(arg))
 
     for op in block.ops:

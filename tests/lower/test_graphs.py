@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -155,3 +156,19 @@ def test_the_cycle_simulator_reads_the_weights_and_the_cache(layer, child, tmp_p
     assert 0 < steps[0].microseconds < steps[1].microseconds
     with pytest.raises(CompilerError, match="no cycle simulator for soc_model 69"):
         child(simulate_step, file, 69)
+
+
+@pytest.mark.parametrize("family", ["llama3", "phi3"])
+def test_the_provider_has_few_initializers_to_search_and_short_names(layer, tmp_path, family):
+    spec, _, block = layer(family)
+    file, _ = lower(spec, block, 8, CONTEXT, tmp_path)
+    graph = onnx.load(file).graph
+    assert max(len(tensor.name) for tensor in graph.initializer) <= 15  # a C++ string holds these
+    quantizers = [node for node in graph.node if node.op_type.lower().endswith("quantizelinear")]
+    zero_points = {node.input[2] for node in quantizers}
+    values = [
+        (tensor.data_type, *tensor.dims, tensor.raw_data)
+        for tensor in graph.initializer
+        if tensor.name in zero_points
+    ]
+    assert len(set(values)) == len(values) > 10
