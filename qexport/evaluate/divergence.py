@@ -4,8 +4,9 @@ The float model's side depends only on the checkpoint and the text, so it is run
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -42,7 +43,7 @@ def run_float(
     hidden = Windows.spool(model.embed(windows), folder, model.device)
     probes = [_probe(hidden)]
     for layer in range(model.spec.num_hidden_layers):
-        hidden = _through(model, model.layer(layer), layer, hidden, folder)
+        hidden = Windows.spool(_through(model, layer, hidden), folder, model.device)
         probes.append(_probe(hidden))
         step()
     write_windows(folder / _HIDDEN_FILE, hidden)
@@ -67,12 +68,12 @@ def compare(
     hidden = Windows.spool(quantized.embed(windows), scratch, device)
     layer_errors, running_errors = [], []
     for layer in range(spec.num_hidden_layers):
-        block = quantized.layer(layer)
-        hidden = _through(quantized, block, layer, hidden, scratch)
-        alone, _ = advance(block, spec, layer, probes[layer])
+        # The short probe comes last, for a core that would otherwise wait for the last window.
+        outputs = _through(quantized, layer, chain(hidden, [probes[layer]]))
+        hidden = Windows.spool(islice(outputs, len(windows)), scratch, device)
+        (alone,) = outputs
         layer_errors.append(_relative_error(alone, probes[layer + 1]))
         running_errors.append(_relative_error(_probe(hidden), probes[layer + 1]))
-        del block
         step()
 
     # A window's last token has no next one; it is given token 0, and left out of perplexity.
@@ -107,11 +108,9 @@ def _score_slice(
     return int(max(map_windows(add, pieces())))
 
 
-def _through(
-    model: Streamed, block: BlockFunction, layer: int, inputs: Windows, scratch: Path
-) -> Windows:
-    outputs = map_windows(lambda _, x: advance(block, model.spec, layer, x)[0], inputs)
-    return Windows.spool(outputs, scratch, model.device)
+def _through(model: Streamed, layer: int, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    block = model.layer(layer)
+    yield from map_windows(lambda _, x: advance(block, model.spec, layer, x)[0], inputs)
 
 
 def _probe(hidden: Windows) -> Tensor:
