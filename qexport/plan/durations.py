@@ -6,7 +6,6 @@ The constants are seconds on the reference machine. docs/performance.md compares
 from collections.abc import Iterator, Mapping
 
 from qexport.execution import host
-from qexport.genie.interface import Role
 from qexport.plan.pace import Pace
 from qexport.plan.planner import Binary, Plan
 
@@ -38,7 +37,7 @@ def stage_seconds(plan: Plan, pace: Pace, jobs: int, memory: int) -> dict[str, f
     if plan.backend.RUNS_HERE:
         seconds["compile"] = slow * sum(_compile(plan, binary) for binary in binaries) / at_once
         if config.target.verify:
-            emulated = sum(_verify(plan, binary) for binary in binaries) / at_once
+            emulated = sum(binary.verify_seconds for binary in binaries) / at_once
             seconds["verify"] = slow * (6 + 1.5e-8 * weights + emulated)
     return {stage: round(took, 1) for stage, took in seconds.items() if took}
 
@@ -86,18 +85,6 @@ def _compile(plan: Plan, binary: Binary) -> float:
     per_weight = 7e-8 if plan.config.quantizer.weights.block_size else 4e-8
     per_graph = sum(block.ops * 0.0055 + block.compile_cost * per_weight for block in blocks)
     return 1 + len(binary.variants) * per_graph
-
-
-def _verify(plan: Plan, binary: Binary) -> float:
-    """The emulator does each multiplication in turn, and for at least 16 rows."""
-    spec, rows = plan.spec, 0.0
-    linears = sum(plan.sizes[block].parameters for block in binary.split.blocks if block.linears)
-    layers = sum(block.layer is not None for block in binary.split.blocks)
-    for variant in binary.variants:
-        attention = 2 * layers * spec.num_attention_heads * spec.head_dim * variant.context
-        steps = 2 if variant.role is Role.DECODE else 1
-        rows += steps * max(variant.tokens, 16) * (linears + attention)
-    return 2.1e-9 * rows
 
 
 def ways_to_shorten(plan: Plan, seconds: Mapping[str, float]) -> Iterator[str]:

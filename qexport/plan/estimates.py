@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config, Recipe
 from qexport.execution import host
-from qexport.genie.interface import Variant, graph_variants, layer_cache
+from qexport.genie.interface import Role, Variant, graph_variants, layer_cache
 from qexport.model.spec import HEAD, BlockKind, BlockSpec, ModelSpec
 
 MIB = 1 << 20
@@ -132,8 +132,21 @@ def compile_memory(
 
 
 def compile_seconds(blocks: Sequence[BlockSize], graphs: int) -> float:
-    """Its proportions decide where splits are cut, and so the graphs of existing configs."""
+    """With `verify_seconds`, it decides where splits are cut, and so existing configs' graphs."""
     return 1 + graphs * sum(block.ops * 0.0056 + block.compile_cost * 5e-8 for block in blocks)
+
+
+def verify_seconds(
+    spec: ModelSpec, blocks: Sequence[BlockSize], variants: Sequence[Variant]
+) -> float:
+    """The emulator does each multiplication in turn, and for at least 16 rows."""
+    linears = sum(block.parameters for block in blocks if block.kind is not BlockKind.EMBEDDING)
+    layers, products = sum(block.kind is BlockKind.LAYER for block in blocks), 0
+    for variant in variants:
+        attention = 2 * layers * spec.num_attention_heads * spec.head_dim * variant.context
+        steps = 2 if variant.role is Role.DECODE else 1
+        products += steps * max(variant.tokens, 16) * (linears + attention)
+    return 2.1e-9 * products
 
 
 def quantize_memory(spec: ModelSpec, config: Config) -> int:

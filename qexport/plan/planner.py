@@ -35,9 +35,10 @@ class Binary:
     name: str
     split: Split
     variants: tuple[Variant, ...]
-    bytes: int  # estimates, all three
+    bytes: int  # estimates, all four
     compile_memory: int
     compile_seconds: float
+    verify_seconds: float
 
 
 @dataclass(frozen=True)
@@ -148,12 +149,14 @@ def make_plan(
 
     def binary(name: str, split: Split, graphs: tuple[Variant, ...]) -> Binary:
         own = [sizes[block] for block in split.blocks]
-        size, peak = (
+        return Binary(
+            f"{name}.bin",
+            split,
+            graphs,
             estimates.binary_bytes(spec, own, graphs),
             estimates.compile_memory(spec, own, graphs),
-        )
-        return Binary(
-            f"{name}.bin", split, graphs, size, peak, estimates.compile_seconds(own, len(graphs))
+            estimates.compile_seconds(own, len(graphs)),
+            estimates.verify_seconds(spec, own, graphs),
         )
 
     @cache

@@ -57,18 +57,23 @@ class Splitter:
         return Splitter(self.spec, self.sizes, self.variants, memory).fewest(at_least)
 
     def cut(self, count: int) -> list[Split]:
-        """Even in compile time, or else in memory, or else in size: the first way that fits."""
+        """Even in time, or else in memory, or else in size: the first way that fits."""
         cuts = [_even(tuple(self.sizes), costs, count) for costs in self._costs]
         return next(filter(self.fits, cuts), next(filter(self.fits_a_binary, cuts), cuts[-1]))
 
     @cached_property
     def _costs(self) -> tuple[Sequence[float], ...]:
-        """Each block's compile time, compile memory and size."""
+        """Each block's time, compile memory and size."""
         return (
-            [estimates.compile_seconds([block], 1) - 1 for block in self.blocks],
+            [self._seconds([block]) - self._seconds([]) for block in self.blocks],
             [self._memory((block,)) - self._memory(()) for block in self.blocks],
             [block.worst_bytes for block in self.blocks],
         )
+
+    def _seconds(self, blocks: Sequence[BlockSize]) -> float:
+        """Verification counts even when it is off, so that turning it off changes no binary."""
+        compiling = estimates.compile_seconds(blocks, len(self.variants))
+        return compiling + estimates.verify_seconds(self.spec, blocks, self.variants)
 
     def _lower_bound(self) -> int:
         """How many splits it takes if each is filled to the brim. No cut into fewer can fit."""

@@ -76,6 +76,11 @@ class CompileTask(Task[Compiled]):
     def graphs(self) -> list[Path]:
         return [self.lowered.graph(variant) for variant in self.binary.variants]
 
+    @property
+    def seconds(self) -> float:
+        """An estimate."""
+        return self.binary.compile_seconds + self.binary.verify_seconds * bool(self.verifier)
+
     def depends_on(self, digest: FileDigest) -> object:
         compiler = [self.backend, BACKENDS[self.backend].fingerprint(self.soc), self.qairt]
         return [self.lowered.digest, [graph.name for graph in self.graphs], compiler]
@@ -164,12 +169,10 @@ def compile_all(
         for target in targets
         for binary in target.binaries
     ]
-    tasks.sort(key=lambda task: -task.binary.compile_seconds)  # so the last to finish is short
+    tasks.sort(key=lambda task: -task.seconds)  # so the last to finish is short
     started = {(task.soc.id, task.binary.name): session.start(task) for task in tasks}
-    work = [t.binary.compile_seconds for t in tasks if started[t.soc.id, t.binary.name].job]
-    expected_s = (
-        sum(work) * (2 if verifier else 1) / min(session.options.parallel_jobs, len(work) or 1)
-    )
+    work = [task.seconds for task in tasks if started[task.soc.id, task.binary.name].job]
+    expected_s = sum(work) / min(session.options.parallel_jobs, len(work) or 1)
     label = "compile and verify" if verifier else "compile"
     session.show_progress(label, list(started.values()), expected_s)
     if simulating:

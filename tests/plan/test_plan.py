@@ -195,3 +195,21 @@ def test_splits_are_estimated_to_lower_side_by_side(plan):
     )
     assert two == pytest.approx(one / 2, rel=0.1)
     assert spare == each  # a split is lowered by one process
+
+
+def test_the_cuts_allow_for_verification_whether_it_is_on_or_not(plan):
+    """In SmolLM2-135M, 17 layers and the embedding take about as long to compile and verify as 13
+    and the head. The compile alone would be evened out a layer sooner."""
+    shape = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "vocab_size": 49152,
+    }
+    target = "target={soc: SM8750, context_length: 1024, prefill_length: 128}"
+    for verify in ("true", "false"):
+        splits = plan(target, f"target.verify={verify}", **shape).splits
+        layers = [sum(block.layer is not None for block in split.blocks) for split in splits]
+        assert layers == [17, 13]
