@@ -32,7 +32,7 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
-    "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies no matrices here
+    "OPENBLAS_NUM_THREADS": "1",  # model/products.py uses it where torch has one thread too
     "GOMP_SPINCOUNT": "20000",  # idle threads that spin for long starve each other on a busy host
 }
 

@@ -2,7 +2,8 @@
 
 torch's own matrix product is MKL's, which leaves an AMD processor's AVX-512 unused, and so reaches
 half the rate of the oneDNN that torch also ships. With AVX2 alone it is a tenth faster than oneDNN,
-but not for a very wide output. On Intel's processors it is the faster, by most for attention.
+but not for a very wide output, and numpy's OpenBLAS is up to a fifth faster than both for a large
+weight. On Intel's processors MKL is the fastest, by most for attention.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,10 +20,18 @@ _IS_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 _HAS_BFLOAT16 = _HAS_ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
 _FEWEST_OUTPUTS = 4096 if _VECTORS == "AVX2" else 0
+_SUITS_OPENBLAS = _VECTORS == "AVX2" and not _IS_INTEL
+_NARROWEST_FOR_OPENBLAS = 512
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, without gradients."""
+    # A child gives OpenBLAS one thread, so that its idle ones cannot spin beside torch's.
+    is_wide = min(weight.shape) >= _NARROWEST_FOR_OPENBLAS
+    if _SUITS_OPENBLAS and is_wide and x.is_cpu and torch.get_num_threads() == 1:
+        rows, matrix = (tensor.detach().contiguous().numpy() for tensor in (x, weight))
+        product = rows.reshape(-1, x.shape[-1]) @ matrix.T
+        return torch.from_numpy(product).view(*x.shape[:-1], len(weight))
     is_large = x.numel() * len(weight) >= _FEWEST_PRODUCTS and len(weight) >= _FEWEST_OUTPUTS
     suits_mkl = _IS_INTEL and x.dtype == torch.float32
     if suits_mkl or not (_HAS_ONEDNN and x.is_cpu and is_large):

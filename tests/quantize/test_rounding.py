@@ -202,9 +202,11 @@ def test_panels_round_as_a_single_pass_does(form, monkeypatch):
     assert share_alike() < 0.95
 
 
-@pytest.mark.parametrize("is_intel", [True, False])
-def test_either_kernel_gives_the_product(monkeypatch, is_intel):
-    monkeypatch.setattr(products, "_IS_INTEL", is_intel)
+@pytest.mark.parametrize("kernel", ["MKL", "oneDNN", "OpenBLAS"])
+def test_every_kernel_gives_the_product(monkeypatch, kernel):
+    monkeypatch.setattr(products, "_IS_INTEL", kernel == "MKL")
+    monkeypatch.setattr(products, "_SUITS_OPENBLAS", kernel == "OpenBLAS")
+    monkeypatch.setattr(products, "_NARROWEST_FOR_OPENBLAS", 0)
     monkeypatch.setattr(products, "_FEWEST_OUTPUTS", 0)
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
     exact = x.double() @ weight.double().T
