@@ -111,6 +111,10 @@ class _Half:
         self.float_outputs = Windows.spool((), scratch, self.weight.device)
         self.float_products = Windows.spool((), scratch, self.weight.device)  # paired windows'
 
+    def products(self, inner: Windows) -> Iterator[Tensor]:
+        """Of the writer, with its weight as it is now."""
+        return map_windows(lambda _, x: rough_linear(x, self.weight), inner)
+
     def branch(self, product: Tensor) -> Tensor:
         bias = cast(Tensor | None, self.writer.bias)
         return product if bias is None else product + bias
@@ -153,10 +157,9 @@ class LayerFit:
             self._round_readers(half, float_inputs, inputs, first_token)
             inner = self._keep(map_windows(compute, inputs))
             self._round_writer(half, inner, float_inputs, inputs)
-            products = (rough_linear(x, half.weight) for x in inner)
             float_inputs, inputs = (
                 half.float_outputs,
-                self._keep(map(half.output, inputs, products)),
+                self._keep(map(half.output, inputs, half.products(inner))),
             )
         return float_inputs, inputs
 
@@ -209,10 +212,10 @@ class LayerFit:
         self, half: _Half, inner: Windows, float_inputs: Windows, inputs: Windows
     ) -> None:
         float_side = paired(float_inputs), half.float_products, paired(half.float_outputs)
-        for x, residual, float_residual, float_product, float_output in zip(
-            inner, inputs, *float_side, strict=True
+        for x, product, residual, float_residual, float_product, float_output in zip(
+            inner, half.products(inner), inputs, *float_side, strict=True
         ):
-            errors = float_product - rough_linear(x, half.weight)
+            errors = float_product - product
             if not self.spec.family.post_norms:  # with no norm in the way, mend the residual too
                 errors += float_residual - residual
             half.moments.add(x, self._token_weights(half, float_product, float_output), errors)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qexport.model.products import rough_linear, rough_operand
+from qexport.quantize.parallel import map_windows
 
 _BATCH = 1024  # tokens in one product; with fewer, adding it to the sum costs as much again
 _STRIPS, _NARROWEST_STRIP = 16, 192
@@ -37,14 +38,21 @@ class Moments:
             return
         x = rough_operand(torch.cat(self._inputs)).T.contiguous()
         self._inputs.clear()
+        errors = rough_operand(torch.cat(self._errors)).T.contiguous() if self._errors else None
+        self._errors.clear()
+        if errors is not None and self._cross is None:
+            self._cross = self._upper.new_zeros(len(errors), len(x))
         width = max(len(x) // _STRIPS, _NARROWEST_STRIP)
-        for start in range(0, len(x), width):  # x^T x is symmetric, so one triangle will do
-            stop = start + width
-            self._upper[:stop, start:stop] += rough_linear(x[:stop], x[start:stop])
-        if self._errors:
-            cross = rough_linear(rough_operand(torch.cat(self._errors)).T, x)
-            self._cross = cross if self._cross is None else self._cross.add_(cross)
-            self._errors.clear()
+        starts = range(0, len(x), width)[::-1]  # the longest strip first
+
+        def add_strip(number: int, strip: Tensor) -> None:
+            own = slice(starts[number], starts[number] + width)
+            # x^T x is symmetric, so one triangle will do.
+            self._upper[: own.stop, own] += rough_linear(x[: own.stop], strip)
+            if errors is not None and self._cross is not None:
+                self._cross[:, own] += rough_linear(errors, strip)
+
+        list(map_windows(add_strip, (x[start : start + width] for start in starts)))
 
     def cross(self) -> Tensor:
         """error^T x."""
