@@ -18,6 +18,9 @@ PRESETS = {
 }
 
 CALIBRATION_TOKENS = {"nearest": 8192, "gptq": 16384}
+# From so many on, nearest rounding calibrates in bytes where the processor suits that. Fewer would
+# gain little more than packing the weights costs.
+BYTE_CALIBRATION_TOKENS = 2048
 
 
 def default_max_kl(bits: int, block_size: int | None) -> float:

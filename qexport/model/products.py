@@ -18,6 +18,8 @@ _VECTORS = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS in ("AVX2", "AVX512")
 _IS_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 _HAS_BFLOAT16 = _HAS_ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+# Where calibration gains from products of bytes. With bfloat16 it has a finer shortcut.
+SUITS_BYTES = _HAS_ONEDNN and not _HAS_BFLOAT16
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
 _FEWEST_OUTPUTS = 4096 if _VECTORS == "AVX2" else 0
 _SUITS_OPENBLAS = _VECTORS == "AVX2" and not _IS_INTEL

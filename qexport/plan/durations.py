@@ -5,6 +5,7 @@ The constants are seconds on the reference machine. docs/performance.md compares
 
 from collections.abc import Iterator, Mapping
 
+from qexport.config.presets import BYTE_CALIBRATION_TOKENS
 from qexport.execution import host
 from qexport.plan.pace import Pace
 from qexport.plan.planner import Binary, Plan
@@ -53,12 +54,13 @@ def _forward(plan: Plan, pace: Pace, flops: float, length: int) -> float:
 
 def _calibrate(plan: Plan, pace: Pace) -> float:
     spec, calibration, layers = plan.spec, plan.config.calibration, len(plan.spec.layers)
-    passes = calibration.tokens * _forward(
-        plan, pace, pace.rough_flops, calibration.sequence_length
-    )
+    gptq = plan.config.quantizer.rounding == "gptq"
+    in_bytes = not gptq and calibration.tokens >= BYTE_CALIBRATION_TOKENS
+    flops = pace.byte_flops if in_bytes else pace.rough_flops
+    passes = calibration.tokens * _forward(plan, pace, flops, calibration.sequence_length)
     head = spec.vocab_size * spec.hidden_size
     reading = pace.slowness * 2.5e-8 * (layers * spec.layer_parameters + 3 * head)
-    if plan.config.quantizer.rounding != "gptq":
+    if not gptq:
         return reading + passes * (1 + len(plan.switchable))
     hidden, inner = spec.hidden_size, spec.intermediate_size
     moments = calibration.tokens * (inner**2 + inner * hidden + 6 * hidden**2) / pace.rough_flops

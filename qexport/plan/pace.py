@@ -14,6 +14,7 @@ _REFERENCE_S = 0.0215  # what the loop below takes on the machine that the estim
 class Pace:
     flops: float  # of float32 matrix products, on all cores
     rough_flops: float  # of calibration's, which are in bfloat16 where the processor has it
+    byte_flops: float  # the same where it may multiply bytes, as it does in most linears
     slowness: float  # of one core on all other work; 1 is the reference machine
 
 
@@ -30,7 +31,9 @@ def measure_pace() -> Pace:
     flops = (
         2 * _SIZE**3 / statistics.median(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=9))
     )
-    has_bfloat16 = False
+    features = ""
     with contextlib.suppress(OSError):
-        has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    return Pace(flops, flops * (1.7 if has_bfloat16 else 1), slowness)
+        features = Path("/proc/cpuinfo").read_text()
+    if "avx512_bf16" in features:
+        return Pace(flops, flops * 1.7, flops * 1.7, slowness)
+    return Pace(flops, flops, flops * (1.4 if "avx2" in features else 1), slowness)

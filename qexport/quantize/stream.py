@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from qexport.config.presets import BYTE_CALIBRATION_TOKENS
 from qexport.config.rules import Format, linear_modules
 from qexport.config.schema import Recipe
 from qexport.execution.events import Meter
@@ -19,9 +20,10 @@ from qexport.ir.simulate import embed
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Weights, float_head
 from qexport.model.inputs import side_inputs
-from qexport.model.products import FastLinears, RoughLinears, rough_linear
+from qexport.model.products import SUITS_BYTES, FastLinears, RoughLinears, rough_linear
 from qexport.model.spec import HEAD, LINEARS, LayerKind, ModelSpec, module_name
 from qexport.quantize.adapters import no_adapter, take_adapters
+from qexport.quantize.byte_linears import ByteLinears
 from qexport.quantize.parallel import map_windows, one_ahead
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.graphs import ObservedBlock
@@ -83,6 +85,8 @@ class Stream:
         self.windows, self.meter = windows, meter
         self.gptq, self._by_row = recipe.rounding == "gptq", recipe.embedding_by_row
         self._quantized_windows = list(paired(windows)) if self.gptq else windows
+        many_tokens = not self.gptq and sum(map(len, windows)) >= BYTE_CALIBRATION_TOKENS
+        self._in_bytes = SUITS_BYTES and many_tokens and checkpoint.device.type == "cpu"
         self.rotation = Rotation(checkpoint, recipe)
         self.modules = linear_modules(self.spec, recipe)
         # With each switchable adapter applied, the quantized model has hidden states of its own.
@@ -120,7 +124,7 @@ class Stream:
             observed = ObservedBlock(self.prepared[spec.layer_kinds[layer]], hidden)
         with self.meter.stage("calibrate"):
             inputs, sides = self._quantized(before), partial(self._side_inputs, layer)
-            rounded_linears = RoughLinears()
+            rounded_linears = ByteLinears() if self._in_bytes else RoughLinears()
 
             def run(number: int, x: Tensor) -> Tensor:
                 window = number * (PAIRED_EVERY if self.gptq else 1)

@@ -172,7 +172,7 @@ def test_a_containers_limits_are_read(tmp_path, files):
 
 
 def test_a_run_of_hours_is_told_what_would_shorten_it(plan):
-    def estimate(*settings, pace=Pace(2e11, 2e11, 1)):  # noqa: B008
+    def estimate(*settings, pace=Pace(2e11, 2e11, 2e11, 1)):  # noqa: B008
         made = plan("quantizer.preset=w4a16", *settings)
         seconds = stage_seconds(made, pace, 2, 1 << 36)
         return seconds, "\n".join(ways_to_shorten(made, seconds))
@@ -184,13 +184,26 @@ def test_a_run_of_hours_is_told_what_would_shorten_it(plan):
     alone = estimate("calibration.tokens=16384", "evaluation.tokens=0")[0]
     assert alone["calibrate"] < seconds["calibrate"]  # no float side takes its cores
     assert "verify" not in estimate("target.verify=false")[0]
-    assert estimate(pace=Pace(2e14, 2e14, 1e-3))[1] == ""
+    assert estimate(pace=Pace(2e14, 2e14, 2e14, 1e-3))[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("preset", "tokens", "is_shorter"),
+    [("w8a16", 8192, True), ("w8a16", 512, False), ("w4a16", 8192, False)],
+)
+def test_only_a_calibration_in_bytes_is_estimated_at_their_rate(plan, preset, tokens, is_shorter):
+    made = plan(f"quantizer.preset={preset}", f"calibration.tokens={tokens}")
+    floats, in_bytes = (
+        stage_seconds(made, Pace(2e11, 2e11, rate, 1), 2, 1 << 36)["calibrate"]
+        for rate in (2e11, 3e11)
+    )
+    assert (in_bytes < floats) == is_shorter
 
 
 def test_splits_are_estimated_to_lower_side_by_side(plan):
     made = plan("quantizer.preset=w4a16-block")
     one, two, each, spare = (
-        stage_seconds(made, Pace(2e11, 2e11, 1), jobs, 1 << 36)["lower"]
+        stage_seconds(made, Pace(2e11, 2e11, 2e11, 1), jobs, 1 << 36)["lower"]
         for jobs in (1, 2, len(made.splits), 64)
     )
     assert two == pytest.approx(one / 2, rel=0.1)
