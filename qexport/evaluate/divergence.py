@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qexport.evaluate.models import FloatModel, SimulatedModel, Streamed
+from qexport.execution.host import windows_at_once
 from qexport.model.inputs import BlockFunction, advance
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows, write_windows
@@ -67,9 +68,12 @@ def compare(
 
     hidden = Windows.spool(quantized.embed(windows), scratch, device)
     layer_errors, running_errors = [], []
+    side_by_side = len(windows) >= windows_at_once(torch.get_num_threads())
     for layer in range(spec.num_hidden_layers):
         # The short probe comes last, for a core that would otherwise wait for the last window.
-        outputs = _through(quantized, layer, chain(hidden, [probes[layer]]))
+        # Too few windows to go side by side have every core in turn, so then it follows them.
+        batches = [chain(hidden, [probes[layer]])] if side_by_side else [hidden, [probes[layer]]]
+        outputs = _through(quantized, layer, *batches)
         hidden = Windows.spool(islice(outputs, len(windows)), scratch, device)
         (alone,) = outputs
         layer_errors.append(_relative_error(alone, probes[layer + 1]))
@@ -108,9 +112,10 @@ def _score_slice(
     return int(max(map_windows(add, pieces())))
 
 
-def _through(model: Streamed, layer: int, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+def _through(model: Streamed, layer: int, *batches: Iterable[Tensor]) -> Iterator[Tensor]:
     block = model.layer(layer)
-    yield from map_windows(lambda _, x: advance(block, model.spec, layer, x)[0], inputs)
+    for inputs in batches:
+        yield from map_windows(lambda _, x: advance(block, model.spec, layer, x)[0], inputs)
 
 
 def _probe(hidden: Windows) -> Tensor:

@@ -15,6 +15,7 @@ from tests import tiny
 from tests.helpers import (
     cached_model,
     open_checkpoint,
+    recomputed,
     reference_model,
     reference_tokenizer,
     streamed_logits,
@@ -48,6 +49,22 @@ def test_quality_is_what_its_definition_says(project, checkpoint, monkeypatch):
         assert quality.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-3)
         same = (p.argmax(-1) == q.argmax(-1)).float().mean().item()
         assert quality.top1 == pytest.approx(same, abs=0.005)
+
+
+@pytest.mark.parametrize("tokens", [64, 256])  # one window, and enough to go side by side
+def test_each_layers_error_is_the_same_on_two_threads(project, tokens):
+    def errors(threads):
+        torch.set_num_threads(threads)
+        for entry in project.cache.glob("entries/evaluate-*"):
+            shutil.rmtree(entry)
+        report = project.run(f"evaluation.tokens={tokens}", until="evaluate")
+        assert "evaluate" in recomputed(report)
+        return [layer[name] for layer in report.layers for name in ("error", "running_error")]
+
+    try:
+        assert errors(1) == pytest.approx(errors(2), rel=0.02)
+    finally:
+        torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma3"])
