@@ -1,5 +1,7 @@
 """Calibration's products of bytes, against float64 and against a calibration in float."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -33,8 +35,8 @@ def decibels_by_token(x, weight, linear=None):
 
 def test_each_token_has_its_own_step_and_the_first_is_exact(x, weight):
     linear = ByteLinears()
-    for own in (weight, weight.flip(0), weight):
-        first, *others = decibels_by_token(x, own, linear)
+    for tokens, own in itertools.product((x, x.flip(2)), (weight, weight.flip(0))):
+        first, *others = decibels_by_token(tokens, own, linear)
         assert first > 100
         assert 30 < min(others) < max(others) < 45
 
