@@ -74,11 +74,11 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
 
     if session.stops_before("lower"):
         return
+    verifier, simulating = start_reference(session, plan, loaded, model)
     lowered = lower(session, plan, model)
 
     if session.stops_before("compile"):
         return
-    verifier, simulating = start_reference(session, plan, loaded, model)
     compiled = compile_all(session, plan, lowered, targets, verifier, simulating)
 
     if session.stops_before("package"):
@@ -103,7 +103,12 @@ def _later_warm_ups(session: Session, plan: Plan, loaded: Loaded) -> list[HeadSt
         HandOver(after=done, stage=stage, memory=plan.quantize_memory)
         for done, stage in pairwise(stages)
     ]
-    return [*hand_overs, *[LowerAhead(), CompileAhead(memory=min(peaks))] * at_once]
+    ahead: list[HeadStart] = [LowerAhead(), CompileAhead(memory=min(peaks))]
+    # With no core to spare, a compile waits for verification's simulation. The lowering's imports
+    # then cost nothing beside that, and would cost the calibration its core.
+    if verifies(session, plan) and at_once == session.options.parallel_jobs:
+        del ahead[0]
+    return [*hand_overs, *ahead * at_once]
 
 
 def read_text(config: Config, options: Options) -> dict[str, Any]:

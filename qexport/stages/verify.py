@@ -110,7 +110,7 @@ def verifies(session: Session, plan: Plan) -> bool:
 def start_reference(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
 ) -> tuple[Verifier, Pending[None]] | tuple[None, None]:
-    """The simulation starts now, and runs beside the first compile."""
+    """The simulation starts now, and runs beside the lowering and the first compile."""
     if not verifies(session, plan):
         return None, None
     task = ReferenceTask(
