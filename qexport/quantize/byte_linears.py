@@ -1,4 +1,4 @@
-"""Calibration's linears as products of bytes: which AVX2 multiplies twice as fast as floats.
+"""Calibration's linears as products of bytes, which AVX2 multiplies twice as fast as floats.
 
 Calibration wants only the activations' ranges. A token with no outlier, such as any that leaves a
 norm of the rotated model, loses little in 7 bits. One with an outlier would lose its other

@@ -41,6 +41,13 @@ def test_each_token_has_its_own_step_and_the_first_is_exact(x, weight):
         assert 30 < min(others) < max(others) < 45
 
 
+@pytest.mark.parametrize("counts", [(TOKENS, 1, 7), (5, TOKENS)])
+def test_a_packed_weight_serves_windows_of_any_length(x, weight, counts):
+    linear = ByteLinears()
+    for count in counts:
+        assert decibels_by_token(x[:, :, :count], weight, linear).min() > 30
+
+
 def test_the_largest_integers_do_not_saturate():
     signs = torch.tensor([1.0, -1.0]).repeat(TOKENS // 2)[:, None]
     weight = torch.tensor([127.0, -128.0]).repeat(ROWS // 2)[:, None].repeat(1, INPUTS)
