@@ -242,3 +242,13 @@ def test_a_simulated_step_is_freed_without_the_garbage_collector(checkpoint):
         assert output() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "gptq"])
+def test_only_gptq_gets_bands_and_even_neurons(uneven_gains, rounding):
+    plain, four_bit = (
+        Rotation(uneven_gains, recipe).layer(uneven_gains.layer(0))
+        for recipe in (Recipe(preset="w8a16"), Recipe(preset="w4a16", rounding=rounding))
+    )
+    for name in ("q_proj.weight", "down_proj.weight"):
+        assert torch.equal(plain[name], four_bit[name]) == (rounding == "nearest")

@@ -84,13 +84,15 @@ class Rotation:
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe) -> None:
         self.spec = spec = checkpoint.spec
         self.values = recipe.rotate
-        # At 8 bits, the activations lose more by it than the weights gain.
-        self.neurons = recipe.rotate and recipe.weights.bits == 4
+        # At 8 bits, the activations lose more by neurons and bands than the weights gain. Nearest
+        # rounding loses by them too: half as much KL again with a scale for each channel.
+        coarse_gptq = recipe.weights.bits == 4 and recipe.rounding == "gptq"
+        self.neurons = recipe.rotate and coarse_gptq
         # A norm after the projection has a gain that folds into nothing.
         self.residual = recipe.rotate and not spec.family.post_norms
         self.scales = channel_scales(checkpoint) if scales_channels(spec, recipe) else None
         self.keys = mixes_keys(recipe)
-        self.bands = Bands.of(checkpoint) if self.residual and recipe.weights.bits == 4 else None
+        self.bands = Bands.of(checkpoint) if self.residual and coarse_gptq else None
 
     def hidden(self, x: Tensor) -> Tensor:
         """A hidden state, or rows of the embedding."""
