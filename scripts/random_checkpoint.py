@@ -87,7 +87,7 @@ def write_lora(config: dict[str, Any], rank: int, folder: Path) -> Path:
 
 def _random(shape: tuple[int, ...]) -> torch.Tensor:
     mean, spread = (1.0, 0.1) if len(shape) == 1 else (0.0, 0.7 * shape[1] ** -0.5)
-    return torch.empty(shape).normal_(mean, spread).bfloat16()
+    return torch.empty(shape, dtype=torch.bfloat16).normal_(mean, spread)
 
 
 def write_tokenizer(folder: Path, vocabulary: int) -> None:
@@ -117,6 +117,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     chosen = SHAPES.get(args.shape) or json.loads(Path(args.shape).read_text())
     chosen = dict(text_config(chosen))
-    write_checkpoint(
-        chosen | {"num_hidden_layers": args.layers or chosen["num_hidden_layers"]}, args.folder
-    )
+    layers = args.layers or chosen["num_hidden_layers"]
+    if chosen.get("layer_types"):
+        chosen["layer_types"] = chosen["layer_types"][:layers]
+    write_checkpoint(chosen | {"num_hidden_layers": layers, "eos_token_id": 0}, args.folder)

@@ -53,6 +53,35 @@ FAMILIES = {
             },
         },
     ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {
+            "head_dim": 32,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 16,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 100.0,
+                "partial_rotary_factor": 0.5,
+                "mrope_section": [3, 3, 2],
+                "mrope_interleaved": True,
+            },
+        },
+    ),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", "full_attention", "conv"],
+            "intermediate_size": 220,
+            "block_multiple_of": 32,
+            "conv_bias": True,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    ),
     "mistral": (
         "mistral",
         {
@@ -174,6 +203,10 @@ def make_model(family="llama", seed=0, **changes):
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.add_(0.25 * torch.randn_like(parameter) + 0.5 * ("self_attn" in name))
+        elif name.endswith("A_log"):  # from a memory of hundreds of tokens to one of a few
+            parameter.copy_(torch.linspace(-6, 0, len(parameter)))
+        elif parameter.dim() == 3:  # a convolution's taps
+            parameter.normal_(0, 0.5)
         elif name.endswith("bias"):
             parameter.normal_(0, 0.3)
         elif "embed_tokens" in name or "lm_head" in name:
@@ -197,10 +230,15 @@ def save(model, folder, **options):
 
 def _as_published(config):
     """Nearly every published config.json is transformers 4's, which spells RoPE in other keys."""
-    if config["model_type"] in ("smollm3", "ministral3") or "rope_parameters" not in config:
+    is_new = config["model_type"] in ("smollm3", "ministral3", "qwen3_5_text", "gemma4_text")
+    if is_new or "rope_parameters" not in config:
         return config
     rope = config.pop("rope_parameters")
     config["torch_dtype"] = config.pop("dtype")
+    if config["model_type"] == "lfm2":
+        kinds = config.pop("layer_types")
+        config["full_attn_idxs"] = [n for n, kind in enumerate(kinds) if kind != "conv"]
+        config["block_ff_dim"] = config.pop("intermediate_size")
     if config["model_type"] == "gemma2":
         del config["layer_types"]
     if config["model_type"] == "granitemoehybrid":

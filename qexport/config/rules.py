@@ -42,7 +42,13 @@ def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
         return Module(names[0], shape, Format(form.bits, block_size), rules)
 
     decoder = Format(recipe.weights.bits, recipe.weights.block_size)
-    modules = [module(names, shape, decoder) for shape, names in _decoder_linears(spec)]
+    delicate = {
+        name for kind in spec.layer_kinds for own in kind.sublayers for name in own.delicate
+    }
+    modules = [
+        module(names, shape, Format(8) if names[0].rpartition(".")[2] in delicate else decoder)
+        for shape, names in _decoder_linears(spec)
+    ]
     head = Format(recipe.head.bits, recipe.weights.block_size)
     modules.append(module((HEAD,), (spec.vocab_size, spec.hidden_size), head))
     return {module.name: module for module in modules}

@@ -40,13 +40,13 @@ def answer_all(
     """
     spec, columns = model.spec, zip(*(ids[:-1] for ids in prompts), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-    carried = (tensor for kind in spec.layer_kinds for tensor in kind.carried)
-    token_bytes = sum(4 * math.prod(tensor.output_shape(1)) for tensor in carried)
+    carried = [tensor for kind in spec.layer_kinds for tensor in kind.carried]
     sizes = {n: len(ids) - shared + length for n, ids in enumerate(prompts)}
-    packs = list(_runs(sizes, sizes.__getitem__, _PACK_TOKENS))
+    packs = list(_runs(sizes, sizes.__getitem__, 0 if spec.has_state else _PACK_TOKENS))
 
     def cache_bytes(pack: list[int]) -> int:
-        return token_bytes * (shared + SPARE_SLOTS + sum(sizes[n] for n in pack))
+        tokens = shared + SPARE_SLOTS + sum(sizes[n] for n in pack)
+        return sum(4 * math.prod(tensor.input_shape(0, tokens)) for tensor in carried)
 
     room = min(max(spare_bytes // 2, _LEAST_CACHE_BYTES), sum(map(cache_bytes, packs)))
     runtime = HostRuntime(Resident(model, spare_bytes - room))

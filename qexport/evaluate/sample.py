@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qexport.ir.block import Array, QuantizedBlock
 from qexport.ir.simulate import Simulation
-from qexport.model.inputs import layer_inputs, side_inputs
+from qexport.model.inputs import empty_past, layer_inputs, side_inputs, updated
 from qexport.model.spec import LORA_STRENGTH, ModelSpec
 from qexport.qnn.reference import Reference, Step
 from qexport.runtimes.models import SimulatedModel, logits
@@ -47,7 +47,10 @@ def simulate_steps(
         }
         for n, step in enumerate(steps):
             sides = side_inputs(spec, layer, prompts[n], offset=step.start)
-            prompts[n], *after_prompt = block(prompts[n], *sides)
+            prompts[n], *outputs = block(prompts[n], *sides)
+            after_prompt = tuple(
+                map(updated, carried, empty_past(spec, layer, prompts[n]), outputs)
+            )
             x = hidden[n][-1]
             output, *updates = block(x, *_step_inputs(spec, layer, step, after_prompt, x))
             hidden[n].append(output)
@@ -77,7 +80,8 @@ def _step_inputs(
     )
     mask = torch.from_numpy(~step.mask(spec.sliding_windows[layer]))[None, None] * MASKED
     angles = torch.from_numpy(step.angles(spec))
-    return layer_inputs(spec, layer, mask, (angles.cos(), angles.sin()), past, like)
+    real = {"real": torch.from_numpy(step.real)[None, None, :, None]}
+    return layer_inputs(spec, layer, mask, (angles.cos(), angles.sin()), past, like, real)
 
 
 def _adapted(model: SimulatedModel, index: int) -> QuantizedBlock:

@@ -47,6 +47,8 @@ def activation_names(
             names[result] = f"{prefix}.{sublayer.module}.activations"
     found: dict[str, tuple[str, TensorKind]] = {n: (own, "activation") for n, own in names.items()}
     for tensor, output in zip(kind.carried, block.outputs[1:], strict=True):
+        if tensor.is_state:
+            continue
         module = next(own.module for own in kind.sublayers if tensor in own.tensors)
         cache: tuple[str, TensorKind] = f"{prefix}.{module}.{tensor.output}_cache", "cache"
         found |= dict.fromkeys(computed(output), cache)

@@ -50,6 +50,7 @@ def dialog_config(
         "type": "binary",
         "binary": {"version": 1, "ctx-bins": list(binaries)},
         "positional-encoding": _positional_encoding(spec.ropes),
+        **({"linear-attention": True} if spec.has_state else {}),  # or the states stay zero
     }
     return {
         "version": 1,

@@ -27,6 +27,8 @@ MASK_MARGIN = 20.0
 REQUANTIZE = "requantize"  # an op that only flattening adds: the same values in another encoding
 # Ops that only move values, so that their output has their input's encoding.
 MOVES = frozenset({"cat", "permute", "reshape", "slice", "split_with_sizes"})
+# Ops that the NPU computes in float16. Their second output is a state, which has no encoding.
+WITH_FLOAT16_STATE = frozenset({"delta_rule"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class Encoding:
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    target: str  # ATen's name without the overload, masked_softmax or REQUANTIZE
+    target: str  # ATen's name without the overload, one of our own ops, or REQUANTIZE
     args: tuple[Any, ...]  # a string is the name of a value or a weight
     outputs: tuple[str, ...]
 
@@ -119,7 +121,7 @@ class QuantizedBlock:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     ops: tuple[Op, ...]
-    encodings: dict[str, Encoding]  # of every value but token ids and inputs that no op reads
+    encodings: dict[str, Encoding]  # of all but token ids, float16 states and unread inputs
     weights: dict[str, Weight]
 
     def with_weight(self, name: str, weight: Weight) -> "QuantizedBlock":

@@ -8,7 +8,15 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
+from qexport.ir.block import (
+    MOVES,
+    REQUANTIZE,
+    WITH_FLOAT16_STATE,
+    Encoding,
+    Op,
+    QuantizedBlock,
+    Weight,
+)
 
 # An Op has positional arguments alone. Simulation and lowering take these keywords for granted.
 _KEYWORDS: dict[str, dict[str, Any]] = {"gelu": {"approximate": "tanh"}}
@@ -21,10 +29,10 @@ def op_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", "")).partition(".")[0]
 
 
-def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBlock:
+def flatten(converted: GraphModule, parameters: dict[str, list[str]]) -> QuantizedBlock:
     """Turn a converted graph into a block.
 
-    `parameters` names the constant that each op reads.
+    `parameters` names the constants that each op reads.
 
     The graph's constants are still in float. torchao's own folding would also dequantize each, and
     so take twice the time and memory.
@@ -62,16 +70,17 @@ def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBloc
                     f"{node.name}: {target} has the keyword arguments {dict(node.kwargs)}, but is "
                     f"simulated and lowered with {_KEYWORDS.get(target, 'none')}"
                 )
-            for read in node.all_input_nodes:
-                if read in constants:
-                    name = names[read] = parameters[node.name]
-                    weights[name], per_tensor = constants[read]
-                    if per_tensor is not None:
-                        encodings[name] = per_tensor
+            reads = [read for read in node.all_input_nodes if read in constants]
+            for read, name in zip(reads, parameters.get(node.name, ()), strict=True):
+                names[read] = name
+                weights[name], per_tensor = constants[read]
+                if per_tensor is not None:
+                    encodings[name] = per_tensor
             outputs: tuple[str, ...] = (node.name,)
             names[node] = node.name
-            if target == "split_with_sizes":
-                outputs = names[node] = tuple(f"{node.name}_{n}" for n in range(len(node.args[1])))
+            if target == "split_with_sizes" or target in WITH_FLOAT16_STATE:
+                count = 2 if target in WITH_FLOAT16_STATE else len(node.args[1])
+                outputs = names[node] = tuple(f"{node.name}_{n}" for n in range(count))
             args = map_arg(node.args, names.__getitem__)
             plain = tuple(list(arg) if isinstance(arg, list | tuple) else arg for arg in args)
             ops.append(op := Op(target, plain, outputs))
@@ -79,7 +88,8 @@ def flatten(converted: GraphModule, parameters: dict[str, str]) -> QuantizedBloc
                 (kept,) = {encodings[name] for name in op.inputs}
                 encodings.update(dict.fromkeys(outputs, kept))
 
-    if floats := [name for op in ops for name in op.outputs if name not in encodings]:
+    states = {op.outputs[1] for op in ops if op.target in WITH_FLOAT16_STATE}
+    if floats := sorted({name for op in ops for name in op.outputs} - encodings.keys() - states):
         raise ValueError(f"the quantizer left these tensors in float: {floats}")
     results = tuple(names[node] for node in converted.graph.output_node().all_input_nodes)
     return QuantizedBlock(tuple(inputs), results, tuple(ops), encodings, weights)

@@ -17,17 +17,24 @@ from torch import Tensor
 from qexport.ir import integer_linear
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
 from qexport.model.products import linear, matmul
+from qexport.sublayers.delta_rule import delta_rule
 from qexport.sublayers.modules import attend_in_chunks, masked_softmax
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     REQUANTIZE: torch.clone,
     "gelu": partial(torch.nn.functional.gelu, approximate="tanh"),
     "add": torch.add,
     "mul": torch.mul,
     "masked_softmax": masked_softmax,
+    "delta_rule": delta_rule,
 }
-_FAST_PRODUCTS = {"linear": linear, "matmul": matmul}  # which have no gradients
+# What a simulation runs in their place: products that have no gradients, and a state that rounds.
+_SIMULATED: dict[str, Callable[..., Any]] = {
+    "linear": linear,
+    "matmul": matmul,
+    "delta_rule": partial(delta_rule, state_type=torch.float16),
+}
 
 
 def plain_function(op: Op) -> Callable[..., Any]:
@@ -50,7 +57,7 @@ def dequantize(weight: Weight, encoding: Encoding | None, device: torch.device) 
     return values.view(*scales.shape, -1).mul_(scales[..., None]).view(weight.shape)
 
 
-# An op, what computes it, and the encoding that its result is then rounded to.
+# An op, what computes it, and the encoding that its first result is then rounded to.
 _Step = tuple[Op, Callable[..., Tensor | list[Tensor]], Encoding | None]
 
 
@@ -98,8 +105,9 @@ class _Program:
         values = {**self._constants, **dict(zip(self._inputs, inputs, strict=True))}
         for op, function, encoding, finished in self._steps:
             result = function(*resolved(op.args, values))
-            if isinstance(result, Tensor):
-                result = [result if encoding is None else fake_quantize_(result, encoding)]
+            result = [result] if isinstance(result, Tensor) else result
+            if encoding is not None:
+                fake_quantize_(result[0], encoding)
             values.update(zip(op.outputs, result, strict=True))
             for name in finished:
                 del values[name]
@@ -114,7 +122,7 @@ def _step(op: Op, block: QuantizedBlock, device: torch.device) -> _Step:
     if op.target == "linear" and integer_linear.suits(weight := block.weights[op.args[1]], device):
         function = integer_linear.IntegerLinear(weight, block.encodings[op.args[0]])
         return Op(op.target, op.args[:1], op.outputs), function, encoding
-    return op, _FAST_PRODUCTS.get(op.target) or plain_function(op), encoding
+    return op, _SIMULATED.get(op.target) or plain_function(op), encoding
 
 
 def _with_chunked_attention(

@@ -107,6 +107,10 @@ def _find_query_path(block: QuantizedBlock) -> _QueryPath:
     while ops[0].target != "reshape":  # the projection's bias
         before.append(ops.pop(0))
 
+    after = list(block.ops[stop:])
+    while ops[-1].target != "reshape":  # the gate
+        after.insert(0, ops.pop())
+
     to_heads, *middle, join, transpose_back, from_heads = ops
     assert (join.target, transpose_back.target) == ("cat", "permute")
     at = max(n for n, op in enumerate(middle) if op.target == "split_with_sizes")
@@ -124,5 +128,5 @@ def _find_query_path(block: QuantizedBlock) -> _QueryPath:
         groups=groups,
         attended=from_heads.outputs[0],
         before=before,
-        after=list(block.ops[stop:]),
+        after=after,
     )

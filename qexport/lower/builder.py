@@ -23,10 +23,10 @@ Data = Array | Callable[[], Array]  # a function is called only for the first gr
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """An integer tensor of the graph."""
+    """A tensor of the graph."""
 
     name: str
-    encoding: Encoding | None  # None for token ids and cache indices
+    encoding: Encoding | None  # None for token ids, cache indices and a state in float16
 
 
 class WeightFile:
@@ -55,7 +55,8 @@ def element_type(dtype: str) -> int:
 
 
 class GraphBuilder:
-    def __init__(self, name: str, weights: WeightFile) -> None:
+    def __init__(self, name: str, weights: WeightFile, tokens: int = 1) -> None:
+        self.tokens = tokens  # of a step
         self.model = helper.make_model(
             helper.make_graph([], name, [], []),
             opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -69,10 +70,9 @@ class GraphBuilder:
         self._constants: dict[tuple[float, Encoding], str] = {}
         self._made: set[str] = set()
 
-    def declare(self, value: Value, shape: Sequence[int], is_input: bool) -> None:
-        kind = element_type(value.encoding.dtype if value.encoding else "int32")
+    def declare(self, name: str, dtype: str, shape: Sequence[int], is_input: bool) -> None:
         ports = self._graph.input if is_input else self._graph.output
-        ports.append(helper.make_tensor_value_info(value.name, kind, shape))
+        ports.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
 
     def is_new(self, name: str) -> bool:
         """Return True only the first time, for a tensor that is made once for all its readers."""
@@ -89,6 +89,10 @@ class GraphBuilder:
 
     def integers(self, values: Sequence[int], dtype: str = "int64") -> str:
         return self._inline(np.array(values, dtype))
+
+    def floats(self, values: float | Array) -> str:
+        """Add a constant for the ops that have no encoding."""
+        return self._inline(np.atleast_1d(np.asarray(values, np.float32)))
 
     def constant(self, real: float, encoding: Encoding) -> Value:
         """Add a constant.

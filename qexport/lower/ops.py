@@ -6,6 +6,7 @@ from typing import Any
 from qexport.ir.block import MASK_MARGIN, REQUANTIZE, Encoding, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value, element_type
 from qexport.lower.cache import SCATTER, WINDOW, lower_scatter, lower_window
+from qexport.lower.delta_rule import lower_delta_rule
 from qexport.lower.linear import Matrix, lower_linear
 
 Rule = Callable[..., None]  # (graph, outputs, *ATen's arguments)
@@ -44,6 +45,7 @@ RULES: dict[str, Rule] = {
     WINDOW: lower_window,
     "add": _same("Add"),
     "cat": lambda graph, out, parts, axis=0: graph.op("Concat", parts, out, axis=axis),
+    "delta_rule": lower_delta_rule,
     "embedding": _same("Gather"),
     "gelu": _same("Gelu", approximate="tanh"),
     "linear": lower_linear,

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from qexport.ir.block import Encoding, Op, QuantizedBlock, Weight
-from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
+from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, WeightFile
 from qexport.lower.ops import lower_block
 
 
@@ -19,7 +19,7 @@ def write_probe(folder: Path) -> Path:
     with (folder / WEIGHTS_FILE).open("wb") as stream:
         graph = GraphBuilder("probe", WeightFile(stream))
         for name in "xy":
-            graph.declare(Value(name, encoding), [1, 1, 1, size], is_input=name == "x")
+            graph.declare(name, encoding.dtype, [1, 1, 1, size], is_input=name == "x")
         lower_block(graph, block, "probe", {"x": "x", "y": "y"})
     file = folder / "probe.onnx"
     file.write_bytes(graph.model.SerializeToString())

@@ -41,7 +41,7 @@ class _Graph:
     def __init__(self, spec: ModelSpec, split: Split, variant: Variant, weights: WeightFile):
         self.spec, self.split, self.variant = spec, split, variant
         self.name = variant.graph_name(split)
-        self.builder = GraphBuilder(self.name, weights)
+        self.builder = GraphBuilder(self.name, weights, variant.tokens)
         self.interface: dict[str, dict[str, Any]] = {"inputs": {}, "outputs": {}}
 
     def append(self, part: BlockSpec, block: QuantizedBlock) -> None:
@@ -49,6 +49,7 @@ class _Graph:
         outputs = dict(zip(part.outputs, block.outputs, strict=True))
         first, last = f"residual_{part.index}", f"residual_{part.index + 1}"
         bound, closing = {"hidden": first, block.outputs[0]: last}, None
+        read = {name for op in block.ops for name in op.inputs}
         for port in block_ports(self.spec, self.split, self.variant, part):
             name = port.role if port.is_input else outputs[port.role]
             value = Value(port.name, block.encodings.get(name))
@@ -57,7 +58,7 @@ class _Graph:
                 self._reshape(value, first, (1, *port.shape))
             elif name == block.outputs[0]:
                 closing = port
-            elif value.encoding or not port.tensor:  # a layer without RoPE reads no tables
+            elif not port.is_input or not port.tensor or name in read:  # RoPE's may go unread
                 bound[name] = port.name
                 self._port(port, value)
 
@@ -79,9 +80,11 @@ class _Graph:
     def _port(self, port: Port, value: Value) -> None:
         side, shape = "inputs" if port.is_input else "outputs", list(port.shape)
         if value.name not in self.interface[side]:
-            self.builder.declare(value, shape, port.is_input)
+            plain = "float16" if port.tensor and port.tensor.float16 else "int32"
+            dtype = value.encoding.dtype if value.encoding else plain
+            self.builder.declare(value.name, dtype, shape, port.is_input)
             self.interface[side][value.name] = {
                 "shape": shape,
-                "dtype": value.encoding.dtype if value.encoding else "int32",
+                "dtype": dtype,
                 "encoding": value.encoding and asdict(value.encoding),
             }

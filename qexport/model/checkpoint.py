@@ -13,7 +13,6 @@ from qexport.model.dequantize import dequantize
 from qexport.model.layout import (
     EMBEDDING_TENSOR,
     HEAD_TENSOR,
-    NORM_TENSOR,
     Place,
     layer_places,
     read_tensors,
@@ -92,7 +91,7 @@ class Checkpoint:
     def head(self, rows: slice) -> Weights:
         spec = self.spec
         divisor = spec.logits_scaling * (spec.logit_cap or 2) / 2
-        gain = self.tensor(NORM_TENSOR).add_(spec.family.gain_offset)
+        gain = self.tensor(spec.family.final_norm).add_(spec.family.gain_offset)
         weights = {
             "norm.weight": gain,
             "lm_head.weight": self.tensor(HEAD_TENSOR, rows).div_(divisor),
@@ -112,8 +111,9 @@ class Checkpoint:
                 b[:, number, : update.rank] = left[place.rows] * update.scale
         return a.flatten(0, 1), b.flatten(1)
 
-    def tensor(self, name: str, rows: slice | Tensor = _WHOLE) -> Tensor:
+    def tensor(self, name: str, rows: slice | Tensor | list[int] = _WHOLE) -> Tensor:
         """Read a tensor by its Hugging Face name, with adapters merged in and nothing folded."""
+        rows = torch.tensor(rows) if isinstance(rows, list) else rows
         tensor = self._load(self._tensors[name], rows)
         for update in (updates[name] for updates in self._merged if name in updates):
             left, right = self._factors(update)

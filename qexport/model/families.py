@@ -5,7 +5,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
 
+from qexport.model import dialects
+from qexport.model.dialects import Config
+from qexport.sublayers import short_conv
+from qexport.sublayers.attention import GATE
 from qexport.sublayers.declarations import Sublayer
+from qexport.sublayers.delta_net import DeltaNet
 
 SIZE_KEYS = (
     "vocab_size",
@@ -55,10 +60,11 @@ class Family:
 
     sizes: tuple[int, ...]  # transformers' defaults for SIZE_KEYS, which a text_config leaves out
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for other keys that are left out
+    dialect: Callable[[Config], Config] = dict  # gives the usual keys, from the family's own
 
     # What stands before the MLP in place of attention, by the layer's entry in `layer_types`. Each
     # is built from config.json.
-    mixers: Mapping[str, Callable[[Mapping[str, Any]], Sublayer]] = field(default_factory=dict)
+    mixers: Mapping[str, Callable[[Config], Sublayer]] = field(default_factory=dict)
 
     # Tensors
     modules: Mapping[str, str] = field(default_factory=dict)  # linears of one module are stacked
@@ -66,6 +72,7 @@ class Family:
     attention_biases: tuple[str, ...] = (*_QKV, "o_proj")  # those that attention_bias gives one
     inner_size_key: str = "intermediate_size"
     norms: Mapping[str, str] = field(default_factory=lambda: _PRE_NORMS)
+    final_norm: str = "model.norm.weight"
     qk_norm_spans_heads: bool = False  # one norm over all heads, not one for each
     gain_offset: float = 0  # to add to a norm's stored gain
 
@@ -74,6 +81,7 @@ class Family:
     scales_embedding: bool = False  # by the root of the hidden size
     score_divisor_key: str | None = None  # whose root divides the scores, if not the head size's
     multipliers: bool = False  # config.json scales the embedding, scores, residuals and logits
+    gated_attention: bool = False
     softcaps: bool = False  # config.json may bound the scores and the logits with a tanh
 
     # Positions
@@ -96,6 +104,35 @@ class Family:
     def post_norms(self) -> bool:
         """Tell whether attention and the MLP end in a norm."""
         return "attention_out_norm" in self.norms
+
+
+def _short_conv(config: Config) -> Sublayer:
+    return short_conv.ShortConv(
+        hidden_size=config["hidden_size"],
+        has_norm=True,
+        has_out_norm=False,
+        biases=short_conv.LINEARS if config["conv_bias"] else (),
+        kernel=dialects.size(config, "conv_L_cache", least=2),
+    )
+
+
+def _delta_net(config: Config) -> Sublayer:
+    key_heads, heads = (dialects.size(config, f"linear_num_{of}_heads") for of in ("key", "value"))
+    if heads % key_heads:
+        raise ValueError("linear_num_key_heads does not divide linear_num_value_heads")
+    if config["hidden_act"] != "silu":
+        raise ValueError("hidden_act of a gated delta net must be silu")
+    return DeltaNet(
+        hidden_size=config["hidden_size"],
+        has_norm=True,
+        has_out_norm=False,
+        key_heads=key_heads,
+        heads=heads,
+        key_size=dialects.size(config, "linear_key_head_dim"),
+        value_size=dialects.size(config, "linear_value_head_dim"),
+        kernel=dialects.size(config, "linear_conv_kernel_dim", least=2),
+        eps=float(config["rms_norm_eps"]),
+    )
 
 
 _QWEN = {
@@ -163,6 +200,62 @@ FAMILIES = {
         _QWEN | {"head_dim": 128},
         norms=_PRE_NORMS | _QK_NORMS,
         windows=Windows.LATE,
+    ),
+    "qwen3_5_text": Family(
+        (248320, 4096, 12288, 32, 16),
+        {
+            "full_attention_interval": 4,
+            "head_dim": 256,
+            "linear_conv_kernel_dim": 4,
+            "linear_key_head_dim": 128,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "linear_value_head_dim": 128,
+            "max_position_embeddings": 32768,
+            "num_key_value_heads": 4,
+            "partial_rotary_factor": 0.25,
+        },
+        dialects.qwen3_5,
+        mixers={"linear_attention": _delta_net},
+        modules=dict.fromkeys(("q_proj", GATE), "self_attn.q_proj"),
+        attention_biases=(*_QKV, GATE, "o_proj"),
+        norms=_PRE_NORMS | _QK_NORMS | {"linear_attn_norm": "input_layernorm"},
+        gain_offset=1,
+        gated_attention=True,
+        partial_rotary=True,
+    ),
+    "lfm2": Family(
+        (65536, 2560, 12288, 32, 32),
+        {
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 256,
+            "conv_L_cache": 3,
+            "conv_bias": False,
+            "intermediate_size": 12288,
+            "max_position_embeddings": 128000,
+            "norm_eps": 1e-5,
+            "num_key_value_heads": 8,
+            "rope_theta": 1e6,
+            "tie_word_embeddings": True,
+        },
+        dialects.lfm2,
+        mixers={"conv": _short_conv},
+        modules={
+            **dict.fromkeys(short_conv.LINEARS[:3], "conv.in_proj"),
+            "o_proj": "self_attn.out_proj",
+            "gate_proj": "feed_forward.w1",
+            "up_proj": "feed_forward.w3",
+            "down_proj": "feed_forward.w2",
+        },
+        norms={
+            "attention_norm": "operator_norm",
+            "conv_norm": "operator_norm",
+            "mlp_norm": "ffn_norm",
+            "q_norm": "self_attn.q_layernorm",
+            "k_norm": "self_attn.k_layernorm",
+        },
+        final_norm="model.embedding_norm.weight",
     ),
     "phi3": Family(
         (32064, 3072, 8192, 32, 32),
@@ -271,5 +364,6 @@ MULTIMODAL = {
     "llava_next": ("llama", False),
     "llava_onevision": ("qwen2", False),
     "mistral3": ("mistral", True),
+    "qwen3_5": ("qwen3_5_text", False),
     "smolvlm": ("llama", False),
 }

@@ -1,13 +1,13 @@
 """Makes what a block takes besides the hidden state: the mask, the position tables and the past."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from qexport.model.spec import ModelSpec
-from qexport.sublayers.declarations import Carry
+from qexport.sublayers.declarations import Carry, TensorSpec
 from qexport.sublayers.modules import MASKED
 
 BlockFunction = Callable[..., Sequence[Tensor]]
@@ -40,12 +40,27 @@ def empty_past(spec: ModelSpec, layer: int, like: Tensor) -> Past:
     return tuple(like.new_zeros(own.input_shape(0, 0)) for own in spec.layer_kinds[layer].carried)
 
 
+def updated(tensor: TensorSpec, past: Tensor, output: Tensor) -> Tensor:
+    """Give a carried tensor as the next step gets it."""
+    if tensor.carry is Carry.APPEND:
+        return torch.cat([past, output], tensor.axis)
+    return output[:, :, -past.shape[2] :].clone() if tensor.carry is Carry.SLIDE else output
+
+
 def layer_inputs(
-    spec: ModelSpec, layer: int, mask: Tensor, tables: Sequence[Tensor], past: Past, like: Tensor
+    spec: ModelSpec,
+    layer: int,
+    mask: Tensor,
+    tables: Sequence[Tensor],
+    past: Past,
+    like: Tensor,
+    given: Mapping[str, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Pick what a layer declares of a step's mask, cos and sin, and put its past with that."""
-    kind, step = spec.layer_kinds[layer], {"mask": mask, "cos": tables[0], "sin": tables[1]}
-    named = step | {own.name: tensor for own, tensor in zip(kind.carried, past, strict=True)}
+    """Pick what a layer declares of a step's tensors, and put its past with that."""
+    kind, named = spec.layer_kinds[layer], {"mask": mask, "cos": tables[0], "sin": tables[1]}
+    named["real"] = like.new_ones(1, 1, like.shape[2], 1)
+    named |= {own.name: tensor for own, tensor in zip(kind.carried, past, strict=True)}
+    named |= given or {}
     return tuple(named[own.name].to(like) for own in kind.tensors)
 
 
@@ -69,9 +84,6 @@ def advance(
     outputs, past = [], empty_past(spec, layer, hidden) if past is None else past
     for step in hidden.split(_STEP, 2):
         output, *updates = block(step, *side_inputs(spec, layer, step, past))
-        past = tuple(
-            torch.cat([old, new], own.axis) if own.carry is Carry.APPEND else new
-            for own, old, new in zip(spec.layer_kinds[layer].carried, past, updates, strict=True)
-        )
+        past = tuple(map(updated, spec.layer_kinds[layer].carried, past, updates))
         outputs.append(output)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2), past

@@ -15,7 +15,6 @@ from qexport.model.tensors import Stored, read_headers
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"
-NORM_TENSOR = "model.norm.weight"
 
 # What a checkpoint may hold that leaves its text as it is: a critic's or a draft model's weights,
 # tables that are computed anew, and the scales of activations and caches that qexport sets itself.
@@ -33,7 +32,7 @@ class Place:
 
     tensor: str
     shape: tuple[int, ...]  # of the whole tensor
-    rows: slice
+    rows: slice | list[int]
 
 
 def stored_module(spec: ModelSpec, layer: int, linear: str) -> tuple[str, tuple[str, ...]]:
@@ -53,19 +52,23 @@ def layer_places(spec: ModelSpec, layer: int) -> Iterator[tuple[str, Place]]:
         module, parts = stored_module(spec, layer, linear)
         heights = [shapes[part][0] for part in parts]
         start = sum(heights[: parts.index(linear)])
-        rows = slice(start, start + shapes[linear][0])
+        owner = kind.owner(linear)
+        rows = owner.interleaved_rows(linear) or slice(start, start + shapes[linear][0])
         yield f"{linear}.weight", Place(f"{module}.weight", (sum(heights), shapes[linear][1]), rows)
-        if linear in kind.owner(linear).biases:
+        if linear in owner.biases and f"{linear}.bias" not in owner.constants:
             yield f"{linear}.bias", Place(f"{module}.bias", (sum(heights),), rows)
     for sublayer in kind.sublayers:
         for norm, size in sublayer.norms.items():
             stored = f"model.layers.{layer}.{spec.family.norms[norm]}.weight"
             yield f"{norm}.weight", Place(stored, (size,), slice(None))
+        for name, own in sublayer.constants.items():
+            yield name, Place(f"model.layers.{layer}.{own.stored}", own.shape, slice(None))
 
 
 def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     table = (spec.vocab_size, spec.hidden_size)
-    shapes: dict[str, tuple[int, ...]] = {EMBEDDING_TENSOR: table, NORM_TENSOR: table[1:]}
+    shapes: dict[str, tuple[int, ...]] = {EMBEDDING_TENSOR: table}
+    shapes[spec.family.final_norm] = table[1:]
     if not spec.tie_word_embeddings:
         shapes[HEAD_TENSOR] = table
     for layer in range(spec.num_hidden_layers):

@@ -20,7 +20,7 @@ from qexport.files import write_json
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head, with_weights
 from qexport.model.inputs import attention_mask, empty_past, layer_inputs, rope_tables
-from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR, NORM_TENSOR
+from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR
 from qexport.model.spec import text_config
 
 _TOKENS, _LOGITS = 16, slice(256)
@@ -66,7 +66,7 @@ def reference_errors(
         layer.register_forward_hook(partial(leave, number))
     # Their table holds these tokens' rows alone, and their head a few of its own.
     rows: dict[str, slice | Tensor] = {EMBEDDING_TENSOR: tokens, HEAD_TENSOR: _LOGITS}
-    rows[NORM_TENSOR] = slice(None)
+    rows[spec.family.final_norm] = slice(None)
     with_weights(model, {name: checkpoint.tensor(name, own) for name, own in rows.items()})
     model.get_input_embeddings().padding_idx = None
     logits = model(

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from qexport.errors import InputError
+from qexport.model.dialects import size
 from qexport.model.families import COMMON_DEFAULTS, FAMILIES, MULTIMODAL, SIZE_KEYS, Family, Windows
 from qexport.model.rope import Rope, read_rope
 from qexport.sublayers.attention import Attention
@@ -20,6 +21,7 @@ LORA_STRENGTH = "lora_strength"
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SOFTCAP_KEYS = ("attn_logit_softcapping", "final_logit_softcapping")
+_MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
@@ -55,6 +57,10 @@ class LayerKind:
     def carried(self) -> tuple[TensorSpec, ...]:
         """List those that come from the step before, in the order of the layer's outputs."""
         return tuple(tensor for tensor in self.tensors if tensor.carry is not Carry.STEP)
+
+    @property
+    def has_state(self) -> bool:
+        return any(tensor.is_state for tensor in self.tensors)
 
     def find(self, kind: type[SublayerT]) -> SublayerT | None:
         return next((own for own in self.sublayers if isinstance(own, kind)), None)
@@ -118,6 +124,15 @@ class ModelSpec:
     def layers(self) -> tuple[BlockSpec, ...]:
         return tuple(block for block in self.blocks if block.kind is BlockKind.LAYER)
 
+    @cached_property
+    def has_state(self) -> bool:
+        """Tell whether any layer sums up the past in a state, and not in a KV cache."""
+        return any(kind.has_state for kind in set(self.layer_kinds))
+
+    @property
+    def needs_float16(self) -> bool:
+        return any(tensor.float16 for kind in set(self.layer_kinds) for tensor in kind.tensors)
+
     @property
     def context_limits(self) -> dict[str, int]:
         """Give the longest contexts that one static graph gets right, by their reasons."""
@@ -159,6 +174,7 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
         text = text_config(config)
         family = FAMILIES.get(text["model_type"])
         complete = COMMON_DEFAULTS | dict(family.defaults if family else {}) | dict(text)
+        complete |= family.dialect(complete) if family else {}
         _refuse_unsupported(complete)
         spec = _read_spec(complete)
         return spec if text is config else replace(spec, multimodal_type=config["model_type"])
@@ -208,21 +224,13 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
             raise InputError(f"config.json sets {key}, which is not supported. Use another model.")
 
 
-def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = config[key] if default is None else config.get(key) or default
-    limit = 1024 if key == "num_hidden_layers" else 1 << 24
-    if type(value) is not int or not 0 < value <= limit:
-        raise ValueError(f"{key} is {value!r}, not a whole number from 1 to {limit}")
-    return value
-
-
 def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = FAMILIES[config["model_type"]]
-    hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    head_dim = _size(config, "head_dim", hidden // heads)
+    hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
+    head_dim = size(config, "head_dim", hidden // heads)
     if head_dim % 2:
         raise ValueError(f"head_dim is {head_dim}, and RoPE turns pairs of channels")
-    kv_heads = _size(config, "num_key_value_heads", heads)
+    kv_heads = size(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")
     activation = config[family.activation_key]
@@ -231,7 +239,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
             f"The activation {activation!r} is not supported. "
             f"Use a model with one of: {', '.join(ACTIVATIONS)}."
         )
-    layers = _size(config, "num_hidden_layers")
+    layers = size(config, "num_hidden_layers")
     sliding = _sliding_layers(config, family, layers)
     ropes, layer_ropes = _read_ropes(config, family, head_dim, sliding)
     score_divisor = config[family.score_divisor_key] if family.score_divisor_key else head_dim
@@ -259,11 +267,12 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
             rope=rope,
             rope_gain=1.0 if rope is None else ropes[rope].gain,
             interleaved_rope=family.interleaved_rope,
+            gated=family.gated_attention,
         )
 
     mlp = GatedMlp(
-        **shared(GatedMlp, (*GatedMlp.readers, GatedMlp.writer) if config.get("mlp_bias") else ()),
-        inner_size=_size(config, family.inner_size_key),
+        **shared(GatedMlp, _MLP_LINEARS if config.get("mlp_bias") else ()),
+        inner_size=size(config, family.inner_size_key),
         activation=activation,
     )
     types = config["layer_types"] if family.mixers else ["attention"] * layers
@@ -271,9 +280,14 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(rope)
         for layer, rope in enumerate(layer_ropes)
     ]
+    if not any(isinstance(mixer, Attention) for mixer in mixers):
+        raise InputError(
+            "This model has no layer of attention, and Genie loads none without a KV cache. "
+            "Point model.id at another."
+        )
     return ModelSpec(
         model_type=config["model_type"],
-        vocab_size=_size(config, "vocab_size"),
+        vocab_size=size(config, "vocab_size"),
         hidden_size=hidden,
         intermediate_size=mlp.inner_size,
         num_hidden_layers=layers,

@@ -226,12 +226,13 @@ def trial_memory(spec: ModelSpec, layer: BlockSize, variant: Variant) -> int:
 
 
 def kv_cache_bytes(spec: ModelSpec, config: Config, variant: Variant) -> int:
-    values = sum(
+    """Count the bytes of the KV caches, and of any states."""
+    return sum(
         math.prod(tensor.input_shape(0, past=layer_cache(spec, variant, layer)[1]))
+        * (2 if tensor.is_state else config.quantizer.kv_cache.width // 8)
         for layer, kind in enumerate(spec.layer_kinds)
         for tensor in kind.carried
     )
-    return values * config.quantizer.kv_cache.width // 8
 
 
 def activation_bytes(spec: ModelSpec, config: Config) -> int:

@@ -25,6 +25,8 @@ def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
         yield "it never writes the inputs of switchable adapters"
     if sliding_slots(spec, target.prefill_length, target.context_lengths[-1]):
         yield "it does not fill the indices that a sliding window's cache needs"
+    if spec.has_state:
+        yield "it carries no state of a convolution or a recurrence from step to step"
     if len(spec.ropes) > 1:
         yield "it computes one RoPE table for these graphs, and the model has two"
     if config.chat.grammar:

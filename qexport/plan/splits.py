@@ -1,6 +1,7 @@
 """Cuts the blocks into splits that each fit a binary and a compile."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Literal
@@ -67,8 +68,20 @@ class Splitter:
         """Cut splits that are even in time, or else in memory, or else in size: the first way that
         fits.
         """
-        cuts = [_even(tuple(self.sizes), costs, count) for costs in self._costs]
+        cuts = [self._mended(_even(tuple(self.sizes), costs, count)) for costs in self._costs]
         return next(filter(self.fits, cuts), next(filter(self.fits_a_binary, cuts), cuts[-1]))
+
+    def _mended(self, splits: list[Split]) -> list[Split]:
+        """Leave the head alone in the last split, if the layers there have a state and no KV cache.
+
+        Genie runs such a split only on a prompt's last step, so the state would miss the others.
+        """
+        *others, last = splits
+        kinds = [self.spec.layer_kinds[own.layer] for own in last.blocks if own.layer is not None]
+        if not others or not kinds or not all(kind.has_state for kind in kinds):
+            return splits
+        before = replace(others.pop(), blocks=(*splits[-2].blocks, *last.blocks[:-1]))
+        return [*others, before, replace(last, blocks=last.blocks[-1:])]
 
     @cached_property
     def _costs(self) -> tuple[Sequence[float], ...]:

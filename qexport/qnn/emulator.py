@@ -14,6 +14,8 @@ from qexport.model.spec import BlockSpec, ModelSpec
 from qexport.qnn.reference import Reference, Step
 from qexport.sublayers.declarations import Carry
 
+_FLOAT16_STEP = 2.0**-14  # the least normal number
+
 
 def check_step(
     session: Any,
@@ -33,19 +35,21 @@ def check_step(
     for port, block in ports:
         if port.name in interface["inputs"] and port.name not in feed:
             real = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
-            encoding = interface["inputs"][port.name]["encoding"]
-            feed[port.name] = Encoding(**encoding).quantize(real) if encoding else real
+            dtype, encoding = (interface["inputs"][port.name][key] for key in ("dtype", "encoding"))
+            feed[port.name] = (
+                Encoding(**encoding).quantize(real) if encoding else real.astype(dtype)
+            )
     outputs = [(port, block) for port, block in ports if not port.is_input]
     with _on_one_core():
         results = session.run([port.name for port, _ in outputs], feed)
     ratios = {}
-    for (port, block), integers in zip(outputs, results, strict=True):
-        encoding = Encoding(**interface["outputs"][port.name]["encoding"])
-        got = encoding.dequantize(integers)
+    for (port, block), result in zip(outputs, results, strict=True):
+        fields = interface["outputs"][port.name]["encoding"]
+        got = Encoding(**fields).dequantize(result) if fields else result.astype(np.float32)
         wanted = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
         if port.tensor and port.tensor.carry is Carry.APPEND:
             got, wanted = (own.swapaxes(port.tensor.axis, -2) for own in (got, wanted))
-        ratios[port.name] = _decibels(got, wanted, encoding.scale)
+        ratios[port.name] = _decibels(got, wanted, fields["scale"] if fields else _FLOAT16_STEP)
     return ratios
 
 
@@ -91,6 +95,7 @@ def _simulated(
         "input_ids": lambda: reference.ids,
         "hidden": lambda: reference.hidden[block.index - 1 if port.is_input else block.index],
         "mask": lambda: np.where(mask, 0, -np.inf),
+        "real": lambda: step.real,
         "index": lambda: index,
         "cos": lambda: np.cos(step.angles(spec)),
         "sin": lambda: np.sin(step.angles(spec)),
@@ -105,4 +110,5 @@ def _decibels(got: Array, wanted: Array, step: float) -> float:
     noise, signal = np.square(got - wanted).sum(others), np.square(wanted).sum(others)
     # A token of zeros has no signal to measure against. It is right if it is within one step.
     noise[(signal == 0) & (np.abs(got).max(others) < 1.5 * step)] = 0
-    return round(float(-10 * np.log10(np.mean(noise / (signal + 1e-30)) + 1e-10)), 1)
+    error = np.nan_to_num(np.mean(noise / (signal + 1e-30)), nan=1e10, posinf=1e10)
+    return round(float(-10 * np.log10(error + 1e-10)), 1)

@@ -36,6 +36,12 @@ class Step:
         seen = (behind >= 0) & (behind < (window or len(self.positions)))
         return np.asarray(seen & (self.owners[rows, None] == self.owners))
 
+    @property
+    def real(self) -> Array:
+        """Mark the tokens that may change a state, [step]. A prefill step ends in padding."""
+        count = len(self.tokens)
+        return (np.arange(count) < count - count // 8).astype(np.float32)
+
     def scattered(self, mask: Array, size: int) -> tuple[Array, Array, Array]:
         """Make the mask, the slots and the new tokens' indices, for a cache that they are written
         into.

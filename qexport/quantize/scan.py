@@ -73,7 +73,10 @@ def scan(
 
 
 class _Sample:
-    """The starts of some windows, side by side in one row. None sees another."""
+    """The starts of some windows, side by side in one row. None attends to another.
+
+    A state does run on from one into the next, which leaves these statistics much the same.
+    """
 
     def __init__(self, spec: ModelSpec, windows: Sequence[Sequence[int]], needs_variety: bool):
         """The cache's statistics need their tokens even if there are few windows."""
@@ -108,7 +111,8 @@ def _even_out(
     values = attention.values(block, x)[0].transpose(0, 1)
     if not values.sum().isfinite():
         raise FloatingPointError("an activation is NaN or infinite")
-    if (mixing := balance.value_mixing(values, sink.sink_tokens(hidden[0, 0]))) is not None:
+    mixing = balance.value_mixing(values, sink.sink_tokens(hidden[0, 0]))
+    if attention.turns_values and mixing is not None:
         found.value_mixing[layer] = mixing
     even_cache(attention, layer, weights, found)
 

@@ -36,6 +36,8 @@ class HostRuntime:
 
         Those that are made together are packed into one cache, so they step fastest together.
         """
+        if count > 1 and self.model.spec.has_state:
+            return [self.copy(conversation)[0] for _ in range(count)]
         pack = conversation.pack.branch(self.model.spec, conversation.owner)
         return [Conversation(pack, owner) for owner in ([SHARED] if count == 1 else range(count))]
 

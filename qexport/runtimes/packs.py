@@ -2,7 +2,8 @@
 
 A block takes one row of tokens, so sequences are packed side by side in it, and the mask keeps
 each from seeing the others. A prefix that they share, such as a system prompt, is there only once.
-That takes carried tensors that are appended to: a state that is replaced belongs to one sequence.
+That takes carried tensors that are appended to. A state belongs to one sequence, so a pack of a
+model that has any holds just one.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch import Tensor
 from qexport.model.inputs import (
     BlockFunction,
     Past,
+    advance,
     attention_mask,
     empty_past,
     layer_inputs,
@@ -42,7 +44,10 @@ class Pack:
     def branch(self, spec: ModelSpec, owner: int) -> "Pack":
         """Make another pack, whose shared prefix is all that `owner` has seen in this one."""
         (seen,) = torch.nonzero((self.owners == owner) | (self.owners == SHARED), as_tuple=True)
-        pasts = {n: _slots(spec, n, past, 0, len(self.owners)) for n, past in self.pasts.items()}
+        pasts = {
+            n: past if spec.layer_kinds[n].has_state else _slots(spec, n, past, 0, len(self.owners))
+            for n, past in self.pasts.items()
+        }
         # Those are views with no room to spare, so the new pack copies them before it writes.
         if len(seen) < len(self.owners):
             for n, past in pasts.items():
@@ -57,6 +62,9 @@ class Pack:
 
     def through(self, block: BlockFunction, spec: ModelSpec, layer: int, hidden: Tensor) -> Tensor:
         """Run the tokens that were appended last through a layer."""
+        if spec.layer_kinds[layer].has_state:
+            hidden, self.pasts[layer] = advance(block, spec, layer, hidden, self.pasts.get(layer))
+            return hidden
         carried, outputs = spec.layer_kinds[layer].carried, []
         caches = self.pasts.get(layer) or empty_past(spec, layer, hidden)
         if carried and (missing := len(self.owners) - caches[0].shape[carried[0].axis]) > 0:

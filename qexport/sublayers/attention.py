@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
     from qexport.sublayers.modules import Weights
 
+GATE = "q_gate_proj"
+# Only whether a mask is 0 matters, so its depth need not suit the scores.
+_MASK, _TABLE = (100 / 65535, 65535), (1 / 32767, 32768)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Sublayer):
     name, module = "attention", "self_attn"
-    readers, writer = ("q_proj", "k_proj", "v_proj"), "o_proj"
+    writer = "o_proj"
 
     heads: int
     kv_heads: int
@@ -31,6 +35,7 @@ class Attention(Sublayer):
     turned_pairs: int  # of a head's channels; a partial RoPE's table holds the others still
     rope_gain: float
     interleaved_rope: bool  # the checkpoint turns neighbouring channels, not a head's two halves
+    gated: bool = False  # the sigmoid of another projection multiplies the heads' outputs
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
@@ -43,8 +48,21 @@ class Attention(Sublayer):
             "q_proj": (queries, hidden),
             "k_proj": (keys, hidden),
             "v_proj": (keys, hidden),
+            **({GATE: (queries, hidden)} if self.gated else {}),
             "o_proj": (hidden, queries),
         }
+
+    def interleaved_rows(self, linear: str) -> list[int] | None:
+        """The checkpoint's q_proj gives each head its query, and then its gate."""
+        if not self.gated or linear not in ("q_proj", GATE):
+            return None
+        rows = range(2 * self.heads * self.head_dim)
+        return [row for row in rows if row // self.head_dim % 2 == (linear == GATE)]
+
+    @property
+    def turns_values(self) -> bool:
+        """Tell whether o_proj can undo a change of the values' basis."""
+        return not self.gated
 
     @property
     def inner_norms(self) -> dict[str, int]:
@@ -58,9 +76,9 @@ class Attention(Sublayer):
         keys = (self.kv_heads, 1, self.head_dim, Axis.PAST)
         values = (self.kv_heads, 1, Axis.PAST, self.head_dim)
         return (
-            TensorSpec("mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}"),
-            TensorSpec("cos", table, Carry.STEP, "position_ids_cos"),
-            TensorSpec("sin", table, Carry.STEP, "position_ids_sin"),
+            TensorSpec("mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}", "", _MASK),
+            TensorSpec("cos", table, Carry.STEP, "position_ids_cos", "", _TABLE),
+            TensorSpec("sin", table, Carry.STEP, "position_ids_sin", "", _TABLE),
             TensorSpec("past_key", keys, Carry.APPEND, "{prefix}key_{layer}", "key"),
             TensorSpec("past_value", values, Carry.APPEND, "{prefix}value_{layer}", "value"),
         )
@@ -97,7 +115,10 @@ class Attention(Sublayer):
             query, key = rotary(query, cos, sin), rotary(key, cos, sin)
         query, key = mix(query), mix(key).permute(1, 0, 3, 2)
         past = tensors["past_key"], tensors["past_value"]
-        return attend(query, key, value, tensors["mask"], past), key, value
+        attended = attend(query, key, value, tensors["mask"], past)
+        if self.gated:
+            attended = attended * block.get_submodule(GATE)(x).sigmoid()
+        return attended, key, value
 
     def queries_and_keys(self, block: "nn.Module", x: "Tensor") -> tuple["Tensor", "Tensor"]:
         """Compute both as [1, T, heads, D], before RoPE."""

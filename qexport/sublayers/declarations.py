@@ -17,6 +17,7 @@ class Carry(Enum):
 
     STEP = auto()  # the runtime makes it anew for each step, as it does a mask
     APPEND = auto()  # each step's output is added to it, as keys are
+    SLIDE = auto()  # each step's output is it and the step's own rows, and the last rows are kept
     REPLACE = auto()  # each step's output takes its place, as a recurrent state's does
 
 
@@ -26,6 +27,9 @@ class Axis(StrEnum):
     TOKENS = auto()  # the step's own
     PAST = auto()  # the tokens that a cache holds
     COLUMNS = auto()  # the tokens that a query is scored against
+
+
+FRACTION = (1 / 65535, 0)  # the scale and zero point of values from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,13 @@ class TensorSpec:
     # carried tensor has two ports, which add _in and _out to that.
     port: str
     output: str = ""  # of a carried tensor, the name of the layer's output that updates it
+    encoding: tuple[float, int] | None = None  # a 16-bit scale and zero point that no data changes
+    float16: bool = False  # it has no encoding
+
+    @property
+    def is_state(self) -> bool:
+        """Tell whether it sums up the past, which then cannot be cut short or shared."""
+        return self.carry in (Carry.SLIDE, Carry.REPLACE)
 
     @property
     def axis(self) -> int:
@@ -50,7 +61,16 @@ class TensorSpec:
         return tuple(sizes[size] if isinstance(size, Axis) else size for size in self.shape)
 
     def output_shape(self, tokens: int) -> tuple[int, ...]:
-        return self.input_shape(tokens, past=tokens)
+        shape = self.input_shape(tokens, past=tokens)
+        return (*shape[:2], shape[2] + tokens, shape[3]) if self.carry is Carry.SLIDE else shape
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Declares a tensor of the checkpoint that belongs to no linear and no norm."""
+
+    stored: str  # its name within a layer
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +85,8 @@ class Sublayer(ABC):
 
     name: ClassVar[str]  # in the report's sizes, and in the names of its two norms
     module: ClassVar[str]  # Hugging Face's module that holds its linears
-    readers: ClassVar[tuple[str, ...]]
     writer: ClassVar[str]
+    delicate: ClassVar[tuple[str, ...]] = ()  # linears that are 8-bit unless a rule names them
 
     hidden_size: int
     has_norm: bool
@@ -77,6 +97,10 @@ class Sublayer(ABC):
     @abstractmethod
     def linears(self) -> dict[str, tuple[int, int]]:
         """Give the [outputs, inputs] of each linear."""
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        return tuple(name for name in self.linears if name != self.writer)
 
     @property
     @abstractmethod
@@ -98,12 +122,21 @@ class Sublayer(ABC):
         return {}
 
     @property
+    def constants(self) -> dict[str, Constant]:
+        """Give its other weights, by the names that `fold_constants` finds them under."""
+        return {}
+
+    @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         return ()
 
     def modules(self, mix_keys: bool) -> dict[str, Any]:
         """Build the torch modules that `inner` needs besides its linears and norms."""
         return {}
+
+    def interleaved_rows(self, linear: str) -> list[int] | None:
+        """List a linear's rows, if the checkpoint has them among another's in one tensor."""
+        return None
 
     def fold_constants(self, weights: "Weights") -> None:  # noqa: B027
         """Bring the checkpoint's weights into the form that `inner` expects, in place."""

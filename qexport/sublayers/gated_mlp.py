@@ -15,7 +15,7 @@ ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 @dataclass(frozen=True, kw_only=True)
 class GatedMlp(Sublayer):
     name = module = "mlp"
-    readers, writer = ("gate_proj", "up_proj"), "down_proj"
+    writer = "down_proj"
 
     inner_size: int
     activation: str

@@ -129,6 +129,25 @@ class SoftCap(nn.Module):
         return y if self.cap is None else y - self.cap
 
 
+class CausalConv(nn.Module):
+    """Convolves each channel with its own last inputs. The last tap is on the newest."""
+
+    def __init__(self, channels: int, kernel: int, bias: bool) -> None:
+        super().__init__()
+        self.kernel = kernel
+        for number in range(kernel):
+            self.register_parameter(f"tap{number}", nn.Parameter(torch.empty(channels)))
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+
+    def forward(self, past: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the result, and `past` with the new rows after it."""
+        rows, last = torch.cat([past, x], 2), self.kernel - 1
+        y = x * self.get_parameter(f"tap{last}")
+        for number in range(last):
+            y = y + rows[:, :, number : number - last] * self.get_parameter(f"tap{number}")
+        return y if self.bias is None else y + self.bias, rows
+
+
 class Rotary(nn.Module):
     """Applies RoPE to [1, heads, T, D]."""
 

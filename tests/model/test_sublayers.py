@@ -18,7 +18,7 @@ class Gate(Sublayer):
     """out(sigmoid(in(x))), in the place of attention."""
 
     name, module = "attention", "gate"
-    readers, writer = ("in_proj",), "out_proj"
+    writer = "out_proj"
     ops = 5
 
     @property

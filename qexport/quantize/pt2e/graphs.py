@@ -17,7 +17,7 @@ from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, with_weights
 from qexport.model.spec import LayerKind, ModelSpec
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
-from qexport.quantize.pt2e.quantizer import HtpQuantizer
+from qexport.quantize.pt2e.quantizer import DECLARED, HtpQuantizer
 from qexport.quantize.weights.rounding import Grid
 from qexport.sublayers.modules import Weights
 
@@ -50,6 +50,7 @@ def export_block(
         exported.graph.find_nodes(op="placeholder")[1:], kind.tensors, strict=True
     ):
         node.name = node.target = own.name
+        node.meta[DECLARED] = own
     exported.graph.set_codegen(CodeGen())
     exported.recompile()
     return exported
@@ -132,10 +133,10 @@ class ObservedBlock:
 
     def convert(self) -> QuantizedBlock:
         """Convert a calibrated module, which this consumes."""
+        observed = {own: name for name, node in self._constants.items() for own in node.users}
         parameters = {
-            reader.name: name
-            for name, node in self._constants.items()
-            for observer in node.users
+            reader.name: [observed[read] for read in reader.all_input_nodes if read in observed]
+            for observer in observed
             for reader in observer.users
         }
         converted = convert_pt2e(self.module, fold_quantize=False)

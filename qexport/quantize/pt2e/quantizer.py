@@ -22,7 +22,7 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from qexport.config.recipe import Recipe
-from qexport.ir.block import MASK_MARGIN, MOVES, Encoding
+from qexport.ir.block import MASK_MARGIN, MOVES, WITH_FLOAT16_STATE, Encoding
 from qexport.ir.flatten import op_name
 from qexport.model.spec import HEAD, LORA_STRENGTH
 from qexport.quantize.pt2e.observers import (
@@ -32,6 +32,7 @@ from qexport.quantize.pt2e.observers import (
     MinMaxObserver,
     qparams,
 )
+from qexport.sublayers.declarations import Carry
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
@@ -41,8 +42,7 @@ _HEADROOM = 1.25
 _LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 _SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
-# Only whether a mask is 0 matters, so its depth need not suit the scores.
-_MASK = Encoding(16, 100 / 65535, 65535)
+DECLARED = "qexport_tensor"  # in the `meta` of a layer's input, its TensorSpec
 
 
 class HtpQuantizer(Quantizer):  # type: ignore[misc]
@@ -60,6 +60,12 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
                 # The residual stream is 16-bit whatever the table is.
                 widened = _derived(node.all_input_nodes[:1], _as_16_bits)
                 annotate_input_qspec_map(next(iter(node.users)), node, widened)
+        for node in model.graph.find_nodes(op="placeholder"):
+            if DECLARED in node.meta and node.meta[DECLARED].carry is Carry.SLIDE:
+                # One observer for the old rows, the new ones and so their concatenation.
+                annotate_output_qspec(node, self._observed())
+                new_rows = next(iter(node.users)).all_input_nodes[1]
+                annotate_output_qspec(new_rows, SharedQuantizationSpec(node))
         if model.graph.find_nodes(op="placeholder", target="mask"):
             self._annotate_rotary(model)
             self._annotate_attention(model)
@@ -81,10 +87,14 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             bits = self.recipe.embedding.bits if reader == "embedding" else 16
             return _spec(MinMaxObserver, bits)
         if name == "placeholder":
-            if node.name in ("cos", "sin") and node.users:
-                return _spec(FixedObserver, scale=1 / 32767, zero_point=32768)
+            if DECLARED in node.meta and (fixed := node.meta[DECLARED].encoding) and node.users:
+                return _spec(FixedObserver, scale=fixed[0], zero_point=fixed[1])
             # The encoding of the block before, set for each layer.
             return _spec(FixedObserver) if node.name == "hidden" else None
+        if name in WITH_FLOAT16_STATE:
+            return None
+        if name == "getitem" and op_name(node.all_input_nodes[0]) in WITH_FLOAT16_STATE:
+            return self._observed() if node.args[1] == 0 else None
         if name == "embedding":
             by_row, table = self.recipe.embedding_by_row, node.all_input_nodes[0]
             return _spec(MinMaxObserver) if by_row else SharedQuantizationSpec(table)
@@ -129,8 +139,6 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
                 source = _turned_by(source) if op_name(source) == "cat" else source
                 annotate_output_qspec(source, SharedQuantizationSpec(past))
 
-        mask = _spec(FixedObserver, scale=_MASK.scale, zero_point=_MASK.zero_point)
-        annotate_output_qspec(inputs["mask"], mask)
         for softmax in inputs["mask"].users:
             annotate_output_qspec(softmax.all_input_nodes[0], self._observed(below=MASK_MARGIN))
 

@@ -75,6 +75,8 @@ def mixes_keys(recipe: Recipe) -> bool:
 
 
 def rotate_values(attention: Attention, weights: Weights) -> None:
+    if not attention.turns_values:
+        return
     for name in by_output(weights, "v_proj"):
         weights[name] = _rotate_outputs(weights[name], attention.head_dim)
     for name in by_input(weights, "o_proj"):
