@@ -21,6 +21,7 @@ from random_checkpoint import write_tokenizer
 from qexport.genie.text import check_text, for_genie
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
+from qexport.model.relay import Relay
 from qexport.model.spec import read_spec, text_config
 from qexport.model.text_files import TextFiles
 from qexport.runtimes.models import FloatModel, logits
@@ -42,6 +43,10 @@ def check_config(file: Path, scratch: Path) -> str:
     published = dict(text_config(json.loads(file.read_text())))
     read_spec(published)
     layers = min(published["num_hidden_layers"], 6 if published["hidden_size"] <= 2304 else 2)
+    if published.get("num_kv_shared_layers"):  # a layer of each kind, and one that reads its cache
+        layers, kinds = 4, ["sliding_attention", "full_attention"] * 2
+        published |= {"layer_types": kinds, "num_kv_shared_layers": 2}
+        published["vocab_size_per_layer_input"] = 256
     small = published | {"num_hidden_layers": layers, "intermediate_size": 64, "vocab_size": 256}
     small |= {
         "shared_intermediate_size": 64,
@@ -61,8 +66,9 @@ def check_config(file: Path, scratch: Path) -> str:
     model = FloatModel(Checkpoint(read_spec(small), sorted(scratch.glob("*.safetensors"))))
     ids = torch.randint(256, (40,))
     (hidden,) = model.embed([ids.tolist()])
+    relay = Relay(model, ids.tolist())
     for layer in range(layers):
-        hidden, _ = advance(model.layer(layer), model.spec, layer, hidden)
+        hidden, _ = advance(model.layer(layer), model.spec, layer, hidden, relay)
     wanted = reference(ids[None]).logits[0]
     error = float((logits(model, hidden) - wanted).norm() / wanted.norm())
     if not error < 1e-4:

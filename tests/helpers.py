@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from qexport.ir.block import QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
 from qexport.model.layout import check_checkpoint
+from qexport.model.relay import Relay
 from qexport.model.spec import read_spec
 from qexport.runtimes.models import FloatModel, SimulatedModel, logits
 from tests.tiny_text import TEXTS
@@ -43,13 +45,19 @@ def random_ids(count, seed=0):
     return torch.randint(8, 500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
+def no_relay(spec):
+    """For layers that read nothing but the stream and their own past."""
+    return Relay(SimpleNamespace(spec=spec), [])
+
+
 def streamed_logits(model, steps):
     """Feeds each list of ids after those before it, through the KV cache."""
     pasts, found = {}, []
-    for hidden in model.embed(steps):
+    for ids, hidden in zip(steps, model.embed(steps), strict=True):
+        relay = Relay(model, ids)
         for layer in range(model.spec.num_hidden_layers):
-            block = model.layer(layer)
-            hidden, pasts[layer] = advance(block, model.spec, layer, hidden, pasts.get(layer))
+            block, past = model.layer(layer), pasts.get(layer)
+            hidden, pasts[layer] = advance(block, model.spec, layer, hidden, relay, past)
         found.append(logits(model, hidden))
     return torch.cat(found)
 
@@ -104,6 +112,21 @@ def forced_logits(bundle, prompt, answer):
     logits = in_genie(bundle, turns=[{"prompt": prompt, "force": [*answer, 1]}])["logits"]
     assert len(logits) == len(answer) + 1
     return prompt + answer, logits
+
+
+def worst_turn(bundle, reference, lengths, before=()):
+    """In dB, over a chat in Genie whose turns have these numbers of tokens asked and answered."""
+    config = json.loads((bundle / "genie_config.json").read_text())
+    turns, ids, rows, stop = [], [], [], config["dialog"]["context"]["eos-token"][0]
+    for seed, (asked, answered) in enumerate(lengths):
+        prompt, answer = random_ids(asked, seed), [*random_ids(answered, 100 + seed), stop]
+        turns.append({"prompt": prompt, "force": answer, "reset": bool(before) and not seed})
+        rows += range(len(ids) + asked - 1, len(ids) + asked + answered)
+        ids += prompt + answer
+    heard = in_genie(bundle, turns=[*before, *turns])["logits"][-len(rows) :]
+    wanted = reference(torch.tensor([ids])).logits[0, rows]
+    sizes = [answered + 1 for _, answered in lengths]
+    return min(map(decibels, heard.split(sizes), wanted.split(sizes)))
 
 
 def simulated_logits(cache, folder, ids):

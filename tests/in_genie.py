@@ -45,6 +45,9 @@ def encode(text):
 
 def answer(prompt, force=(), reset=False, adapter=None, strength=1, part=0, save="", restore=""):
     forced[:], pieces = force, []
+    if spells_ids:  # before a text, Genie does not close the last answer
+        closing = config["dialog"]["context"]["eos-token"][:1] * bool(logits and not reset)
+        prompt = " ".join(map(str, closing + prompt))
     if adapter:
         dialog.apply_adapter(adapter, strength)
     if reset:
@@ -73,6 +76,16 @@ def answer(prompt, force=(), reset=False, adapter=None, strength=1, part=0, save
 if any("force" in turn for turn in request["turns"]):
     call("GenieSampler_registerCallback", b"forced", sample)
     config["dialog"]["sampler"] = {"version": 1, "type": "custom", "callback-name": "forced"}
+# Genie looks up a per-layer table only for text. So ids go as text, in a tokenizer of numbers.
+has_ids = any(isinstance(turn["prompt"], list) for turn in request["turns"])
+spells_ids = has_ids and "perlayer-embedding" in config["dialog"] and not request.get("raw_ids")
+if spells_ids:
+    numbers = {str(n): n for n in range(config["dialog"]["context"]["n-vocab"])}
+    words = {"type": "WordLevel", "vocab": numbers, "unk_token": "0"}
+    (folder / "numbers.json").write_text(
+        json.dumps({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": words})
+    )
+    config["dialog"]["tokenizer"]["path"] = str(folder / "numbers.json")
 dialog = Dialog(config)
 result = {
     "answers": [answer(**turn) for turn in request["turns"]],

@@ -189,6 +189,30 @@ FAMILIES = {
             },
         },
     ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "num_hidden_layers": 4,
+            "head_dim": 32,
+            "global_head_dim": 64,
+            "sliding_window": 64,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "final_logit_softcapping": 5.0,
+            "tie_word_embeddings": False,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "rope_theta": 1e4,
+                    "partial_rotary_factor": 0.25,
+                },
+            },
+        },
+    ),
 }
 
 
@@ -206,7 +230,7 @@ def make_model(family="llama", seed=0, **changes):
         elif name.endswith("A_log"):  # from a memory of hundreds of tokens to one of a few
             parameter.copy_(torch.linspace(-6, 0, len(parameter)))
         elif parameter.dim() == 3:  # a convolution's taps
-            parameter.normal_(0, 0.5)
+            parameter.normal_(0, 0.3)
         elif name.endswith("bias"):
             parameter.normal_(0, 0.3)
         elif "embed_tokens" in name or "lm_head" in name:
@@ -214,6 +238,11 @@ def make_model(family="llama", seed=0, **changes):
         else:
             gain = 1.6 if "self_attn" in name else 1
             parameter.normal_(0, gain * parameter.shape[1] ** -0.5)
+    for layer in model.model.layers if model_type == "gemma4_text" else ():
+        layer.layer_scalar.uniform_(0.5, 1)
+        layer.self_attn.q_norm.weight *= 0.1  # nothing else scales its scores
+    if model_type == "qwen3_5_text":  # its norms' gains are 1 + their weights
+        model.model.layers[-1].self_attn.q_norm.weight -= 0.75
     model.lm_head.weight[: tiny_text.SPECIAL_TOKENS] *= 0.2  # so that answers run their full length
     model.family = family
     return model

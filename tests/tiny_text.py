@@ -125,7 +125,7 @@ TEXTS = {
         adds_bos=False,
     ),
 }
-TEXTS["gemma2"] = TEXTS["gemma3"]
+TEXTS["gemma2"] = TEXTS["gemma4"] = TEXTS["gemma3"]
 TEXTS["ministral3"] = replace(TEXTS["mistral"], kind="split", home="chat_template.jinja")
 TEXTS["olmo3"] = TEXTS["lfm2"] = TEXTS["qwen3_5"] = TEXTS["qwen2"]
 TEXTS["granite4"] = replace(TEXTS["granite"], kind="split", home="chat_template.jinja")

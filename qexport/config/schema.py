@@ -278,7 +278,7 @@ class Target(Section):
     qairt: Annotated[str, BeforeValidator(_qairt_release)] | None = None
     """The app's QAIRT version, such as "2.50". A newer compiler is refused."""
     embedding: Annotated[Literal["graph", "table"], one_of("graph", "table")] = "graph"
-    """In the binaries, or in a table that Genie looks up on the CPU."""
+    """In the binaries, or in a table that Genie looks up on the CPU. Gemma 4's is a table."""
     platform: Annotated[Literal["android", "windows", "linux"], one_of(*PLATFORMS)] | None = None
     """The device's system; by default the chip's usual one."""
     genie: PassedOn = Field(default_factory=dict)
@@ -330,7 +330,9 @@ class Config(Section):
         recipe, by_row = self.quantizer, place == "table" and not self.target.wants_geniex
         bits = 8 if by_row else 16 if place == "table" else PRESETS[recipe.preset].embedding_bits
         recipe.embedding.default_to(bits=bits)
-        self.target.embedding, recipe._rows_may_differ = place, by_row
+        recipe._rows_may_differ = by_row
+        if place != self.target.embedding:
+            self.target.embedding = place
 
     def data_sources(self) -> dict[str, Data]:
         """List the text that a run reads, by its key."""

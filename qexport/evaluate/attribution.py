@@ -19,11 +19,12 @@ from qexport.ir import simulate
 from qexport.ir.block import MOVES, Encoding, Op, QuantizedBlock, QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_head
-from qexport.model.inputs import side_inputs
+from qexport.model.inputs import advance
 from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR
+from qexport.model.relay import Relay
 from qexport.model.softmax import SlicedSoftmax
 from qexport.model.spec import ModelSpec
-from qexport.quantize.fisher import head_gradients
+from qexport.quantize.fisher import carry_back, head_gradients
 from qexport.quantize.spool import Windows
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError, TensorKind
@@ -46,16 +47,19 @@ def attribute(
         return _Layer(spec, layer, block, rotation.layer(layer, checkpoint.layer(layer)), device)
 
     embedded = [rotation.hidden(checkpoint.embed(torch.tensor(ids))) for ids in windows]
-    hidden, inputs = embedded, []
+    hidden, inputs, relays = embedded, [], [Relay(checkpoint, ids) for ids in windows]
     for layer in range(spec.num_hidden_layers):
         inputs.append(Windows.spool(hidden, scratch, device))
-        hidden = list(map(load(layer).forward, hidden))
+        block = load(layer)
+        hidden = [advance(block, spec, layer, *own)[0] for own in zip(hidden, relays, strict=True)]
         step()
     found = list(_head_errors(checkpoint, rotation, model.block(-1), torch.cat(hidden, 2)))
     gradients = head_gradients(checkpoint, rotation, hidden)
     for layer in reversed(range(spec.num_hidden_layers)):
         charged = load(layer)
-        gradients = list(map(charged.backward, inputs.pop(), gradients))
+        gradients = list(
+            map(partial(carry_back, charged, spec, layer), inputs.pop(), gradients, relays)
+        )
         found += charged.errors(tokens)
         step()
     table, cost = model.block(0), 0.0
@@ -68,6 +72,11 @@ def attribute(
 
 def _cost(change: Tensor, gradient: Tensor) -> float:
     return float((change * gradient).sum(-1).square().sum()) / 2
+
+
+def _results(op: Op, arguments: Sequence[object]) -> Sequence[Tensor]:
+    result = simulate.plain_function(op)(*arguments)
+    return [result] if isinstance(result, Tensor) else list(result)
 
 
 class _Layer:
@@ -91,21 +100,15 @@ class _Layer:
         self._costs: dict[tuple[str, TensorKind, int], float] = defaultdict(float)
         self._clipping: dict[str, float] = defaultdict(float)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        sides = side_inputs(self._spec, self._layer, hidden.detach())
+    def __call__(self, hidden: Tensor, *sides: Tensor) -> list[Tensor]:
+        """Run the layer. A backward pass through it then charges each tensor."""
         values = self._exact | dict(zip(self._block.inputs, (hidden, *sides), strict=True))
         for op in self._block.ops:
-            result = simulate.plain_function(op)(*simulate.resolved(op.args, values))
-            results = [result] if isinstance(result, Tensor) else result
+            results = _results(op, simulate.resolved(op.args, values))
             values.update(zip(op.outputs, results, strict=True))
-            if hidden.requires_grad and op.target not in MOVES:
+            if results[0].requires_grad and op.target not in MOVES:
                 self._watch(op, values)
-        return values[self._block.outputs[0]]
-
-    def backward(self, hidden: Tensor, gradient: Tensor) -> Tensor:
-        """Carry the gradient from the output to the input, charging each tensor between."""
-        with torch.enable_grad():
-            return torch.autograd.grad(self.forward(hidden.requires_grad_()), hidden, gradient)[0]
+        return [values[name] for name in self._block.outputs]
 
     def errors(self, tokens: int) -> Iterator[TensorError]:
         for (name, kind, bits), cost in self._costs.items():
@@ -119,7 +122,7 @@ class _Layer:
         for name in self._rounded.keys() & op.inputs:
             if self._exact[name] is not self._rounded[name]:
                 arguments = simulate.resolved(op.args, values | {name: self._rounded[name]})
-                change = simulate.plain_function(op)(*arguments) - result
+                change = _results(op, arguments)[0] - result
                 result.register_hook(partial(self._charge_weight, name, change))
 
     def _charge_activation(self, op: Op, x: Tensor, encoding: Encoding, gradient: Tensor) -> None:

@@ -6,6 +6,7 @@ The float model's side depends only on the checkpoint and the text, so it is run
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from qexport.execution.host import windows_at_once
 from qexport.model.inputs import BlockFunction, advance
+from qexport.model.relay import Relay
 from qexport.model.softmax import SlicedSoftmax
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows, write_windows
@@ -43,9 +45,9 @@ def run_float(
 ) -> None:
     """Run the float model, leaving in `folder` what `compare` needs. `step` follows each layer."""
     hidden = Windows.spool(model.embed(windows), folder, model.device)
-    probes = [_probe(hidden)]
+    probes, relays = [_probe(hidden)], [Relay(model, ids) for ids in windows]
     for layer in range(model.spec.num_hidden_layers):
-        hidden = Windows.spool(_through(model, layer, hidden), folder, model.device)
+        hidden = Windows.spool(_through(model, layer, relays, hidden), folder, model.device)
         probes.append(_probe(hidden))
         step()
     write_windows(folder / _HIDDEN_FILE, hidden)
@@ -72,12 +74,13 @@ def compare(
 
     hidden = Windows.spool(quantized.embed(windows), scratch, device)
     layer_errors, running_errors = [], []
+    relays = [Relay(quantized, ids) for ids in (*windows, windows[0][:_PROBE_TOKENS])]
     side_by_side = len(windows) >= windows_at_once(torch.get_num_threads())
     for layer in range(spec.num_hidden_layers):
         # The short probe comes last, for a core that would otherwise wait for the last window.
         # Too few windows to go side by side have every core in turn, so then it follows them.
         batches = [chain(hidden, [probes[layer]])] if side_by_side else [hidden, [probes[layer]]]
-        outputs = _through(quantized, layer, *batches)
+        outputs = _through(quantized, layer, relays, *batches)
         hidden = Windows.spool(islice(outputs, len(windows)), scratch, device)
         (alone,) = outputs
         layer_errors.append(_relative_error(alone, probes[layer + 1]))
@@ -116,10 +119,19 @@ def _score_slice(
     return int(max(map_windows(add, pieces())))
 
 
-def _through(model: Streamed, layer: int, *batches: Iterable[Tensor]) -> Iterator[Tensor]:
-    block = model.layer(layer)
+def _through(
+    model: Streamed, layer: int, relays: Sequence[Relay], *batches: Iterable[Tensor]
+) -> Iterator[Tensor]:
+    """Run windows through a layer. `relays` has one for each window of all the batches."""
+    block, done = model.layer(layer), 0
+
+    def run(first: int, number: int, hidden: Tensor) -> Tensor:
+        return advance(block, model.spec, layer, hidden, relays[first + number])[0]
+
     for inputs in batches:
-        yield from map_windows(lambda _, x: advance(block, model.spec, layer, x)[0], inputs)
+        for output in map_windows(partial(run, done), inputs):
+            done += 1
+            yield output
 
 
 def _probe(hidden: Windows) -> Tensor:

@@ -1,6 +1,6 @@
 """Simulates the steps that verification gives to the compiled graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from qexport.ir.block import Array, QuantizedBlock
 from qexport.ir.simulate import Simulation
 from qexport.model.inputs import empty_past, layer_inputs, side_inputs, updated
+from qexport.model.relay import Relay
 from qexport.model.spec import LORA_STRENGTH, ModelSpec
 from qexport.qnn.reference import Reference, Step
 from qexport.runtimes.models import SimulatedModel, logits
@@ -38,6 +39,7 @@ def simulate_steps(
     prompts = list(model.embed([prompt] * len(steps)))
     hidden = [[embedded] for embedded in model.embed(ids)]
     by_layer: list[dict[str, Array]] = [{} for _ in steps]
+    relays = [(Relay(model, prompt), Relay(model, own)) for own in ids]
     for layer, part in enumerate(spec.layers):
         stored, carried = _adapted(model, part.index), spec.layer_kinds[layer].carried
         block = Simulation(stored, model.device)
@@ -45,16 +47,20 @@ def simulate_steps(
             name: stored.encodings[name].dequantize(stored.weights[name].data)
             for name in spec.lora_shapes(layer)
         }
-        for n, step in enumerate(steps):
-            sides = side_inputs(spec, layer, prompts[n], offset=step.start)
+        for n, (step, (prompt_relay, relay)) in enumerate(zip(steps, relays, strict=True)):
+            given = prompt_relay.inputs(layer)
+            sides = side_inputs(spec, layer, prompts[n], offset=step.start, given=given)
             prompts[n], *outputs = block(prompts[n], *sides)
+            prompt_relay.keep(layer, outputs)
             after_prompt = tuple(
                 map(updated, carried, empty_past(spec, layer, prompts[n]), outputs)
             )
-            x = hidden[n][-1]
-            output, *updates = block(x, *_step_inputs(spec, layer, step, after_prompt, x))
+            x, given = hidden[n][-1], relay.inputs(layer)
+            given["real"] = torch.from_numpy(step.real)[None, None, :, None]
+            output, *updates = block(x, *_step_inputs(spec, layer, step, after_prompt, x, given))
+            relay.keep(layer, updates)
             hidden[n].append(output)
-            named = dict(lora)
+            named = lora | {name: tensor.cpu().numpy() for name, tensor in given.items()}
             for own, past, update in zip(carried, after_prompt, updates, strict=True):
                 named |= {own.name: past.cpu().numpy(), own.output: update.cpu().numpy()}
             by_layer[n] |= {f"{layer}.{name}": array for name, array in named.items()}
@@ -70,7 +76,12 @@ def simulate_steps(
 
 
 def _step_inputs(
-    spec: ModelSpec, layer: int, step: Step, after_prompt: Sequence[Tensor], like: Tensor
+    spec: ModelSpec,
+    layer: int,
+    step: Step,
+    after_prompt: Sequence[Tensor],
+    like: Tensor,
+    given: Mapping[str, Tensor],
 ) -> tuple[Tensor, ...]:
     """Make a layer's other inputs, with each cache's slots filled from the prompt's tokens."""
     slots = torch.from_numpy(step.slots).to(like.device)
@@ -80,8 +91,7 @@ def _step_inputs(
     )
     mask = torch.from_numpy(~step.mask(spec.sliding_windows[layer]))[None, None] * MASKED
     angles = torch.from_numpy(step.angles(spec))
-    real = {"real": torch.from_numpy(step.real)[None, None, :, None]}
-    return layer_inputs(spec, layer, mask, (angles.cos(), angles.sin()), past, like, real)
+    return layer_inputs(spec, layer, mask, (angles.cos(), angles.sin()), past, like, given)
 
 
 def _adapted(model: SimulatedModel, index: int) -> QuantizedBlock:

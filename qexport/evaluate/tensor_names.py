@@ -39,15 +39,17 @@ def activation_names(
         sublayer = kind.owner(linear)
         if op.target == "add" and residual in op.inputs:
             residual, names[result] = result, f"{prefix}.residual"
+        elif sublayer.stream_gain in owners:
+            names[result] = f"{prefix}.residual"
         elif op.target == "masked_softmax":
             names[op.inputs[0]] = names[result] = f"{prefix}.{sublayer.module}.scores"
         elif own or linear == sublayer.writer:
             names[result] = f"{spec.module_name(layer, own or linear)}.output"
         else:
-            names[result] = f"{prefix}.{sublayer.module}.activations"
+            names[result] = f"{prefix}.{sublayer.module or sublayer.name}.activations"
     found: dict[str, tuple[str, TensorKind]] = {n: (own, "activation") for n, own in names.items()}
     for tensor, output in zip(kind.carried, block.outputs[1:], strict=True):
-        if tensor.is_state:
+        if tensor.is_state or tensor.lender is not None:
             continue
         module = next(own.module for own in kind.sublayers if tensor in own.tensors)
         cache: tuple[str, TensorKind] = f"{prefix}.{module}.{tensor.output}_cache", "cache"

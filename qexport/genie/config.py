@@ -10,13 +10,14 @@ from qexport.model.spec import ModelSpec
 GENIE_CONFIG = "genie_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 BACKEND_CONFIG = "htp_backend_ext_config.json"
+TOKEN_TABLE = "perlayer-embedding"  # the dialog's section for a per-layer table
 TABLE_FILE = "embedding_weights.raw"  # the name that GenieX looks for
 # GenieX gives longrope a gain, unless the original length is this. Genie takes no notice of it.
 _NO_GAIN_LENGTH = 131_072
 # The keys of `dialog` that describe the compiled model. Genie takes other values, and goes wrong.
 FIXED_KEYS = (
     *("context.size", "context.n-vocab", "context.bos-token", "context.eos-token", "tokenizer"),
-    *("embedding", "engine.model", "engine.cache-groups", "engine.longcontext"),
+    *("embedding", TOKEN_TABLE, "engine.model", "engine.cache-groups", "engine.longcontext"),
     *(f"engine.backend.QnnHtp.{key}" for key in ("kv-dim", "pos-id-dim", "rope-theta")),
 )
 
@@ -166,12 +167,12 @@ def _positional_encoding(ropes: Sequence[Rope]) -> dict[str, Any]:
 
 def path_keys(dialog: Mapping[str, Any]) -> list[str]:
     """Name the dotted keys of this dialog that hold relative paths."""
-    table = dialog.get("embedding", {})
-    has_rows = table.get("quant-param", {}).get("type") == "pcq"
-    optional = {
-        "embedding.lut-path": bool(table),
-        "embedding.quant-param.scale": has_rows,
-        "embedding.quant-param.offset": has_rows,
+    optional = {}
+    for section in ("embedding", TOKEN_TABLE):
+        has_rows = dialog.get(section, {}).get("quant-param", {}).get("type") == "pcq"
+        optional[f"{section}.lut-path"] = section in dialog
+        optional |= {f"{section}.quant-param.{key}": has_rows for key in ("scale", "offset")}
+    optional |= {
         "context.grammar.file": "grammar" in dialog["context"],
         "engine.model.binary.lora.adapters[].path": "lora" in dialog["engine"]["model"]["binary"],
     }

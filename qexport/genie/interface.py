@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from qexport.model.spec import LORA_STRENGTH, BlockKind, BlockSpec, ModelSpec
-from qexport.sublayers.declarations import Carry, TensorSpec
+from qexport.sublayers.declarations import TOKEN_INPUT, Carry, TensorSpec
 
 LORA_ALPHA = "lora_alpha"
 # Not hidden_states: from 2.49 on, Genie takes a graph with such an output for one that writes no KV
@@ -57,12 +57,20 @@ def graph_variants(
     """
     steps = [(Role.PREFILL, prefill_length)] * (prefill_length > 1) + [(Role.DECODE, 1)]
     slots = sliding_slots(spec, prefill_length, max(contexts))
-    return tuple(Variant(role, tokens, size, slots) for size in contexts for role, tokens in steps)
+    # With a sliding cache that is longer than its graph's context, Genie can give wrong logits.
+    return tuple(
+        Variant(role, tokens, size, slots and min(slots, size))
+        for size in contexts
+        for role, tokens in steps
+    )
 
 
 def sliding_slots(spec: ModelSpec, prefill_length: int, context: int) -> int | None:
-    """Count a sliding cache's slots; None if the window covers the whole context."""
-    if not spec.sliding_window or spec.sliding_window >= context:
+    """Count a sliding cache's slots; None if the window covers the whole context.
+
+    Genie takes one head size for each group of caches, so with two sizes there are always two.
+    """
+    if not spec.sliding_window or (spec.sliding_window >= context and len(spec.head_dims) == 1):
         return None
     # Genie keeps the last `window` tokens, and gives each step the first gap that holds it whole.
     # With no such gap it overwrites live tokens in silence. docs/models.md has the measurements.
@@ -133,12 +141,16 @@ def _layer_ports(spec: ModelSpec, variant: Variant, layer: int) -> Iterator[Port
     tokens, (group, columns) = variant.tokens, layer_cache(spec, variant, layer)
     past, declared = columns if variant.sliding_slots else columns - tokens, spec.layer_kinds[layer]
     for tensor in declared.tensors:
-        name = tensor.port.format(layer=layer, prefix=group.prefix, mask=group.mask)
+        owner = layer if tensor.lender is None else tensor.lender
+        name = tensor.port.format(layer=owner, prefix=group.prefix, mask=group.mask)
         shape = tensor.input_shape(tokens, past, columns)
-        if tensor.carry is Carry.STEP:
+        if tensor.name == TOKEN_INPUT:  # one input has every layer's
+            yield Port(tensor.name, True, name, (1, tokens, spec.token_table_width), tensor)
+        elif tensor.carry is Carry.STEP:
             yield Port(tensor.name, True, name, shape, tensor)
         else:
             yield Port(tensor.name, True, f"{name}_in", shape, tensor)
+        if tensor.carry is not Carry.STEP and tensor.lender is None:
             yield Port(tensor.output, False, f"{name}_out", tensor.output_shape(tokens), tensor)
     for parameter, shape in spec.lora_shapes(layer).items():
         yield Port(parameter, True, lora_name(layer, parameter), shape)

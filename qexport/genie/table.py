@@ -7,8 +7,10 @@ import numpy as np
 
 from qexport.genie.config import TABLE_FILE, table_settings
 from qexport.ir.block import QuantizedBlock
+from qexport.ir.token_table import ROW_ZERO_POINT, SCALES_FILE, VALUES_FILE, TokenTable
 
 _ROWS, _SCALES, _OFFSETS = "embedding.raw", "embedding_scales.raw", "embedding_offsets.raw"
+_TOKEN_OFFSETS = "per_layer_offsets.raw"
 
 
 def write_table(embedding: QuantizedBlock, folder: Path) -> dict[str, Any]:
@@ -26,3 +28,15 @@ def write_table(embedding: QuantizedBlock, folder: Path) -> dict[str, Any]:
         np.full(len(table.scales), -128, np.int32).tofile(folder / _OFFSETS)
         parameters = {"type": "pcq", "scale": _SCALES, "offset": _OFFSETS}
     return table_settings(file, table.shape[1], table.bits, parameters)
+
+
+def token_table_settings(table: TokenTable, folder: Path) -> dict[str, Any]:
+    """Return `dialog.perlayer-embedding`, and write what it needs besides the table's own files."""
+    encoding = table.encoding
+    if not table.by_row:
+        parameters = {"scale": encoding.scale, "offset": -encoding.zero_point}
+        return table_settings(VALUES_FILE, table.width, 16, parameters)
+    rows = (table.folder / VALUES_FILE).stat().st_size // table.width
+    np.full(rows, -ROW_ZERO_POINT, np.int32).tofile(folder / _TOKEN_OFFSETS)
+    files = {"type": "pcq", "scale": SCALES_FILE, "offset": _TOKEN_OFFSETS}
+    return table_settings(VALUES_FILE, table.width, 8, files)

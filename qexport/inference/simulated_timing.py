@@ -120,7 +120,7 @@ def _speeds(run: Ungated, lowered: list[Lowered], soc: Soc) -> list[SimulatedSpe
                 splits=splits,
                 first_token_sample_ms=first_token_ms(0, sample) if is_last else None,
                 first_token_restored_ms=first_token_ms(texts.fixed_tokens, sample)
-                if is_last
+                if is_last and not plan.spec.has_state
                 else None,
             )
         )

@@ -18,7 +18,7 @@ SCATTER, WINDOW = "scatter", "window"
 
 
 def scatter_cache(
-    block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+    block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int, head_dim: int
 ) -> QuantizedBlock:
     """Rewrite the layer to take an input named `index`."""
     (group, slots), window = layer_cache(spec, variant, layer), spec.sliding_windows[layer]
@@ -32,7 +32,7 @@ def scatter_cache(
             past.update(op.outputs)
         elif op.target == "cat" and op.inputs[0] in past:
             parts, axis = op.args
-            shape = [1, 1, spec.head_dim, spec.head_dim]
+            shape = [1, 1, head_dim, head_dim]
             shape[axis] = variant.tokens
             op = Op(SCATTER, (*parts, "index", axis, shape, slots), op.outputs)
         elif op.target == "masked_softmax":

@@ -154,9 +154,9 @@ def _inverse(size: int, below: _Half) -> _Half:
     def joining(width: int) -> _Half:
         """Keep, negated, what lies between the two blocks of each pair."""
         is_joint = (row // width == column // width + 1) & (row // width % 2 == 1)
-        return below * -is_joint.astype(np.float32)
+        return below.op("Mul", -is_joint.astype(np.float32))
 
-    inverse, width = joining(1) + np.eye(size), 2
+    inverse, width = joining(1).op("Add", np.eye(size)), 2
     while width < size:
         inverse, width = inverse + inverse @ joining(width) @ inverse, 2 * width
     return inverse

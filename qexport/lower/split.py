@@ -13,6 +13,7 @@ from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
 from qexport.model.spec import BlockSpec, ModelSpec
 from qexport.sublayers.attention import Attention
+from qexport.sublayers.declarations import TOKEN_INPUT
 
 
 def lower_split(
@@ -58,6 +59,9 @@ class _Graph:
                 self._reshape(value, first, (1, *port.shape))
             elif name == block.outputs[0]:
                 closing = port
+            elif name == TOKEN_INPUT and part.layer is not None:
+                self._port(port, value)
+                bound[name] = self._columns(value, self.spec.token_columns(part.layer))
             elif not port.is_input or not port.tensor or name in read:  # RoPE's may go unread
                 bound[name] = port.name
                 self._port(port, value)
@@ -65,7 +69,7 @@ class _Graph:
         if part.layer is not None and (own := self.spec.layer_kinds[part.layer].find(Attention)):
             block = regroup_attention(block, own, self.variant.tokens)
             if self.variant.sliding_slots:
-                block = scatter_cache(block, self.spec, self.variant, part.layer)
+                block = scatter_cache(block, self.spec, self.variant, part.layer, own.head_dim)
         lower_block(self.builder, block, f"block{part.index}", bound)
 
         if closing:
@@ -77,9 +81,21 @@ class _Graph:
         target = self.builder.integers(shape)
         self.builder.op("Reshape", [value, target], [Value(name, value.encoding)])
 
+    def _columns(self, value: Value, columns: slice) -> str:
+        """Cut some columns of [1, T, C], as [1, 1, T, columns]."""
+        rows, cut = (
+            Value(f"{value.name}.{part}", value.encoding) for part in ("rows", columns.start)
+        )
+        if self.builder.is_new(rows.name):
+            self._reshape(value, rows.name, (1, 1, self.variant.tokens, -1))
+        bounds = (self.builder.integers([n]) for n in (columns.start, columns.stop, 3))
+        self.builder.op("Slice", [rows, *bounds], [cut])
+        return cut.name
+
     def _port(self, port: Port, value: Value) -> None:
         side, shape = "inputs" if port.is_input else "outputs", list(port.shape)
-        if value.name not in self.interface[side]:
+        # Layers share inputs, and one may read what an earlier one has made an output.
+        if not any(value.name in declared for declared in self.interface.values()):
             plain = "float16" if port.tensor and port.tensor.float16 else "int32"
             dtype = value.encoding.dtype if value.encoding else plain
             self.builder.declare(value.name, dtype, shape, port.is_input)

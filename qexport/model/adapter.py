@@ -10,7 +10,13 @@ from typing import Any
 from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.model.folder import ADAPTER_CONFIG, adapter_weights
-from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR, expected_shapes, is_harmless
+from qexport.model.layout import (
+    EMBEDDING_TENSOR,
+    HEAD_TENSOR,
+    TOKEN_ROWS_TENSOR,
+    expected_shapes,
+    is_harmless,
+)
 from qexport.model.names import decoder_name, unwrapped
 from qexport.model.spec import ModelSpec
 from qexport.model.tensors import FLOAT_BYTES, Stored, are_equal, is_zero, read_headers
@@ -135,7 +141,7 @@ def _refuse_variants(config: Mapping[str, Any]) -> None:
 
 def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
     """Keep all tensors but those for a multimodal model's other parts."""
-    tensors = [t for t in read_headers([file]).values() if not is_harmless(t.name)]
+    tensors = [t for t in read_headers([file]).values() if not is_harmless(t.name, spec)]
     empty = [tensor for tensor in tensors if 0 in tensor.shape]
     if empty or not tensors:
         fault = f"{empty[0].name} with the shape {list(empty[0].shape)}" if empty else "no tensors"
@@ -256,6 +262,9 @@ def _resized(spec: ModelSpec, replacements: Mapping[str, Stored]) -> ModelSpec:
             f"head {rows[HEAD_TENSOR]:,}. An adapter that adds tokens must hold both: save it "
             "again with save_pretrained(..., save_embedding_layers=True)."
         )
+    is_resized = rows[HEAD_TENSOR] != spec.vocab_size
+    if is_resized and spec.token_input_size and TOKEN_ROWS_TENSOR not in replacements:
+        raise _cannot_merge("it adds tokens, and has no per-layer embeddings for them")
     return replace(spec, vocab_size=rows[HEAD_TENSOR])
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from qexport.errors import InputError
 from qexport.model.adapter import LowRank, read_adapter
@@ -13,10 +14,14 @@ from qexport.model.dequantize import dequantize
 from qexport.model.layout import (
     EMBEDDING_TENSOR,
     HEAD_TENSOR,
+    TOKEN_NORM_TENSOR,
+    TOKEN_PROJECTION_TENSOR,
+    TOKEN_ROWS_TENSOR,
     Place,
     layer_places,
     read_tensors,
 )
+from qexport.model.products import linear
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 from qexport.model.tensors import Stored
@@ -54,7 +59,7 @@ class Checkpoint:
         total, step = self.spec.vocab_size, min(_SLICE_WEIGHTS // self.spec.hidden_size, 8192)
         return [slice(start, min(start + step, total)) for start in range(0, total, step)]
 
-    def embedding(self, rows: slice) -> Tensor:
+    def embedding(self, rows: slice | Tensor) -> Tensor:
         return self.tensor(EMBEDDING_TENSOR, rows).mul_(self.spec.embedding_multiplier)
 
     def embed(self, input_ids: Tensor) -> Tensor:
@@ -62,6 +67,28 @@ class Checkpoint:
         used, order = input_ids.cpu().unique(return_inverse=True)
         rows = self.tensor(EMBEDDING_TENSOR, used)[order.to(self.device)]
         return rows.mul_(self.spec.embedding_multiplier)[None, None]
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
+        return self.token_table(torch.tensor(ids), self.spec.token_columns(layer))[None, None]
+
+    def token_table(self, rows: slice | Tensor, columns: slice = _WHOLE) -> Tensor:
+        """Compute whole layers' parts of the per-layer table.
+
+        The projection of a token's embedding depends on that token alone, so it is added here,
+        once, and the device does not compute it.
+        """
+        spec, size = self.spec, self.spec.token_input_size
+        projection = self.tensor(TOKEN_PROJECTION_TENSOR, columns).mul_(spec.hidden_size**-0.5)
+        by_layer = linear(self.embedding(rows), projection).unflatten(1, (-1, size))
+        normed = rms_norm(by_layer, [size], self.tensor(TOKEN_NORM_TENSOR), spec.rms_norm_eps)
+        own = self.tensor(TOKEN_ROWS_TENSOR, rows, columns)
+        return normed.flatten(1).add_(own, alpha=size**0.5).mul_(0.5**0.5)
+
+    def token_table_bound(self) -> float:
+        """Give a size that no value of that table exceeds, without computing it."""
+        own = max(self.tensor(TOKEN_ROWS_TENSOR, s).abs_().max() for s in self.vocabulary_slices())
+        largest = own + self.tensor(TOKEN_NORM_TENSOR).abs().max()
+        return float(largest * (self.spec.token_input_size / 2) ** 0.5)
 
     def layer(self, layer: int, with_switchable: bool = False) -> Weights:
         """Read a layer's weights.
@@ -72,9 +99,9 @@ class Checkpoint:
         spec, places = self.spec, dict(layer_places(self.spec, layer))
         weights = {name: self.tensor(place.tensor, place.rows) for name, place in places.items()}
         kind = spec.layer_kinds[layer]
-        for linear, rank in kind.lora_ranks if with_switchable else ():
-            a, b = self._stacked(places[f"{linear}.weight"], kind.linears[linear], rank)
-            weights |= {f"{linear}.stacked_a": a, f"{linear}.stacked_b": b}
+        for name, rank in kind.lora_ranks if with_switchable else ():
+            a, b = self._stacked(places[f"{name}.weight"], kind.linears[name], rank)
+            weights |= {f"{name}.stacked_a": a, f"{name}.stacked_b": b}
         for sublayer in kind.sublayers:
             for norm in sublayer.norms:
                 weights[f"{norm}.weight"] += spec.family.gain_offset
@@ -111,22 +138,29 @@ class Checkpoint:
                 b[:, number, : update.rank] = left[place.rows] * update.scale
         return a.flatten(0, 1), b.flatten(1)
 
-    def tensor(self, name: str, rows: slice | Tensor | list[int] = _WHOLE) -> Tensor:
+    def tensor(
+        self, name: str, rows: slice | Tensor | list[int] = _WHOLE, columns: slice = _WHOLE
+    ) -> Tensor:
         """Read a tensor by its Hugging Face name, with adapters merged in and nothing folded."""
         rows = torch.tensor(rows) if isinstance(rows, list) else rows
-        tensor = self._load(self._tensors[name], rows)
+        tensor = self._load(self._tensors[name], rows, columns)
         for update in (updates[name] for updates in self._merged if name in updates):
             left, right = self._factors(update)
-            tensor.addmm_(left[rows], right, alpha=update.scale)
+            tensor.addmm_(left[rows], right[:, columns], alpha=update.scale)
         return tensor
 
     def _factors(self, update: LowRank) -> tuple[Tensor, Tensor]:
         a, b = self._load(update.a), self._load(update.b)
         return (a.T, b.T) if update.transposed else (b, a)
 
-    def _load(self, source: Stored, rows: slice | Tensor = _WHOLE) -> Tensor:
+    def _load(
+        self, source: Stored, rows: slice | Tensor = _WHOLE, columns: slice = _WHOLE
+    ) -> Tensor:
         file, name = source.file, source.name
-        stored = dequantize(source, rows, _read) if source.scaling else _read(source)[rows]
+        if source.scaling:
+            stored = dequantize(source, rows, _read)[..., columns]
+        else:
+            stored = _read(source)[..., columns][rows]
         tensor = stored.to(self.device, torch.float32, copy=not source.scaling)
         if not tensor.sum().isfinite():
             raise InputError(

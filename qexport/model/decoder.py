@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qexport.model.spec import LayerKind, ModelSpec
 from qexport.sublayers.declarations import Sublayer
-from qexport.sublayers.modules import Linear, ScaledNorm, SoftCap, Weights
+from qexport.sublayers.modules import Gain, Linear, ScaledNorm, SoftCap, Weights
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -27,8 +27,11 @@ class Block(nn.Module):
         super().__init__()
         self.kind, ranks = kind, dict(kind.lora_ranks)
         for sublayer in kind.sublayers:
-            parts: dict[str, nn.Module] = {sublayer.norm: nn.Identity()}
-            parts[sublayer.out_norm] = nn.Identity()
+            parts: dict[str, nn.Module] = {
+                sublayer.norm: Gain(spec.hidden_size) if scaled else nn.Identity(),
+                sublayer.out_norm: nn.Identity(),
+                sublayer.stream_gain: Gain(1) if sublayer.scales_stream else nn.Identity(),
+            }
             for name, size in sublayer.norms.items():
                 norm = ScaledNorm if scaled and name == sublayer.norm else nn.RMSNorm
                 parts[name] = norm(size, spec.rms_norm_eps)
@@ -43,10 +46,15 @@ class Block(nn.Module):
         outputs = []
         for sublayer in self.kind.sublayers:
             inner, *carried = self.inner(sublayer, hidden, tensors)
-            writer, out_norm = map(self.get_submodule, (sublayer.writer, sublayer.out_norm))
-            hidden = hidden + out_norm(writer(inner))
+            hidden = self.added(sublayer, hidden, self.get_submodule(sublayer.writer)(inner))
             outputs += carried
         return hidden, *outputs
+
+    def added(self, sublayer: Sublayer, hidden: Tensor, written: Tensor) -> Tensor:
+        """Give the stream after a sublayer, from its writer's output."""
+        out_norm, gain = map(self.get_submodule, (sublayer.out_norm, sublayer.stream_gain))
+        stream: Tensor = gain(hidden + out_norm(written))
+        return stream
 
     def inner(
         self, sublayer: Sublayer, hidden: Tensor, tensors: Sequence[Tensor]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from qexport.errors import InputError
+
 Config = Mapping[str, Any]
 
 
@@ -37,3 +39,24 @@ def qwen3_5(config: Config) -> Config:
     period, layers = config["full_attention_interval"], range(size(config, "num_hidden_layers"))
     kinds = ["linear_attention" if (layer + 1) % period else "full_attention" for layer in layers]
     return {"layer_types": config.get("layer_types") or kinds}
+
+
+def gemma4(config: Config) -> Config:
+    if config["attention_k_eq_v"] or not config["hidden_size_per_layer_input"]:
+        raise InputError(
+            "This Gemma 4 takes its values from its keys (attention_k_eq_v), or has no per-layer "
+            "embeddings, which is not supported. Point model.id at an E2B or an E4B."
+        )
+    if config["vocab_size_per_layer_input"] != config["vocab_size"]:
+        raise ValueError("vocab_size_per_layer_input is not vocab_size")
+    layers = range(size(config, "num_hidden_layers"))
+    usual = ["sliding_attention" if (layer + 1) % 6 else "full_attention" for layer in layers]
+    own_sizes = (own.get("head_dim") for own in (config.get("per_layer_config") or {}).values())
+    unlisted = config["head_dim" if "per_layer_config" in config else "global_head_dim"]
+    return {
+        "layer_types": [*(config.get("layer_types") or usual)[:-1], "full_attention"],
+        "global_head_dim": next(filter(None, own_sizes), unlisted),
+        "num_experts": (config.get("num_experts") or 2) if config.get("enable_moe_block") else 0,
+        "query_pre_attn_scalar": 1,
+        "use_bidirectional_attention": config.get("use_bidirectional_attention") == "all",
+    }

@@ -82,6 +82,9 @@ class Family:
     score_divisor_key: str | None = None  # whose root divides the scores, if not the head size's
     multipliers: bool = False  # config.json scales the embedding, scores, residuals and logits
     gated_attention: bool = False
+    norms_values: bool = False
+    shares_caches: bool = False  # the last num_kv_shared_layers read an earlier layer's
+    token_inputs: bool = False  # each layer ends in a gate on its part of a per-layer table
     softcaps: bool = False  # config.json may bound the scores and the logits with a tanh
 
     # Positions
@@ -90,6 +93,7 @@ class Family:
     partial_rotary: bool = False  # partial_rotary_factor counts
     longrope_aliases: tuple[str, ...] = ()
     local_rope: bool = False  # the sliding layers have frequencies of their own
+    full_head_dim_key: str = "head_dim"  # of the layers that do not slide
     query_gain: bool = False  # past RoPE's original length, queries grow by llama_4_scaling_beta
     skips_rope: bool = False  # in the layers that no_rope_layers says
     windows: Windows = Windows.NONE
@@ -352,11 +356,42 @@ FAMILIES = {
         local_rope=True,
         windows=Windows.PATTERN,
     ),
+    "gemma4_text": replace(
+        _GEMMA,
+        sizes=(262144, 2304, 9216, 30, 8),
+        defaults={
+            **_GEMMA.defaults,
+            "attention_k_eq_v": False,
+            "global_head_dim": 512,
+            "hidden_size_per_layer_input": 256,
+            "max_position_embeddings": 131072,
+            "rope_local_base_freq": 1e4,
+            "rope_parameters": {
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "rope_theta": 1e6,
+                    "partial_rotary_factor": 0.25,
+                }
+            },
+            "sliding_window": 512,
+            "vocab_size_per_layer_input": 262144,
+        },
+        dialect=dialects.gemma4,
+        norms=_SANDWICH_NORMS | _QK_NORMS | {"per_layer_out_norm": "post_per_layer_input_norm"},
+        gain_offset=0,
+        norms_values=True,
+        shares_caches=True,
+        token_inputs=True,
+        softcaps=True,
+        local_rope=True,
+        full_head_dim_key="global_head_dim",
+    ),
 }
 
 # What a multimodal model's config may leave out: its text model's family, and whether that is tied.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
     "idefics2": ("mistral", False),
     "idefics3": ("llama", False),
     "internvl": ("qwen2", True),

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from qexport.model.relay import Relay
 from qexport.model.spec import ModelSpec
 from qexport.sublayers.declarations import Carry, TensorSpec
 from qexport.sublayers.modules import MASKED
@@ -65,7 +66,12 @@ def layer_inputs(
 
 
 def side_inputs(
-    spec: ModelSpec, layer: int, hidden: Tensor, past: Past | None = None, offset: int = 0
+    spec: ModelSpec,
+    layer: int,
+    hidden: Tensor,
+    past: Past | None = None,
+    offset: int = 0,
+    given: Mapping[str, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """Make a layer's other inputs, for tokens whose sequence starts at position `offset`."""
     past = empty_past(spec, layer, hidden) if past is None else past
@@ -74,16 +80,23 @@ def side_inputs(
     tokens = hidden.shape[2]
     mask = _causal_mask(tokens, seen, spec.sliding_windows[layer], hidden.device)
     tables = rope_tables(spec, torch.arange(tokens) + (offset + seen))
-    return layer_inputs(spec, layer, mask, tables, past, hidden)
+    return layer_inputs(spec, layer, mask, tables, past, hidden, given)
 
 
 def advance(
-    block: BlockFunction, spec: ModelSpec, layer: int, hidden: Tensor, past: Past | None = None
+    block: BlockFunction,
+    spec: ModelSpec,
+    layer: int,
+    hidden: Tensor,
+    relay: Relay,
+    past: Past | None = None,
 ) -> tuple[Tensor, Past]:
     """Run tokens through a layer after `past`. Returns their output, and the past with them."""
     outputs, past = [], empty_past(spec, layer, hidden) if past is None else past
-    for step in hidden.split(_STEP, 2):
-        output, *updates = block(step, *side_inputs(spec, layer, step, past))
+    for number, step in enumerate(hidden.split(_STEP, 2)):
+        given = relay.inputs(layer, number * _STEP, step.shape[2])
+        output, *updates = block(step, *side_inputs(spec, layer, step, past, given=given))
+        relay.keep(layer, updates)
         past = tuple(map(updated, spec.layer_kinds[layer].carried, past, updates))
         outputs.append(output)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2), past

@@ -15,6 +15,10 @@ from qexport.model.tensors import Stored, read_headers
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"
+# What a per-layer table is made from: rows of its own, and a normed projection of the embedding.
+TOKEN_ROWS_TENSOR = "model.embed_tokens_per_layer.weight"
+TOKEN_PROJECTION_TENSOR = "model.per_layer_model_projection.weight"
+TOKEN_NORM_TENSOR = "model.per_layer_projection_norm.weight"
 
 # What a checkpoint may hold that leaves its text as it is: a critic's or a draft model's weights,
 # tables that are computed anew, and the scales of activations and caches that qexport sets itself.
@@ -23,6 +27,8 @@ _HARMLESS = re.compile(
     r"|.*\.(inv_freq|cos_cached|sin_cached|causal_mask|masked_bias|_extra_state)"
     r"|.*\.(input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point|global_scale)"
 )
+# Gemma 4 is published with these for every layer, even those that read another layer's cache.
+_KEYS_AND_VALUES = re.compile(r"model\.layers\.(\d{1,4})\.self_attn\.[kv]_(proj|norm)\.")
 _PEFT_PART = re.compile(r"\.(base_layer|lora_\w+|modules_to_save|linear(?=\.weight))(\.|$)")
 
 
@@ -71,12 +77,20 @@ def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     shapes[spec.family.final_norm] = table[1:]
     if not spec.tie_word_embeddings:
         shapes[HEAD_TENSOR] = table
+    if width := spec.token_table_width:
+        shapes[TOKEN_ROWS_TENSOR] = (spec.vocab_size, width)
+        shapes[TOKEN_PROJECTION_TENSOR] = (width, spec.hidden_size)
+        shapes[TOKEN_NORM_TENSOR] = (spec.token_input_size,)
     for layer in range(spec.num_hidden_layers):
         shapes |= {place.tensor: place.shape for _, place in layer_places(spec, layer)}
     return shapes
 
 
-def is_harmless(name: str) -> bool:
+def is_harmless(name: str, spec: ModelSpec) -> bool:
+    if own := _KEYS_AND_VALUES.match(decoder_name(name) or ""):
+        kinds = spec.layer_kinds[int(own[1]) :][:1]
+        if any(tensor.lender is not None for kind in kinds for tensor in kind.tensors):
+            return True
     return bool(_HARMLESS.fullmatch(unwrapped(name)))
 
 
@@ -88,7 +102,7 @@ def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for stored in read_headers(files).values():
         name = decoder_name(stored.name)
-        if (name is None and spec.multimodal_type) or is_harmless(stored.name):
+        if (name is None and spec.multimodal_type) or is_harmless(stored.name, spec):
             continue
         if _PEFT_PART.search(stored.name):
             raise InputError(

@@ -12,7 +12,15 @@ _WRAPPERS = {
 }
 # The modules that a decoder lies in: PEFT's, PPO's, a multimodal model's, and the causal LM's own.
 _CONTAINERS = {"base_model", "pretrained_model", "policy", "language_model", "text_model", "model"}
-_DECODER_MODULES = ("embed_tokens", "layers", "norm", "embedding_norm")
+_DECODER_MODULES = (
+    "embed_tokens",
+    "layers",
+    "norm",
+    "embedding_norm",
+    "embed_tokens_per_layer",
+    "per_layer_model_projection",
+    "per_layer_projection_norm",
+)
 
 
 def unwrapped(name: str) -> str:

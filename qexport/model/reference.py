@@ -20,7 +20,14 @@ from qexport.files import write_json
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head, with_weights
 from qexport.model.inputs import attention_mask, empty_past, layer_inputs, rope_tables
-from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR
+from qexport.model.layout import (
+    EMBEDDING_TENSOR,
+    HEAD_TENSOR,
+    TOKEN_NORM_TENSOR,
+    TOKEN_PROJECTION_TENSOR,
+    TOKEN_ROWS_TENSOR,
+)
+from qexport.model.relay import Relay
 from qexport.model.spec import text_config
 
 _TOKENS, _LOGITS = 16, slice(256)
@@ -46,18 +53,21 @@ def reference_errors(
     positions = torch.linspace(0, min(context, _FURTHEST) - 1, _TOKENS).long()
     tables = rope_tables(spec, positions)
     behind = torch.arange(_TOKENS)[:, None] - torch.arange(_TOKENS)
+    relay = Relay(checkpoint, tokens.tolist())
     states: list[Tensor] = []  # what enters each of their layers, and what leaves it
 
     def enter(number: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        names = [name for name, _ in layer.named_parameters()]
+        names = list(layer.state_dict())
         with_weights(layer, {n: checkpoint.tensor(f"model.layers.{number}.{n}") for n in names})
         states.append(inputs[0][None])
 
     def leave(number: int, layer: nn.Module, _: object, output: Tensor) -> None:
         layer.to("meta")
         hidden, mask = states[-1], attention_mask(behind, spec.sliding_windows[number])
-        inputs = layer_inputs(spec, number, mask, tables, empty_past(spec, number, hidden), hidden)
-        ours = float_block(spec, number, checkpoint.layer(number))(hidden, *inputs)[0]
+        past, given = empty_past(spec, number, hidden), relay.inputs(number)
+        inputs = layer_inputs(spec, number, mask, tables, past, hidden, given)
+        ours, *updates = float_block(spec, number, checkpoint.layer(number))(hidden, *inputs)
+        relay.keep(number, updates)
         errors[f"model.layers.{number}"] = _error(ours - hidden, output - hidden)
         states.append(output[None])
 
@@ -67,8 +77,13 @@ def reference_errors(
     # Their table holds these tokens' rows alone, and their head a few of its own.
     rows: dict[str, slice | Tensor] = {EMBEDDING_TENSOR: tokens, HEAD_TENSOR: _LOGITS}
     rows[spec.family.final_norm] = slice(None)
+    if spec.token_input_size:
+        rows |= dict.fromkeys((TOKEN_PROJECTION_TENSOR, TOKEN_NORM_TENSOR), slice(None))
+        rows[TOKEN_ROWS_TENSOR] = tokens
     with_weights(model, {name: checkpoint.tensor(name, own) for name, own in rows.items()})
-    model.get_input_embeddings().padding_idx = None
+    for table in model.modules():
+        if isinstance(table, nn.Embedding):
+            table.padding_idx = None
     logits = model(
         input_ids=torch.arange(_TOKENS)[None],
         position_ids=positions[None],

@@ -7,7 +7,7 @@ from typing import Any
 
 from qexport.errors import InputError
 
-ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 _STILL = 1e30  # a divisor that stops a pair from turning
 
 
@@ -50,6 +50,9 @@ def read_rope(parameters: Mapping[str, Any], pairs: int, max_positions: int) -> 
         return Rope(theta, (1.0,) * pairs)
     if kind == "linear":
         return Rope(theta, (factor,) * pairs)
+    if kind == "proportional":  # only the first pairs turn, and they are not moved together
+        turned = int(parameters.get("partial_rotary_factor", 1) * pairs)
+        return Rope(theta, (parameters.get("factor", 1.0),) * turned + (_STILL,) * (pairs - turned))
     if kind == "llama3":
         low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
         turns = [original * f / math.tau for f in plain_frequencies(theta, pairs)]

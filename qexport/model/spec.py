@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from qexport.errors import InputError
@@ -13,6 +14,7 @@ from qexport.model.rope import Rope, read_rope
 from qexport.sublayers.attention import Attention
 from qexport.sublayers.declarations import Carry, Sublayer, TensorSpec
 from qexport.sublayers.gated_mlp import ACTIVATIONS, GatedMlp
+from qexport.sublayers.token_gate import TokenGate
 
 SublayerT = TypeVar("SublayerT", bound=Sublayer)
 
@@ -84,7 +86,7 @@ class ModelSpec:
     model_type: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # of the widest MLP
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
@@ -99,6 +101,7 @@ class ModelSpec:
     residual_multiplier: float
     logits_scaling: float
     logit_cap: float | None  # a logit x becomes cap * tanh(x / cap)
+    token_input_size: int = 0  # of a layer's part of the per-layer table
     query_gain_from: int | None = None  # a position past which our graphs would lack that gain
     multimodal_type: str | None = None  # the checkpoint's model_type, if this is its text model
 
@@ -128,6 +131,24 @@ class ModelSpec:
     def has_state(self) -> bool:
         """Tell whether any layer sums up the past in a state, and not in a KV cache."""
         return any(kind.has_state for kind in set(self.layer_kinds))
+
+    @cached_property
+    def lenders(self) -> frozenset[int]:
+        """Give the layers whose KV caches later layers read."""
+        tensors = (tensor for kind in set(self.layer_kinds) for tensor in kind.tensors)
+        return frozenset(tensor.lender for tensor in tensors if tensor.lender is not None)
+
+    @cached_property
+    def head_dims(self) -> set[int]:
+        return {own.head_dim for kind in set(self.layer_kinds) if (own := kind.find(Attention))}
+
+    @property
+    def token_table_width(self) -> int:
+        return self.num_hidden_layers * self.token_input_size
+
+    def token_columns(self, layer: int) -> slice:
+        """Give a layer's part of the per-layer table."""
+        return slice(layer * self.token_input_size, (layer + 1) * self.token_input_size)
 
     @property
     def needs_float16(self) -> bool:
@@ -160,7 +181,8 @@ class ModelSpec:
 
     def module_name(self, layer: int, linear: str) -> str:
         """Give Hugging Face's name for a linear."""
-        return f"model.layers.{layer}.{self.layer_kinds[layer].owner(linear).module}.{linear}"
+        module = self.layer_kinds[layer].owner(linear).module
+        return ".".join(filter(None, [f"model.layers.{layer}", module, linear]))
 
     @property
     def layer_parameters(self) -> int:
@@ -228,7 +250,8 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = FAMILIES[config["model_type"]]
     hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
     head_dim = size(config, "head_dim", hidden // heads)
-    if head_dim % 2:
+    full_head_dim = size(config, family.full_head_dim_key, head_dim)
+    if head_dim % 2 or full_head_dim % 2:
         raise ValueError(f"head_dim is {head_dim}, and RoPE turns pairs of channels")
     kv_heads = size(config, "num_key_value_heads", heads)
     if heads % kv_heads:
@@ -241,7 +264,9 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         )
     layers = size(config, "num_hidden_layers")
     sliding = _sliding_layers(config, family, layers)
-    ropes, layer_ropes = _read_ropes(config, family, head_dim, sliding)
+    ropes, layer_ropes = _read_ropes(config, family, (full_head_dim, head_dim), sliding)
+    lenders = _lenders(config, sliding) if family.shares_caches else [None] * layers
+    starts = [0, *accumulate(len(rope.divisors) for rope in ropes)]
     score_divisor = config[family.score_divisor_key] if family.score_divisor_key else head_dim
     score_cap, logit_cap = (float(config.get(key) or 0) or None for key in _SOFTCAP_KEYS)
     multipliers = config if family.multipliers else {}
@@ -252,22 +277,25 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         }
         return {"hidden_size": hidden, "biases": biases} | has
 
-    def attention(rope: int | None) -> Attention:
+    def attention(layer: int) -> Attention:
+        rope, own_head_dim = layer_ropes[layer], head_dim if sliding[layer] else full_head_dim
         optional = family.attention_biases if config.get("attention_bias") else ()
         return Attention(
             **shared(Attention, family.biases + optional),
             heads=heads,
             kv_heads=kv_heads,
-            head_dim=head_dim,
+            head_dim=own_head_dim,
             qk_norm=family.qk_norm,
             score_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
             score_cap=score_cap,
-            rope_tables=len(ropes),
-            turned_pairs=head_dim // 2 - ropes[0].still_pairs,
-            rope=rope,
+            table_width=starts[-1],
+            turned_pairs=own_head_dim // 2 - ropes[0].still_pairs,
+            rope_start=None if rope is None else starts[rope],
             rope_gain=1.0 if rope is None else ropes[rope].gain,
             interleaved_rope=family.interleaved_rope,
             gated=family.gated_attention,
+            value_norm_eps=float(config["rms_norm_eps"]) if family.norms_values else None,
+            lender=lenders[layer],
         )
 
     mlp = GatedMlp(
@@ -277,8 +305,15 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     )
     types = config["layer_types"] if family.mixers else ["attention"] * layers
     mixers = [
-        family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(rope)
-        for layer, rope in enumerate(layer_ropes)
+        family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(layer)
+        for layer in range(layers)
+    ]
+    wide = replace(mlp, inner_size=mlp.inner_size * (1 + bool(config.get("use_double_wide_mlp"))))
+    token_size = size(config, "hidden_size_per_layer_input") if family.token_inputs else 0
+    closing = [TokenGate(**shared(TokenGate, ()), size=token_size)] if token_size else []
+    kinds = [
+        LayerKind((mixer, mlp if lender is None else wide, *closing))
+        for mixer, lender in zip(mixers, lenders, strict=True)
     ]
     if not any(isinstance(mixer, Attention) for mixer in mixers):
         raise InputError(
@@ -289,7 +324,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         model_type=config["model_type"],
         vocab_size=size(config, "vocab_size"),
         hidden_size=hidden,
-        intermediate_size=mlp.inner_size,
+        intermediate_size=(wide if any(own is not None for own in lenders) else mlp).inner_size,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
@@ -301,15 +336,25 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
             config.get("sliding_window") if slides else None for slides in sliding
         ),
         ropes=ropes,
-        layer_kinds=tuple(LayerKind((mixer, mlp)) for mixer in mixers),
+        layer_kinds=tuple(kinds),
         embedding_multiplier=float(
             multipliers.get("embedding_multiplier", hidden**0.5 if family.scales_embedding else 1)
         ),
         residual_multiplier=float(multipliers.get("residual_multiplier", 1)),
         logits_scaling=float(multipliers.get("logits_scaling", 1)),
         logit_cap=logit_cap,
+        token_input_size=token_size,
         query_gain_from=_query_gain_from(config) if family.query_gain else None,
     )
+
+
+def _lenders(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:
+    """Tell whose cache each layer reads: for the last ones, the last one before of their kind."""
+    own = len(sliding) - (config.get("num_kv_shared_layers") or 0)
+    last = {slides: layer for layer, slides in enumerate(sliding[: max(own, 0)])}
+    if last.keys() != set(sliding):
+        raise ValueError("num_kv_shared_layers leaves a layer no cache to read")
+    return [None if layer < own else last[slides] for layer, slides in enumerate(sliding)]
 
 
 def _query_gain_from(config: Mapping[str, Any]) -> int | None:
@@ -344,9 +389,12 @@ def _has_rope(config: Mapping[str, Any], layers: int) -> list[bool]:
 
 
 def _read_ropes(
-    config: Mapping[str, Any], family: Family, head_dim: int, sliding: list[bool]
+    config: Mapping[str, Any], family: Family, head_dims: tuple[int, int], sliding: list[bool]
 ) -> tuple[tuple[Rope, ...], tuple[int | None, ...]]:
-    def rope(parameters: Mapping[str, Any] | None, theta_key: str) -> Rope:
+    """Give the RoPEs, and each layer's. `head_dims` are the full and the sliding layers'."""
+
+    def rope(parameters: Mapping[str, Any] | None, theta_key: str, slides: bool = False) -> Rope:
+        head_dim = head_dims[slides]
         merged = {"rope_theta": config[theta_key], **(parameters or {})}
         if original := config.get("original_max_position_embeddings"):
             merged["original_max_position_embeddings"] = original
@@ -360,7 +408,7 @@ def _read_ropes(
     given = config.get("rope_parameters") or {}
     if family.local_rope:
         full = rope(config.get("rope_scaling") or given.get("full_attention"), "rope_theta")
-        local = rope(given.get("sliding_attention"), "rope_local_base_freq")
+        local = rope(given.get("sliding_attention"), "rope_local_base_freq", slides=True)
         if full == local:
             return (full,), (0,) * len(sliding)
         return (full, local), tuple(int(slides) for slides in sliding)

@@ -34,7 +34,7 @@ def with_room_for(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> ModelSpec
     for name, adapter in adapters.items():
         if adapter.spec.vocab_size != spec.vocab_size:
             raise cannot_switch(name, "embedding")
-        for tensor in sorted(adapter.updates.keys() & {EMBEDDING_TENSOR, HEAD_TENSOR})[-1:]:
+        for tensor in sorted(n for n in adapter.updates if not n.startswith("model.layers."))[-1:]:
             raise cannot_switch(name, _part(tensor))
     kinds = []
     for layer, kind in enumerate(spec.layer_kinds if adapters else ()):

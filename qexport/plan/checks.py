@@ -134,6 +134,27 @@ def genie_faults(config: Config) -> Iterator[str]:
         )
 
 
+def state_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
+    if spec.has_state and config.target.genie.get("stop-sequence"):
+        yield (
+            "target.genie.stop-sequence: Genie takes a stop sequence out of the KV cache, but "
+            f"leaves it in a {spec.model_type} model's states, and the next turn would be wrong. "
+            "Remove it, and use chat.stop_tokens."
+        )
+
+
+def token_table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
+    if not spec.token_input_size:
+        return
+    if config.target.embedding == "graph" and "embedding" in config.target.model_fields_set:
+        yield (
+            "target.embedding: Genie looks up this model's per-layer embeddings only beside an "
+            "embedding that is a table too. Use table, or remove the key."
+        )
+    if config.target.prefill_length > (most := min(spec.hidden_size, spec.token_table_width)):
+        yield f"target.prefill_length: Genie cannot load this model's tables. Use at most {most}."
+
+
 def model_faults(config: Config, repository: Repository) -> Iterator[str]:
     """Check the folder. A Hub model is judged by its list of files until it is downloaded."""
     model, is_here = config.model, has_weights(repository)
@@ -207,7 +228,7 @@ def host_faults(config: Config) -> Iterator[str]:
     yield from backend.qairt_faults(target.qairt)
 
 
-def chip_faults(config: Config, soc: Soc) -> Iterator[str]:
+def chip_faults(config: Config, spec: ModelSpec, soc: Soc) -> Iterator[str]:
     recipe, chip = config.quantizer, f"{soc.id} is v{soc.htp_arch}"
     listed = next((known for known in socs.SOCS if known.soc_model == soc.soc_model), soc)
     if listed.htp_arch != soc.htp_arch:
@@ -225,6 +246,11 @@ def chip_faults(config: Config, soc: Soc) -> Iterator[str]:
         yield f"quantizer.kv_cache.bits: a 16-bit cache needs HTP v73, and {chip}. Use 8."
     if soc.htp_arch < socs.WIDE_MATMUL_ARCH and config.model.adapters:
         yield f"model.adapters: switching needs HTP v73, and {chip}. Merge one with model.adapter."
+    if spec.needs_float16 and soc.soc_model in socs.WITHOUT_FLOAT16:
+        yield (
+            f"target.soc: {soc.id} has no float16, in which a {spec.model_type} model keeps its "
+            "recurrent states. Choose another chip, or another model."
+        )
     if not soc.has_genie and config.target.verify_in_genie:
         yield f"target.verify_in_genie: Genie does not support {soc.id}. Turn this off."
     has = getattr(socs.find_soc(soc.id), "vtcm_mb", None)

@@ -79,6 +79,10 @@ def block_sizes(spec: ModelSpec, config: Config) -> Sizes:
     return dict(zip(spec.blocks, sizes, strict=True))
 
 
+def token_table_bytes(spec: ModelSpec, recipe: Recipe) -> int:
+    return spec.vocab_size * spec.token_table_width * recipe.embedding.bits // 8
+
+
 def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
     table = spec.vocab_size * spec.hidden_size * recipe.embedding.bits // 8
     sizes, modules = Counter(embedding=table), linear_modules(spec, recipe)
@@ -86,6 +90,7 @@ def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
         for linear in kind.linears:
             module = modules[spec.module_name(layer, linear)]
             sizes[kind.owner(linear).name] += stored_bytes(module, module.format.bits)
+    sizes["embedding"] += token_table_bytes(spec, recipe)
     return dict(sizes, head=stored_bytes(modules[HEAD], modules[HEAD].format.bits))
 
 
@@ -232,6 +237,7 @@ def kv_cache_bytes(spec: ModelSpec, config: Config, variant: Variant) -> int:
         * (2 if tensor.is_state else config.quantizer.kv_cache.width // 8)
         for layer, kind in enumerate(spec.layer_kinds)
         for tensor in kind.carried
+        if tensor.lender is None
     )
 
 

@@ -154,6 +154,9 @@ def make_plan(
     chips, kv_cache = _chips(config), config.quantizer.kv_cache
     if kv_cache.bits == "auto" and any(soc.htp_arch < WIDE_MATMUL_ARCH for soc in chips):
         kv_cache.bits = 8
+    table_faults = list(checks.token_table_faults(config, spec))
+    if spec.token_input_size:
+        config.target.embedding = "table"
     target, table_warnings = config.target, list(checks.table_warnings(config, spec))
     asked_runtimes, runtime_faults = target.runtime, list(runtimes.model_faults(config, spec))
     target.runtime = runtimes.chosen(config, spec)
@@ -196,7 +199,7 @@ def make_plan(
         output = config.output / soc.id if isinstance(target.soc, list) else config.output
         shared = target.weight_sharing and soc.has_genie
         faults = (
-            *checks.chip_faults(config, soc),
+            *checks.chip_faults(config, spec, soc),
             *runtimes.chip_faults(asked_runtimes, soc),
             *(runtimes.version_faults(config, spec, compiler) if soc.has_genie else ()),
             *(output_faults(output) if publishing else ()),
@@ -210,6 +213,8 @@ def make_plan(
         *checks.model_faults(config, repository),
         *checks.host_faults(config),
         *checks.genie_faults(config),
+        *checks.state_faults(config, spec),
+        *table_faults,
         *runtime_faults,
         *([too_old] if too_old and target.qairt else []),
         *(index_faults(config.output) if publishing and isinstance(target.soc, list) else ()),

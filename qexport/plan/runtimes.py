@@ -27,6 +27,8 @@ def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
         yield "it does not fill the indices that a sliding window's cache needs"
     if spec.has_state:
         yield "it carries no state of a convolution or a recurrence from step to step"
+    if spec.token_input_size:
+        yield "its plain driver looks up no per-layer embeddings"
     if len(spec.ropes) > 1:
         yield "it computes one RoPE table for these graphs, and the model has two"
     if config.chat.grammar:

@@ -12,7 +12,7 @@ from qexport.genie.interface import Port, Split, Variant, block_ports, layer_cac
 from qexport.ir.block import Array, Encoding
 from qexport.model.spec import BlockSpec, ModelSpec
 from qexport.qnn.reference import Reference, Step
-from qexport.sublayers.declarations import Carry
+from qexport.sublayers.declarations import TOKEN_INPUT, Carry
 
 _FLOAT16_STEP = 2.0**-14  # the least normal number
 
@@ -87,6 +87,9 @@ def _simulated(
     mask, slots, index = step.mask(spec.sliding_windows[layer]), step.slots, np.empty(0)
     if variant.sliding_slots:
         mask, slots, index = step.scattered(mask, layer_cache(spec, variant, layer)[1])
+    if port.role == TOKEN_INPUT:  # one input has every layer's
+        layers = range(spec.num_hidden_layers)
+        return np.concatenate([reference.by_layer[f"{n}.{TOKEN_INPUT}"] for n in layers], -1)
     if (stored := reference.by_layer.get(f"{layer}.{port.role}")) is not None:
         if port.is_input and port.tensor and port.tensor.carry is Carry.APPEND:
             return stored.take(slots, port.tensor.axis)
@@ -95,7 +98,6 @@ def _simulated(
         "input_ids": lambda: reference.ids,
         "hidden": lambda: reference.hidden[block.index - 1 if port.is_input else block.index],
         "mask": lambda: np.where(mask, 0, -np.inf),
-        "real": lambda: step.real,
         "index": lambda: index,
         "cos": lambda: np.cos(step.angles(spec)),
         "sin": lambda: np.sin(step.angles(spec)),

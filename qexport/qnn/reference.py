@@ -101,8 +101,8 @@ class Reference:
     ids: Array  # [T]
     hidden: Array  # [blocks - 1, T, C]: what leaves the embedding and each layer
     logits: Array  # [T, vocabulary]
-    # As LAYER.NAME: each carried tensor after the prompt, the step's outputs for them, and the
-    # applied adapter's parameters.
+    # As LAYER.NAME: each carried tensor after the prompt, the step's outputs for them, the
+    # inputs that are not the same for all layers, and the applied adapter's parameters.
     by_layer: dict[str, Array]
 
     def save(self, folder: Path, step: Step) -> None:

@@ -8,6 +8,7 @@ BLOCK_WEIGHTS_ARCH = 69
 WIDE_MATMUL_ARCH = 73  # 16-bit by 16-bit, which a 16-bit KV cache needs
 _GENIE_ARCH = 73  # which shares weights between graphs, too
 _OLDER_WITH_GENIE = (39,)  # SA8295P, though it is v68
+WITHOUT_FLOAT16 = (68, 86, 93)  # the soc_models for which the compiler refuses it
 
 MAX_BINARY_BYTES = 2 << 30
 

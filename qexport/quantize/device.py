@@ -10,8 +10,9 @@ from qexport.config.rules import Format
 from qexport.errors import InputError
 from qexport.model.checkpoint import Checkpoint, open_checkpoint
 from qexport.model.decoder import float_block
-from qexport.model.inputs import side_inputs
+from qexport.model.inputs import advance
 from qexport.model.products import FastLinears, linear
+from qexport.model.relay import Relay
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.outliers import Outliers
@@ -62,10 +63,10 @@ def disagreement(trusted: Checkpoint, tried: Checkpoint) -> str | None:
 def _first_layer(checkpoint: Checkpoint) -> Tensor:
     """Compute what the first layer adds to the residual stream, rotated and rounded."""
     spec, rotation = checkpoint.spec, Rotation(checkpoint, Recipe(), Outliers())
-    hidden = rotation.hidden(checkpoint.embed(torch.arange(_TOKENS) * (spec.vocab_size // _TOKENS)))
+    ids = torch.arange(_TOKENS) * (spec.vocab_size // _TOKENS)
+    hidden, relay = rotation.hidden(checkpoint.embed(ids)), Relay(checkpoint, ids.tolist())
     weights = rotation.layer(0, checkpoint.layer(0))
     for name in spec.layer_kinds[0].linears:
         round_nearest_(weights[f"{name}.weight"], Format(8))
     with FastLinears(linear):
-        output: Tensor = float_block(spec, 0, weights)(hidden, *side_inputs(spec, 0, hidden))[0]
-    return output - hidden
+        return advance(float_block(spec, 0, weights), spec, 0, hidden, relay)[0] - hidden

@@ -1,10 +1,13 @@
-"""The start of a backward pass that tells how much each value matters to the predictions."""
+"""Runs the backward pass that tells how much each value matters to the predictions."""
 
 import torch
 from torch import Tensor
 
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_head
+from qexport.model.inputs import BlockFunction, side_inputs
+from qexport.model.relay import Relay
+from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.rotation import Rotation
 
 
@@ -32,3 +35,26 @@ def head_gradients(
     with torch.enable_grad():
         (gradient,) = torch.autograd.grad(head.norm(x.requires_grad_()), x, noisy - share * mean)
     return list(gradient.split([window.shape[2] for window in hidden], 2))
+
+
+def carry_back(
+    block: BlockFunction,
+    spec: ModelSpec,
+    layer: int,
+    hidden: Tensor,
+    gradient: Tensor,
+    relay: Relay,
+) -> Tensor:
+    """Take a window's gradient from a layer's output to its input. Layers come last first.
+
+    What the layers that borrow a cache owe to it waits in the relay, until its lender's turn.
+    """
+    with torch.enable_grad():
+        for lent in relay.lent.values():
+            lent.requires_grad_()
+        sides = side_inputs(spec, layer, hidden, given=relay.inputs(layer))
+        outputs = block(hidden := hidden.detach().requires_grad_(), *sides)
+        owed = [gradient, *(relay.lent[name].grad for name in relay.names(layer))]
+        torch.autograd.backward(outputs[: len(owed)], owed)
+    assert hidden.grad is not None
+    return hidden.grad

@@ -16,6 +16,7 @@ from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Block, float_block, float_head
 from qexport.model.inputs import attention_mask, empty_past, layer_inputs, rope_tables
 from qexport.model.products import FastLinears, linear
+from qexport.model.relay import Relay
 from qexport.model.softmax import SlicedSoftmax
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights import balance, sink
@@ -45,25 +46,22 @@ def scan(
     sample = _Sample(spec, windows, needs_variety=recipe.kv_cache.width == 8)
     hidden = rounded = checkpoint.embed(sample.ids)
     sinks = [sink.sink_states(hidden[0, 0])]
+    relay, rounded_relay = (Relay(checkpoint, sample.ids.tolist()) for _ in range(2))
     for layer in range(spec.num_hidden_layers):
         kind, weights = spec.layer_kinds[layer], checkpoint.layer(layer)
-        attention, mlp, sides = (
-            kind.find(Attention),
-            kind.find(GatedMlp),
-            sample.inputs(layer, hidden),
-        )
+        attention, mlp = kind.find(Attention), kind.find(GatedMlp)
         writers = {own.writer: weights[f"{own.writer}.weight"] for own in kind.sublayers}
         with FastLinears(linear, writers) as record:
             if attention and mixes_keys(recipe):
                 _even_out(spec, attention, layer, weights, hidden, found)
             block = float_block(spec, layer, weights)
-            hidden, *cached = block(hidden, *sides)
+            hidden, *cached = sample.run(block, layer, hidden, relay)
             if not hidden.sum().isfinite():
                 raise FloatingPointError("an activation is NaN or infinite")
             gains = sink.dominant_neuron_gains(record.inputs[mlp.writer][0, 0]) if mlp else None
             if measures and attention:
                 _round_cache(block, *cached)
-            rounded = block(rounded, *sides)[0] if measures else hidden
+            rounded = sample.run(block, layer, rounded, rounded_relay)[0] if measures else hidden
         if recipe.rotate and gains is not None:
             found.neuron_gains[layer] = gains
         sinks.append(sink.sink_states(hidden[0, 0]))
@@ -89,10 +87,15 @@ class _Sample:
         distances = self._positions[:, None] - self._positions
         self._behind = distances.where(owners[:, None] == owners, -1)
 
-    def inputs(self, layer: int, hidden: Tensor) -> tuple[Tensor, ...]:
+    def run(self, block: Block, layer: int, hidden: Tensor, relay: Relay) -> Sequence[Tensor]:
         spec, past = self._spec, empty_past(self._spec, layer, hidden)
         mask = attention_mask(self._behind, spec.sliding_windows[layer])
-        return layer_inputs(spec, layer, mask, rope_tables(spec, self._positions), past, hidden)
+        tables, given = rope_tables(spec, self._positions), relay.inputs(layer)
+        outputs: Sequence[Tensor] = block(
+            hidden, *layer_inputs(spec, layer, mask, tables, past, hidden, given)
+        )
+        relay.keep(layer, outputs[1:])
+        return outputs
 
 
 def _even_out(
@@ -105,14 +108,20 @@ def _even_out(
 ) -> None:
     """Find the layer's cures for its cache, and apply them to `weights`."""
     rotate_values(attention, weights)
+    if attention.lender is not None:  # its queries make up for the lender's keys
+        found.key_gains[layer] = found.key_gains[attention.lender].clone()
+        even_cache(attention, layer, weights, found)
+        return
     block = float_block(spec, layer, weights)
     x = block.get_submodule(attention.norm)(hidden)
-    found.key_gains[layer] = balance.key_gains(attention, *attention.queries_and_keys(block, x))
+    queries, keys = (attention.project(block, side, x) for side in "qk")
+    found.key_gains[layer] = balance.key_gains(attention, queries, keys)
     values = attention.values(block, x)[0].transpose(0, 1)
     if not values.sum().isfinite():
         raise FloatingPointError("an activation is NaN or infinite")
     mixing = balance.value_mixing(values, sink.sink_tokens(hidden[0, 0]))
-    if attention.turns_values and mixing is not None:
+    # A norm commutes with a rotation, and with nothing else.
+    if attention.turns_values and attention.value_norm_eps is None and mixing is not None:
         found.value_mixing[layer] = mixing
     even_cache(attention, layer, weights, found)
 

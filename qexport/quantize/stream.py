@@ -1,6 +1,7 @@
 """The per-layer loop: load a block's weights, round them, observe, convert, move on."""
 
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -16,10 +18,12 @@ from qexport.config.rules import Format, linear_modules
 from qexport.execution.events import Meter
 from qexport.ir.block import Array, Encoding, QuantizedBlock
 from qexport.ir.simulate import embed
+from qexport.ir.token_table import TokenTable
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_head
 from qexport.model.inputs import side_inputs
 from qexport.model.products import FastLinears, rough_linear
+from qexport.model.relay import Relay
 from qexport.model.spec import HEAD, LayerKind, ModelSpec
 from qexport.quantize.adapters import no_adapter, take_adapters
 from qexport.quantize.parallel import map_windows
@@ -31,10 +35,12 @@ from qexport.quantize.weights.fit import PAIRED_EVERY, LayerFit, fit_after_norm,
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, mixes_keys, scales_channels
 from qexport.quantize.weights.rounding import Grid, round_nearest_
+from qexport.sublayers.declarations import TOKEN_INPUT
 from qexport.sublayers.modules import Weights
 
 # The hidden states between two blocks: the quantized model's and, for GPTQ, the float one's.
 _QUANTIZED, _FLOAT = "quantized.f32", "float.f32"
+_LENT = "lent.safetensors"  # the keys and values that later layers read
 # With GPTQ, how much of the quantized stream the observers see: the start of a window that opens
 # with the chat template, and of one that does not.
 _OBSERVED_WINDOWS, _OBSERVED_TOKENS = 2, 256
@@ -89,11 +95,13 @@ class Stream:
         self.checkpoint, self.spec, self.prepared = checkpoint, checkpoint.spec, prepared
         self.windows, self.meter = windows, meter
         self.gptq, self._by_row = recipe.rounding == "gptq", recipe.embedding_by_row
+        self._table_bits = recipe.embedding.bits
         self._quantized_windows = list(paired(windows)) if self.gptq else windows
         self.rotation = Rotation(checkpoint, recipe, outliers)
         self._kinds = outliers.layer_kinds(self.spec)
         self.modules = linear_modules(self.spec, recipe)
         # With each switchable adapter applied, the quantized model has hidden states of its own.
+        self._relays: dict[str, list[Relay]] = {}  # of each stream's windows, in the layer at hand
         self._adapted = [f"adapter-{n}.f32" for n in range(len(checkpoint.switchable))]
 
     def embedding(self, after: Path) -> Converted:
@@ -119,17 +127,28 @@ class Stream:
             if self.gptq:
                 floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
                 write_windows(after / _FLOAT, map(self.rotation.hidden, floats))
+            if self.spec.token_input_size:
+                bound = self.checkpoint.token_table_bound()
+                block = block.with_encoding(TOKEN_INPUT, covering(-bound, bound, 16))
         return Converted(block, {})
 
-    def layer(self, layer: int, hidden: Encoding, before: Path, after: Path) -> Converted:
-        """Quantize a decoder layer, whose input has the encoding `hidden`."""
+    def write_token_table(self, embedding: QuantizedBlock, folder: Path) -> None:
+        checkpoint, encoding = self.checkpoint, embedding.encodings[TOKEN_INPUT]
+        slices = (checkpoint.token_table(s).cpu().numpy() for s in checkpoint.vocabulary_slices())
+        TokenTable(folder, self.spec.token_table_width, encoding).write(slices, self._table_bits)
+
+    def layer(
+        self, layer: int, inputs: Mapping[str, Encoding], before: Path, after: Path
+    ) -> Converted:
+        """Quantize a decoder layer. `inputs` has the encodings that earlier blocks have settled."""
         with self.meter.stage("convert"):
-            observed = ObservedBlock(self.prepared[self._kinds[layer]], hidden)
+            observed = ObservedBlock(self.prepared[self._kinds[layer]], inputs)
         with self.meter.stage("calibrate"):
             weights = self.rotation.layer(layer, self.checkpoint.layer(layer, with_switchable=True))
             adapters = take_adapters(self.spec, layer, weights, len(self._adapted))
             base = no_adapter(self.spec, layer, self.checkpoint.device)
             observed.load(base, {})
+            self._load_relays(before)
             calibrate = self._round_with_gptq if self.gptq else self._round_to_nearest
             grids = calibrate(layer, weights, observed, before, after)
             # The ranges must cover every switchable adapter too.
@@ -137,6 +156,7 @@ class Stream:
                 observed.load(adapter, {})
                 self._observe(layer, observed, before, after, file)
             observed.load(base, {})
+            self._save_relays(after)
         with self.meter.stage("convert"):
             block = observed.convert()
             integers = [
@@ -165,27 +185,58 @@ class Stream:
         and then a few quantized windows: rounding moves a range by far less than its headroom."""
         small, inputs = _round_small_linears(weights), self._quantized(before)
         observed.load(weights, small)
-        sides = partial(self._side_inputs, layer)
+        if layer in self.spec.lenders:  # both streams borrow the float one's keys and values
+            lend = partial(self._run, layer, observed, _FLOAT)
+            deque(map_windows(lend, self._float(before)), maxlen=0)
+        sides = partial(self._side_inputs, layer, self._relays[_FLOAT])
         fit = LayerFit(self.spec, layer, weights, self._formats(layer), sides, after)
         float_outputs, outputs = fit.run(observed, self._float(before), inputs)
         write_windows(after / _FLOAT, float_outputs)
         write_windows(after / _QUANTIZED, outputs)
         observed.load(weights, small | fit.grids)
         for number, window in enumerate(islice(inputs, _OBSERVED_WINDOWS)):
-            self._run(layer, observed, number, window[:, :, :_OBSERVED_TOKENS])
+            start = window[:, :, :_OBSERVED_TOKENS]
+            with FastLinears(rough_linear):
+                observed(start, *sides(number * PAIRED_EVERY, start))
         return fit.grids
 
     def _observe(
         self, layer: int, observed: ObservedBlock, before: Path, after: Path, file: str
     ) -> None:
         """Take one stream through the layer, from its file in `before` to that in `after`."""
-        run = partial(self._run, layer, observed)
+        run = partial(self._run, layer, observed, file)
         write_windows(after / file, map_windows(run, self._quantized(before, file)))
 
-    def _run(self, layer: int, observed: ObservedBlock, number: int, hidden: Tensor) -> Tensor:
-        window = number * (PAIRED_EVERY if self.gptq else 1)  # its number in the float stream
+    def _run(
+        self, layer: int, observed: ObservedBlock, file: str, number: int, hidden: Tensor
+    ) -> Tensor:
+        # The window's number among all, of which a quantized stream may have only some.
+        window = number * (PAIRED_EVERY if self.gptq and file != _FLOAT else 1)
+        sides = self._side_inputs(layer, self._relays[file], window, hidden)
         with FastLinears(rough_linear):
-            return observed(hidden, *self._side_inputs(layer, window, hidden))[0]
+            output, *updates = observed(hidden, *sides)
+        self._relays[file][window].keep(layer, updates)
+        return output
+
+    def _load_relays(self, folder: Path) -> None:
+        streams = (_FLOAT if self.gptq else _QUANTIZED, *self._adapted)
+        self._relays = {
+            own: [Relay(self.checkpoint, ids) for ids in self.windows] for own in streams
+        }
+        if (folder / _LENT).exists():
+            for key, tensor in load_file(folder / _LENT, str(self.checkpoint.device)).items():
+                file, window, name = key.split("/")
+                self._relays[file][int(window)].lent[name] = tensor
+
+    def _save_relays(self, folder: Path) -> None:
+        lent = {
+            f"{file}/{window}/{name}": tensor.cpu().contiguous()
+            for file, relays in self._relays.items()
+            for window, relay in enumerate(relays)
+            for name, tensor in relay.lent.items()
+        }
+        if lent:
+            save_file(lent, folder / _LENT)
 
     def _formats(self, layer: int) -> dict[str, Format]:
         return {
@@ -201,11 +252,11 @@ class Stream:
         hidden = self.rotation.hidden(self.checkpoint.embed(torch.tensor(self.windows[0])))
         self._start_streams(before, [hidden])
         reach = float(hidden.abs().max())
-        return self.layer(0, covering(-reach, reach, 16), before, after)
+        return self.layer(0, {"hidden": covering(-reach, reach, 16)}, before, after)
 
     def head(self, hidden: Encoding, before: Path) -> Converted:
         with self.meter.stage("calibrate"):
-            observed = ObservedBlock(self.prepared["head"], hidden)
+            observed = ObservedBlock(self.prepared["head"], {"hidden": hidden})
             # The norm's observer sees every token, with a single row of the head behind it.
             observed.load(self.rotation.head(self.checkpoint.head(slice(0, 1))), {})
             every = max(sum(map(len, self._quantized_windows)) // _LOGIT_TOKENS, 1)
@@ -261,11 +312,17 @@ class Stream:
         lengths = [len(window) for window in windows]
         return Windows.open(file, lengths, self.spec.hidden_size, self.checkpoint.device)
 
-    def _side_inputs(self, layer: int, window: int, hidden: Tensor) -> tuple[Tensor, ...]:
+    def _side_inputs(
+        self, layer: int, relays: Sequence[Relay], window: int, hidden: Tensor
+    ) -> tuple[Tensor, ...]:
         # Attention depends only on distances, but the keys' range depends on where they stand. So
         # windows start all over the model's positions, and one calibration fits every context.
         span = min(self.spec.max_position_embeddings, _POSITIONS)
-        return side_inputs(self.spec, layer, hidden, offset=int(window * 0.618034 % 1 * span))
+        offset, given = (
+            int(window * 0.618034 % 1 * span),
+            relays[window].inputs(layer, 0, hidden.shape[2]),
+        )
+        return side_inputs(self.spec, layer, hidden, offset=offset, given=given)
 
 
 def _round_small_linears(weights: Weights) -> dict[str, Grid]:

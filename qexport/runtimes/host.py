@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qexport.model.inputs import BlockFunction
+from qexport.model.relay import Relay
 from qexport.quantize.parallel import map_windows
 from qexport.runtimes.models import Streamed, logits
 from qexport.runtimes.packs import SHARED, Pack
@@ -61,11 +62,12 @@ class HostRuntime:
             wanted.append((conversation.pack, slice(end - (len(ids) if every_token else 1), end)))
         spec, packs = self.model.spec, list(rows)
         hidden = list(self.model.embed(list(rows.values())))
+        relays = [Relay(self.model, ids) for ids in rows.values()]
         for layer in range(spec.num_hidden_layers):
             block = self.model.layer(layer)
 
             def run(n: int, x: Tensor, block: BlockFunction = block, layer: int = layer) -> Tensor:
-                return packs[n].through(block, spec, layer, x)
+                return packs[n].through(block, spec, layer, x, relays[n])
 
             hidden = list(map_windows(run, hidden))
             on_layer()

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from qexport.ir import simulate
 from qexport.ir.block import QuantizedBlock, QuantizedModel
+from qexport.ir.token_table import TokenTable
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import BlockFunction
 from qexport.model.products import FastLinears, linear
 from qexport.model.spec import ModelSpec
+from qexport.sublayers.declarations import TOKEN_INPUT
 
 
 class Streamed(Protocol):
@@ -21,6 +23,8 @@ class Streamed(Protocol):
     device: torch.device
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]: ...
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor: ...
 
     def layer(self, layer: int) -> BlockFunction: ...
 
@@ -35,6 +39,9 @@ class FloatModel:
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return (self.checkpoint.embed(torch.tensor(ids)) for ids in sequences)
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
+        return self.checkpoint.token_inputs(layer, ids)
 
     def layer(self, layer: int) -> BlockFunction:
         return _fast(float_block(self.spec, layer, self.checkpoint.layer(layer)))
@@ -66,6 +73,12 @@ class SimulatedModel:
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return (simulate.embed(self._table, torch.tensor(ids), self.device) for ids in sequences)
 
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
+        spec, encoding = self.spec, self._table.encodings[TOKEN_INPUT]
+        table = TokenTable(self.model.folders[0], spec.token_table_width, encoding)
+        rows = torch.from_numpy(table.read(ids, spec.token_columns(layer)))
+        return rows.to(self.device)[None, None]
+
     def layer(self, layer: int) -> BlockFunction:
         block = self.model.block(self.spec.layers[layer].index)
         return simulate.Simulation(block, self.device)
@@ -93,6 +106,9 @@ class Resident:
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return self._model.embed(sequences)
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
+        return self._model.token_inputs(layer, ids)
 
     def layer(self, layer: int) -> BlockFunction:
         block = self._layers.get(layer) or self._model.layer(layer)

@@ -20,6 +20,7 @@ from qexport.model.inputs import (
     layer_inputs,
     rope_tables,
 )
+from qexport.model.relay import Relay
 from qexport.model.spec import ModelSpec
 
 SHARED = -1  # the owner of a token that every sequence in the pack sees
@@ -60,10 +61,14 @@ class Pack:
         self.owners = torch.cat([self.owners, torch.full((count,), owner)])
         self.positions = torch.cat([self.positions, torch.arange(seen, seen + count)])
 
-    def through(self, block: BlockFunction, spec: ModelSpec, layer: int, hidden: Tensor) -> Tensor:
+    def through(
+        self, block: BlockFunction, spec: ModelSpec, layer: int, hidden: Tensor, relay: Relay
+    ) -> Tensor:
         """Run the tokens that were appended last through a layer."""
         if spec.layer_kinds[layer].has_state:
-            hidden, self.pasts[layer] = advance(block, spec, layer, hidden, self.pasts.get(layer))
+            hidden, self.pasts[layer] = advance(
+                block, spec, layer, hidden, relay, self.pasts.get(layer)
+            )
             return hidden
         carried, outputs = spec.layer_kinds[layer].carried, []
         caches = self.pasts.get(layer) or empty_past(spec, layer, hidden)
@@ -72,7 +77,7 @@ class Pack:
                 torch.cat([old, old.new_zeros(own.input_shape(0, missing + SPARE_SLOTS))], own.axis)
                 for own, old in zip(carried, caches, strict=True)
             )
-        seen = len(self.owners) - hidden.shape[2]
+        first = seen = len(self.owners) - hidden.shape[2]
         for step in hidden.split(_ROWS, 2):
             rows = slice(seen, seen + step.shape[2])
             owners, positions = self.owners[: rows.stop], self.positions[: rows.stop]
@@ -80,7 +85,10 @@ class Pack:
             behind = (positions[rows, None] - positions).where(visible, -1)
             mask = attention_mask(behind, spec.sliding_windows[layer])
             tables, past = rope_tables(spec, positions[rows]), _slots(spec, layer, caches, 0, seen)
-            output, *updates = block(step, *layer_inputs(spec, layer, mask, tables, past, step))
+            given = relay.inputs(layer, seen - first, step.shape[2])
+            inputs = layer_inputs(spec, layer, mask, tables, past, step, given)
+            output, *updates = block(step, *inputs)
+            relay.keep(layer, updates)
             for slots, new in zip(
                 _slots(spec, layer, caches, seen, rows.stop), updates, strict=True
             ):

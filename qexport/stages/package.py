@@ -111,6 +111,7 @@ def _for_the_app_team(
     is_laddered = slides and len(plan.context_lengths) > 1
     facts["qairt"] = RESETS_SLIDING_LADDERS if is_laddered else release(manifest["qairt_version"])
     facts["restorable"] = plan.spec.sliding_window if slides else plan.context_lengths[-1]
+    facts |= {"has_state": plan.spec.has_state, "has_token_table": plan.spec.token_input_size}
     made = {
         README_FILE: render_readme(manifest, report, texts, list(files), dialog, **facts),
         ANSWER_FILE: answer.text,

@@ -30,6 +30,7 @@ from qexport.qnn.socs import Soc
 from qexport.stages.load import Loaded
 from qexport.stages.scan import CalibrationTask, ScanTask
 from qexport.stages.targets import Targets
+from qexport.sublayers.declarations import TOKEN_INPUT
 
 if TYPE_CHECKING:
     from qexport.ir.block import QuantizedModel
@@ -53,6 +54,10 @@ class Quantized:
     outliers: Entry
     folders: tuple[Path, ...]  # of each block
     digest: str
+
+    @property
+    def embedding(self) -> Entry:
+        return _block(self.outliers, self.spec.blocks[0])
 
     def rotation(self, checkpoint: "Checkpoint") -> "Rotation":
         """Give the rotation from the checkpoint's basis to this model's."""
@@ -232,6 +237,8 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             with meter.stage("convert"):
                 with _block(entry, block).writing() as folder:
                     _save(converted, folder)
+                    if block.kind is BlockKind.EMBEDDING and self.spec.token_input_size:
+                        stream.write_token_table(converted.block, folder)
                 _inputs(entry, block).discard()
                 del converted
                 gc.collect()  # FX graphs are cycles
@@ -248,13 +255,23 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         if block.kind is BlockKind.EMBEDDING:
             with outputs.writing() as folder:
                 return stream.embedding(folder)
-        before = _block(entry, self.spec.blocks[block.index - 1])
-        previous = QuantizedBlock.load(before.path, with_weights=False)
+
+        def earlier(other: BlockSpec) -> QuantizedBlock:
+            return QuantizedBlock.load(_block(entry, other).path, with_weights=False)
+
+        previous = earlier(self.spec.blocks[block.index - 1])
         hidden = previous.encodings[previous.outputs[0]]
         if block.layer is None:
             return stream.head(hidden, inputs.path)
+        settled = {"hidden": hidden}
+        for own in self.spec.layer_kinds[block.layer].tensors:
+            if own.name == TOKEN_INPUT:
+                settled[own.name] = earlier(self.spec.blocks[0]).encodings[own.name]
+            elif own.lender is not None:
+                lender = earlier(part := self.spec.layers[own.lender])
+                settled[own.name] = lender.encodings[lender.outputs[part.outputs.index(own.output)]]
         with outputs.writing() as folder:
-            return stream.layer(block.layer, hidden, inputs.path, folder)
+            return stream.layer(block.layer, settled, inputs.path, folder)
 
     def _try_one_layer(
         self, trial: Trial, checkpoint: "Checkpoint", entry: Entry, meter: Meter, prepared: "Graphs"

@@ -1,4 +1,4 @@
-"""Write the weights that ship beside the binaries: an embedding table, and switchable adapters."""
+"""Write the weights that ship beside the binaries: embedding tables, and switchable adapters."""
 
 import json
 from dataclasses import dataclass
@@ -11,10 +11,11 @@ from qexport.execution.events import Meter
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
-from qexport.genie.config import adapter_folder, lora_settings
+from qexport.genie.config import TOKEN_TABLE, adapter_folder, lora_settings
 from qexport.plan.estimates import MIB
 from qexport.plan.planner import Plan
 from qexport.stages.quantize import Quantized
+from qexport.sublayers.declarations import TOKEN_INPUT
 
 _SETTINGS_FILE = "settings.json"
 _SLASH = "+"  # an entry has no folders in it
@@ -42,11 +43,17 @@ class SideWeightsTask(Task[SideWeights]):
 
     def build(self, folder: Path, meter: Meter) -> None:
         from qexport.genie.lora import adapter_tensors
-        from qexport.genie.table import write_table
+        from qexport.genie.table import token_table_settings, write_table
+        from qexport.ir.block import QuantizedBlock
+        from qexport.ir.token_table import TokenTable
 
         model, settings = self.model.open(), lora_settings(self.adapters) if self.adapters else {}
         if self.has_table:
             settings["embedding"] = write_table(model.block(0), folder)
+        if width := self.model.spec.token_table_width:
+            encoding = QuantizedBlock.load(model.folders[0], False).encodings[TOKEN_INPUT]
+            table = TokenTable(model.folders[0], width, encoding)
+            settings[TOKEN_TABLE] = token_table_settings(table, folder)
         for number, name in enumerate(self.adapters):
             for file, values in adapter_tensors(model, self.model.spec, number):
                 values.tofile(folder / f"{adapter_folder(name)}/{file}".replace("/", _SLASH))
@@ -57,11 +64,17 @@ class SideWeightsTask(Task[SideWeights]):
             name.replace(_SLASH, "/"): Stored(entry.path / name, checksum)
             for name, checksum in entry.checksums().items()
         }
+        # The per-layer table ships as it was quantized, since a copy would take gigabytes.
+        files |= {
+            name: Stored(self.model.folders[0] / name, checksum)
+            for name, checksum in self.model.embedding.checksums().items()
+            if name.endswith(".raw")
+        }
         return SideWeights(files, json.loads(files.pop(_SETTINGS_FILE).file.read_text()))
 
 
 def side_weights(session: Session, plan: Plan, model: Quantized) -> SideWeights:
-    if not plan.has_table and not plan.switchable:
+    if not plan.has_table and not plan.switchable and not plan.spec.token_input_size:
         return SideWeights({}, {})
     memory = 200 * MIB + 3 * plan.sizes[plan.spec.blocks[0]].bytes
     names = tuple(plan.switchable)

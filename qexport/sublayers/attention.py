@@ -3,7 +3,7 @@
 T is the number of new tokens, P of past ones, H of KV heads, and D is the head size.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -30,12 +30,14 @@ class Attention(Sublayer):
     qk_norm: Literal["each head", "all heads"] | None
     score_multiplier: float
     score_cap: float | None  # a score x becomes cap * tanh(x / cap)
-    rope_tables: int  # which lie side by side in cos and sin, each half a head wide
-    rope: int | None  # which of them this layer reads; None has no positions
+    table_width: int  # of cos and sin, in which the model's RoPEs lie side by side
+    rope_start: int | None  # of this layer's, which is half a head wide; None has no positions
     turned_pairs: int  # of a head's channels; a partial RoPE's table holds the others still
     rope_gain: float
     interleaved_rope: bool  # the checkpoint turns neighbouring channels, not a head's two halves
     gated: bool = False  # the sigmoid of another projection multiplies the heads' outputs
+    value_norm_eps: float | None = None  # with it, each head's values get a norm with no gain
+    lender: int | None = None  # the earlier layer whose keys and values it reads, having none
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
@@ -46,8 +48,7 @@ class Attention(Sublayer):
         )
         return {
             "q_proj": (queries, hidden),
-            "k_proj": (keys, hidden),
-            "v_proj": (keys, hidden),
+            **(dict.fromkeys(("k_proj", "v_proj"), (keys, hidden)) if self.lender is None else {}),
             **({GATE: (queries, hidden)} if self.gated else {}),
             "o_proj": (hidden, queries),
         }
@@ -60,6 +61,10 @@ class Attention(Sublayer):
         return [row for row in rows if row // self.head_dim % 2 == (linear == GATE)]
 
     @property
+    def _norms_values(self) -> bool:
+        return self.value_norm_eps is not None and self.lender is None
+
+    @property
     def turns_values(self) -> bool:
         """Tell whether o_proj can undo a change of the values' basis."""
         return not self.gated
@@ -68,19 +73,29 @@ class Attention(Sublayer):
     def inner_norms(self) -> dict[str, int]:
         if self.qk_norm == "all heads":
             return {f"{side}_norm": self.linears[f"{side}_proj"][0] for side in "qk"}
-        return dict.fromkeys(("q_norm", "k_norm"), self.head_dim) if self.qk_norm else {}
+        sides = "qk" if self.lender is None else "q"
+        return {f"{side}_norm": self.head_dim for side in sides} if self.qk_norm else {}
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        table = (1, 1, Axis.TOKENS, self.head_dim // 2 * self.rope_tables)
-        keys = (self.kv_heads, 1, self.head_dim, Axis.PAST)
-        values = (self.kv_heads, 1, Axis.PAST, self.head_dim)
+        table = (1, 1, Axis.TOKENS, self.table_width)
+
+        def cache(name: str, carry: Carry, slots: Axis, port: str) -> Iterator[TensorSpec]:
+            for side, shape in (("key", (self.head_dim, slots)), ("value", (slots, self.head_dim))):
+                own = (
+                    f"{name}_{side}",
+                    (self.kv_heads, 1, *shape),
+                    carry,
+                    f"{{prefix}}{side}_{port}",
+                )
+                yield TensorSpec(*own, output=side, lender=self.lender)
+
         return (
             TensorSpec("mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}", "", _MASK),
             TensorSpec("cos", table, Carry.STEP, "position_ids_cos", "", _TABLE),
             TensorSpec("sin", table, Carry.STEP, "position_ids_sin", "", _TABLE),
-            TensorSpec("past_key", keys, Carry.APPEND, "{prefix}key_{layer}", "key"),
-            TensorSpec("past_value", values, Carry.APPEND, "{prefix}value_{layer}", "value"),
+            *cache("past", Carry.APPEND, Axis.PAST, "{layer}"),
+            *(() if self.lender is None else cache("new", Carry.STEP, Axis.TOKENS, "{layer}_out")),
         )
 
     @property
@@ -94,6 +109,9 @@ class Attention(Sublayer):
 
         return {
             "rotary": Rotary(),
+            "v_norm": nn.RMSNorm(self.head_dim, self.value_norm_eps)
+            if self._norms_values
+            else nn.Identity(),
             # A Hadamard on Q and K leaves the scores alone, and flattens the keys for 8 bits.
             "mix": Linear(self.head_dim, self.head_dim) if mix_keys else nn.Identity(),
             "attention": GroupedAttention(capped=bool(self.score_cap)),
@@ -103,45 +121,49 @@ class Attention(Sublayer):
         self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
     ) -> tuple["Tensor", ...]:
         rotary, mix, attend = map(block.get_submodule, ("rotary", "mix", "attention"))
-        # The norms come before the transposes: after one, QAIRT 2.51 computes wrong keys.
-        query, key = self.queries_and_keys(block, x)
-        query, key = query.permute(0, 2, 1, 3), key.permute(0, 2, 1, 3)  # [1, heads, T, D]
-        value = self.values(block, x).permute(2, 0, 1, 3)
-        if self.rope is not None:
-            cos, sin = tensors["cos"], tensors["sin"]
-            if self.rope_tables > 1:
-                start, stop = self.rope * self.head_dim // 2, (self.rope + 1) * self.head_dim // 2
-                cos, sin = cos[..., start:stop], sin[..., start:stop]
-            query, key = rotary(query, cos, sin), rotary(key, cos, sin)
-        query, key = mix(query), mix(key).permute(1, 0, 3, 2)
+
+        def turned(side: str) -> "Tensor":
+            # The norms come before the transposes: after one, QAIRT 2.51 computes wrong keys.
+            heads = self.project(block, side, x).permute(0, 2, 1, 3)  # [1, heads, T, D]
+            turned: Tensor = mix(heads if self.rope_start is None else rotary(heads, cos, sin))
+            return turned
+
+        cos, sin = tensors["cos"], tensors["sin"]
+        if self.rope_start is not None and self.table_width > self.head_dim // 2:
+            own = slice(self.rope_start, self.rope_start + self.head_dim // 2)
+            cos, sin = cos[..., own], sin[..., own]
+        query = turned("q")
+        if self.lender is None:
+            key, value = turned("k").permute(1, 0, 3, 2), self.values(block, x).permute(2, 0, 1, 3)
+        else:
+            key, value = tensors["new_key"], tensors["new_value"]
         past = tensors["past_key"], tensors["past_value"]
         attended = attend(query, key, value, tensors["mask"], past)
         if self.gated:
             attended = attended * block.get_submodule(GATE)(x).sigmoid()
         return attended, key, value
 
-    def queries_and_keys(self, block: "nn.Module", x: "Tensor") -> tuple["Tensor", "Tensor"]:
-        """Compute both as [1, T, heads, D], before RoPE."""
-
-        def project(side: str, heads: int) -> "Tensor":
-            y: Tensor = block.get_submodule(f"{side}_proj")(x)
-            if self.qk_norm == "all heads":
-                y = block.get_submodule(f"{side}_norm")(y)
-            y = y.reshape(1, -1, heads, self.head_dim)
-            return block.get_submodule(f"{side}_norm")(y) if self.qk_norm == "each head" else y
-
-        return project("q", self.heads), project("k", self.kv_heads)
+    def project(self, block: "nn.Module", side: str, x: "Tensor") -> "Tensor":
+        """Compute the queries ("q") or the keys ("k") as [1, T, heads, D], before RoPE."""
+        y: Tensor = block.get_submodule(f"{side}_proj")(x)
+        if self.qk_norm == "all heads":
+            y = block.get_submodule(f"{side}_norm")(y)
+        y = y.reshape(1, -1, self.heads if side == "q" else self.kv_heads, self.head_dim)
+        return block.get_submodule(f"{side}_norm")(y) if self.qk_norm == "each head" else y
 
     def values(self, block: "nn.Module", x: "Tensor") -> "Tensor":
         """Compute them as [1, T, H, D]."""
-        y: Tensor = block.get_submodule("v_proj")(x)
-        return y.reshape(1, -1, self.kv_heads, self.head_dim)
+        y = block.get_submodule("v_proj")(x).reshape(1, -1, self.kv_heads, self.head_dim)
+        normed: Tensor = block.get_submodule("v_norm")(y)
+        return normed
 
     def fold_constants(self, weights: "Weights") -> None:
         if self.interleaved_rope or 2 * self.turned_pairs < self.head_dim:
             self._pair_halves(weights)
         gain = weights["q_proj.weight"].new_ones(self.head_dim)
-        if self.rope is not None:
+        if self._norms_values:
+            weights["v_norm.weight"] = gain.clone()
+        if self.rope_start is not None:
             gain.view(2, -1)[:, : self.turned_pairs] = self.rope_gain
         self.scale_heads(weights, "q", gain * (self.score_multiplier / ((self.score_cap or 2) / 2)))
         self.scale_heads(weights, "k", gain)
@@ -152,6 +174,8 @@ class Attention(Sublayer):
         """Multiply the queries ("q") or the keys ("k") by a gain of shape [D] or [heads, D]."""
         from qexport.sublayers.modules import by_output
 
+        if side == "k" and self.lender is not None:
+            return
         if self.qk_norm:
             weights[f"{side}_norm.weight"].view(-1, self.head_dim).mul_(gain)
             return

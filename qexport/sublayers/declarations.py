@@ -29,6 +29,7 @@ class Axis(StrEnum):
     COLUMNS = auto()  # the tokens that a query is scored against
 
 
+TOKEN_INPUT = "token_input"  # the tensor that holds a layer's part of a per-layer table
 FRACTION = (1 / 65535, 0)  # the scale and zero point of values from 0 to 1
 
 
@@ -45,6 +46,8 @@ class TensorSpec:
     output: str = ""  # of a carried tensor, the name of the layer's output that updates it
     encoding: tuple[float, int] | None = None  # a 16-bit scale and zero point that no data changes
     float16: bool = False  # it has no encoding
+    # The earlier layer whose tensor this is. One that lasts a step is that layer's `output`.
+    lender: int | None = None
 
     @property
     def is_state(self) -> bool:
@@ -86,6 +89,7 @@ class Sublayer(ABC):
     name: ClassVar[str]  # in the report's sizes, and in the names of its two norms
     module: ClassVar[str]  # Hugging Face's module that holds its linears
     writer: ClassVar[str]
+    scales_stream: ClassVar[bool] = False  # the sum is then multiplied by its `stream_gain`
     delicate: ClassVar[tuple[str, ...]] = ()  # linears that are 8-bit unless a rule names them
 
     hidden_size: int
@@ -148,6 +152,10 @@ class Sublayer(ABC):
     @property
     def out_norm(self) -> str:
         return f"{self.name}_out_norm"
+
+    @property
+    def stream_gain(self) -> str:
+        return f"{self.name}_stream_gain"
 
     @property
     def norms(self) -> dict[str, int]:

@@ -1,9 +1,10 @@
-"""Computes the gated delta rule in torch. `lower/delta_rule.py` explains it, and has the NPU's form.
+"""Computes the gated delta rule in torch. `lower/delta_rule.py` explains it.
 
 The NPU computes it in float16, so it is one op to PT2E, with no tensor inside to quantize.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,6 +88,6 @@ class DeltaRule(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         # The registered op has no gradient, which the search for mixed precision needs.
-        rule = torch.ops.qexport.delta_rule if torch.compiler.is_exporting() else delta_rule
+        rule: Any = torch.ops.qexport.delta_rule if torch.compiler.is_exporting() else delta_rule
         output, state = rule(*inputs, self.log_rates, self.gain, self.sizes, self.eps)
         return output, state

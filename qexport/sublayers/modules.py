@@ -112,6 +112,17 @@ class ScaledNorm(nn.Module):
         return functional.rms_norm(restored, self.size, self.weight, self.eps)
 
 
+class Gain(nn.Module):
+    """Multiplies by a constant: one in all, or one for each channel."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
 class SoftCap(nn.Module):
     """Computes cap * tanh(x / cap) as 2 cap * sigmoid(2 x / cap) - cap.
 

@@ -51,6 +51,7 @@ def save_adapters(project, folder):
         ("llama3", ["target.splits=2"]),
         ("phi3", [*FOUR_BIT_METHODS, "target.embedding=table"]),  # fused modules
         ("gemma3", ["target.context_length=96"]),  # with a sliding window
+        ("qwen3_5", []),
     ],
 )
 def test_each_adapter_follows_its_merged_model(project, checkpoint, family, more):

@@ -5,31 +5,15 @@ import random
 from collections import deque
 
 import pytest
-import torch
 
 from qexport.genie import interface
 from qexport.model.spec import read_spec
 from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
-from tests.helpers import decibels, in_genie, random_ids, reference_model
+from tests.helpers import reference_model, worst_turn
 
 WINDOW = 24
+# In all, seven windows long.
 TURNS = [(37, 2), (5, 7), (21, 2), (3, 5), (30, 1), (17, 3), (9, 2), (26, 4)]  # asked, answered
-
-
-def worst_turn(project, folder):
-    """In dB, over a chat that ends seven windows in."""
-    config = json.loads((project.output / "genie_config.json").read_text())
-    turns, ids, rows, stop = [], [], [], config["dialog"]["context"]["eos-token"][0]
-    for seed, (asked, answered) in enumerate(TURNS):
-        prompt, answer = random_ids(asked, seed), [*random_ids(answered, 100 + seed), stop]
-        turns.append({"prompt": prompt, "force": answer})
-        rows += range(len(ids) + asked - 1, len(ids) + asked + answered)
-        ids += prompt + answer
-    assert len(ids) > 7 * WINDOW
-    heard = in_genie(project.output, turns=turns)["logits"]
-    wanted = reference_model(folder)(torch.tensor([ids])).logits[0, rows]
-    sizes = [answered + 1 for _, answered in TURNS]
-    return min(map(decibels, heard.split(sizes), wanted.split(sizes)))
 
 
 @pytest.mark.parametrize(
@@ -48,14 +32,14 @@ def test_a_long_chat_follows_the_float_model(project, checkpoint, family, contex
     inputs = graphs["token_ar1_cl256_1_of_1"]["inputs"]
     lengths = sorted(port["shape"][3] for name, port in inputs.items() if "_key_" in name)
     assert lengths == [96, 256]
-    assert worst_turn(project, folder) > RIGHT_DB - 2
+    assert worst_turn(project.output, reference_model(folder), TURNS) > RIGHT_DB - 2
 
 
 def test_a_cache_with_too_little_room_would_be_noticed(project, checkpoint, monkeypatch):
     monkeypatch.setattr(interface, "sliding_slots", lambda *_: WINDOW + 17)
     folder = checkpoint("gemma3", sliding_window=WINDOW)
     project.run(f"model.id={folder}", UNSHARED, "target.context_length=256", "target.verify=false")
-    assert worst_turn(project, folder) < WRONG_DB
+    assert worst_turn(project.output, reference_model(folder), TURNS) < WRONG_DB
 
 
 def slots_used(window, step, seed):

@@ -20,6 +20,7 @@ from qexport.lower import ops, split
 from qexport.model.inputs import advance, side_inputs
 from qexport.qnn.compiler import session_options
 from qexport.qnn.cycles import simulate_step
+from tests.helpers import no_relay
 from tests.lower.runtime import CPU, run_onnx
 from tests.quantize.test_pt2e import convert_first_layer
 
@@ -64,7 +65,7 @@ def lower(spec, block, tokens, context, folder):
 def worst_decibels(spec, hidden, block, tokens, folder):
     """Of the outputs of the step that fills the context."""
     simulation, step = Simulation(block, CPU), hidden[:, :, CONTEXT - tokens : CONTEXT]
-    _, past = advance(simulation, spec, 0, hidden[:, :, : CONTEXT - tokens])
+    _, past = advance(simulation, spec, 0, hidden[:, :, : CONTEXT - tokens], no_relay(spec))
     inputs = (step, *side_inputs(spec, 0, step, past))
     file, interface = lower(spec, block, tokens, CONTEXT, folder)
     feed = {}

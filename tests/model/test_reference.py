@@ -41,7 +41,7 @@ def errors(folder, checkpoint=None):
     ],
 )
 def test_windows_are_read_as_transformers_reads_them(checkpoint, tmp_path, family, strays):
-    listed = {} if family in ("granite4", "qwen3_5") else {"layer_types": "unset"}
+    listed = {} if family in ("granite4", "qwen3_5", "gemma4") else {"layer_types": "unset"}
     folder = edited(checkpoint(family), tmp_path / "model", **strays, **listed)
     assert_same_logits(folder, reference_model(folder))
     assert max(errors(folder).values()) < 1e-7

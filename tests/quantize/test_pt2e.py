@@ -16,6 +16,7 @@ from qexport.ir.flatten import flatten
 from qexport.ir.simulate import Simulation, dequantize, fake_quantize_
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import advance, side_inputs
+from qexport.model.relay import Relay
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.observers import ClippingObserver, MinMaxObserver, covering
 from qexport.quantize.scan import scan
@@ -24,7 +25,7 @@ from qexport.quantize.weights.rotation import Rotation, rotate
 from qexport.quantize.weights.rounding import round_nearest_
 from qexport.sublayers import modules
 from tests import tiny
-from tests.helpers import LINEARS, open_checkpoint, random_ids, reference_model
+from tests.helpers import LINEARS, no_relay, open_checkpoint, random_ids, reference_model
 
 CPU = torch.device("cpu")
 
@@ -41,10 +42,10 @@ def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
     source, ids = open_checkpoint(checkpoint(family)), torch.tensor(random_ids(30))
     spec, recipe = source.spec, Recipe(preset="w4a16")
     rotation = Rotation(source, recipe, scan(source, recipe, [random_ids(30, 1)])[0])
-    hidden = rotation.hidden(source.embed(ids))
+    hidden, relay = rotation.hidden(source.embed(ids)), Relay(source, ids.tolist())
     for layer in range(spec.num_hidden_layers):
         weights = rotation.layer(layer, source.layer(layer))
-        hidden, _ = advance(float_block(spec, layer, weights), spec, layer, hidden)
+        hidden, _ = advance(float_block(spec, layer, weights), spec, layer, hidden, relay)
     (ours,) = float_head(spec, rotation.head(source.head(slice(None))))(hidden)
     expected = reference_model(checkpoint(family))(ids[None]).logits
     torch.testing.assert_close(ours[0], expected, atol=2e-3, rtol=0)
@@ -114,7 +115,7 @@ def convert_first_layer(folder, form, kv_bits=8, gain=1):
     )
     prepared = graphs.prepare(exported, recipe)
     observed = graphs.ObservedBlock(
-        prepared, covering(hidden.min().item(), hidden.max().item(), 16)
+        prepared, {"hidden": covering(hidden.min().item(), hidden.max().item(), 16)}
     )
     observed.load(weights, grids)
     observed(hidden, *side_inputs(spec, 0, hidden))
@@ -187,8 +188,8 @@ def test_the_mask_hides_scores_in_the_thousands(checkpoint):
     softmax = next(op for op in block.ops if op.target == "masked_softmax")
     assert block.encodings[softmax.args[0]].scale * 65535 > 1000
     simulation = Simulation(block, CPU)
-    alone, _ = advance(simulation, spec, 0, hidden[:, :, :8])
-    followed, _ = advance(simulation, spec, 0, hidden)
+    alone, _ = advance(simulation, spec, 0, hidden[:, :, :8], no_relay(spec))
+    followed, _ = advance(simulation, spec, 0, hidden, no_relay(spec))
     torch.testing.assert_close(followed[:, :, :8], alone, atol=0.01, rtol=0)
 
 

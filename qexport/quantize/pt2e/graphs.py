@@ -107,13 +107,14 @@ def _drop_tensors(module: nn.Module) -> None:
 class ObservedBlock:
     """One layer's copy of a prepared block. Call it on calibration data, then convert it."""
 
-    def __init__(self, prepared: GraphModule, hidden: Encoding | None = None) -> None:
+    def __init__(self, prepared: GraphModule, inputs: Mapping[str, Encoding] | None = None) -> None:
+        """`inputs` has the encodings that earlier blocks have settled."""
         self.module, self._forward = _uncompiled_copy(prepared), prepared.meta[_FORWARD]
         graph = self.module.graph
         self._inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
         self._constants = {str(node.target): node for node in graph.find_nodes(op="get_attr")}
-        if hidden is not None:
-            self._observer(self._inputs["hidden"]).preset = hidden
+        for name, encoding in (inputs or {}).items():
+            self._observer(self._inputs[name]).preset = encoding
 
     def load(self, weights: Weights, grids: Mapping[str, Grid]) -> None:
         """Take float weights, the linears' already rounded onto their grids."""

@@ -32,7 +32,7 @@ from qexport.quantize.pt2e.observers import (
     MinMaxObserver,
     qparams,
 )
-from qexport.sublayers.declarations import Carry
+from qexport.sublayers.declarations import TOKEN_INPUT, Carry
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
@@ -89,8 +89,10 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         if name == "placeholder":
             if DECLARED in node.meta and (fixed := node.meta[DECLARED].encoding) and node.users:
                 return _spec(FixedObserver, scale=fixed[0], zero_point=fixed[1])
-            # The encoding of the block before, set for each layer.
-            return _spec(FixedObserver) if node.name == "hidden" else None
+            # These have an earlier block's encodings, which are set for each layer.
+            if DECLARED in node.meta and node.meta[DECLARED].lender is not None:
+                return _spec(FixedObserver, self.recipe.kv_cache.width)
+            return _spec(FixedObserver) if node.name in ("hidden", TOKEN_INPUT) else None
         if name in WITH_FLOAT16_STATE:
             return None
         if name == "getitem" and op_name(node.all_input_nodes[0]) in WITH_FLOAT16_STATE:
@@ -127,7 +129,8 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         inputs = {node.name: node for node in model.graph.find_nodes(op="placeholder")}
         _, key, value = model.graph.output_node().all_input_nodes
         bits = self.recipe.kv_cache.width
-        for new, past in ((key, inputs["past_key"]), (value, inputs["past_value"])):
+        caches = (key, inputs["past_key"]), (value, inputs["past_value"])
+        for new, past in caches if inputs["past_key"].meta[DECLARED].lender is None else ():
             # One observer for the past, the new tokens and so their concatenation.
             producer = new.all_input_nodes[0]
             headroom = 1 if bits == 8 else _ROTARY_HEADROOM

@@ -28,4 +28,4 @@ def channel_scales(checkpoint: Checkpoint) -> Tensor:
 def shrink_channels(sublayer: Sublayer, weights: Weights, scales: Tensor) -> None:
     """Have a sublayer write the stream's channels divided by `scales`, and read them so."""
     weights[f"{sublayer.out_norm}.weight"] /= scales
-    weights[f"{sublayer.norm}.scales"] = scales.clone()
+    weights[f"{sublayer.norm}.{'scales' if sublayer.has_norm else 'weight'}"] = scales.clone()

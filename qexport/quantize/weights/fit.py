@@ -17,7 +17,7 @@ from typing import TypeVar, cast
 from torch import Tensor, nn
 
 from qexport.config.rules import Format
-from qexport.model.decoder import float_block
+from qexport.model.decoder import Block, float_block
 from qexport.model.products import FastLinears, rough_linear
 from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
@@ -101,11 +101,10 @@ def fit_after_norm(
 class _Branch:
     """Holds a sublayer, with what the float stream's pass through it leaves for the fit."""
 
-    def __init__(self, block: nn.Module, sublayer: Sublayer, scratch: Path) -> None:
-        self.sublayer = sublayer
+    def __init__(self, block: Block, sublayer: Sublayer, scratch: Path) -> None:
+        self.block, self.sublayer = block, sublayer
         self.norm = block.get_submodule(sublayer.norm)
         self.writer = cast(Linear, block.get_submodule(sublayer.writer))
-        self.out_norm = block.get_submodule(sublayer.out_norm)
         self.weight = self.writer.get_parameter("weight")
         self.moments = Moments(self.weight.shape[1], self.weight.device)  # of the writer
         self.float_outputs = Windows.spool((), scratch, self.weight.device)
@@ -121,8 +120,7 @@ class _Branch:
         return product if self.writer.bias is None else product + self.writer.bias
 
     def output(self, residual: Tensor, product: Tensor) -> Tensor:
-        output: Tensor = residual + self.out_norm(self.with_bias(product))
-        return output
+        return self.block.added(self.sublayer, residual, self.with_bias(product))
 
 
 class LayerFit:

@@ -15,9 +15,10 @@ from qexport.config.recipe import Recipe, Rule, WeightFormat
 from qexport.config.rules import Format, linear_modules
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Block, Head, float_block, float_head
-from qexport.model.inputs import side_inputs
+from qexport.model.inputs import advance
+from qexport.model.relay import Relay
 from qexport.model.spec import HEAD
-from qexport.quantize.fisher import head_gradients
+from qexport.quantize.fisher import carry_back, head_gradients
 from qexport.quantize.spool import Windows
 from qexport.quantize.weights.gptq import Hessian
 from qexport.quantize.weights.rotation import Rotation
@@ -66,11 +67,11 @@ def expected_kl(
         return float_block(spec, layer, rotation.layer(layer, checkpoint.layer(layer)))
 
     hidden = [rotation.hidden(checkpoint.embed(torch.tensor(window))) for window in windows]
-    inputs = []
+    inputs, relays = [], [Relay(checkpoint, window) for window in windows]
     for layer in range(spec.num_hidden_layers):
         inputs.append(Windows.spool(hidden, scratch, device))
         block = load(layer)
-        hidden = [block(x, *side_inputs(spec, layer, x))[0] for x in hidden]
+        hidden = [advance(block, spec, layer, *own)[0] for own in zip(hidden, relays, strict=True)]
     gradients = head_gradients(checkpoint, rotation, hidden)
 
     gains = (
@@ -82,9 +83,7 @@ def expected_kl(
         block = load(layer)
         probes = {name: _Probe(block.get_submodule(name)) for name in block.kind.linears}
         for number, x in enumerate(inputs.pop()):
-            with torch.enable_grad():
-                output = block(x.requires_grad_(), *side_inputs(spec, layer, x.detach()))[0]
-                (gradients[number],) = torch.autograd.grad(output, x, gradients[number])
+            gradients[number] = carry_back(block, spec, layer, x, gradients[number], relays[number])
         for name, probe in probes.items():
             if (module := spec.module_name(layer, name)) in formats:
                 share = _uncancelled(torch.cat(probe.inputs)) if gptq else 1

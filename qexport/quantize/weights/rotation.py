@@ -92,7 +92,7 @@ def even_cache(attention: Attention, layer: int, weights: Weights, outliers: Out
     # This matrix is itself quantized to 8 bits, and only a Hadamard's entries survive that.
     twos = attention.head_dim & -attention.head_dim
     mix = torch.block_diag(*[hadamard(twos)] * (attention.head_dim // twos))
-    weights["mix.weight"] = mix.to(weights["k_proj.weight"].device)
+    weights["mix.weight"] = mix.to(weights["q_proj.weight"].device)
 
 
 def scales_channels(spec: ModelSpec, recipe: Recipe) -> bool:
