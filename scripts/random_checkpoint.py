@@ -61,7 +61,12 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
     index = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: _random(shape) for name, shape in shard.items()}, folder / file)
+        tensors = {name: _random(shape) for name, shape in shard.items()}
+        for name, gain in tensors.items():
+            # Gemma 4 does not scale its scores, and leaves that to the gain on its keys.
+            if name.endswith("k_norm.weight") and spec.family.norms_values:
+                gain *= len(gain) ** -0.5
+        save_file(tensors, folder / file)
         index |= dict.fromkeys(shard, file)
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": index})

@@ -229,9 +229,7 @@ def make_model(family="llama", seed=0, **changes):
             parameter.add_(0.25 * torch.randn_like(parameter) + 0.5 * ("self_attn" in name))
         elif name.endswith("A_log"):  # from a memory of hundreds of tokens to one of a few
             parameter.copy_(torch.linspace(-6, 0, len(parameter)))
-        elif parameter.dim() == 3:  # a convolution's taps
-            parameter.normal_(0, 0.3)
-        elif name.endswith("bias"):
+        elif name.endswith("bias") or parameter.dim() == 3:  # a convolution's taps
             parameter.normal_(0, 0.3)
         elif "embed_tokens" in name or "lm_head" in name:
             parameter.normal_(0, 0.2)
