@@ -29,6 +29,10 @@ ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONF
 ConfigOrBundle = Annotated[
     Path, typer.Argument(help="A YAML config, or a bundle's folder.", metavar="CONFIG")
 ]
+Images = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="A picture for the first question. It may be repeated."),
+]
 AdapterName = Annotated[str | None, typer.Option(metavar="NAME", help="One of model.adapters.")]
 MaxTokens = Annotated[int, typer.Option(min=1, max=1 << 20, help="The longest answer.")]
 Overrides = Annotated[
@@ -97,6 +101,7 @@ def run(
 def generate(
     config: ConfigOrBundle,
     prompt: Annotated[str, typer.Argument(help="It is put in the model's chat template.")],
+    image: Images = None,
     max_tokens: MaxTokens = 64,
     adapter: AdapterName = None,
     overrides: Overrides = None,
@@ -110,12 +115,16 @@ def generate(
     from qexport.cli.options import make_options
 
     options = make_options(cache_dir, max_memory, jobs, device)
-    generate(Talk(config, overrides or [], options, "compiled", max_tokens, adapter), prompt)
+    talk = Talk(
+        config, overrides or [], options, "compiled", max_tokens, adapter, images=image or []
+    )
+    generate(talk, prompt)
 
 
 @app.command()
 def chat(
     config: ConfigOrBundle,
+    image: Images = None,
     max_tokens: MaxTokens = 256,
     adapter: AdapterName = None,
     system: Annotated[str | None, typer.Option(help="In place of chat.system_prompt.")] = None,
@@ -132,7 +141,7 @@ def chat(
     from qexport.cli.options import make_options
 
     options, form = make_options(cache_dir, max_memory, jobs, device), _form(original, compiled)
-    chat(Talk(config, overrides or [], options, form, max_tokens, adapter, system))
+    chat(Talk(config, overrides or [], options, form, max_tokens, adapter, system, image or []))
 
 
 def _form(original: bool, compiled: bool) -> Literal["float", "simulated", "compiled"]:

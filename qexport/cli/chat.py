@@ -18,6 +18,7 @@ from qexport.inference.conversation import Conversation
 from qexport.inference.speaker import Form, open_speaker
 from qexport.inference.subject import open_subject
 from qexport.report.markdown import printable
+from qexport.text.pictures import NO_PICTURES, open_picture
 
 
 class _ReaderGone(BaseException):
@@ -33,9 +34,14 @@ class Talk:
     max_tokens: int
     adapter: str | None
     system: str | None = None
+    images: Sequence[Path] = ()  # which go with the first question
 
     def answer(self, questions: Iterable[str], typed: bool = False) -> None:
         subject = open_subject(self.path, self.overrides)
+        if self.images and not subject.takes_pictures():
+            raise InputError(f"--image: {NO_PICTURES}")
+        for image in self.images:  # before any long work
+            open_picture(image)
         with contextlib.suppress(_ReaderGone), contextlib.ExitStack() as stack:
             with show_progress() as listener:
                 options = replace(self.options, listener=listener)
@@ -46,9 +52,11 @@ class Talk:
                 [] if self.system is None else [{"role": "system", "content": _text(self.system)}]
             )
             conversation = Conversation(speaker, self.max_tokens, _warn, system)
+            unseen = self.images
             for question in questions:
                 try:
-                    conversation.say(_text(question), _show)
+                    conversation.say(_text(question), _show, unseen)
+                    unseen = ()
                 except InputError as error:
                     if not typed:
                         raise

@@ -54,6 +54,8 @@ def _describe(made: Plan, options: Options) -> dict[str, Any]:
         "model_type": made.spec.model_type,
         "preset": made.config.quantizer.preset,
         "longest_prompt_tokens": made.config.target.longest_prompt,
+        "picture": (tower := made.spec.tower)
+        and {"tiles": tower.tiling.most_tiles, "tokens": tower.tiling.most_tokens},
         "kv_cache_bits": made.config.quantizer.kv_cache.bits,
         "context_lengths": made.context_lengths,
         "qairt": made.qairt,
@@ -114,6 +116,11 @@ def _print(plan: dict[str, Any], speed: Iterable[str]) -> None:
         f"A prompt can have up to {plan['longest_prompt_tokens']:,} tokens, with the template and "
         "any earlier turns: the context less a prefill step."
     )
+    if picture := plan["picture"]:
+        print_line(
+            f"A picture takes up to {picture['tokens']:,} of those. The image encoder runs once "
+            f"for each of its tiles, of which there are up to {picture['tiles']}."
+        )
     if plan["kv_cache_bits"] == "auto":
         print_line(
             "These figures are for an 8-bit KV cache. Calibration may find that it needs 16."

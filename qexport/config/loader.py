@@ -24,8 +24,8 @@ PATH_KEYS = {
     ("model",): ("id", "adapter"),
     ("chat",): ("template", "tools"),
     ("chat", "grammar"): ("json_schema",),
-    ("calibration",): ("data",),
-    ("evaluation",): ("data", "prompts", "baseline"),
+    ("calibration",): ("data", "images"),
+    ("evaluation",): ("data", "images", "prompts", "baseline"),
 }
 
 
@@ -174,7 +174,7 @@ def _resolve_paths(config: Config, folder: Path, document: Document) -> None:
 
     def resolved(value: str, *path: str) -> str:
         key = path[1]
-        if key == "data" and value.lower() == BUILTIN:
+        if key in ("data", "images") and value.lower() == BUILTIN:
             return BUILTIN
         base = Path.cwd() if document.origin(path) == "--set" else folder
         local = os.path.abspath(base / os.path.expanduser(value))

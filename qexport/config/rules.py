@@ -4,12 +4,14 @@ import fnmatch
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 from qexport.config.presets import preset_with
 from qexport.config.recipe import Recipe
 from qexport.model.layout import stored_module
 from qexport.model.spec import HEAD, ModelSpec
+
+_TOWER_WORDS = re.compile("vision|connector|projector")  # a glob without one leaves the tower alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,15 +34,7 @@ class Module:
 
 def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     """List every linear by its Hugging Face name, the head last."""
-    last_match = _match(spec, recipe).last_match
-
-    def module(names: tuple[str, ...], shape: tuple[int, int], default: Format) -> Module:
-        rules = tuple(sorted(last_match[name] for name in names if name in last_match)[-1:])
-        form = recipe.rules[rules[0]].weights if rules else default
-        # One block a row is per-channel quantization, and the compiler must be told it that way.
-        block_size = form.block_size if form.bits == 4 and form.block_size != shape[1] else None
-        return Module(names[0], shape, Format(form.bits, block_size), rules)
-
+    module = partial(_module, recipe, _match(spec, recipe).last_match)
     decoder = Format(recipe.weights.bits, recipe.weights.block_size)
     delicate = {
         name for kind in spec.layer_kinds for own in kind.sublayers for name in own.delicate
@@ -52,6 +46,27 @@ def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     head = Format(recipe.head.bits, recipe.weights.block_size)
     modules.append(module((HEAD,), (spec.vocab_size, spec.hidden_size), head))
     return {module.name: module for module in modules}
+
+
+def tower_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
+    """List the tower's linears. They are 8-bit unless a rule names them, and its stem always is."""
+    module = partial(_module, recipe, _match(spec, recipe).last_match)
+    shapes = spec.tower.named_linears if spec.tower else {}
+    return {name: module((name,), shape, Format(8)) for name, shape in shapes.items()}
+
+
+def _module(
+    recipe: Recipe,
+    last_match: dict[str, int],
+    names: tuple[str, ...],
+    shape: tuple[int, int],
+    default: Format,
+) -> Module:
+    rules = tuple(sorted(last_match[name] for name in names if name in last_match)[-1:])
+    form = recipe.rules[rules[0]].weights if rules else default
+    # One block a row is per-channel quantization, and the compiler must be told it that way.
+    block_size = form.block_size if form.bits == 4 and form.block_size != shape[1] else None
+    return Module(names[0], shape, Format(form.bits, block_size), rules)
 
 
 def default_max_kl(spec: ModelSpec, recipe: Recipe) -> float:
@@ -86,6 +101,7 @@ class _Matches:
 
 def _match(spec: ModelSpec, recipe: Recipe) -> _Matches:
     names = frozenset(name for _, names in _decoder_linears(spec) for name in names)
+    names |= set(list(spec.tower.named_linears)[1:] if spec.tower else ())
     return _match_globs(names | {HEAD}, tuple(rule.match for rule in recipe.rules))
 
 
@@ -101,6 +117,8 @@ def _match_globs(names: frozenset[str], globs: tuple[str, ...]) -> _Matches:
         candidates = frozenset.intersection(*sorted(map(containing, plain), key=len))
         if "head" not in glob:
             candidates -= {HEAD}  # so that "*" means the decoder
+        if not _TOWER_WORDS.search(glob):
+            candidates = frozenset(name for name in candidates if not _TOWER_WORDS.search(name))
         decided = fnmatch.filter(candidates & undecided, glob)
         matches.last_match.update(dict.fromkeys(decided, position))
         undecided.difference_update(decided)

@@ -101,6 +101,10 @@ class Model(Section):
         Field(default_factory=dict)
     )
     """LoRAs by name, which Genie switches at run time."""
+    vision: Annotated[Literal["auto", False], one_of("auto", False)] = "auto"
+    """auto exports the image encoder if there is one; false, the text model alone."""
+    max_tiles: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The most tiles that a picture is cut into; by default, as the model's processor says."""
 
 
 Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, max_length=1 << 17)]
@@ -182,11 +186,15 @@ class Data(Section):
 class Calibration(Data):
     tokens: Annotated[int, Field(ge=2, le=MAX_TOKENS)] = 8192
     """How many tokens to calibrate on."""
+    images: Text = BUILTIN
+    """For a model that takes images: builtin, or a folder. Records may name their own too."""
 
 
 class Evaluation(Data):
     tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 4096
     """How many tokens to score; 0 skips the evaluation and its gate."""
+    images: Text = BUILTIN
+    """The same, for the pictures on whose answers KL is scored."""
     max_kl: Annotated[float, Field(ge=0)] = 0.05
     """The gate: the highest mean KL(float || quantized) a token, in nats."""
     prompts: Text | None = None
@@ -278,7 +286,8 @@ class Target(Section):
     qairt: Annotated[str, BeforeValidator(_qairt_release)] | None = None
     """The app's QAIRT version, such as "2.50". A newer compiler is refused."""
     embedding: Annotated[Literal["graph", "table"], one_of("graph", "table")] = "graph"
-    """In the binaries, or in a table that Genie looks up on the CPU. Gemma 4's is a table."""
+    """In the binaries, or in a table that Genie looks up on the CPU. A table for Gemma 4 and
+    for images."""
     platform: Annotated[Literal["android", "windows", "linux"], one_of(*PLATFORMS)] | None = None
     """The device's system; by default the chip's usual one."""
     genie: PassedOn = Field(default_factory=dict)

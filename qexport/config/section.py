@@ -35,7 +35,7 @@ def not_one_of(value: object, legal: Collection[object]) -> str:
 def one_of(*legal: object) -> BeforeValidator:
     def choose(value: object) -> object:
         for option in legal:
-            if str(option) == str(value).strip().lower():
+            if str(option).lower() == str(value).strip().lower():
                 return option
         raise ValueError(not_one_of(value, legal))
 

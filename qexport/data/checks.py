@@ -23,6 +23,11 @@ def data_faults(config: Config, texts: Texts) -> Iterator[str]:
             "on). GPTQ fits the weights to that text, so the KL would be too good. Evaluate on "
             "other text."
         )
+    if (longest := max(map(len, texts.pictures), default=0)) > target.longest_prompt:
+        yield (
+            f"A prompt with a held-out picture has {longest:,} tokens, and {prompt_limit(target)}. "
+            "Raise target.context_length, or lower model.max_tiles."
+        )
     if texts.empty_prompt_tokens >= target.longest_prompt:
         given = [key for key in ("system_prompt", "tools") if getattr(config.chat, key)]
         cause = " with ".join(f"chat.{key}" for key in given) or "The chat template"

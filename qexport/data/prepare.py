@@ -10,18 +10,28 @@ from qexport.data import windows
 from qexport.data.expected import Expected, with_calls_read
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Question, Texts
 from qexport.data.prompts import read_prompts
+from qexport.data.records import Fields
+from qexport.data.seen import Seen
 from qexport.data.templated import render_data
 from qexport.data.windows import ASSISTANT, TEMPLATE, Corpus, Window
 from qexport.errors import InputError
+from qexport.model.tiling import Tiling
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.fixed_start import fixed_start
 from qexport.text.grammar import read_grammar
+from qexport.text.pictures import pictures_of, thumbnail, without_pictures
 from qexport.text.thinking import opened_by
 
 _QUESTION = "What is the capital of France?"
 
 
-def prepare_texts(config: Config, chat_format: ChatFormat, adds_space: bool, folder: Path) -> Texts:
+def prepare_texts(
+    config: Config,
+    chat_format: ChatFormat,
+    adds_space: bool,
+    folder: Path,
+    tiling: Tiling | None = None,
+) -> Texts:
     calibration, evaluation, tokenizer = (
         config.calibration,
         config.evaluation,
@@ -39,16 +49,25 @@ def prepare_texts(config: Config, chat_format: ChatFormat, adds_space: bool, fol
         return windows.cut(tokens, evaluation.sequence_length, opening, max(evaluation.tokens, 2))
 
     pool = windows.calibration_pool(calibration)
-    seen = windows.read_corpus(calibration, "calibration.data", pool, chat_format)
+    seen = windows.read_corpus(calibration, "calibration.data", pool, chat_format, bool(tiling))
     chosen = windows.calibration_windows(calibration, seen.tokens, opening, lead)
-    (folder / CALIBRATION_FILE).write_text(json.dumps(chosen))
+    pictures = Seen(config, chat_format, tiling)
+    with_pictures = pictures.calibration(seen.with_pictures) if tiling else []
+    (folder / CALIBRATION_FILE).write_text(json.dumps(chosen + with_pictures))
 
     held_out, context = Corpus(), config.target.context_lengths[-1]
     if evaluation.tokens:
         wanted = max(evaluation.tokens, context)
-        held_out = windows.read_corpus(evaluation, "evaluation.data", wanted, chat_format)
-    asked = Corpus()
-    prompts = _read_prompts(evaluation, chat_format, asked) if evaluation.prompts else []
+        held_out = windows.read_corpus(
+            evaluation, "evaluation.data", wanted, chat_format, bool(tiling)
+        )
+    about_pictures = (
+        pictures.held_out(held_out.with_pictures) if tiling and evaluation.tokens else []
+    )
+    asked = Corpus(fields=Fields(takes_pictures=bool(tiling)))
+    prompts = _read_prompts(evaluation, chat_format, asked, pictures) if evaluation.prompts else []
+    if tiling:
+        pictures.save(folder)
 
     corpora = {"calibration": seen, "evaluation": held_out, "prompts": asked}
     _write_documents(corpora, folder)
@@ -76,6 +95,8 @@ def prepare_texts(config: Config, chat_format: ChatFormat, adds_space: bool, fol
         adds_space=adds_space,
         full_context=(opening + held_out.tokens)[:context] if evaluation.tokens else [],
         prompts=prompts,
+        pictures=about_pictures,
+        picture_turn=pictures.first_turn() if tiling else [],
         sample_prompt=sample,
         sample_ids=tokenizer.encode(sample),
         probe_ids=probe_ids,
@@ -92,16 +113,22 @@ def prepare_texts(config: Config, chat_format: ChatFormat, adds_space: bool, fol
     )
 
 
-def _read_prompts(settings: Evaluation, chat_format: ChatFormat, asked: Corpus) -> list[Question]:
+def _read_prompts(
+    settings: Evaluation, chat_format: ChatFormat, asked: Corpus, pictures: Seen
+) -> list[Question]:
     questions = []
     for number, prompt in enumerate(read_prompts(settings, asked.fields), 1):
-        text = render_data(chat_format, prompt.chat, "evaluation.prompts", ask=True)
+        text = render_data(
+            chat_format, without_pictures(prompt.chat), "evaluation.prompts", ask=True
+        )
         ids = chat_format.tokenizer.encode(text[: 32 * MAX_SEQUENCE])
         if len(ids) > MAX_SEQUENCE or len(text) > 32 * MAX_SEQUENCE:
             raise InputError(
                 f"evaluation.prompts: prompt {number} is too long. "
                 f"Shorten it to at most {MAX_SEQUENCE:,} tokens."
             )
+        if shown := pictures_of(prompt.chat):
+            ids = pictures.ids(prompt.chat, f"evaluation.prompts: prompt {number}")
         asked.documents.append((text, ids))
         asked.left_out |= prompt.chat.missing_from(text)
         expected = prompt.expected
@@ -111,7 +138,15 @@ def _read_prompts(settings: Evaluation, chat_format: ChatFormat, asked: Corpus) 
         answer = expected, _fewest_tokens(expected, chat_format)
         labels = prompt.id, prompt.category
         questions.append(
-            Question(prompt.last_question, ids, *answer, *labels, tools, opened_by(text))
+            Question(
+                prompt.last_question,
+                ids,
+                *answer,
+                *labels,
+                tools,
+                opened_by(text),
+                tuple(map(thumbnail, shown)),
+            )
         )
     return questions
 

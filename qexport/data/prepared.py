@@ -1,5 +1,6 @@
 """The files that the load stage leaves for the others."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,26 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from qexport.data.expected import Expected
+from qexport.model.tiling import Tiles, tile_keys
 from qexport.text.chat import Wrapping
 from qexport.text.grammar import Grammar
 from qexport.text.tool_calls import CallFormat
 
 CALIBRATION_FILE = "calibration.json"  # apart, so that its checksum can key the quantization
 DOCUMENTS_FILE = "documents.json"  # what `qexport data` shows
+TILES_FILE = "tiles.safetensors"
+PICTURE_FILES = "pictures.json"  # the identity of each picture's file, as it was read
 _FILE = "texts.json"
+
+
+def read_tiles(folder: Path, sequences: Iterable[Iterable[int]]) -> Tiles:
+    """Read the tiles that some sequences of ids have."""
+    from safetensors import safe_open
+
+    if not (keys := tile_keys(sequences)):
+        return {}
+    with safe_open(folder / TILES_FILE, "np") as stored:
+        return {key: stored.get_tensor(str(key)) for key in keys}
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,7 @@ class Question:
     category: str | None = None
     tools: list[dict[str, Any]] | None = None
     thinking: str = ""  # the mark that opens the model's thinking, if the prompt ends with it
+    thumbnails: tuple[str, ...] = ()  # of its pictures, as data URLs
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,10 @@ class Texts:
     assistant: list[list[int]]  # in each of those windows, the positions of the assistant's tokens
     full_context: list[int]
     prompts: list[Question]
+    pictures: list[list[int]]  # held-out prompts with pictures, whose answers are scored
+    picture_turn: list[
+        str
+    ]  # a first turn's texts, before a picture, after it, and after the question
     probe_ids: list[int]  # a fixed prompt, on which the float model and the graphs are checked
     sample_prompt: str
     sample_ids: list[int]

@@ -13,11 +13,19 @@ from qexport.data.choices import Options, find_options, right_options
 from qexport.data.expected import Expected, to_expected
 from qexport.data.formats import read_lines, refuse_binary
 from qexport.data.messages import cleaned, is_turn, parse_cell
-from qexport.data.readers import file_records, open_data, read_record, reading
+from qexport.data.readers import (
+    file_records,
+    join_pictures,
+    open_data,
+    read_record,
+    reading,
+    split_record,
+)
 from qexport.data.records import Fields, strings
 from qexport.data.sources import data_files, file_format
 from qexport.errors import InputError
 from qexport.text.chat import Chat
+from qexport.text.pictures import MARK
 from qexport.text.tool_calls import calls_in
 
 MAX_PROMPTS = 10_000
@@ -63,7 +71,7 @@ class Prompt:
     @property
     def last_question(self) -> str:
         turns = [turn for turn in self.chat.messages if turn["role"] == "user"]
-        return str((turns or self.chat.messages)[-1]["content"])
+        return str((turns or self.chat.messages)[-1]["content"]).replace(MARK, "")
 
 
 def read_prompts(settings: Evaluation, fields: Fields) -> list[Prompt]:
@@ -129,6 +137,7 @@ class _Record:
 
     def __init__(self, where: str, record: Any, settings: Evaluation, fields: Fields) -> None:
         self._where, self._settings, self._fields = f"{_KEY}: {where}", settings, fields
+        record, self._pictures = split_record(record, settings.prompts or "", self._where, fields)
         self._record, named = record, record if isinstance(record, Mapping) else {}
         self._rest = {_plain(name): value for name, value in named.items()}
         self._spelling = {_plain(name): str(name) for name in named}
@@ -162,7 +171,7 @@ class _Record:
         if options:
             last = chat.messages[-1] | {"content": options.added_to(chat.messages[-1]["content"])}
             chat = Chat([*chat.messages[:-1], last], chat.tools)
-        return Prompt(chat, expected, **labels), options
+        return Prompt(join_pictures(chat, self._pictures, self._where), expected, **labels), options
 
     def _take(self, name: str) -> Any:
         self._fields.used.add(self._spelling[name])

@@ -11,11 +11,14 @@ from qexport.config.schema import Data
 from qexport.data.formats import MAX_RECORD, RecordTooLarge, Rows, refuse_binary
 from qexport.data.formats.csv import csv_rows
 from qexport.data.formats.json import json_rows
+from qexport.data.pictures import take_pictures, with_pictures
 from qexport.data.records import Document, Fields, strings, to_document
 from qexport.data.sources import data_files, file_format, is_compressed, is_hub_dataset
 from qexport.errors import InputError
 from qexport.files import as_text, open_text
 from qexport.model.tensors import refuse_lfs_pointer
+from qexport.text.chat import Chat
+from qexport.text.pictures import Source
 
 
 def read_documents(
@@ -27,8 +30,32 @@ def read_documents(
     """
     fields = fields or Fields()
     for where, record in _records(data, key, max_chars):
-        if document := read_record(record, data.column, f"{key}: {where}", fields):
-            yield document
+        place = f"{key}: {where}"
+        record, pictures = split_record(record, data.data, place, fields)
+        if document := read_record(record, data.column, place, fields):
+            yield join_pictures(document, pictures, place) if pictures else document
+
+
+def split_record(record: Any, data: str, where: str, fields: Fields) -> tuple[Any, list[Source]]:
+    """Take out a record's pictures, if the model takes any. Their paths start beside `data`."""
+    if not fields.takes_pictures:
+        return record, []
+    folder = Path(data) if Path(data).is_dir() else Path(data).parent
+    try:
+        rest, pictures = take_pictures(record, None if is_hub_dataset(data) else folder)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    fields.used |= set(map(str, record.keys() - rest.keys())) if pictures else set()
+    return rest, pictures
+
+
+def join_pictures(document: Document, pictures: list[Source], where: str) -> Chat:
+    try:
+        return with_pictures(
+            Chat.asking(document) if isinstance(document, str) else document, pictures
+        )
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def read_record(record: Any, column: str | None, where: str, fields: Fields) -> Document | None:
@@ -110,7 +137,7 @@ def _hub_records(data: Data, key: str) -> Rows:
 
     try:
         rows = datasets.load_dataset(data.data, data.subset, split=data.split, streaming=True)
-        # Decoding images or sound needs other libraries, and only the text is used.
+        # Decoding images or sound needs other libraries. A picture's bytes are enough.
         for number, record in enumerate(rows.decode(False) if rows.features else rows, 1):
             if sum(map(len, strings(record))) > MAX_RECORD:
                 raise RecordTooLarge(f", row {number}")

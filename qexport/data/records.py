@@ -21,6 +21,7 @@ class Fields:
     used: set[str] = field(default_factory=set)
     ignored: set[str] = field(default_factory=set)
     unused_text: set[str] = field(default_factory=set)  # the ignored ones worth a warning
+    takes_pictures: bool = False  # whether the model does, and so those fields are used
 
 
 # Each list is in order of preference.

@@ -10,7 +10,8 @@ from qexport.data.readers import read_documents
 from qexport.data.records import Document, Fields
 from qexport.data.templated import render_data
 from qexport.errors import InputError
-from qexport.text.chat import ChatFormat
+from qexport.text.chat import Chat, ChatFormat
+from qexport.text.pictures import pictures_of, without_pictures
 
 Window = list[int]
 
@@ -36,6 +37,7 @@ class Corpus:
     authors: list[int] = field(default_factory=list)  # of each of those
     fields: Fields = field(default_factory=Fields)
     left_out: set[str] = field(default_factory=set)  # parts of chats that the template skips
+    with_pictures: list[Chat] = field(default_factory=list)  # their text is among the tokens too
 
 
 @dataclass
@@ -74,10 +76,14 @@ def _preamble_length(document: Document, text: str) -> int:
 
 
 def read_corpus(
-    data: Calibration | Evaluation, key: str, count: int, chat_format: ChatFormat
+    data: Calibration | Evaluation,
+    key: str,
+    count: int,
+    chat_format: ChatFormat,
+    takes_pictures: bool = False,
 ) -> Corpus:
     """Read the first `count` tokens, or as many as there are."""
-    corpus, tokenizer = Corpus(), chat_format.tokenizer
+    corpus, tokenizer = Corpus(fields=Fields(takes_pictures=takes_pictures)), chat_format.tokenizer
     gap, limit = tokenizer.encode("\n\n"), count * _CHARS_PER_TOKEN
     later_turn = chat_format.wrappings[1]
     preambles = _Preambles(
@@ -86,6 +92,9 @@ def read_corpus(
         len(tokenizer.encode(later_turn.before if later_turn else "")),
     )
     for read in read_documents(data, key, limit, corpus.fields):
+        if isinstance(read, Chat) and pictures_of(read):
+            corpus.with_pictures.append(read)
+            read = without_pictures(read)
         document = read if isinstance(read, str) else chat_format.with_preamble(read)
         text = read if isinstance(read, str) else render_data(chat_format, read, key, ask=False)
         corpus.left_out |= set() if isinstance(document, str) else document.missing_from(text)

@@ -59,6 +59,8 @@ def _remedy(config: Config, tensor: TensorError, wide_cache: bool) -> str | None
         ladder = [(tensor.bits == 8, "quantizer.embedding.bits: 16"), rotate]
     elif tensor.bits == 4 and tensor.name == HEAD_TENSOR:
         ladder = [(True, "quantizer.head.bits: 8")]
+    elif tensor.layer is None and tensor.name != HEAD_TENSOR:  # a tower's
+        ladder = [(tensor.bits == 4, "8 bits in quantizer.rules")]
     elif tensor.bits == 4:
         by_channel = recipe.weights.bits == 4 and not recipe.weights.block_size
         average = f"quantizer.average_bits: {min((recipe.average_bits or 4) + 0.5, 8):g}"

@@ -7,14 +7,15 @@ One layer is in memory at a time.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qexport.evaluate.tensor_names import activation_names, weight_name
+from qexport.config.recipe import Recipe
+from qexport.evaluate.tensor_names import activation_names, tower_names, weight_name
 from qexport.ir import simulate
 from qexport.ir.block import MOVES, Encoding, Op, QuantizedBlock, QuantizedModel
 from qexport.model.checkpoint import Checkpoint
@@ -23,9 +24,10 @@ from qexport.model.inputs import advance
 from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR
 from qexport.model.relay import Relay
 from qexport.model.softmax import SlicedSoftmax
-from qexport.model.spec import ModelSpec
+from qexport.model.tiling import Tiles, tile_ids
 from qexport.quantize.fisher import carry_back, head_gradients
 from qexport.quantize.spool import Windows
+from qexport.quantize.tower import rotated_weights
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError, TensorKind
 from qexport.sublayers.modules import Weights
@@ -38,13 +40,19 @@ def attribute(
     windows: Sequence[Sequence[int]],
     scratch: Path,
     step: Callable[[], None] = lambda: None,
+    tower: "TowerErrors | None" = None,
 ) -> list[TensorError]:
-    """Rank the tensors by their KL, the worst first. `step` is called twice for each layer."""
+    """Rank the tensors by their KL, the worst first. `step` is called twice for each layer.
+
+    With a `tower`, its tensors alone are ranked, by the tokens after each window's last tile.
+    """
     spec, device, tokens = checkpoint.spec, checkpoint.device, sum(map(len, windows))
 
     def load(layer: int) -> _Layer:
         block = model.block(spec.layers[layer].index)
-        return _Layer(spec, layer, block, rotation.layer(layer, checkpoint.layer(layer)), device)
+        weights = rotation.layer(layer, checkpoint.layer(layer))
+        names = activation_names(spec, layer, block), partial(weight_name, spec, layer)
+        return _Layer(layer, block, weights, device, *names)
 
     embedded = [rotation.hidden(checkpoint.embed(torch.tensor(ids))) for ids in windows]
     hidden, inputs, relays = embedded, [], [Relay(checkpoint, ids) for ids in windows]
@@ -55,6 +63,8 @@ def attribute(
         step()
     found = list(_head_errors(checkpoint, rotation, model.block(-1), torch.cat(hidden, 2)))
     gradients = head_gradients(checkpoint, rotation, hidden)
+    for ids, gradient in zip(windows, gradients, strict=True) if tower else ():
+        gradient[:, :, : _after_tiles(ids)] = 0
     for layer in reversed(range(spec.num_hidden_layers)):
         charged = load(layer)
         gradients = list(
@@ -62,12 +72,58 @@ def attribute(
         )
         found += charged.errors(tokens)
         step()
+    if tower:
+        return tower.errors(rotation, model, windows, gradients)
     table, cost = model.block(0), 0.0
     for ids, exact, gradient in zip(windows, embedded, gradients, strict=True):
         cost += _cost(simulate.embed(table, torch.tensor(ids), device) - exact, gradient)
     bits = next(iter(table.weights.values())).bits
     found.append(TensorError(EMBEDDING_TENSOR, None, cost / tokens, "weight", bits))
     return sorted(found, key=lambda error: -error.kl)
+
+
+def _after_tiles(ids: Sequence[int]) -> int:
+    return max(position for position, token in enumerate(ids, 1) if token < 0)
+
+
+class TowerErrors:
+    """Takes the backward pass on through a tower, from the gradient at each tile's features."""
+
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, tiles: Tiles) -> None:
+        self._checkpoint, self._recipe, self._tiles = checkpoint, recipe, tiles
+
+    def errors(
+        self,
+        rotation: Rotation,
+        model: QuantizedModel,
+        windows: Sequence[Sequence[int]],
+        gradients: Sequence[Tensor],
+    ) -> list[TensorError]:
+        tower, device = self._checkpoint.spec.tower, self._checkpoint.device
+        assert tower
+
+        def load(number: int) -> _Layer:
+            block = QuantizedBlock.load(model.tower[number])
+            weights = rotated_weights(self._checkpoint, self._recipe, number, rotation)
+            return _Layer(None, block, weights, device, *tower_names(tower, number, block))
+
+        ids, flat = [token for own in windows for token in own], torch.cat(list(gradients), 2)
+        starts = (ids.index(tile_ids(key, 1)[0]) for key in self._tiles)
+        owed = [flat[:, :, start : start + tower.tiling.tokens] for start in starts]
+        inputs = [
+            [torch.from_numpy(tower.tiling.pixels(x)).to(device) for x in self._tiles.values()]
+        ]
+        for block in map(load, tower.blocks[:-1]):
+            inputs.append([block(x)[0] for x in inputs[-1]])
+        found: list[TensorError] = []
+        for block in map(load, reversed(tower.blocks)):
+            with torch.enable_grad():
+                owed = [
+                    torch.autograd.grad(block(x.requires_grad_())[0], x, gradient)[0]
+                    for x, gradient in zip(inputs.pop(), owed, strict=True)
+                ]
+            found += block.errors(sum(len(own) - _after_tiles(own) for own in windows))
+        return found
 
 
 def _cost(change: Tensor, gradient: Tensor) -> float:
@@ -84,19 +140,19 @@ class _Layer:
 
     def __init__(
         self,
-        spec: ModelSpec,
-        layer: int,
+        layer: int | None,
         block: QuantizedBlock,
         weights: Weights,
         device: torch.device,
+        names: Mapping[str, tuple[str, TensorKind]],  # of the block's values
+        weight_name: Callable[[str], str],
     ) -> None:
-        self._spec, self._layer, self._block = spec, layer, block
+        self._layer, self._block, self._names, self._weight_name = layer, block, names, weight_name
         self._rounded = {
             name: simulate.dequantize(weight, block.encodings.get(name), device)
             for name, weight in block.weights.items()
         }
         self._exact = self._rounded | weights  # a switchable adapter's 16 bits count as exact
-        self._names = activation_names(spec, layer, block)
         self._costs: dict[tuple[str, TensorKind, int], float] = defaultdict(float)
         self._clipping: dict[str, float] = defaultdict(float)
 
@@ -132,7 +188,7 @@ class _Layer:
         self._clipping[name] += _cost(change * (change.abs() > encoding.scale), gradient)
 
     def _charge_weight(self, parameter: str, change: Tensor, gradient: Tensor) -> None:
-        name = weight_name(self._spec, self._layer, parameter)
+        name = self._weight_name(parameter)
         self._costs[name, "weight", self._block.weights[parameter].bits] += _cost(change, gradient)
 
 

@@ -74,6 +74,10 @@ def _failed(report: Report) -> list[verdict.Check]:
     return [check for check in verdict.quality_checks(report) if check.status == "failed"]
 
 
+def least_decibels(blocks: int) -> float:
+    return round(_MIN_DB - _DB_PER_TENFOLD_DEPTH * math.log10(blocks), 1)
+
+
 def judge_graph(
     soc: str, spec: ModelSpec, split: Split, variant: Variant, ratios: Mapping[str, float]
 ) -> GraphCheck:
@@ -82,8 +86,7 @@ def judge_graph(
     for depth, block in enumerate(split.blocks, 1):
         for port in block_ports(spec, split, variant, block):
             if not port.is_input:
-                limit = _MIN_DB - _DB_PER_TENFOLD_DEPTH * math.log10(depth)
-                limit -= _CACHE_ALLOWANCE_DB if port.tensor else 0
+                limit = least_decibels(depth) - (_CACHE_ALLOWANCE_DB if port.tensor else 0)
                 graph = variant.graph_name(split)
                 checks.append(GraphCheck(soc, graph, port.name, ratios[port.name], round(limit, 1)))
     return min(checks, key=lambda check: check.sqnr_db - check.min_db)
@@ -91,7 +94,7 @@ def judge_graph(
 
 def judge_genie(soc: str, spec: ModelSpec, heard: Sequence[Heard]) -> GenieCheck:
     """Judge a conversation in Genie, where the errors of all the splits add up."""
-    limit = round(_MIN_DB - _DB_PER_TENFOLD_DEPTH * math.log10(len(spec.blocks)), 1)
+    limit = least_decibels(len(spec.blocks))
     faults = (f"in turn {n}, {turn.fault}" for n, turn in enumerate(heard, 1) if turn.fault)
     worst = min(turn.sqnr_db for turn in heard)
     return GenieCheck(

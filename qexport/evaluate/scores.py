@@ -35,6 +35,17 @@ def assistant(scores: Comparison, texts: Texts) -> Quality | None:
     return _measure(scores, rows, rows) if rows else None
 
 
+def answers(
+    scores: Comparison, prompts: Sequence[Sequence[int]], windows: Sequence[Sequence[int]]
+) -> Quality:
+    """Score the predictions of what follows each window's prompt, to the window's end."""
+    ends = accumulate(map(len, windows))
+    spans = zip(ends, prompts, windows, strict=True)
+    return _quality(
+        scores, [range(end - len(ids) + len(asked) - 1, end) for end, asked, ids in spans]
+    )
+
+
 def predictions(scores: Comparison, texts: Texts) -> list[tuple[int, int, int, float]]:
     """List the text's first tokens, each with both models' likeliest next one and their KL."""
     shown = texts.evaluation[0][:_SAMPLE_TOKENS]
@@ -56,7 +67,7 @@ def _measure(scores: Comparison, rows: list[int], with_next: list[int]) -> Quali
     kl = float(scores.kl[part].mean())
     if not math.isfinite(kl):
         raise FloatingPointError("its logits are NaN or infinite")
-    losses = -scores.log_probs[:, with_next].mean(1)
+    losses = -scores.log_probs[:, with_next or rows].mean(1)
     float_ppl, quantized_ppl = losses.clamp(max=700).exp().tolist()
     top1 = float((scores.choices[0, part] == scores.choices[1, part]).double().mean())
     return Quality(float_ppl, quantized_ppl, kl, top1, len(rows))

@@ -134,6 +134,8 @@ def mark(texts: Texts, floats: Sequence[str], quantized: Sequence[str], match: s
             float_correct=original[0],
             quantized_correct=ours[0],
         )
+        if question.thumbnails:
+            answer["pictures"] = list(question.thumbnails)
         if original[1] and ours[1]:
             answer |= {"float_call": original[1], "quantized_call": ours[1]}
         answers.append(answer)

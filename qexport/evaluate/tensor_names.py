@@ -1,7 +1,10 @@
 """Names a quantized layer's tensors after the Hugging Face modules that users know."""
 
+from collections.abc import Callable
+
 from qexport.ir.block import MOVES, QuantizedBlock
 from qexport.model.spec import ModelSpec
+from qexport.model.tower import TowerSpec
 from qexport.report.results import TensorKind
 
 
@@ -55,3 +58,23 @@ def activation_names(
         cache: tuple[str, TensorKind] = f"{prefix}.{module}.{tensor.output}_cache", "cache"
         found |= dict.fromkeys(computed(output), cache)
     return found
+
+
+def tower_names(
+    tower: TowerSpec, number: int, block: QuantizedBlock
+) -> tuple[dict[str, tuple[str, TensorKind]], Callable[[str], str]]:
+    """Name a tower block's values after the module that came last before each, and its weights."""
+    modules, names = tower.modules(number), {}
+    module = next(iter(modules.values()))
+    for op in block.ops:
+        owners = (name.partition(".")[0] for name in op.inputs if name in block.weights)
+        module = next((modules[owner] for owner in owners if owner in modules), module)
+        is_attention = module.endswith("v_proj") and op.target != "linear"
+        name = f"{module.rpartition('.')[0]}.activations" if is_attention else f"{module}.output"
+        names[op.outputs[0]] = name
+
+    def of_weight(parameter: str) -> str:
+        owner, dot, rest = parameter.partition(".")
+        return f"{modules.get(owner, owner)}{dot}{rest}"
+
+    return {value: (name, "activation") for value, name in names.items()}, of_weight

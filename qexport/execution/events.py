@@ -21,6 +21,8 @@ STAGES = (
     "verify",
     "package",
 )
+VISION = "vision"  # all work on a tower. It is timed apart, and is spread over those stages.
+TIMED = (*STAGES[:-1], VISION, STAGES[-1])
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 import psutil
 
-from qexport.execution.events import STAGES, Count, Event, Listener, Notice, Span
+from qexport.execution.events import TIMED, Count, Event, Listener, Notice, Span
 from qexport.report.results import Report, Stage
 
 _SAMPLE_S = 0.2
@@ -63,7 +63,7 @@ class Recorder:
         self._sample()
         report, samples = self.report, list(self._samples)
         with self._lock:
-            seen = [name for name in STAGES if name in self._spans or name in self._items]
+            seen = [name for name in TIMED if name in self._spans or name in self._items]
             busy = {name: _merged(self._spans[name]) for name in seen}
             report.stages = [self._stage(name, busy[name], samples) for name in seen]
         report.wall_s = round(time.time() - self._start, 2)

@@ -16,7 +16,7 @@ from qexport.genie.interface import LORA_ALPHA
 from qexport.qairt import library
 
 _TextCallback = CFUNCTYPE(None, c_char_p, c_int, c_void_p)
-_LOG_ERRORS = 1
+LOG_ERRORS = 1
 _COMPLETE_QUERY = 0
 _OCCUPANCY = 0
 _ENGINE = b"primary"
@@ -55,7 +55,7 @@ def parse_config(config: Mapping[str, Any]) -> c_void_p:
 class Dialog:
     def __init__(self, config: Mapping[str, Any]) -> None:
         config_handle, log, self.handle = parse_config(config), c_void_p(), c_void_p()
-        call("GenieLog_create", None, None, _LOG_ERRORS, byref(log))
+        call("GenieLog_create", None, None, LOG_ERRORS, byref(log))
         call("GenieDialogConfig_bindLogger", config_handle, log)
         call("GenieDialog_create", config_handle, byref(self.handle))
 

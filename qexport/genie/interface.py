@@ -9,6 +9,9 @@ from qexport.model.spec import LORA_STRENGTH, BlockKind, BlockSpec, ModelSpec
 from qexport.sublayers.declarations import TOKEN_INPUT, Carry, TensorSpec
 
 LORA_ALPHA = "lora_alpha"
+# Genie fails on an image encoder whose tensors have other names, and GenieX looks for this file.
+ENCODER_GRAPH, PIXELS, FEATURES = "vision_encoder", "pixel_values", "image_features"
+ENCODER_FILE = f"{ENCODER_GRAPH}.bin"
 # Not hidden_states: from 2.49 on, Genie takes a graph with such an output for one that writes no KV
 # cache. It may then skip the graph in prefill, and clear past the end of the cache's memory.
 _STREAM = "residual_stream"
@@ -25,6 +28,9 @@ class Split:
     @property
     def label(self) -> str:
         return f"{self.number}_of_{self.count}"
+
+
+NO_SPLIT = Split(1, 1, ())  # an image encoder holds none of the decoder's blocks
 
 
 class Role(StrEnum):

@@ -27,6 +27,7 @@ from qexport.inference.speaker import Ask, Heard
 from qexport.inference.subject import Subject
 from qexport.inference.ungated import ungated
 from qexport.model.text_files import TextFiles
+from qexport.model.tiling import Tiling
 from qexport.pipeline import session_for
 from qexport.qairt import is_newer
 from qexport.qnn.backends import local
@@ -34,6 +35,7 @@ from qexport.stages.load import check_grammar, open_chat_format
 from qexport.stages.runtime_files import runtime_files
 from qexport.text.chat import ChatFormat
 from qexport.text.grammar import Grammar
+from qexport.text.pictures import Viewer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +45,17 @@ class _Answer(Job[None]):
 
     folder: Path
     adapter: str | None
-    prompt: str
+    prompt: str | list[str | bytes]  # with pictures, its texts and its tiles' pixels
     max_tokens: int
     sampler: dict[str, Any] | None  # None is the bundle's own
     grammar: Grammar | None
 
     def run(self, meter: Meter) -> None:
         from qexport.genie.dialog import Dialog
+        from qexport.genie.pipeline import Pipeline, node_configs
+
+        def say(text: str) -> None:
+            meter.send(Piece(text))
 
         os.chdir(self.folder)
         config = read_json_object(Path(GENIE_CONFIG))
@@ -64,10 +70,13 @@ class _Answer(Job[None]):
                 Path(file.name).write_text(self.grammar.text, encoding="utf-8")
                 settings = grammar_settings(self.grammar.kind, file.name)
                 config["dialog"] = merged(config["dialog"], settings)
+            if not isinstance(self.prompt, str):
+                Pipeline(node_configs(config["dialog"]), say).ask(self.prompt)
+                return
             dialog = Dialog(config)
         if self.adapter:
             dialog.apply_adapter(self.adapter)
-        dialog.ask(self.prompt, lambda text: meter.send(Piece(text)))
+        dialog.ask(self.prompt, say)
 
 
 @dataclass
@@ -77,8 +86,10 @@ class CompiledSpeaker:
     chat_format: ChatFormat
     target: Target
     adapter: str | None
+    tiling: Tiling | None
 
     def __post_init__(self) -> None:
+        self.viewer = Viewer(self.chat_format, self.tiling)
         dialog = read_json_object(self.folder / GENIE_CONFIG)["dialog"]
         names = {"seed": "seed", "temp": "temperature", "top-k": "top_k", "top-p": "top_p"}
         self.sampler = Sampler(**{names[k]: v for k, v in dialog["sampler"].items() if k in names})
@@ -90,7 +101,11 @@ class CompiledSpeaker:
     def answer(self, ask: Ask, hear: Callable[[Heard], None]) -> bool:
         if not ask.max_tokens:
             return False
-        if self.chat_format.tokenizer.encode(ask.prompt) != list(ask.ids):
+        prompt: str | list[str | bytes] = ask.prompt
+        if (shown := ask.shown) and self.tiling:
+            pixels = {key: self.tiling.pixels(tile).tobytes() for key, tile in shown.tiles.items()}
+            prompt = [part if isinstance(part, str) else pixels[part] for part in shown.parts]
+        elif self.chat_format.tokenizer.encode(ask.prompt) != list(ask.ids):
             raise InputError(
                 "Genie is given the prompt as text, and would cut this one into other tokens. "
                 "Give it as text, or leave out --compiled."
@@ -101,7 +116,7 @@ class CompiledSpeaker:
         job = _Answer(
             folder=self.folder,
             adapter=self.adapter,
-            prompt=ask.prompt,
+            prompt=prompt,
             max_tokens=ask.max_tokens,
             sampler=None if ask.sampler == self.sampler else ask.sampler.model_dump(),
             grammar=ask.grammar,
@@ -132,7 +147,9 @@ def open_compiled(
         chat = config.chat.model_copy(update={"stop_tokens": stops})
         with session_for(config, options) as session:
             chat_format = open_chat_format(TextFiles(bundle), settings["n-vocab"], chat)
-            yield CompiledSpeaker(session, bundle, chat_format, config.target, adapter)
+            stored = (subject.manifest or {}).get("tiling")
+            tiling = Tiling(**stored) if stored else None
+            yield CompiledSpeaker(session, bundle, chat_format, config.target, adapter, tiling)
         return
 
     first = chips[0] if isinstance(chips, list) else chips
@@ -152,7 +169,10 @@ def open_compiled(
         files = runtime_files(run.session, plan, run.loaded, model, target, binaries)
         lay_out(files, Path(folder))
         chat_format = open_chat_format(plan.text_files, plan.spec.vocab_size, config.chat)
-        yield CompiledSpeaker(run.session, Path(folder), chat_format, config.target, adapter)
+        tiling = plan.spec.tiling
+        yield CompiledSpeaker(
+            run.session, Path(folder), chat_format, config.target, adapter, tiling
+        )
 
 
 def _runs_as_it_is(subject: Subject) -> bool:

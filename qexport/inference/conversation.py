@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 from qexport.config.schema import Target
 from qexport.data.checks import prompt_limit
+from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
 from qexport.inference.speaker import Ask, Heard, Speaker
 from qexport.text.chat import Chat, Message
+from qexport.text.pictures import Shown, Source
 
 
 @dataclass
@@ -18,12 +20,14 @@ class Conversation:
     system: list[Message] = field(default_factory=list)
     history: list[Message] = field(default_factory=list)
 
-    def say(self, question: str, on_text: Callable[[str], None]) -> None:
+    def say(
+        self, question: str, on_text: Callable[[str], None], pictures: Sequence[Source] = ()
+    ) -> None:
         """Answer one turn.
 
         The whole chat is rendered for each, since a template may rewrite earlier ones.
         """
-        prompt, ids = self._ask({"role": "user", "content": question})
+        shown = self._ask(with_pictures(Chat.asking(question), pictures).messages[0])
         pieces: list[str] = []
         space = self.speaker.chat_format.tokenizer.own_space
 
@@ -32,25 +36,28 @@ class Conversation:
             on_text(pieces[-1])
 
         speaker = self.speaker
-        length = min(self.max_tokens, speaker.target.context_lengths[-1] - len(ids))
-        speaker.answer(Ask(prompt, ids, length, speaker.sampler, speaker.grammar), hear)
+        length = min(self.max_tokens, speaker.target.context_lengths[-1] - len(shown.ids))
+        settings = length, speaker.sampler, speaker.grammar
+        speaker.answer(
+            Ask(shown.text, shown.ids, *settings, shown=shown if shown.tiles else None), hear
+        )
         self.history.append({"role": "assistant", "content": "".join(pieces).removeprefix(" ")})
 
-    def _ask(self, turn: Message) -> tuple[str, list[int]]:
-        chat_format, target = self.speaker.chat_format, self.speaker.target
+    def _ask(self, turn: Message) -> Shown:
+        target = self.speaker.target
         context = target.context_lengths[-1]
         room = max(min(self.max_tokens, context // 4), target.prefill_length)  # for the answer
         for first in range(0, len(self.history) + 1, 2):
-            prompt = chat_format.prompt(Chat([*self.system, *self.history[first:], turn]))
-            if len(ids := chat_format.tokenizer.encode(prompt)) + room <= context:
+            shown = self.speaker.viewer.show(Chat([*self.system, *self.history[first:], turn]))
+            if len(shown.ids) + room <= context:
                 break
-        check_fits(ids, target)
+        check_fits(shown.ids, target)
         if first:
             self.warn(
                 f"The context of {context:,} tokens is full: {first} early turns are forgotten."
             )
         self.history = [*self.history[first:], turn]
-        return prompt, ids
+        return shown
 
 
 def check_fits(ids: Sequence[int], target: Target) -> None:

@@ -25,6 +25,7 @@ from qexport.runtimes.models import FloatModel, Resident, SimulatedModel, Stream
 from qexport.stages.load import open_chat_format
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.grammar import Grammar
+from qexport.text.pictures import Viewer
 
 _MOST_HELD = 8  # tokens; bytes that make no character by then never will
 
@@ -40,6 +41,7 @@ class SimulatedSpeaker:
     ) -> None:
         self.chat_format, self.sampler, self.grammar = chat_format, sampler, grammar
         self.target, self._runtime = target, HostRuntime(model)
+        self.viewer = Viewer(chat_format, model.spec.tiling)
         self.prefixes, self._stops = Prefixes(self._runtime), chat_format.stop_tokens()
 
     @cached_property
@@ -63,6 +65,7 @@ class SimulatedSpeaker:
     @torch.inference_mode()
     def answer(self, ask: Ask, hear: Callable[[Heard], None]) -> bool:
         matcher = self._constraints.compile(ask.grammar).start() if ask.grammar else None
+        self._runtime.model.see(ask.shown.tiles if ask.shown else {})
         tokens, generator = list(ask.ids), torch.Generator().manual_seed(ask.sampler.seed)
         conversation, logits, scores = self.prefixes.read(
             list(tokens), ask.scores_prompt, ask.check

@@ -9,7 +9,7 @@ from qexport.execution.events import Meter
 from qexport.execution.session import Options
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
-from qexport.genie.interface import Variant
+from qexport.genie.interface import ENCODER_GRAPH, NO_SPLIT, Variant
 from qexport.inference.subject import Subject
 from qexport.inference.ungated import Ungated, ungated
 from qexport.plan import estimates
@@ -31,7 +31,7 @@ class SplitStep:
 class SimulatedSpeed:
     soc: str
     simulated_soc: str  # the same, or the chip that stood in for it
-    phase: str  # prefill or decode
+    phase: str  # prefill, decode, or an image encoder's tile
     context_length: int
     tokens: int  # a step
     step_ms: float
@@ -53,16 +53,16 @@ class CyclesTask(Task[SplitStep]):
     native: bool = True
 
     lowered: Lowered
-    variant: Variant
+    graph: str
     chip: Soc
 
     def depends_on(self, digest: FileDigest) -> object:
-        return [self.lowered.digest, asdict(self.variant), self.chip.soc_model, self.chip.vtcm_mb]
+        return [self.lowered.digest, self.graph, self.chip.soc_model, self.chip.vtcm_mb]
 
     def build(self, folder: Path, meter: Meter) -> None:
         from qexport.qnn.cycles import simulate_step
 
-        graph = self.lowered.graph(self.variant)
+        graph = self.lowered.graph(self.graph)
         step = simulate_step(graph, self.chip.soc_model, self.chip.vtcm_mb)
         spilled = step.spilled_bytes + step.filled_bytes
         found = SplitStep(graph.stem, step.microseconds / 1e3, step.read_bytes + spilled, spilled)
@@ -74,8 +74,26 @@ class CyclesTask(Task[SplitStep]):
 
 def on_simulator(subject: Subject, options: Options) -> list[SimulatedSpeed]:
     with ungated(subject, options, "lower", backend="local") as run:
-        lowered = list(run.lower(run.quantize()).values())
-        return [speed for target in run.targets for speed in _speeds(run, lowered, target.soc)]
+        lowered = run.lower(run.quantize())
+        decoder = [lowered[split] for split in run.plan.splits]
+        speeds = []
+        for target in run.targets:
+            speeds += _speeds(run, decoder, target.soc)
+            speeds += [_tile_speed(run, lowered[NO_SPLIT], target.soc)] if run.plan.encoder else []
+        return speeds
+
+
+def _tile_speed(run: Ungated, lowered: Lowered, soc: Soc) -> SimulatedSpeed:
+    tower, encoder, chip = run.plan.spec.tower, run.plan.encoder, simulated_as(soc)
+    assert tower
+    assert encoder
+    task = CyclesTask(
+        lowered=lowered, graph=ENCODER_GRAPH, chip=chip, memory=encoder.compile_memory
+    )
+    step, tokens = run.session.ensure(task), tower.tiling.tokens
+    rate = round(1e3 * tokens / step.step_ms, 1)
+    figures = tokens, step.step_ms, rate, step.ddr_bytes
+    return SimulatedSpeed(soc.id, chip.id, "tile", 0, *figures, None, None, [step])
 
 
 def _speeds(run: Ungated, lowered: list[Lowered], soc: Soc) -> list[SimulatedSpeed]:
@@ -84,7 +102,9 @@ def _speeds(run: Ungated, lowered: list[Lowered], soc: Soc) -> list[SimulatedSpe
     def task(part: Lowered, variant: Variant) -> CyclesTask:
         sizes = [plan.sizes[block] for block in part.split.blocks]
         memory = estimates.compile_memory(plan.spec, sizes, [variant])
-        return CyclesTask(lowered=part, variant=variant, chip=chip, memory=memory)
+        return CyclesTask(
+            lowered=part, graph=variant.graph_name(part.split), chip=chip, memory=memory
+        )
 
     started = {v: [run.session.start(task(part, v)) for part in lowered] for v in plan.variants}
     run.session.show_progress(f"simulate {soc.id}", [p for each in started.values() for p in each])

@@ -13,6 +13,7 @@ from qexport.execution.session import Options
 from qexport.inference.subject import Subject
 from qexport.text.chat import ChatFormat
 from qexport.text.grammar import Grammar
+from qexport.text.pictures import Shown, Viewer
 
 Form = Literal["float", "simulated", "compiled"]
 MOST_ALTERNATIVES = 20
@@ -26,6 +27,7 @@ class Ask:
     sampler: Sampler
     grammar: Grammar | None
     scores_prompt: bool = False
+    shown: Shown | None = None  # if the prompt has pictures
     check: Callable[[], None] = lambda: None  # called between steps; it raises to give up
 
 
@@ -49,6 +51,7 @@ class Heard:
 
 class Speaker(Protocol):
     chat_format: ChatFormat
+    viewer: Viewer
     target: Target
     sampler: Sampler  # the config's, as is the grammar
     grammar: Grammar | None

@@ -12,6 +12,8 @@ from qexport.bundle.reports import read_host_paths
 from qexport.config.loader import config_from, load_config
 from qexport.config.schema import BUILTIN, GENIE, Config
 from qexport.errors import InputError
+from qexport.model.source import locate, read_config
+from qexport.model.tower import has_tower
 from qexport.report.compare import flattened
 from qexport.text.grammar import GRAMMAR_FILES
 from qexport.text.tools import TOOLS_FILE
@@ -57,6 +59,14 @@ class Subject:
                 f"{self.bundle} was made from other {part} than its config gives now, so this "
                 "would not be its model. Restore them, or give a config."
             )
+
+    def takes_pictures(self) -> bool:
+        model = self.config.model
+        if self.manifest and not self.changed:
+            return "tiling" in self.manifest
+        return bool(model.vision) and has_tower(
+            read_config(locate(model.id, "model.id", model.revision))
+        )
 
     def _changes(self, *keys: str) -> bool:
         return any(f"{own}.".startswith(f"{key}.") for own in self.changed for key in keys)
@@ -105,6 +115,7 @@ def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:
     config = copy.deepcopy(dict(manifest["config"]))
     recipe, target, chat = config["quantizer"], config["target"], config.get("chat", {})
     recipe["rules"] = recipe["rules"][: len(recipe["rules"]) - len(manifest["chosen_rules"])]
+    config["model"].setdefault("vision", False)  # an earlier release exported no tower
     if manifest.get("chosen_kv_bits"):
         recipe["kv_cache"]["bits"] = "auto"
     if manifest.get("chosen_runtimes"):
@@ -127,6 +138,8 @@ def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:
         )
     if "evaluation" in config and config["evaluation"].get("data", "").startswith(HIDDEN):
         config["evaluation"]["data"] = BUILTIN
+    if "evaluation" in config and config["evaluation"].get("images", "").startswith(HIDDEN):
+        config["evaluation"]["images"] = BUILTIN
     if chat.get("template"):
         chat["template"] = str(bundle / TEMPLATE_FILE)
     if chat.get("tools"):

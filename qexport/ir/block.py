@@ -24,6 +24,9 @@ LPBQ_LEVELS = 16
 # so the encoding of the scores leaves that much room.
 MASK_MARGIN = 20.0
 
+# Among an embedding's encodings, that of the first layer's input, if it is not the table's own.
+FIRST_INPUT = "first_input"
+
 REQUANTIZE = "requantize"  # an op that only flattening adds: the same values in another encoding
 # Ops that only move values, so that their output has their input's encoding.
 MOVES = frozenset({"cat", "permute", "reshape", "slice", "split_with_sizes"})
@@ -184,6 +187,7 @@ class QuantizedModel:
 
     folders: Sequence[Path]
     adapter: int | None = None  # the switchable one that is applied
+    tower: Sequence[Path] = ()  # the folders of its blocks
 
     def block(self, index: int) -> QuantizedBlock:
         block = QuantizedBlock.load(self.folders[index])

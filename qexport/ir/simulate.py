@@ -17,6 +17,7 @@ from torch import Tensor
 from qexport.ir import integer_linear
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
 from qexport.model.products import linear, matmul
+from qexport.model.tower_blocks import patch_linear
 from qexport.sublayers.delta_rule import delta_rule
 from qexport.sublayers.modules import attend_in_chunks, masked_softmax
 
@@ -28,6 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mul": torch.mul,
     "masked_softmax": masked_softmax,
     "delta_rule": delta_rule,
+    "patch_linear": patch_linear,
 }
 # What a simulation runs in their place: products that have no gradients, and a state that rounds.
 _SIMULATED: dict[str, Callable[..., Any]] = {
@@ -133,7 +135,8 @@ def _with_chunked_attention(
     products = [n for n, op in enumerate(ops) if op.target == "matmul"]
     for first, last in reversed(list(pairwise(products))):
         softmax = next((op for op in ops[first:last] if op.target == "masked_softmax"), None)
-        if softmax is None or any(op.outputs[0] in outputs for op in ops[first:last]):
+        is_causal = softmax is not None and softmax.args[1] not in constants
+        if not (softmax and is_causal) or any(op.outputs[0] in outputs for op in ops[first:last]):
             continue
         inputs = (*ops[first].args, ops[last].args[1], softmax.args[1])
         program = _Program(steps[first : last + 1], constants, inputs, ops[last].outputs)

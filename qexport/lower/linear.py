@@ -7,6 +7,7 @@ provider longer than the compile itself.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -54,6 +55,22 @@ def lower_linear(graph: GraphBuilder, out: Sequence[Value], x: Value, matrix: Ma
             graph.op("Reshape", [x, graph.integers([-1, columns])], [flat])
         graph.op("Gemm", [flat, kernel], [product], transB=1)
         graph.op("Reshape", [product, graph.integers([1, 1, -1, rows])], out)
+
+
+def lower_patch_linear(
+    graph: GraphBuilder, out: Sequence[Value], pixels: Value, matrix: Matrix, patch: int, blank: int
+) -> None:
+    weight, rows = matrix.weight, matrix.weight.shape[0]
+    assert weight.scales is not None
+    filters = Weight(weight.data.reshape(rows, 3, patch, patch), weight.bits)
+    kernel = _kernel(
+        graph, Matrix(matrix.name, filters), weight.scales[:, 0], transpose=False, axis=0
+    )
+    grid, by_patch = (Value(f"{out[0].name}.{part}", out[0].encoding) for part in ("grid", "last"))
+    sizes: dict[str, Any] = {"strides": [patch] * 2, "pads": [0, 0, blank * patch, 0]}
+    graph.op("Conv", [pixels, kernel], [grid], kernel_shape=[patch] * 2, **sizes)
+    graph.op("Transpose", [grid], [by_patch], perm=[0, 2, 3, 1])
+    graph.op("Reshape", [by_patch, graph.integers([1, 1, -1, rows])], out)
 
 
 def _repeated(graph: GraphBuilder, x: Value, matrix: Matrix) -> tuple[Value, Matrix]:

@@ -7,7 +7,7 @@ from qexport.ir.block import MASK_MARGIN, REQUANTIZE, Encoding, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value, element_type
 from qexport.lower.cache import SCATTER, WINDOW, lower_scatter, lower_window
 from qexport.lower.delta_rule import lower_delta_rule
-from qexport.lower.linear import Matrix, lower_linear
+from qexport.lower.linear import Matrix, lower_linear, lower_patch_linear
 
 Rule = Callable[..., None]  # (graph, outputs, *ATen's arguments)
 
@@ -48,10 +48,14 @@ RULES: dict[str, Rule] = {
     "delta_rule": lower_delta_rule,
     "embedding": _same("Gather"),
     "gelu": _same("Gelu", approximate="tanh"),
+    "layer_norm": lambda graph, out, x, _, gain, bias, eps=1e-5, *__: graph.op(
+        "LayerNormalization", [x, gain], out, axis=-1, epsilon=eps
+    ),
     "linear": lower_linear,
     "masked_softmax": _masked_softmax,
     "matmul": _matmul,
     "mul": _same("Mul"),
+    "patch_linear": lower_patch_linear,
     "permute": lambda graph, out, x, order: graph.op("Transpose", [x], out, perm=order),
     "reshape": lambda graph, out, x, shape: graph.op("Reshape", [x, graph.integers(shape)], out),
     "rms_norm": lambda graph, out, x, _, gain, eps: graph.op(
@@ -61,6 +65,7 @@ RULES: dict[str, Rule] = {
     "slice": lambda graph, out, x, axis, start, stop: graph.op(
         "Slice", [x, *(graph.integers([n]) for n in (start, stop, axis))], out
     ),
+    "softmax": lambda graph, out, x, axis: graph.op("Softmax", [x], out, axis=axis),
     "split_with_sizes": lambda graph, out, x, sizes, axis=0: graph.op(
         "Split", [x, graph.integers(sizes)], out, axis=axis
     ),

@@ -17,7 +17,7 @@ from qexport.model.layout import (
     expected_shapes,
     is_harmless,
 )
-from qexport.model.names import decoder_name, unwrapped
+from qexport.model.names import model_name, unwrapped
 from qexport.model.spec import ModelSpec
 from qexport.model.tensors import FLOAT_BYTES, Stored, are_equal, is_zero, read_headers
 
@@ -140,7 +140,7 @@ def _refuse_variants(config: Mapping[str, Any]) -> None:
 
 
 def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
-    """Keep all tensors but those for a multimodal model's other parts."""
+    """Keep all tensors but those for the parts of a multimodal model that are left out."""
     tensors = [t for t in read_headers([file]).values() if not is_harmless(t.name, spec)]
     empty = [tensor for tensor in tensors if 0 in tensor.shape]
     if empty or not tensors:
@@ -149,10 +149,12 @@ def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
             f"model.adapter: {file} holds {fault}, so the trained weights were not saved. That "
             "happens under DeepSpeed ZeRO-3 or FSDP: gather the weights, and save it again."
         )
-    tensors = [t for t in tensors if decoder_name(t.name) or not spec.multimodal_type]
+    tensors = [
+        t for t in tensors if model_name(t.name, bool(spec.tower)) or not spec.multimodal_type
+    ]
     names = set()
     for tensor in tensors:
-        if not decoder_name(tensor.name):
+        if not model_name(tensor.name):
             raise _does_not_fit(tensor)
         if tensor.dtype not in FLOAT_BYTES:
             raise _cannot_merge(f"{tensor.name} is {tensor.dtype}, not fp32, fp16 or bf16")
@@ -181,7 +183,7 @@ def _read_updates(tensors: Iterable[Stored], config: Mapping[str, Any]) -> dict[
             raise _cannot_merge(f"{a.name} and {b.name} are not matrices of one rank")
         rank = a.shape[0]
         scale = _alpha(module, config) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        updates[f"{decoder_name(module)}.weight"] = LowRank(a, b, scale, transposed)
+        updates[f"{model_name(module)}.weight"] = LowRank(a, b, scale, transposed)
     return updates
 
 
@@ -192,7 +194,7 @@ def _read_mlx_updates(
     factors: dict[str, dict[str, Stored]] = {}
     for tensor in tensors:
         if match := _MLX_FACTOR.fullmatch(tensor.name):
-            name = f"{decoder_name(match['module'])}.weight"
+            name = f"{model_name(match['module'])}.weight"
             factors.setdefault(name, {})[match["factor"]] = tensor
     scale = (config.get("lora_parameters") or {}).get("scale")
     updates = {}
@@ -232,7 +234,7 @@ def _read_replacements(
     for tensor in tensors:
         if _FACTOR.fullmatch(tensor.name) or _MLX_FACTOR.fullmatch(tensor.name):
             continue
-        name = decoder_name(_WRAPPED.sub("", tensor.name)) or tensor.name
+        name = model_name(_WRAPPED.sub("", tensor.name)) or tensor.name
         if wrapped := _WRAPPED.search(tensor.name):
             is_frozen = bool(wrapped["frozen"])
         else:

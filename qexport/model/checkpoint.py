@@ -25,6 +25,7 @@ from qexport.model.products import linear
 from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 from qexport.model.tensors import Stored
+from qexport.model.tower_blocks import Features, with_features
 from qexport.sublayers.modules import Weights, by_output
 
 _WHOLE = slice(None)
@@ -45,6 +46,7 @@ class Checkpoint:
         """`merged` and `switchable` are the folders of adapters."""
         self.spec, self.device = spec, torch.device(device)
         self._tensors = read_tensors(spec, files)
+        self.features: Features = {}  # of the tiles that `embed` may be given rows of
         self._merged: list[dict[str, LowRank]] = []
         for folder in merged:
             lora = read_adapter(folder, self.spec)
@@ -64,6 +66,9 @@ class Checkpoint:
 
     def embed(self, input_ids: Tensor) -> Tensor:
         """Map [T] ids to the first hidden state, [1, 1, T, C]."""
+        return with_features(input_ids, self._look_up, self.features)
+
+    def _look_up(self, input_ids: Tensor) -> Tensor:
         used, order = input_ids.cpu().unique(return_inverse=True)
         rows = self.tensor(EMBEDDING_TENSOR, used)[order.to(self.device)]
         return rows.mul_(self.spec.embedding_multiplier)[None, None]

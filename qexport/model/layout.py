@@ -8,7 +8,7 @@ from pathlib import Path
 from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.model.folder import CONFIG
-from qexport.model.names import decoder_name, unwrapped
+from qexport.model.names import model_name, unwrapped
 from qexport.model.prequantized import with_scales
 from qexport.model.spec import ModelSpec
 from qexport.model.tensors import Stored, read_headers
@@ -77,6 +77,8 @@ def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     shapes[spec.family.final_norm] = table[1:]
     if not spec.tie_word_embeddings:
         shapes[HEAD_TENSOR] = table
+    if tower := spec.tower:
+        shapes |= {name: shape for block in tower.blocks for _, name, shape in tower.places(block)}
     if width := spec.token_table_width:
         shapes[TOKEN_ROWS_TENSOR] = (spec.vocab_size, width)
         shapes[TOKEN_PROJECTION_TENSOR] = (width, spec.hidden_size)
@@ -87,7 +89,7 @@ def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 
 def is_harmless(name: str, spec: ModelSpec) -> bool:
-    if own := _KEYS_AND_VALUES.match(decoder_name(name) or ""):
+    if own := _KEYS_AND_VALUES.match(model_name(name) or ""):
         kinds = spec.layer_kinds[int(own[1]) :][:1]
         if any(tensor.lender is not None for kind in kinds for tensor in kind.tensors):
             return True
@@ -101,7 +103,7 @@ def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, Stored]:
     """
     tensors: dict[str, Stored] = {}
     for stored in read_headers(files).values():
-        name = decoder_name(stored.name)
+        name = model_name(stored.name, with_tower=bool(spec.tower))
         if (name is None and spec.multimodal_type) or is_harmless(stored.name, spec):
             continue
         if _PEFT_PART.search(stored.name):

@@ -23,13 +23,16 @@ _DECODER_MODULES = (
 )
 
 
+_TOWER_MODULES = ("vision_model", "connector", "vision_tower", "multi_modal_projector")
+
+
 def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def decoder_name(name: str) -> str | None:
-    """Give the name as LlamaForCausalLM has it; None for what is no part of the text model."""
+def model_name(name: str, with_tower: bool = True) -> str | None:
+    """Give the name as LlamaForCausalLM has it, or transformers' for a tower's; None for others."""
     parts = list(itertools.dropwhile(_CONTAINERS.__contains__, unwrapped(name).split(".")))
-    if parts and parts[0] in _DECODER_MODULES:
+    if parts and parts[0] in _DECODER_MODULES + _TOWER_MODULES * with_tower:
         return ".".join(["model", *parts])
     return ".".join(parts) if parts[:1] == ["lm_head"] else None

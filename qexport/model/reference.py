@@ -29,6 +29,7 @@ from qexport.model.layout import (
 )
 from qexport.model.relay import Relay
 from qexport.model.spec import text_config
+from qexport.model.tower_reference import tower_error
 
 _TOKENS, _LOGITS = 16, slice(256)
 # So few tokens would show neither a window nor a RoPE's scaling. So both models' windows are cut to
@@ -41,7 +42,7 @@ def reference_errors(
 ) -> dict[str, float]:
     """Measure each of our blocks' noise over signal, on the input that transformers' own had."""
     spec, tokens = checkpoint.spec, torch.tensor([*ids] * _TOKENS)[:_TOKENS]
-    settings, errors = _their_config(config), {}
+    settings, errors = _their_config(config).get_text_config(), {}
     if spec.sliding_window:
         errors["sliding_window"] = float(
             getattr(settings, "sliding_window", None) != spec.sliding_window
@@ -92,7 +93,11 @@ def reference_errors(
     ).logits
     head = float_head(spec, checkpoint.head(_LOGITS))
     embedding = {"model.embed_tokens": _error(checkpoint.embed(tokens), states[0])}
-    return embedding | errors | {"lm_head": _error(head(states[-1])[0], logits)}
+    errors = embedding | errors | {"lm_head": _error(head(states[-1])[0], logits)}
+    if spec.tower:
+        whole = _without_weights(_their_config(config), with_tower=True)
+        errors["the image encoder"] = tower_error(checkpoint, whole)
+    return errors
 
 
 def _their_config(config: Mapping[str, Any]) -> Any:
@@ -103,7 +108,7 @@ def _their_config(config: Mapping[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), known)
         try:
-            return AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers raises many unrelated kinds
             raise InputError(
                 f"transformers refuses the model's config.json ({str(error).strip()[:300]}), so "
@@ -112,18 +117,20 @@ def _their_config(config: Mapping[str, Any]) -> Any:
             ) from None
 
 
-def _without_weights(settings: Any) -> Any:
+def _without_weights(settings: Any, with_tower: bool = False) -> Any:
     """Build transformers' model without weights.
 
     Its buffers, such as RoPE's frequencies, are real.
     """
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    builder: Any = AutoModelForImageTextToText if with_tower else AutoModelForCausalLM
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     with register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
-        return AutoModelForCausalLM.from_config(
+        return builder.from_config(
             settings, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         ).eval()
 

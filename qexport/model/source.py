@@ -25,6 +25,7 @@ from qexport.model.folder import (
 )
 from qexport.model.tensors import refuse_lfs_pointer
 from qexport.model.text_files import TEXT_FILE_PATTERNS
+from qexport.model.tiling import PROCESSOR_FILES
 
 OnBytes = Callable[[float, float], None]  # downloaded so far, and in all
 
@@ -142,6 +143,10 @@ def fetch_adapter(name: str) -> Path:
 def fetch_text(repository: Repository) -> None:
     """Download the tokenizer, template and generation config, and no weights."""
     _download(repository, TEXT_FILE_PATTERNS)
+
+
+def fetch_processor(repository: Repository) -> None:
+    _download(repository, PROCESSOR_FILES)
 
 
 def hub_listing(repository: Repository) -> list[PurePath]:

@@ -11,6 +11,8 @@ from qexport.errors import InputError
 from qexport.model.dialects import size
 from qexport.model.families import COMMON_DEFAULTS, FAMILIES, MULTIMODAL, SIZE_KEYS, Family, Windows
 from qexport.model.rope import Rope, read_rope
+from qexport.model.tiling import Tiling
+from qexport.model.tower import TowerSpec
 from qexport.sublayers.attention import Attention
 from qexport.sublayers.declarations import Carry, Sublayer, TensorSpec
 from qexport.sublayers.gated_mlp import ACTIVATIONS, GatedMlp
@@ -103,6 +105,7 @@ class ModelSpec:
     logit_cap: float | None  # a logit x becomes cap * tanh(x / cap)
     token_input_size: int = 0  # of a layer's part of the per-layer table
     query_gain_from: int | None = None  # a position past which our graphs would lack that gain
+    tower: TowerSpec | None = None
     multimodal_type: str | None = None  # the checkpoint's model_type, if this is its text model
 
     def as_key(self) -> dict[str, Any]:
@@ -141,6 +144,10 @@ class ModelSpec:
     @cached_property
     def head_dims(self) -> set[int]:
         return {own.head_dim for kind in set(self.layer_kinds) if (own := kind.find(Attention))}
+
+    @property
+    def tiling(self) -> Tiling | None:
+        return self.tower.tiling if self.tower else None
 
     @property
     def token_table_width(self) -> int:

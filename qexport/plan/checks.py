@@ -8,7 +8,7 @@ from pathlib import Path
 from qexport import units
 from qexport.bundle.reports import read_report
 from qexport.config.presets import PRESETS
-from qexport.config.rules import linear_modules, unmatched_rules
+from qexport.config.rules import linear_modules, tower_modules, unmatched_rules
 from qexport.config.schema import Config
 from qexport.config.section import nearest
 from qexport.data.sources import data_files
@@ -21,7 +21,7 @@ from qexport.model.folder import refuse_rival_models, refuse_stray_adapters, sur
 from qexport.model.layout import check_checkpoint
 from qexport.model.prequantized import refuse_by_config
 from qexport.model.source import Repository, has_weights, hub_listing, local_shards, read_config
-from qexport.model.spec import HEAD, ModelSpec, read_spec
+from qexport.model.spec import HEAD, ModelSpec
 from qexport.plan.estimates import load_memory
 from qexport.plan.splits import Splitter
 from qexport.qnn import socs
@@ -41,10 +41,11 @@ def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
             f"{_naming_advice(glob, spec)}"
         )
     common_inputs: dict[tuple[int, ...], int] = {}  # what divides the inputs of a rule's modules
-    for module in modules.values():
+    every = [*modules.values(), *tower_modules(spec, recipe).values()]
+    for module in every:
         common_inputs[module.rules] = math.gcd(common_inputs.get(module.rules, 0), module.shape[1])
     reported = set()
-    for module in modules.values():
+    for module in every:
         columns, block_size = module.shape[1], module.format.block_size
         owner = f"quantizer.rules[{module.rules[-1]}]" if module.rules else "quantizer"
         if block_size and columns % block_size and (owner, columns) not in reported:
@@ -143,19 +144,22 @@ def state_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
         )
 
 
-def token_table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
-    if not spec.token_input_size:
+def table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
+    """Refuse what keeps a model from having its embedding in a table, if it must."""
+    if not (spec.token_input_size or spec.tower):
         return
     if config.target.embedding == "graph" and "embedding" in config.target.model_fields_set:
+        need = "takes a picture's features" if spec.tower else "looks up per-layer embeddings"
         yield (
-            "target.embedding: Genie looks up this model's per-layer embeddings only beside an "
-            "embedding that is a table too. Use table, or remove the key."
+            f"target.embedding: Genie {need} only beside an embedding that is a table. Use table, "
+            "or remove the key."
         )
-    if config.target.prefill_length > (most := min(spec.hidden_size, spec.token_table_width)):
-        yield f"target.prefill_length: Genie cannot load this model's tables. Use at most {most}."
+    most = min(spec.hidden_size, spec.token_table_width or spec.hidden_size)
+    if config.target.prefill_length > most:
+        yield f"target.prefill_length: Genie cannot load this model's table. Use at most {most}."
 
 
-def model_faults(config: Config, repository: Repository) -> Iterator[str]:
+def model_faults(config: Config, repository: Repository, spec: ModelSpec) -> Iterator[str]:
     """Check the folder. A Hub model is judged by its list of files until it is downloaded."""
     model, is_here = config.model, has_weights(repository)
     try:
@@ -167,15 +171,15 @@ def model_faults(config: Config, repository: Repository) -> Iterator[str]:
             # Whoever names switchable adapters has seen the subfolders, and chosen among them.
             refuse_stray_adapters(n for n in names if len(n.parts) == 1 or not model.adapters)
         if is_here:
-            check_weights(repository)
+            check_weights(repository, spec)
     except InputError as error:
         yield str(error)
 
 
-def check_weights(repository: Repository) -> None:
+def check_weights(repository: Repository, spec: ModelSpec) -> None:
     shards = local_shards(repository)
     refuse_rival_models(repository.folder, shards)
-    check_checkpoint(read_spec(read_config(repository)), shards)
+    check_checkpoint(spec, shards)
 
 
 def size_faults(
@@ -262,8 +266,8 @@ def chip_faults(config: Config, spec: ModelSpec, soc: Soc) -> Iterator[str]:
     yield from BACKENDS[config.target.backend].chip_faults(soc)
 
 
-def model_warnings(spec: ModelSpec, adapter: Adapter | None) -> Iterator[str]:
-    if spec.multimodal_type:
+def model_warnings(config: Config, spec: ModelSpec, adapter: Adapter | None) -> Iterator[str]:
+    if spec.multimodal_type and config.model.vision and not spec.tower:
         yield (
             f"model.id is a multimodal model ({spec.multimodal_type}). Only its text model "
             f"({spec.model_type}) is exported, so the bundle takes no images or audio."

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from qexport.execution import host
+from qexport.execution.events import VISION
 from qexport.plan.planner import Plan
 
 _FLOPS_A_CORE = 4.5e10  # of a whole forward pass, with its norms, softmaxes and observers
@@ -38,8 +39,17 @@ def stage_seconds(plan: Plan, jobs: int, memory: int) -> dict[str, float]:
         "evaluate": scored and 2 * (_START_S + per_token * (decoder + head) * scored),
         "lower": 2 + _READ_S * weights / 4,
     }
+    if (tower := plan.spec.tower) and plan.encoder:
+        # A dozen tiles to calibrate on and one whole picture, and then both sides of the gate.
+        tiles = (
+            12 + tower.tiling.most_tiles + 2 * bool(scored) * max(8, 2 * tower.tiling.most_tiles)
+        )
+        seconds[VISION] = 3 * _START_S + per_token * tower.products * tiles
+        if plan.backend.RUNS_HERE:
+            own = plan.encoder.compile_seconds + plan.encoder.verify_seconds * config.target.verify
+            seconds[VISION] += own * len(plan.targets)
     if plan.backend.RUNS_HERE:
-        binaries = [binary for target in plan.targets for binary in target.binaries]
+        binaries = [own for target in plan.targets for own in target.binaries if own.variants]
         fitting = memory // max(binary.compile_memory for binary in binaries)
         at_once = max(min(jobs, len(binaries), fitting), 1)
         seconds["compile"] = sum(binary.compile_seconds for binary in binaries) / at_once

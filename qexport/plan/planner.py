@@ -12,13 +12,21 @@ from qexport.config.rules import default_max_kl
 from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
 from qexport.execution.host import PARENT_MEMORY
-from qexport.genie.interface import Split, Variant, graph_variants
+from qexport.genie.interface import (
+    ENCODER_FILE,
+    ENCODER_GRAPH,
+    NO_SPLIT,
+    Split,
+    Variant,
+    graph_variants,
+)
 from qexport.model.adapter import Adapter, read_adapter
 from qexport.model.source import (
     ModelFiles,
     Repository,
     adapter_files,
     fetch_adapter,
+    fetch_processor,
     local_shards,
     locate,
     read_config,
@@ -26,7 +34,9 @@ from qexport.model.source import (
 from qexport.model.spec import BlockKind, ModelSpec, read_spec
 from qexport.model.switchable import about, with_room_for
 from qexport.model.text_files import TextFiles
-from qexport.plan import checks, estimates, runtimes
+from qexport.model.tiling import PROCESSOR_FILES
+from qexport.model.tower import has_tower, read_tower
+from qexport.plan import checks, estimates, runtimes, towers
 from qexport.plan.contexts import DROPPED, ladder, needs_newer_runtime
 from qexport.plan.estimates import Sizes
 from qexport.plan.splits import Splitter
@@ -44,6 +54,11 @@ class Binary:
     compile_memory: int
     compile_seconds: float
     verify_seconds: float
+
+    @property
+    def graphs(self) -> dict[str, Variant | None]:
+        """Name its graphs. An image encoder has one, which is no variant of a split."""
+        return {own.graph_name(self.split): own for own in self.variants} or {ENCODER_GRAPH: None}
 
 
 @dataclass(frozen=True)
@@ -67,6 +82,7 @@ class Plan:
     sizes: Sizes
     splits: list[Split]
     variants: tuple[Variant, ...]
+    encoder: Binary | None  # the tower's, which is also the last of each target's binaries
     targets: list[Target]
     asked_runtimes: Sequence[str] | None  # `config` has those that the model allows
     quantize_memory: int
@@ -78,6 +94,10 @@ class Plan:
     def has_table(self) -> bool:
         """Tell whether the embedding ships as a file that Genie looks up."""
         return self.config.target.embedding == "table"
+
+    @property
+    def has_float_table(self) -> bool:
+        return bool(self.spec.tower) and self.config.target.wants_geniex
 
     @property
     def text_files(self) -> TextFiles:
@@ -130,6 +150,13 @@ def make_plan(
     watch = watch or Watch()
     watch.add([repository.folder / "config.json"])
     base_spec = read_spec(model_config := read_config(repository))
+    if config.model.vision and has_tower(model_config):
+        fetch_processor(repository)
+        watch.add(file for name in PROCESSOR_FILES if (file := repository.folder / name).exists())
+        tower = read_tower(
+            model_config, repository.folder, base_spec.hidden_size, config.model.max_tiles
+        )
+        base_spec = replace(base_spec, tower=tower)
     config, grid = with_stored_grid(config, base_spec, model_config)
     keeps_grid = bool(grid and keeps(config, base_spec, grid))
 
@@ -154,8 +181,8 @@ def make_plan(
     chips, kv_cache = _chips(config), config.quantizer.kv_cache
     if kv_cache.bits == "auto" and any(soc.htp_arch < WIDE_MATMUL_ARCH for soc in chips):
         kv_cache.bits = 8
-    table_faults = list(checks.token_table_faults(config, spec))
-    if spec.token_input_size:
+    table_faults = list(checks.table_faults(config, spec))
+    if spec.token_input_size or spec.tower:
         config.target.embedding = "table"
     target, table_warnings = config.target, list(checks.table_warnings(config, spec))
     asked_runtimes, runtime_faults = target.runtime, list(runtimes.model_faults(config, spec))
@@ -187,6 +214,12 @@ def make_plan(
             estimates.verify_seconds(spec, own, graphs),
         )
 
+    encoder = None
+    if spec.tower:
+        encoder = Binary(
+            ENCODER_FILE, NO_SPLIT, (), *towers.encoder_estimates(spec, config.quantizer)
+        )
+
     @cache
     def binaries(shared: bool) -> tuple[Binary, ...]:
         if shared:
@@ -205,16 +238,19 @@ def make_plan(
             *(output_faults(output) if publishing else ()),
         )
         loads_in = tuple(target.runtime or ()) if soc.has_genie else ()
-        return Target(soc, output, shared, loads_in, binaries(shared), faults)
+        return Target(
+            soc, output, shared, loads_in, (*binaries(shared), *filter(None, [encoder])), faults
+        )
 
     too_old = needs_newer_runtime(target, spec)
     faults = [
         *adapter_faults,
-        *checks.model_faults(config, repository),
+        *checks.model_faults(config, repository, base_spec),
         *checks.host_faults(config),
         *checks.genie_faults(config),
         *checks.state_faults(config, spec),
         *table_faults,
+        *towers.faults(config, spec, memory),
         *runtime_faults,
         *([too_old] if too_old and target.qairt else []),
         *(index_faults(config.output) if publishing and isinstance(target.soc, list) else ()),
@@ -234,13 +270,14 @@ def make_plan(
         sizes=sizes,
         splits=splits,
         variants=variants,
+        encoder=encoder,
         targets=[plan_target(soc) for soc in chips],
         asked_runtimes=asked_runtimes,
         quantize_memory=quantize_memory,
         keeps_grid=keeps_grid,
         faults=faults,
         warnings=[
-            *checks.model_warnings(spec, adapter),
+            *checks.model_warnings(config, spec, adapter),
             *table_warnings,
             *([too_old] if too_old and not target.qairt else []),
             *([DROPPED] if contexts != wanted else []),

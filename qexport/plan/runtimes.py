@@ -15,7 +15,14 @@ from qexport.qnn.socs import Soc
 
 NO_TEMPLATE = "it needs a chat template, and the model has none"
 _ONE_SCALE = "it reads no table with a scale for each row, which quantizer.embedding.bits: 8 has"
+_INTERNVL_3_5 = ("internvl", 151671, 448)
 _FIX = "Use target.runtime: genie"
+
+
+def knows_tower(spec: ModelSpec) -> bool:
+    """Tell whether GenieX has a driver for the model, which fixes its token ids and its tile."""
+    tiling = spec.tiling
+    return bool(tiling and (tiling.layout, tiling.placeholder, tiling.side) == _INTERNVL_3_5)
 
 
 def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
@@ -27,6 +34,8 @@ def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
         yield "it does not fill the indices that a sliding window's cache needs"
     if spec.has_state:
         yield "it carries no state of a convolution or a recurrence from step to step"
+    if spec.tower and not knows_tower(spec):
+        yield "it has no driver for this model's image encoder"
     if spec.token_input_size:
         yield "its plain driver looks up no per-layer embeddings"
     if len(spec.ropes) > 1:

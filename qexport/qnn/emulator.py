@@ -40,7 +40,7 @@ def check_step(
                 Encoding(**encoding).quantize(real) if encoding else real.astype(dtype)
             )
     outputs = [(port, block) for port, block in ports if not port.is_input]
-    with _on_one_core():
+    with on_one_core():
         results = session.run([port.name for port, _ in outputs], feed)
     ratios = {}
     for (port, block), result in zip(outputs, results, strict=True):
@@ -49,12 +49,14 @@ def check_step(
         wanted = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
         if port.tensor and port.tensor.carry is Carry.APPEND:
             got, wanted = (own.swapaxes(port.tensor.axis, -2) for own in (got, wanted))
-        ratios[port.name] = _decibels(got, wanted, fields["scale"] if fields else _FLOAT16_STEP)
+        ratios[port.name] = decibels_by_token(
+            got, wanted, fields["scale"] if fields else _FLOAT16_STEP
+        )
     return ratios
 
 
 @contextlib.contextmanager
-def _on_one_core() -> Iterator[None]:
+def on_one_core() -> Iterator[None]:
     """Pin the emulator to one core.
 
     One of the emulator's threads does nearly all the work, and six spin while they wait for it.
@@ -106,7 +108,7 @@ def _simulated(
     return values[port.role]()
 
 
-def _decibels(got: Array, wanted: Array, step: float) -> float:
+def decibels_by_token(got: Array, wanted: Array, step: float) -> float:
     """Measure the ratio token by token, so that one with huge values hides nothing."""
     others = tuple(axis for axis in range(got.ndim) if axis != got.ndim - 2)
     noise, signal = np.square(got - wanted).sum(others), np.square(wanted).sum(others)

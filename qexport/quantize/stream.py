@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from qexport.config.recipe import Recipe
 from qexport.config.rules import Format, linear_modules
 from qexport.execution.events import Meter
-from qexport.ir.block import Array, Encoding, QuantizedBlock
+from qexport.ir.block import FIRST_INPUT, Array, Encoding, QuantizedBlock
 from qexport.ir.simulate import embed
 from qexport.ir.token_table import TokenTable
 from qexport.model.checkpoint import Checkpoint
@@ -25,11 +25,13 @@ from qexport.model.inputs import side_inputs
 from qexport.model.products import FastLinears, rough_linear
 from qexport.model.relay import Relay
 from qexport.model.spec import HEAD, LayerKind, ModelSpec
+from qexport.model.tower_blocks import with_features
 from qexport.quantize.adapters import no_adapter, take_adapters
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.graphs import ObservedBlock
 from qexport.quantize.pt2e.observers import covering
+from qexport.quantize.pt2e.tower_quantizer import TowerQuantizer
 from qexport.quantize.spool import Windows, write_windows
 from qexport.quantize.weights.fit import PAIRED_EVERY, LayerFit, fit_after_norm, paired
 from qexport.quantize.weights.outliers import Outliers
@@ -122,11 +124,22 @@ class Stream:
         with self.meter.stage("convert"):
             block = observed.convert_slices(map(rows, slices))
         with self.meter.stage("calibrate"):
-            looked_up = (embed(block, torch.tensor(ids), device) for ids in self._quantized_windows)
+            features = {key: self.rotation.hidden(x) for key, x in self.checkpoint.features.items()}
+            looked_up = (
+                with_features(torch.tensor(ids), partial(embed, block, device=device), features)
+                for ids in self._quantized_windows
+            )
             self._start_streams(after, looked_up)
             if self.gptq:
                 floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
                 write_windows(after / _FLOAT, map(self.rotation.hidden, floats))
+            if features:  # they enter the first layer too, and can be 50 times the text's rows
+                own = block.encodings[block.outputs[0]]
+                reach = (
+                    max(float(x.abs().max()) for x in features.values()) * TowerQuantizer.headroom
+                )
+                reach = max(reach, own.scale * own.top)
+                block = block.with_encoding(FIRST_INPUT, covering(-reach, reach, 16))
             if self.spec.token_input_size:
                 bound = self.checkpoint.token_table_bound()
                 block = block.with_encoding(TOKEN_INPUT, covering(-bound, bound, 16))

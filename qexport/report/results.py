@@ -97,6 +97,7 @@ class Answer(TypedDict):
     quantized_correct: NotRequired[bool | None]
     float_call: NotRequired[CallVerdict]
     quantized_call: NotRequired[CallVerdict]
+    pictures: NotRequired[list[str]]  # small copies, as data URLs
     baseline: NotRequired[str]  # the quantized answer of evaluation.baseline's run
     baseline_correct: NotRequired[bool | None]
 
@@ -236,6 +237,7 @@ class Report:
     quality: Quality | None = None
     full_context: Quality | None = None
     assistant: Quality | None = None  # over the assistant's tokens alone
+    pictures: Quality | None = None  # over the answers about held-out pictures
     max_kl: float | None = None
     task: TaskScore | None = None
     max_lost: int | None = None

@@ -63,6 +63,7 @@ def quality(report: Report) -> Table:
             ("held-out", own.quality),
             ("assistant's tokens", own.assistant),
             ("full context", own.full_context),
+            ("about pictures", own.pictures),
         )
     }
     return [
@@ -95,6 +96,10 @@ def labelled_answers(report: Report) -> list[tuple[str, Answer]]:
     """List the answers of the base model and of every adapter, the most urgent first."""
     found = [(label, a) for label, own in report.by_adapter().items() for a in own.answers]
     return sorted(found, key=lambda item: urgency(item[1]))
+
+
+def answer_pictures(report: Report) -> list[list[str]]:
+    return [answer.get("pictures", []) for _, answer in labelled_answers(report)]
 
 
 def answers(report: Report, most: int | None = None) -> Table:

@@ -58,7 +58,7 @@ def quality_checks(report: Report) -> list[Check]:
         for check in (*_divergence(scored), _task(scored))
         if not label or check.status != "skipped"
     ]
-    found += _floor(report)
+    found += _pictures(report) + _floor(report)
     if report.regressions is not None:
         worse = f"worse than evaluation.baseline ({'; '.join(report.regressions)})"
         detail = worse if report.regressions else "no worse than evaluation.baseline"
@@ -87,6 +87,15 @@ def _divergence(report: Report) -> list[Check]:
         detail = f"evaluation.data fills only {full.tokens:,} of the context's {context:,} tokens"
         at_length = Check(at_length.name, "skipped", f"{detail}, over which KL is {full.kl:.4g}")
     return [_judged("KL", held_out, f"KL is {quality.kl:.4g}, {side[held_out]} {gate}"), at_length]
+
+
+def _pictures(report: Report) -> list[Check]:
+    if report.pictures is None or report.max_kl is None:
+        return []
+    passes = report.pictures.kl <= report.max_kl
+    gate = f"{'within' if passes else 'over'} evaluation.max_kl of {report.max_kl:g}"
+    detail = f"KL of the answers about pictures is {report.pictures.kl:.4g}, {gate}"
+    return [_judged("picture KL", passes, detail)]
 
 
 def _task(report: Report) -> Check:

@@ -1,7 +1,7 @@
 """The float model and the quantized one behind one interface, each loaded a block at a time."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -15,12 +15,17 @@ from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import BlockFunction
 from qexport.model.products import FastLinears, linear
 from qexport.model.spec import ModelSpec
+from qexport.model.tiling import Tiles
+from qexport.model.tower_blocks import Features, float_blocks, tile_features, with_features
 from qexport.sublayers.declarations import TOKEN_INPUT
 
 
 class Streamed(Protocol):
     spec: ModelSpec
     device: torch.device
+
+    def see(self, tiles: Tiles) -> None:
+        """Make these the tiles whose rows `embed` can be given."""
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]: ...
 
@@ -36,6 +41,14 @@ class FloatModel:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, checkpoint.device
+
+    def see(self, tiles: Tiles) -> None:
+        if tower := self.spec.tower:
+            blocks, known = (
+                partial(float_blocks, tower, self.checkpoint.tensor),
+                self.checkpoint.features,
+            )
+            self.checkpoint.features = tile_features(tower, blocks, tiles, known, self.device)
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return (self.checkpoint.embed(torch.tensor(ids)) for ids in sequences)
@@ -65,13 +78,23 @@ class SimulatedModel:
     def __init__(self, model: QuantizedModel, checkpoint: Checkpoint) -> None:
         self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
         self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
+        self._features: Features = {}
 
     @cached_property
     def _table(self) -> QuantizedBlock:
         return self.model.block(0)
 
+    def see(self, tiles: Tiles) -> None:
+        def blocks() -> Iterator[BlockFunction]:
+            stored = map(QuantizedBlock.load, self.model.tower)
+            return (simulate.Simulation(block, self.device) for block in stored)
+
+        if tower := self.spec.tower:
+            self._features = tile_features(tower, blocks, tiles, self._features, self.device)
+
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        return (simulate.embed(self._table, torch.tensor(ids), self.device) for ids in sequences)
+        look_up = partial(simulate.embed, self._table, device=self.device)
+        return (with_features(torch.tensor(ids), look_up, self._features) for ids in sequences)
 
     def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
         spec, encoding = self.spec, self._table.encodings[TOKEN_INPUT]
@@ -103,6 +126,9 @@ class Resident:
         self._head = list(model.head_slices()) if head_bytes <= budget else []
         self._kept = (budget - head_bytes * bool(self._head)) // (4 * spec.layer_parameters)
         self._layers: dict[int, BlockFunction] = {}
+
+    def see(self, tiles: Tiles) -> None:
+        self._model.see(tiles)
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return self._model.embed(sequences)

@@ -35,7 +35,7 @@ from qexport.server.replies import Exchange, Json
 from qexport.server.requests import ApiError, ChatRequest, CompletionRequest, Request
 from qexport.server.text_completions import complete_text
 
-MAX_BODY_BYTES = 2 << 20
+MAX_BODY_BYTES, _WITH_PICTURES_BYTES = 2 << 20, 48 << 20
 _MOST_WAITING = 256
 
 Handler = Callable[[Any, Exchange], None]
@@ -78,6 +78,7 @@ class Server:
     ) -> None:
         self._exchange = partial(Exchange, speaker, model, gives_logprobs)
         self._listener, self._jobs = listener, queue.Queue[_Job](_MOST_WAITING)
+        self._most_bytes = _WITH_PICTURES_BYTES if speaker.viewer.tiling else MAX_BODY_BYTES
         self._is_local = _is_loopback(listener.getsockname()[0])
         self._card = {
             "id": model,
@@ -129,7 +130,9 @@ class Server:
 
     async def _answer(self, http: Http, kind: type[Request], handler: Handler) -> Response:
         self._refuse_web_pages(http)
-        job = _Job(handler, _parse(await _body(http), kind), asyncio.get_running_loop())
+        job = _Job(
+            handler, _parse(await _body(http, self._most_bytes), kind), asyncio.get_running_loop()
+        )
         try:
             self._jobs.put_nowait(job)
         except queue.Full:
@@ -165,13 +168,14 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-async def _body(http: Http) -> bytes:
-    too_large = ApiError(f"A request may have {MAX_BODY_BYTES:,} bytes. Shorten it.", status=413)
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _body(http: Http, most: int) -> bytes:
+    too_large = ApiError(f"A request may have {most:,} bytes. Shorten it.", status=413)
+    if int(http.headers.get("content-length", 0)) > most:
         raise too_large
     body = bytearray()
     async for piece in http.stream():
-        if len(body := body + piece) > MAX_BODY_BYTES:
+        body += piece
+        if len(body) > most:
             raise too_large
     return bytes(body)
 

@@ -6,11 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from qexport.data.messages import cleaned, to_message
+from qexport.data.pictures import take_pictures, with_pictures
+from qexport.errors import InputError
 from qexport.inference.speaker import Ask, Score, Speaker
-from qexport.server.generation import Generated, encode_prompt, generate, grammar_for, sampler_for
+from qexport.server.generation import (
+    Generated,
+    encode_prompt,
+    fitting,
+    generate,
+    grammar_for,
+    sampler_for,
+)
 from qexport.server.replies import Exchange, Json, usage
 from qexport.server.requests import ApiError, ChatRequest
 from qexport.text.chat import Chat, Message
+from qexport.text.pictures import Shown, pictures_of
 from qexport.text.thinking import after_thinking, opened_by
 from qexport.text.tool_calls import Call
 from qexport.text.tools import is_tool
@@ -23,9 +33,13 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     speaker = exchange.speaker
     if request.logprobs:
         exchange.require_logprobs()
-    chat = speaker.chat_format.with_preamble(Chat(_messages(request), _tools(request, speaker)))
-    prompt = speaker.chat_format.prompt(chat)
-    ids = encode_prompt(speaker, prompt, "messages")
+    chat, shown = speaker.chat_format.with_preamble(_chat(request, speaker)), None
+    if pictures_of(chat):
+        shown = _shown(chat, speaker)
+        prompt, ids = shown.text, fitting(speaker, shown.ids, "messages")
+    else:
+        prompt = speaker.chat_format.prompt(chat)
+        ids = encode_prompt(speaker, prompt, "messages")
     if missing := chat.missing_from(prompt):
         raise ApiError(
             f"The model's chat template leaves out the request's {', '.join(sorted(missing))}, so "
@@ -37,7 +51,7 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     choices, made = [], []
     for index in range(request.n):
         settings = sampler_for(speaker, request, index), grammar_for(speaker, request)
-        ask = Ask(prompt, ids, length, *settings, check=exchange.check)
+        ask = Ask(prompt, ids, length, *settings, shown=shown, check=exchange.check)
         choice, generated = _choice(request, exchange, index, ask, chat.tools)
         choices.append(choice)
         made.append(generated)
@@ -45,10 +59,31 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     exchange.finish(request, kind, choices, usage(len(ids), made))
 
 
-def _messages(request: ChatRequest) -> list[Message]:
+def _chat(request: ChatRequest, speaker: Speaker) -> Chat:
+    tools = _tools(request, speaker)
+    if not speaker.viewer.tiling:
+        return Chat(_messages(request.messages), tools)
+    try:
+        record, pictures = take_pictures({"messages": request.messages}, folder=None)
+        return with_pictures(Chat(_messages(record["messages"]), tools), pictures)
+    except InputError as error:
+        raise ApiError(str(error), "messages") from None
+
+
+def _shown(chat: Chat, speaker: Speaker) -> Shown:
+    assert speaker.viewer.tiling
+    # Each picture takes one tile at least, and opening it takes time.
+    fitting(speaker, [0] * len(pictures_of(chat)) * speaker.viewer.tiling.tokens, "messages")
+    try:
+        return speaker.viewer.show(chat)
+    except InputError as error:
+        raise ApiError(str(error), "messages") from None
+
+
+def _messages(turns: Sequence[Message]) -> list[Message]:
     left_out: dict[str, Any] = {}
     try:
-        messages = [to_message(turn, left_out) for turn in request.messages]
+        messages = [to_message(turn, left_out) for turn in turns]
     except ValueError as error:
         raise ApiError(f"messages: {error}.", "messages") from None
     if parts := [name.partition(".")[2] for name in left_out if name.startswith("content.")]:

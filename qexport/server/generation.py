@@ -38,7 +38,7 @@ def encode_prompt(
     return checked_prompt(speaker, ids if ids[:1] == list(opening) else [*opening, *ids], param)
 
 
-def checked_prompt(speaker: Speaker, ids: list[int], param: str) -> list[int]:
+def fitting(speaker: Speaker, ids: list[int], param: str) -> list[int]:
     if len(ids) > speaker.target.longest_prompt:
         raise ApiError(
             f"The prompt has {len(ids):,} tokens or more, and {prompt_limit(speaker.target)}. "
@@ -46,7 +46,12 @@ def checked_prompt(speaker: Speaker, ids: list[int], param: str) -> list[int]:
             param,
             "context_length_exceeded",
         )
-    if not ids or not all(0 <= token < speaker.chat_format.tokenizer.vocab_size for token in ids):
+    return ids
+
+
+def checked_prompt(speaker: Speaker, ids: list[int], param: str) -> list[int]:
+    vocabulary = range(speaker.chat_format.tokenizer.vocab_size)
+    if not fitting(speaker, ids, param) or not all(token in vocabulary for token in ids):
         raise ApiError("The prompt is empty, or has a token that this model lacks.", param)
     return ids
 

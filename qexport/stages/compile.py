@@ -10,16 +10,17 @@ from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
 from qexport.errors import CompilerError
 from qexport.evaluate import gates
-from qexport.execution.events import Meter
+from qexport.execution.events import VISION, Meter
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
-from qexport.genie.interface import Split
+from qexport.genie.interface import NO_SPLIT, Split
 from qexport.plan.planner import Binary, Plan, Target
 from qexport.qnn.backends import BACKENDS, local
 from qexport.qnn.binary import Contents, differences, read_binary
 from qexport.qnn.socs import Soc
 from qexport.report.results import GraphCheck
+from qexport.stages.encoder import EncoderVerifier
 from qexport.stages.lower import Lowered
 from qexport.stages.targets import Targets
 from qexport.stages.verify import Verifier
@@ -46,7 +47,7 @@ class CompileTask(Task[Compiled]):
     backend: str
     qairt: str | None
     timeout_s: float
-    verifier: Verifier | None = None
+    verifier: Verifier | EncoderVerifier | None = None
     is_twin: bool = False  # of a weight-shared binary, without the sharing, so that x86 can load it
 
     @classmethod
@@ -65,7 +66,7 @@ class CompileTask(Task[Compiled]):
 
     @property
     def graphs(self) -> list[Path]:
-        return [self.lowered.graph(variant) for variant in self.binary.variants]
+        return list(map(self.lowered.graph, self.binary.graphs))
 
     @property
     def seconds(self) -> float:
@@ -77,8 +78,12 @@ class CompileTask(Task[Compiled]):
         return [self.lowered.digest, [graph.name for graph in self.graphs], compiler, self.is_twin]
 
     def items(self) -> dict[str, int]:
-        stages = ("compile", "verify") if self.verifier else ("compile",)
-        return dict.fromkeys(stages, len(self.graphs))
+        return dict.fromkeys(self._stages[: 2 if self.verifier else 1], len(self.graphs))
+
+    @property
+    def _stages(self) -> tuple[str, str]:
+        """Name the stages that its compile and its verification count toward."""
+        return (VISION, VISION) if self.binary.split == NO_SPLIT else ("compile", "verify")
 
     def is_done(self, entry: Entry) -> bool:
         return entry.is_whole() and (not self.verifier or self._checks(entry).is_whole())
@@ -90,35 +95,35 @@ class CompileTask(Task[Compiled]):
         # A cached binary cannot be loaded here, so to verify it is to compile it again. The fresh
         # one takes its place: it has the same bytes, or else it is the one that was verified.
         before = entry.digest() if entry.is_whole() else None
-        with meter.stage("verify" if before else "compile"), entry.writing() as folder:
+        compiling, verifying = self._stages
+        with meter.stage(verifying if before else compiling), entry.writing() as folder:
             sessions = self._compile(folder, meter)
-        meter.count("compile", len(self.graphs), cached=entry.digest() == before)
+        meter.count(compiling, len(self.graphs), cached=entry.digest() == before)
         if self.verifier is None:
             return
         self.verifier.wait(meter)
-        with meter.stage("verify"), self._checks(entry).writing() as folder:
+        with meter.stage(verifying), self._checks(entry).writing() as folder:
             ratios = [
-                self.verifier.measure(sessions[graph.stem], self.lowered, variant)
-                for graph, variant in zip(self.graphs, self.binary.variants, strict=True)
+                self.verifier.measure(sessions[graph], self.lowered, variant)
+                for graph, variant in self.binary.graphs.items()
             ]
             write_json(folder / _CHECKS_FILE, ratios)
-        meter.count("verify", len(self.graphs), cached=False)
+        meter.count(verifying, len(self.graphs), cached=False)
 
     def result(self, entry: Entry) -> Compiled:
-        split, variants, checks = self.binary.split, self.binary.variants, []
+        split, variants, checks = self.binary.split, self.binary.graphs.values(), []
         checksum = entry.checksums()[_BINARY_FILE]
         if self.verifier:
             measured = json.loads((self._checks(entry, checksum).path / _CHECKS_FILE).read_text())
             checks = [
-                gates.judge_graph(self.soc.id, self.verifier.spec, split, variant, ratios)
+                self.verifier.judge(self.soc.id, split, variant, ratios)
                 for variant, ratios in zip(variants, measured, strict=True)
             ]
         graphs = self._interfaces()
         return Compiled(self.binary.name, entry.path / _BINARY_FILE, checksum, graphs, checks)
 
     def _interfaces(self) -> dict[str, dict[str, Any]]:
-        split = self.binary.split
-        return {own.graph_name(split): self.lowered.interface(own) for own in self.binary.variants}
+        return {name: self.lowered.interface(name) for name in self.binary.graphs}
 
     def _compile(self, folder: Path, meter: Meter) -> dict[str, Any]:
         backend, binary = BACKENDS[self.backend], folder / _BINARY_FILE
@@ -171,7 +176,10 @@ def compile_all(
 ) -> dict[str, list[Compiled]]:
     """Build each chip's binaries. A chip whose compile or verification fails leaves `targets`."""
     tasks = [
-        replace(CompileTask.of(plan, target, binary, lowered[binary.split]), verifier=verifier)
+        replace(
+            CompileTask.of(plan, target, binary, lowered[binary.split]),
+            verifier=verifier.encoder if verifier and binary is plan.encoder else verifier,
+        )
         for target in targets
         for binary in target.binaries
     ]

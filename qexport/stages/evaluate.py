@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from qexport.bundle.reports import read_report
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
-from qexport.data.prepared import Texts
+from qexport.data.prepared import Texts, read_tiles
 from qexport.errors import QualityError
 from qexport.evaluate import gates, task
 from qexport.execution.events import Meter, Progress
@@ -31,6 +31,7 @@ from qexport.report import compare
 from qexport.report.results import Quality, Report, Scores
 from qexport.stages.explain import advice_for, rank_tensors
 from qexport.stages.load import WEIGHT_SOURCES, Loaded
+from qexport.stages.pictures import PicturesTask
 from qexport.stages.quantize import Quantized
 from qexport.stages.scan import QUANTIZING_CODE
 
@@ -119,6 +120,7 @@ class _Side(Task[Result]):
             return []
         progress(0)
         asked = [question.ids for question in texts.prompts]
+        model.see(read_tiles(self.texts.path, asked))
         limits = (self.answer_tokens, texts.stop_tokens, self.spare_bytes)
         tokenizer = Tokenizer.from_file(str(self.texts.path / TOKENIZER_FILE))
         constraint = None
@@ -161,7 +163,7 @@ class EvaluateTask(_Side[Evaluation]):
     float_side: Entry
 
     def depends_on(self, digest: FileDigest) -> object:
-        return [self.model.digest, self.float_side.group]
+        return [self.model.whole_digest, self.float_side.group]
 
     def items(self) -> dict[str, int]:
         return {"evaluate": len(self.spec.layers)}
@@ -288,6 +290,7 @@ def score(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized, sides: FloatSides
 ) -> None:
     settings, report, texts = plan.config.evaluation, session.report, loaded.texts
+    scoring = _start_pictures(session, plan, loaded, model) if texts.pictures else None
     base, *adapted = (session.ensure(evaluate_task(t, done.result(), model)) for t, done in sides)
 
     def scores(found: Evaluation) -> Scores:
@@ -298,6 +301,7 @@ def score(
         )
 
     vars(report).update(vars(scores(base)))
+    report.pictures = scoring.result() if scoring else None
     report.adapters = dict(zip(plan.switchable, map(scores, adapted), strict=True))
     if base.quality:
         report.max_kl, report.layers = settings.max_kl, base.layers
@@ -310,6 +314,23 @@ def score(
         report.scored_on["prompts"] = compare.task_digest(asked, settings.match)
         report.max_lost, report.min_correct = settings.max_lost, settings.min_correct
         report.max_fall = compare.TASK_SHARE if settings.max_lost is None else None
+
+
+def _start_pictures(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized
+) -> Pending[Quality]:
+    least, spare = answering_memory(plan, session.options)
+    return session.start(
+        PicturesTask(
+            model=model,
+            texts=loaded.entry,
+            prompts=loaded.texts.pictures,
+            stop_tokens=loaded.texts.stop_tokens,
+            device=session.options.device,
+            spare_bytes=spare,
+            memory=least + spare,
+        )
+    )
 
 
 def _baseline(plan: Plan) -> Report | None:

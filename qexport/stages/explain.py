@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from qexport.cache.store import Entry
-from qexport.data.prepared import CALIBRATION_FILE
+from qexport.data.prepared import CALIBRATION_FILE, read_tiles
 from qexport.evaluate.advice import advise
 from qexport.execution.events import Meter
 from qexport.execution.session import Session
@@ -31,6 +31,8 @@ class ExplainTask(Task[list[TensorError]]):
 
     model: Quantized
     windows: list[list[int]]
+    pictures: list[list[int]]  # prompts that have some
+    texts: Entry
     adapter: int | None
     device: str
 
@@ -38,7 +40,7 @@ class ExplainTask(Task[list[TensorError]]):
         return self.model.files.weight_files
 
     def depends_on(self, digest: FileDigest) -> object:
-        return [self.model.digest, self.windows, self.adapter]
+        return [self.model.whole_digest, self.windows, self.pictures, self.adapter]
 
     def items(self) -> dict[str, int]:
         return {}
@@ -46,8 +48,9 @@ class ExplainTask(Task[list[TensorError]]):
     def build(self, folder: Path, meter: Meter) -> None:
         import torch
 
-        from qexport.evaluate.attribution import attribute
+        from qexport.evaluate.attribution import TowerErrors, attribute
         from qexport.quantize.device import open_on_device
+        from qexport.runtimes.models import FloatModel
 
         model = self.model
         checkpoint = open_on_device(model.files, model.spec, self.device, meter.warn)
@@ -55,6 +58,13 @@ class ExplainTask(Task[list[TensorError]]):
         rotation, stored = model.rotation(checkpoint), model.open(self.adapter)
         with torch.no_grad(), tempfile.TemporaryDirectory(dir=folder) as scratch:
             found = attribute(checkpoint, rotation, stored, self.windows, Path(scratch), step)
+            if tiles := read_tiles(self.texts.path, self.pictures):
+                FloatModel(checkpoint).see(tiles)
+                tower = TowerErrors(checkpoint, model.recipe, tiles)
+                found += attribute(
+                    checkpoint, rotation, stored, self.pictures, Path(scratch), tower=tower
+                )
+                found.sort(key=lambda error: -error.kl)
         (folder / _FILE).write_bytes(TypeAdapter(list[TensorError]).dump_json(found))
 
     def result(self, entry: Entry) -> list[TensorError]:
@@ -65,12 +75,23 @@ def rank_tensors(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized, adapter: int | None
 ) -> list[TensorError]:
     """Rank the tensors on the evaluation's text or, if there is none, on the calibration's."""
-    text = loaded.texts.evaluation or json.loads((loaded.entry.path / CALIBRATION_FILE).read_text())
+    calibration = json.loads((loaded.entry.path / CALIBRATION_FILE).read_text())
+    text = loaded.texts.evaluation or [ids for ids in calibration if min(ids) >= 0]
+    pictures = loaded.texts.pictures or [ids for ids in calibration if min(ids) < 0]
+    pictures = sorted(pictures, key=len)[:1]  # each of its tiles takes a backward pass
     length = min(len(text[0]), _LENGTH)
     windows = [window[:length] for window in text[: _TOKENS // length]]
     device, memory = session.options.device, explain_memory(plan.spec, plan.config)
     return session.ensure(
-        ExplainTask(model=model, windows=windows, adapter=adapter, device=device, memory=memory)
+        ExplainTask(
+            model=model,
+            windows=windows,
+            pictures=pictures,
+            texts=loaded.entry,
+            adapter=adapter,
+            device=device,
+            memory=memory,
+        )
     )
 
 

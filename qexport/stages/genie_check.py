@@ -56,7 +56,10 @@ def check_genie_config(session: Session, plan: Plan) -> None:
         session.warn("target.genie is not checked, since Genie does not run on this host.")
         return
     target = plan.targets[0]
-    binaries, sampler = [binary.name for binary in target.binaries], Sampler().model_dump()
+    binaries, sampler = (
+        [own.name for own in target.binaries if own is not plan.encoder],
+        Sampler().model_dump(),
+    )
     dialog = dialog_config(plan.spec, plan.variants, [0], binaries, sampler, target.soc.platform)
     if plan.switchable:
         dialog = merged(dialog, lora_settings(list(plan.switchable)))

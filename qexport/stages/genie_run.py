@@ -163,6 +163,6 @@ def _twins(
         here = replace(task, backend="local", qairt=local.qairt_version(), native=True)
         return replace(here, is_twin=True, memory=binary.compile_memory)
 
-    started = [session.start(twin(binary)) for binary in target.binaries]
+    started = [session.start(twin(own)) for own in target.binaries if own is not plan.encoder]
     session.show_progress("compile for Genie", started)
     return [pending.result() for pending in started]

@@ -4,33 +4,36 @@ import os
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from qexport.bundle.manifest import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE
 from qexport.cache.digests import Digests, identity
 from qexport.cache.store import Entry
+from qexport.cache.versions import package_version
 from qexport.cache.watch import changed
 from qexport.config import schema
 from qexport.config.sampling import sampler_warnings
 from qexport.config.schema import Config, Data
 from qexport.data.advice import data_warnings
 from qexport.data.checks import data_faults
-from qexport.data.prepared import CALIBRATION_FILE, Texts
+from qexport.data.pictures import picture_files
+from qexport.data.prepared import CALIBRATION_FILE, PICTURE_FILES, Texts
 from qexport.data.sources import data_files, hub_revision, is_hub_dataset
 from qexport.errors import InputError
 from qexport.evaluate.task import check_expected
 from qexport.execution.events import Meter, Progress
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
-from qexport.files import write_json, write_text
+from qexport.files import read_json_object, write_json, write_text
 from qexport.genie.config import TOKENIZER_FILE
 from qexport.model.adapter import CHANGES_NOTHING
 from qexport.model.layout import read_tensors
 from qexport.model.source import ModelFiles, adapter_files, fetch_text, fetch_weights
 from qexport.model.switchable import about, cannot_switch, refuse_replacements
 from qexport.model.text_files import TextFiles
+from qexport.model.tiling import Tiling
 from qexport.plan.checks import check_weights
 from qexport.plan.estimates import load_memory
 from qexport.plan.planner import Plan
@@ -45,6 +48,7 @@ from qexport.text.tools import TOOLS_FILE, read_tools
 # cost a second tokenizing, but not a calibration, whose key has the tokens themselves.
 _HASHED_DATA_BYTES = 64 << 20
 _READS_THE_TASK = {"match", "prompt_column", "expected_column"}
+_WITH_IMAGES = ("calibration", "evaluation")
 WEIGHT_SOURCES = ("weights", "adapter", "adapters")  # the keys of `Loaded.sources` for the model
 
 
@@ -65,6 +69,7 @@ class LoadTask(Task[Entry]):
     files: TextFiles
     switchable: dict[str, Path]  # the adapters' folders
     vocab_size: int
+    tiling: Tiling | None
     revisions: dict[str, str | None]  # of the Hub data sets; None if the Hub did not tell
 
     @classmethod
@@ -76,6 +81,7 @@ class LoadTask(Task[Entry]):
             files=plan.text_files,
             switchable={name: adapter.folder for name, adapter in plan.switchable.items()},
             vocab_size=plan.spec.vocab_size,
+            tiling=plan.spec.tiling,
             revisions=revisions,
             memory=load_memory(plan.config),
         )
@@ -127,7 +133,21 @@ class LoadTask(Task[Entry]):
                 }
             ),
             self.vocab_size,
+            self.tiling
+            and [asdict(self.tiling), package_version("pillow"), self._picture_places()],
         ]
+
+    def _picture_places(self) -> object:
+        """Say where pictures are looked for. Whether they have changed is for `is_done` to tell."""
+        folders = {f"{name}.images": getattr(self.config, name).images for name in _WITH_IMAGES}
+        listed = {key: list(map(str, picture_files(name, key))) for key, name in folders.items()}
+        return [listed, [data.data for data in self.config.data_sources().values()]]
+
+    def is_done(self, entry: Entry) -> bool:
+        if not entry.is_whole():
+            return False
+        read = read_json_object(entry.path / PICTURE_FILES) if self.tiling else {}
+        return all(os.path.isfile(file) and identity(Path(file)) == read[file] for file in read)
 
     def build(self, folder: Path, meter: Meter) -> None:
         from qexport.data.prepare import prepare_texts
@@ -138,7 +158,7 @@ class LoadTask(Task[Entry]):
         shipped = for_genie(tokenizer)
         adds_space = check_text(shipped, tokenizer, chat_format.prompt(Chat.asking("Hello")))
         self._check_adapters(chat_format)
-        texts = prepare_texts(self.config, chat_format, adds_space, folder)
+        texts = prepare_texts(self.config, chat_format, adds_space, folder, self.tiling)
         texts.save(folder)
         if texts.grammar:
             shipped = for_a_grammar(shipped, texts.sample_prompt)
@@ -217,7 +237,7 @@ def load(session: Session, plan: Plan) -> Loaded:
         fetch_weights(plan.repository, downloaded)
         files = plan.model_files()
         session.watch.add(files.weight_files)
-        check_weights(plan.repository)
+        check_weights(plan.repository, plan.base_spec)
         _check_whole_tensors(session, plan, files)
         _hash(session, files.weight_files)
         entry = pending.result()

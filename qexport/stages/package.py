@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from qexport import units
@@ -25,6 +25,7 @@ from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.plan.estimates import component_bytes
 from qexport.plan.planner import Plan, Target
 from qexport.plan.runtimes import NO_TEMPLATE, why_not_geniex
+from qexport.plan.towers import tower_bytes
 from qexport.qairt import RESETS_SLIDING_LADDERS, release
 from qexport.qnn.socs import MAX_BINARY_BYTES
 from qexport.report.results import Bundle, Report
@@ -112,12 +113,15 @@ def _for_the_app_team(
     facts["qairt"] = RESETS_SLIDING_LADDERS if is_laddered else release(manifest["qairt_version"])
     facts["restorable"] = plan.spec.sliding_window if slides else plan.context_lengths[-1]
     facts |= {"has_state": plan.spec.has_state, "has_token_table": plan.spec.token_input_size}
+    facts["tower"] = plan.spec.tower
     made = {
         README_FILE: render_readme(manifest, report, texts, list(files), dialog, **facts),
         ANSWER_FILE: answer.text,
     }
     if manifest["runtimes"]:
-        made[METADATA_FILE] = json.dumps(metadata(manifest, dialog, chat_app.strings), indent=1)
+        made[METADATA_FILE] = json.dumps(
+            metadata(manifest, dialog, chat_app.strings, plan.spec.tower), indent=1
+        )
     return {name: text.encode(errors="replace") for name, text in made.items()}
 
 
@@ -178,6 +182,7 @@ def _manifest(
         "chosen_kv_bits": model.cache_kl is not None,
         "chosen_runtimes": plan.asked_runtimes is None,
         "longest_prompt_tokens": plan.config.target.longest_prompt,
+        **({"tiling": asdict(plan.spec.tower.tiling)} if plan.spec.tower else {}),
         "graphs": graphs,
         "sources": loaded.sources,
     }
@@ -186,6 +191,7 @@ def _manifest(
 def _sizes(plan: Plan, model: Quantized, listed: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
     """Count bytes by component. Weights are counted once, as they are in a weight-shared bundle."""
     sizes = component_bytes(plan.spec, model.recipe)
+    sizes |= {"image encoder": tower_bytes(plan.spec, model.recipe)} if plan.spec.tower else {}
     tokenizer = listed[TOKENIZER_FILE]["bytes"]
     rest = sum(file["bytes"] for file in listed.values()) - sum(sizes.values()) - tokenizer
     return sizes | {"tokenizer": tokenizer, "graphs and the rest": max(rest, 0)}

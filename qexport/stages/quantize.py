@@ -30,6 +30,7 @@ from qexport.qnn.socs import Soc
 from qexport.stages.load import Loaded
 from qexport.stages.scan import CalibrationTask, ScanTask
 from qexport.stages.targets import Targets
+from qexport.stages.tower import EncoderTask, ProjectorTask, QuantizedTower
 from qexport.sublayers.declarations import TOKEN_INPUT
 
 if TYPE_CHECKING:
@@ -53,7 +54,12 @@ class Quantized:
     cache_kl: float | None  # that an 8-bit KV cache alone causes, if its width was left open
     outliers: Entry
     folders: tuple[Path, ...]  # of each block
-    digest: str
+    digest: str  # of the decoder
+    tower: QuantizedTower | None = None
+
+    @property
+    def whole_digest(self) -> str:
+        return digest_of([self.digest, self.tower.digest]) if self.tower else self.digest
 
     @property
     def embedding(self) -> Entry:
@@ -71,7 +77,7 @@ class Quantized:
     def open(self, adapter: int | None = None) -> "QuantizedModel":
         from qexport.ir.block import QuantizedModel
 
-        return QuantizedModel(self.folders, adapter)
+        return QuantizedModel(self.folders, adapter, self.tower.folders if self.tower else ())
 
     def rounding_errors(self) -> dict[str, float]:
         """Read each module's rounding error."""
@@ -118,9 +124,18 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
     scan: Make[float | None] | None = None  # run in this task's process, if it is missing
 
     @classmethod
-    def of(cls, plan: Plan, files: ModelFiles, texts: Entry) -> "QuantizeTask":
+    def of(
+        cls, plan: Plan, files: ModelFiles, texts: Entry, features: Entry | None = None
+    ) -> "QuantizeTask":
         recipe, memory = plan.config.quantizer, plan.quantize_memory
-        return cls(files=files, spec=plan.spec, recipe=recipe, texts=texts, memory=memory)
+        return cls(
+            files=files,
+            spec=plan.spec,
+            recipe=recipe,
+            texts=texts,
+            memory=memory,
+            features=features,
+        )
 
     def depends_on(self, digest: FileDigest) -> object:
         recipe = self.recipe.model_dump(exclude={"preset"})
@@ -248,7 +263,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             step()
 
     def _convert_block(self, entry: Entry, stream: "Stream", block: BlockSpec) -> "Converted":
-        from qexport.ir.block import QuantizedBlock
+        from qexport.ir.block import FIRST_INPUT, QuantizedBlock
 
         # A block's outputs are stored before the block, so a finished one can always go on.
         inputs, outputs = _inputs(entry, block), _outputs(entry, block)
@@ -260,7 +275,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             return QuantizedBlock.load(_block(entry, other).path, with_weights=False)
 
         previous = earlier(self.spec.blocks[block.index - 1])
-        hidden = previous.encodings[previous.outputs[0]]
+        hidden = previous.encodings.get(FIRST_INPUT) or previous.encodings[previous.outputs[0]]
         if block.layer is None:
             return stream.head(hidden, inputs.path)
         settled = {"hidden": hidden}
@@ -320,18 +335,39 @@ def _save(converted: "Converted", folder: Path) -> None:
 def start_quantize(
     session: Session, plan: Plan, loaded: Loaded, targets: Targets
 ) -> Pending[Quantized | None]:
-    task, options = QuantizeTask.of(plan, loaded.files, loaded.entry), session.options
+    options, encoder = session.options, None
+    if plan.spec.tower and not session.stops_before("calibrate"):
+        encoder = session.ensure(EncoderTask.of(plan, loaded.files, loaded.entry, options.device))
+    task = QuantizeTask.of(plan, loaded.files, loaded.entry, encoder)
     scan = ScanTask(
         files=task.files,
         spec=task.spec,
         recipe=task.recipe,
         texts=task.texts,
         device=options.device,
+        features=encoder,
     )
     task = replace(task, device=options.device, until=options.until, scan=session.job(scan))
     if trial := _trial(session, plan, loaded, targets):
         task = replace(task, trial=trial, memory=max(task.memory, trial.memory))
-    return session.start(task)
+    pending = session.start(task)
+
+    def with_tower() -> Quantized | None:
+        if not (model := pending.read()) or not encoder:
+            return model
+        projector = ProjectorTask(
+            files=task.files,
+            spec=task.spec,
+            recipe=task.recipe,
+            texts=task.texts,
+            device=options.device,
+            memory=estimates.evaluate_memory(plan.spec, plan.config),
+            encoder=encoder,
+            outliers=model.outliers,
+        )
+        return replace(model, tower=projector.quantized(session.ensure(projector)))
+
+    return Pending(pending.job, with_tower)
 
 
 def _is_long(plan: Plan, loaded: Loaded) -> bool:

@@ -24,6 +24,9 @@ from qexport.genie.config import (
     grammar_settings,
     merged,
 )
+from qexport.genie.interface import ENCODER_FILE
+from qexport.genie.pipeline import node_configs, node_file
+from qexport.model.tiling import PROCESSOR_FILE
 from qexport.plan.planner import Plan, Target
 from qexport.stages.compile import Compiled
 from qexport.stages.load import Loaded
@@ -46,7 +49,7 @@ def runtime_files(
         plan.spec,
         plan.variants,
         loaded.texts.stop_tokens,
-        [binary.name for binary in binaries],
+        [binary.name for binary in binaries if binary.name != ENCODER_FILE],
         resolve_sampler(config.chat, plan.text_files.generation_config()).model_dump(),
         soc.platform,
     )
@@ -64,6 +67,12 @@ def runtime_files(
         prompts[LATER_TURN_FILE] = before + PLACEHOLDER + texts.later_turn.after
     if config.chat.system_prompt:
         prompts[SYSTEM_PROMPT_FILE] = config.chat.system_prompt
+    if tower := plan.spec.tower:
+        for_pictures = {
+            node_file(kind): own for kind, own in node_configs(dialog["dialog"]).items()
+        }
+        for_pictures[PROCESSOR_FILE] = dict(tower.tiling.settings)
+        prompts |= {name: json.dumps(own, indent=2) for name, own in for_pictures.items()}
     return {
         **{binary.name: Stored(binary.file, binary.checksum) for binary in binaries},
         **beside.files,

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from qexport.cache.store import Entry
 from qexport.config.recipe import Recipe
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from qexport.model.checkpoint import Checkpoint
 
 QUANTIZING_CODE = ("quantize", "ir", "model", "sublayers", "config", "files", "stages.scan")
+FEATURES_FILE = "features.safetensors"
 _FILE = "scan.json"
 
 
@@ -27,13 +28,14 @@ class CalibrationTask(Task[Result]):
 
     stage = "calibrate"
     packages = ("torch", "torchao", "numpy")
-    code_within = QUANTIZING_CODE
+    code_within: ClassVar[tuple[str, ...] | None] = QUANTIZING_CODE
 
     files: ModelFiles
     spec: ModelSpec
     recipe: Recipe
     texts: Entry
     device: str = "auto"
+    features: Entry | None = None  # the encoder's, of the calibration's tiles
 
     def input_files(self) -> list[Path]:
         return self.files.weight_files
@@ -46,12 +48,19 @@ class CalibrationTask(Task[Result]):
             [[digest(file) for file in self.files.weight_files], len(self.files.switchable)],
             self.spec.as_key(),
             self.texts.checksums()[CALIBRATION_FILE],
+            self.features and self.features.checksums()[FEATURES_FILE],
         ]
 
     def checkpoint(self, meter: Meter) -> "Checkpoint":
+        from safetensors.torch import load_file
+
         from qexport.quantize.device import open_on_device
 
-        return open_on_device(self.files, self.spec, self.device, meter.warn)
+        checkpoint = open_on_device(self.files, self.spec, self.device, meter.warn)
+        if self.features:
+            stored = load_file(self.features.path / FEATURES_FILE, str(checkpoint.device))
+            checkpoint.features = {int(key): rows for key, rows in stored.items()}
+        return checkpoint
 
     def windows(self) -> list[list[int]]:
         return list(json.loads((self.texts.path / CALIBRATION_FILE).read_text()))

@@ -14,6 +14,7 @@ from qexport.stages.evaluate import evaluate_task, float_tasks
 from qexport.stages.load import LoadTask
 from qexport.stages.lower import LowerTask
 from qexport.stages.quantize import QuantizeTask
+from qexport.stages.tower import EncoderTask
 
 
 class _Missing(Exception):
@@ -39,7 +40,8 @@ def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
         files = plan.model_files()
         texts = peek(LoadTask.of(plan))
         cached["load"] = True
-        model = peek(QuantizeTask.of(plan, files, texts))
+        encoder = peek(EncoderTask.of(plan, files, texts, "auto")) if plan.spec.tower else None
+        model = peek(QuantizeTask.of(plan, files, texts, encoder))
         assert model
         cached["calibrate"] = cached["convert"] = True
         with contextlib.suppress(_Missing):
@@ -49,7 +51,7 @@ def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
         lowered = {split: peek(LowerTask.of(plan, model, split)) for split in plan.splits}
         cached["lower"] = True
         for target in plan.targets:
-            for binary in target.binaries:
+            for binary in (own for own in target.binaries if own is not plan.encoder):
                 peek(CompileTask.of(plan, target, binary, lowered[binary.split]))
         cached["compile"] = True
     if not plan.config.evaluation.tokens:

@@ -12,14 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from qexport.cache.store import Entry
+from qexport.evaluate import gates
 from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Make, Task
 from qexport.files import write_json
-from qexport.genie.interface import Variant
+from qexport.genie.interface import Split, Variant
 from qexport.model.spec import ModelSpec
 from qexport.plan.estimates import evaluate_memory
 from qexport.plan.planner import Plan
+from qexport.report.results import GraphCheck
+from qexport.stages.encoder import EncoderVerifier
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
 from qexport.stages.quantize import Quantized
@@ -33,6 +36,7 @@ _PROMPT_FILE = "prompt.json"
 class Verifier:
     spec: ModelSpec
     simulation: Make[None]  # which may still be running when a compile starts
+    encoder: EncoderVerifier | None = None
 
     @property
     def key(self) -> str:
@@ -45,19 +49,30 @@ class Verifier:
         """
         self.simulation.run(meter)
 
-    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> Ratios:
+    def measure(self, session: Any, lowered: Lowered, variant: Variant | None) -> Ratios:
         """Measure the worst of a graph's steps. `session` is the graph on the emulator."""
         from qexport.qnn.emulator import check_step
         from qexport.qnn.reference import Reference, steps
 
+        assert variant
         folder = self.simulation.entry.path
         prompt = json.loads((folder / _PROMPT_FILE).read_text())
-        graph = (session, lowered.interface(variant), self.spec, lowered.split, variant)
+        graph = (
+            session,
+            lowered.interface(variant.graph_name(lowered.split)),
+            self.spec,
+            lowered.split,
+            variant,
+        )
         measured = [
             check_step(*graph, step, Reference.load(folder, step))
             for step in steps(variant, len(prompt))
         ]
         return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
+
+    def judge(self, soc: str, split: Split, variant: Variant | None, ratios: Ratios) -> GraphCheck:
+        assert variant
+        return gates.judge_graph(soc, self.spec, split, variant, ratios)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,4 +129,5 @@ def start_reference(
         device=session.options.device,
         memory=evaluate_memory(plan.spec, plan.config),
     )
-    return Verifier(plan.spec, session.job(task)), session.start(task)
+    encoder = EncoderVerifier(model.tower) if model.tower else None
+    return Verifier(plan.spec, session.job(task), encoder), session.start(task)

@@ -246,7 +246,9 @@ class ChatFormat:
 
     def _render(self, chat: Chat, ask: bool, as_parts: bool) -> str:
         messages = [
-            turn | {"content": [{"type": "text", "text": turn["content"]}]} if as_parts else turn
+            turn | {"content": [{"type": "text", "text": turn["content"]}]}
+            if as_parts and isinstance(turn["content"], str)
+            else turn
             for turn in chat.messages
         ]
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"

@@ -12,7 +12,7 @@ from qexport.ir.block import Encoding
 from qexport.lower import split as lower
 from qexport.lower.builder import GraphBuilder, Value
 from qexport.plan import estimates
-from qexport.qnn.emulator import _decibels
+from qexport.qnn.emulator import decibels_by_token
 from qexport.stages import quantize
 from qexport.stages.verify import ReferenceTask
 from tests import tiny
@@ -81,7 +81,7 @@ def test_untrained_special_tokens_fail_no_good_bundle_and_hide_no_bad_one(projec
 def test_an_output_of_zeros_may_be_one_step_off(steps, passes):
     wanted = np.array([[[3.0, 4.0], [0.0, 0.0]]])
     got = wanted + np.array([[0], [0.01 * steps]])
-    assert (_decibels(got, wanted, step=0.01) > 32) == passes
+    assert (decibels_by_token(got, wanted, step=0.01) > 32) == passes
 
 
 def test_verifying_a_binary_that_was_cached_unverified(project):

@@ -30,12 +30,12 @@ _FORWARD = "qexport_forward"  # in a prepared block's `meta`, what runs it and i
 def export_embedding(spec: ModelSpec) -> GraphModule:
     with torch.device("meta"):
         ids = torch.empty(1, _TOKENS, dtype=torch.int32)
-        return _export(Embedding(spec), [ids])
+        return export(Embedding(spec), [ids])
 
 
 def export_head(spec: ModelSpec, scaled: bool = False) -> GraphModule:
     with torch.device("meta"):
-        return _export(Head(spec, scaled), [torch.empty(1, 1, _TOKENS, spec.hidden_size)])
+        return export(Head(spec, scaled), [torch.empty(1, 1, _TOKENS, spec.hidden_size)])
 
 
 def export_block(
@@ -44,7 +44,7 @@ def export_block(
     with torch.device("meta"):
         inputs = [torch.empty(1, 1, _TOKENS, spec.hidden_size)]
         inputs += [torch.empty(own.input_shape(_TOKENS, _PAST)) for own in kind.tensors]
-        exported = _export(Block(spec, kind, mix_keys, scaled), inputs)
+        exported = export(Block(spec, kind, mix_keys, scaled), inputs)
     # The quantizer and the lowering find a block's inputs by their declared names.
     for node, own in zip(
         exported.graph.find_nodes(op="placeholder")[1:], kind.tensors, strict=True
@@ -56,7 +56,7 @@ def export_block(
     return exported
 
 
-def _export(module: nn.Module, inputs: list[Tensor]) -> GraphModule:
+def export(module: nn.Module, inputs: list[Tensor]) -> GraphModule:
     """Export a module that has no weights yet."""
     program = torch.export.export(module.requires_grad_(False), tuple(inputs))
     graph_module = program.module(check_guards=False)
@@ -66,8 +66,10 @@ def _export(module: nn.Module, inputs: list[Tensor]) -> GraphModule:
     return graph_module
 
 
-def prepare(exported: GraphModule, recipe: Recipe) -> GraphModule:
-    prepared: GraphModule = prepare_pt2e(exported, HtpQuantizer(recipe))
+def prepare(
+    exported: GraphModule, recipe: Recipe, quantizer: type[HtpQuantizer] = HtpQuantizer
+) -> GraphModule:
+    prepared: GraphModule = prepare_pt2e(exported, quantizer(recipe))
     for node in prepared.graph.nodes:
         node.meta.clear()  # provenance and fake tensors, which each copy and conversion would walk
     plain = Graph()  # without the code that checks and flattens its arguments on every call

@@ -36,9 +36,6 @@ from qexport.sublayers.declarations import TOKEN_INPUT, Carry
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
-# Text unlike the calibration's goes past its range, and at 16 bits clipping costs far more than a
-# slightly wider step does.
-_HEADROOM = 1.25
 _LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 _SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
@@ -47,6 +44,10 @@ DECLARED = "qexport_tensor"  # in the `meta` of a layer's input, its TensorSpec
 
 class HtpQuantizer(Quantizer):  # type: ignore[misc]
     """Annotates the embedding, a decoder block or the head, as the YAML's `quantizer` says."""
+
+    # Text unlike the calibration's goes past its range, and at 16 bits clipping costs far more than
+    # a slightly wider step does.
+    headroom = 1.25
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
@@ -82,17 +83,20 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
                 return _spec(FixedObserver, scale=1 / 65535, zero_point=0)
             if ".lora_" in str(node.target):  # a product's second operand must be symmetric
                 return _spec(MinMaxObserver, symmetric=True, below=_SMALLEST_LORA_RANGE)
-            if reader == "linear" or (reader == "embedding" and self.recipe.embedding_by_row):
+            if reader in ("linear", "patch_linear") or (
+                reader == "embedding" and self.recipe.embedding_by_row
+            ):
                 return QuantizationSpec(torch.int8, ChannelScales.with_args())
             bits = self.recipe.embedding.bits if reader == "embedding" else 16
-            return _spec(MinMaxObserver, bits)
+            # The compiler takes a LayerNorm's gain only if it is symmetric.
+            return _spec(MinMaxObserver, bits, symmetric=reader == "layer_norm")
         if name == "placeholder":
             if DECLARED in node.meta and (fixed := node.meta[DECLARED].encoding) and node.users:
                 return _spec(FixedObserver, scale=fixed[0], zero_point=fixed[1])
             # These have an earlier block's encodings, which are set for each layer.
             if DECLARED in node.meta and node.meta[DECLARED].lender is not None:
                 return _spec(FixedObserver, self.recipe.kv_cache.width)
-            return _spec(FixedObserver) if node.name in ("hidden", TOKEN_INPUT) else None
+            return _spec(FixedObserver) if node.name in ("hidden", "pixels", TOKEN_INPUT) else None
         if name in WITH_FLOAT16_STATE:
             return None
         if name == "getitem" and op_name(node.all_input_nodes[0]) in WITH_FLOAT16_STATE:
@@ -105,15 +109,21 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             return self._observed(headroom=_LOGIT_HEADROOM)
         if any(".lora_" in constant for constant in constants):
             return self._observed(below=_SMALLEST_LORA_RANGE)
-        if name in ("masked_softmax", "sigmoid"):
+        if name in ("masked_softmax", "softmax", "sigmoid"):
             return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
         return None if name in MOVES or name in ("getitem", "output") else self._observed()
 
     def _observed(
-        self, bits: int = 16, symmetric: bool = False, headroom: float = _HEADROOM, below: float = 0
+        self,
+        bits: int = 16,
+        symmetric: bool = False,
+        headroom: float | None = None,
+        below: float = 0,
     ) -> QuantizationSpec:
         observer = ACTIVATION_OBSERVERS[self.recipe.activations.observer]
-        return _spec(observer, bits, symmetric=symmetric, headroom=headroom, below=below)
+        return _spec(
+            observer, bits, symmetric=symmetric, headroom=headroom or self.headroom, below=below
+        )
 
     def _annotate_rotary(self, model: GraphModule) -> None:
         """Bound RoPE's values for every position, not just those that calibration reached."""

@@ -60,7 +60,7 @@ def rotate(x: Tensor) -> Tensor:
     return (outer @ mixed).reshape(x.shape)
 
 
-def _rotate_outputs(x: Tensor, size: int) -> Tensor:
+def rotate_outputs(x: Tensor, size: int) -> Tensor:
     """Rotate each run of `size` rows of a weight or a bias."""
     signs, outer, inner = (factor.to(x.device) for factor in _factors(size))
     runs = len(x) // size
@@ -78,7 +78,7 @@ def rotate_values(attention: Attention, weights: Weights) -> None:
     if not attention.turns_values:
         return
     for name in by_output(weights, "v_proj"):
-        weights[name] = _rotate_outputs(weights[name], attention.head_dim)
+        weights[name] = rotate_outputs(weights[name], attention.head_dim)
     for name in by_input(weights, "o_proj"):
         weights[name] = rotate(weights[name].unflatten(1, (-1, attention.head_dim))).flatten(1)
 
@@ -147,10 +147,10 @@ class Rotation:
 
     def _rotated_outputs(self, x: Tensor) -> Tensor:
         if self.bands is None:
-            return _rotate_outputs(x, len(x))
+            return rotate_outputs(x, len(x))
         banded, shared = x[self.bands.channels], slice(self.bands.shared)
-        banded[:, shared] = _rotate_outputs(banded[:, shared], len(banded))
-        return _rotate_outputs(banded.flatten(0, 1), banded.shape[1])
+        banded[:, shared] = rotate_outputs(banded[:, shared], len(banded))
+        return rotate_outputs(banded.flatten(0, 1), banded.shape[1])
 
     def head(self, weights: Weights) -> Weights:
         if self.residual:

@@ -1,0 +1,145 @@
+"""Reads how a model's processor cuts a picture into the square tiles that its tower takes.
+
+In a list of token ids, a tile's rows of features have negative ids. Those come from the tile's
+content, so a prompt's ids say all that there is to it, as they do for text.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from qexport.errors import InputError
+from qexport.files import read_json_object
+
+if TYPE_CHECKING:
+    from qexport.ir.block import Array
+
+PROCESSOR_FILE, _BOTH_PROCESSORS = "preprocessor_config.json", "processor_config.json"
+PROCESSOR_FILES = (PROCESSOR_FILE, _BOTH_PROCESSORS)
+ROWS = 1 << 12  # ids for each tile
+
+Tiles = dict[int, "Array"]  # uint8 [3, side, side], by key
+Layout = Literal["idefics3", "internvl"]
+
+# What transformers takes for the keys that a processor's file leaves out.
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "idefics3": {
+        "size": {"longest_edge": 1456},
+        "max_image_size": {"longest_edge": 364},
+        "do_image_splitting": True,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    },
+    "internvl": {
+        "size": {"height": 384, "width": 384},
+        "max_patches": 12,
+        "image_mean": _CLIP_MEAN,
+        "image_std": _CLIP_STD,
+    },
+}
+
+
+def tile_ids(key: int, tokens: int) -> list[int]:
+    return [-1 - key * ROWS - row for row in range(tokens)]
+
+
+def tile_keys(sequences: Iterable[Iterable[int]]) -> list[int]:
+    """List the tiles that some sequences of ids have, in order."""
+    return list(dict.fromkeys((-1 - n) // ROWS for ids in sequences for n in ids if n < 0))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    layout: Layout
+    settings: Mapping[str, Any]  # of transformers' image processor
+    side: int
+    tokens: int  # a tile
+    placeholder: int  # the token that a chat template puts where a picture goes
+
+    @property
+    def most_tiles(self) -> int:
+        """Count a picture's tiles at worst. Of several, the last is the whole picture again."""
+        if self.layout == "internvl":
+            pieces = int(self.settings["max_patches"])
+        else:
+            pieces = self._across**2 if self.settings["do_image_splitting"] else 1
+        return pieces + (pieces > 1)
+
+    @property
+    def _across(self) -> int:
+        return math.ceil(int(self.settings["size"]["longest_edge"]) / self.side)
+
+    @property
+    def most_tokens(self) -> int:
+        """Count a picture's tokens at worst, with the marks around its tiles."""
+        tiles = self.most_tiles
+        if self.layout == "internvl":
+            return tiles * self.tokens + 2
+        return tiles * (self.tokens + 2) + 1 + self._across * (tiles > 1)
+
+    def limited(self, tiles: int | None) -> "Tiling":
+        """Have the processor make at most so many tiles."""
+        if tiles is None or tiles >= self.most_tiles:
+            return self
+        changes: dict[str, Any]
+        if self.layout == "internvl":
+            changes = {"max_patches": max(tiles - 1, 1), "min_patches": 1}
+        elif (across := math.isqrt(tiles - 1)) > 1:
+            changes = {"size": {"longest_edge": across * self.side}}
+        else:
+            changes = {"do_image_splitting": False}
+        return replace(self, settings={**self.settings, **changes})
+
+    @property
+    def normalization(self) -> list[tuple[float, float]]:
+        """Give the factor and the offset that take each colour's byte to the tower's input."""
+        settings = self.settings
+        step = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+        if not settings.get("do_normalize", True):
+            return [(step, 0)] * 3
+        colours = zip(settings["image_mean"], settings["image_std"], strict=True)
+        return [(step / std, -mean / std) for mean, std in colours]
+
+    def pixels(self, tile: "Array") -> "Array":
+        """Give the tower's input, float32 [1, 3, side, side]."""
+        import numpy as np
+
+        factor, offset = np.array(self.normalization, np.float32).T[..., None, None]
+        return np.asarray(tile * factor + offset)[None]
+
+    def spelled(self, rows: int, columns: int, tile: str) -> str:
+        """Give a picture's text, with `tile` for each tile. A picture of one has no rows."""
+        if self.layout == "internvl":
+            return f"<img>{tile * (rows * columns + 1)}</img>"
+        edge = "<fake_token_around_image>"
+        lines = [
+            "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        ]
+        return "\n".join([*lines, *[""] * bool(rows), f"{edge}<global-img>{tile}{edge}"])
+
+
+def read_tiling(folder: Path, layout: Layout, side: int, tokens: int, placeholder: int) -> Tiling:
+    own, both = (folder / name for name in PROCESSOR_FILES)
+    nested = read_json_object(both).get("image_processor") if both.is_file() else None
+    if not (nested or own.is_file()):
+        raise InputError(
+            f"model.id has no {PROCESSOR_FILE}, which says how it resizes pictures. Save the "
+            "processor there with its save_pretrained, or set model.vision: false."
+        )
+    settings = _DEFAULTS[layout] | (nested or read_json_object(own))
+    tiling = Tiling(layout, settings, side, tokens, placeholder)
+    try:
+        sides = settings["size" if layout == "internvl" else "max_image_size"].values()
+        if {*filter(None, sides)} != {side} or not settings.get("do_resize", True):
+            raise ValueError(f"it does not make tiles of {side} pixels, which the tower takes")
+        if len(tiling.normalization) != 3 or not 0 < tiling.most_tiles <= 1024:
+            raise ValueError("it needs three colours, and from 1 to 1,024 tiles")
+    except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        raise InputError(
+            f"The model's {PROCESSOR_FILE} is wrong: {error}. Use the one that was saved with it."
+        ) from None
+    return tiling

@@ -1,0 +1,27 @@
+"""Checks our float tower against transformers' own, on the user's checkpoint and one tile."""
+
+from typing import Any
+
+import torch
+
+from qexport.model.checkpoint import Checkpoint
+from qexport.model.decoder import with_weights
+from qexport.model.tower_blocks import float_blocks, tile_features
+
+
+def tower_error(checkpoint: Checkpoint, model: Any) -> float:
+    """Measure the features' noise over signal. `model` is transformers', without weights."""
+    tower = checkpoint.spec.tower
+    assert tower
+    names = [stored for block in tower.blocks for _, stored, _ in tower.places(block)]
+    with_weights(model, {name: checkpoint.tensor(name) for name in names})
+    # Patches of plain colour. In noise, every patch would be much like every other.
+    colours = torch.randint(256, (3, 8, 8), generator=torch.Generator().manual_seed(0))
+    places = torch.arange(tower.tiling.side) * 8 // tower.tiling.side
+    tile = colours[:, places][:, :, places].byte().numpy()
+    pixels = torch.from_numpy(tower.tiling.pixels(tile))
+    by_prompt = pixels[None] if tower.tiling.layout == "idefics3" else pixels
+    theirs = model.model.get_image_features(by_prompt).pooler_output[0]
+    blocks = float_blocks(tower, checkpoint.tensor)
+    ours = tile_features(tower, lambda: blocks, {0: tile}, {}, checkpoint.device)[0]
+    return float(((ours - theirs).square().sum(-1) / theirs.square().sum(-1)).mean())

@@ -1,0 +1,191 @@
+"""Opens pictures, cuts them into tiles with the model's own processor, and puts them in a prompt.
+
+In a chat, a turn's text has a `MARK` wherever a picture stands, and its `pictures` are their files.
+"""
+
+import base64
+import binascii
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from blake3 import blake3
+
+from qexport.errors import InputError
+from qexport.model.tiling import Tiles, Tiling, tile_ids
+from qexport.text.chat import Chat, ChatFormat, Message
+from qexport.text.template import Refused
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MARK = "\ufffc"  # Unicode's own for an object in a text
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+MOST_PIXELS = 80_000_000
+NO_PICTURES = "This model takes no pictures: it has no image encoder, or model.vision is false."
+_MOST_ASPECT = 200  # the longer side over the shorter
+_THUMBNAIL = (256, 256)
+
+Source = Path | bytes
+
+
+@dataclass(frozen=True)
+class Shown:
+    """Is a prompt as the model gets it."""
+
+    parts: list[str | int]  # texts and tiles' keys, in order
+    ids: list[int]
+    tiles: Tiles
+
+    @property
+    def text(self) -> str:
+        return "".join(part if isinstance(part, str) else MARK for part in self.parts)
+
+
+def from_data_url(url: str) -> bytes:
+    kind, _, data = url.partition(",")
+    try:
+        if not (kind.startswith("data:") and kind.endswith(";base64")):
+            raise binascii.Error
+        return base64.b64decode("".join(data.split()), validate=True)
+    except ValueError:
+        raise InputError(
+            f"{url[:40]!r} is not a data URL in base64, and qexport fetches no picture. Give the "
+            "picture itself."
+        ) from None
+
+
+def open_picture(source: Source) -> "Image":
+    """Open a picture as it is meant to be seen: upright, in RGB, and on white."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    name = str(source) if isinstance(source, Path) else "The picture"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Pillow's own about sizes
+            file = source if isinstance(source, Path) else io.BytesIO(source)
+            picture: Image.Image = Image.open(file, formats=("PNG", "JPEG", "WEBP"))
+        width, height = picture.size
+        if width * height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        if max(width, height) > _MOST_ASPECT * min(width, height):
+            raise InputError(f"{name} is {width:,} by {height:,} pixels. Crop it nearer a square.")
+        # A phone's JPEG may hold a second frame for its depth or its highlights.
+        if getattr(picture, "is_animated", False) and picture.format != "MPO":
+            raise InputError(f"{name} is an animation. Give one frame of it.")
+        ImageOps.exif_transpose(picture, in_place=True)
+    except Image.DecompressionBombError:
+        raise InputError(f"{name} has over {MOST_PIXELS:,} pixels. Make it smaller.") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not a PNG, a JPEG or a WebP. Save it as one.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{name} cannot be read: {reason}. Give a whole picture.") from None
+    if picture.mode == "I;16":  # which a conversion would clip at 255
+        picture = picture.point(lambda level: level / 257)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def thumbnail(source: Source) -> str:
+    """Make a small copy, as a data URL."""
+    picture, stream = open_picture(source), io.BytesIO()
+    picture.thumbnail(_THUMBNAIL)
+    picture.save(stream, "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
+
+
+def pictures_of(chat: Chat) -> list[Source]:
+    return [source for turn in chat.messages for source in turn.get("pictures", ())]
+
+
+def without_pictures(chat: Chat) -> Chat:
+    return _with_content(chat, lambda text: text.replace(MARK, ""))
+
+
+def _with_content(chat: Chat, content: Callable[[str], Any]) -> Chat:
+    """Rewrite the turns that have pictures, as a template is to get them."""
+    messages = [
+        {name: own for name, own in turn.items() if name != "pictures"}
+        | ({"content": content(turn["content"])} if turn.get("pictures") else {})
+        for turn in chat.messages
+    ]
+    return Chat(messages, chat.tools)
+
+
+class Viewer:
+    """Makes prompts. Without a `tiling`, the model takes no pictures."""
+
+    def __init__(self, chat_format: ChatFormat, tiling: Tiling | None) -> None:
+        self.chat_format, self.tiling = chat_format, tiling
+        self._cut = lru_cache(maxsize=16)(self._cut_anew)  # a chat shows them again at each turn
+
+    def show(self, chat: Chat, ask: bool = True) -> Shown:
+        """Render a chat. `ask` opens an assistant's turn at the end."""
+        tokenizer, sources = self.chat_format.tokenizer, pictures_of(chat)
+        render = self.chat_format.prompt if ask else self.chat_format.render
+        if not sources:
+            return Shown([text := render(chat)], tokenizer.encode(text), {})
+        if not self.tiling:
+            raise InputError(NO_PICTURES)
+        placeholder = tokenizer.decode([self.tiling.placeholder])
+        texts = self.around_pictures(chat, ask)
+        text, keys = texts[0], []
+        tiles: Tiles = {}
+        for source, after in zip(sources, texts[1:], strict=True):
+            grid, own = self._cut(source)
+            text += self.tiling.spelled(*grid, placeholder) + after
+            # Two tiles of a picture may be alike, and then have one key.
+            keys += [int.from_bytes(blake3(tile.tobytes()).digest(6)) for tile in own]
+            tiles |= dict(zip(keys[-len(own) :], own, strict=True))
+        first, *others = text.split(placeholder)
+        parts = [first, *(part for pair in zip(keys, others, strict=True) for part in pair)]
+        ids = [
+            tokenizer.encode(part) if isinstance(part, str) else tile_ids(part, self.tiling.tokens)
+            for part in parts
+        ]
+        return Shown([part for part in parts if part != ""], [n for own in ids for n in own], tiles)
+
+    def around_pictures(self, chat: Chat, ask: bool) -> list[str]:
+        """Render the texts between the pictures. A template takes typed parts, or plain text."""
+        assert self.tiling
+        render = self.chat_format.prompt if ask else self.chat_format.render
+        placeholder = self.chat_format.tokenizer.decode([self.tiling.placeholder])
+        count = len(pictures_of(chat))
+
+        def as_parts(text: str) -> list[Message]:
+            pieces = [[{"type": "text", "text": piece}] * bool(piece) for piece in text.split(MARK)]
+            return [part for piece in pieces for part in ({"type": "image"}, *piece)][1:]
+
+        for content in (as_parts, lambda text: text.replace(MARK, f"{placeholder}\n")):
+            try:
+                texts: list[str] = render(_with_content(chat, content)).split(placeholder)
+            except (Refused, TypeError):
+                continue
+            if len(texts) == count + 1:
+                return texts
+        raise InputError(
+            f"The prompt does not have one {placeholder} for each of its {count} pictures. Take "
+            "that mark out of the text, and give pictures only in a user's turn."
+        )
+
+    def _cut_anew(self, source: Source) -> tuple[tuple[int, int], Any]:
+        """Give the rows and columns of a picture's pieces, and its tiles as bytes."""
+        import transformers
+
+        assert self.tiling
+        picture, settings = open_picture(source), dict(self.tiling.settings)
+        raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
+        if self.tiling.layout == "internvl":
+            processor = transformers.GotOcr2ImageProcessorPil.from_dict(settings)
+            tiles = processor([picture], crop_to_patches=True, **raw)["pixel_values"]
+            return (len(tiles) - 1, 1), tiles.astype("uint8")
+        processor = transformers.Idefics3ImageProcessorPil.from_dict(settings)
+        made = processor([[picture]], return_row_col_info=True, **raw)
+        grid = int(made["rows"][0][0]), int(made["cols"][0][0])
+        return grid, made["pixel_values"][0].astype("uint8")

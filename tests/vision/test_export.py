@@ -1,0 +1,172 @@
+"""Whole vision-language models, from a config to Genie's pipeline."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from qexport.errors import InputError, QualityError
+from qexport.execution.session import Options
+from qexport.inference.conversation import Conversation
+from qexport.inference.explanation import explain
+from qexport.inference.speaker import open_speaker
+from qexport.inference.subject import Subject, open_subject
+from qexport.lower import tower as lowering
+from qexport.plan import runtimes
+from qexport.plan.planner import make_plan
+from qexport.quantize.weights.rotation import Rotation
+from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
+from tests.helpers import decibels, recomputed, reference_tokenizer
+from tests.model.multimodal import save_multimodal
+from tests.vision.tiny_towers import save_picture, their_inputs, their_logits
+
+ROOMY = "target.context_length=160"
+
+
+def in_pipeline(bundle, turns):
+    file, root = bundle.parent / "logits.npy", Path(__file__).parents[2]
+    command = [sys.executable, Path(__file__).with_name("in_pipeline.py"), json.dumps(turns), file]
+    paths = os.pathsep.join([str(root), *filter(None, [os.environ.get("PYTHONPATH")])])
+    done = subprocess.run(
+        command, cwd=bundle, env=os.environ | {"PYTHONPATH": paths}, capture_output=True
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+    return torch.from_numpy(np.load(file))
+
+
+def following_the_readme(project, folder):
+    """Genie's logits for a picture of two by two tiles, transformers', and those for another."""
+    readme, file = (project.output / "README.md").read_text(), project.folder / "a.png"
+    found = re.findall(
+        r"^    (?:before|picture|question): +(.*)", readme.partition("## Pictures")[2], re.M
+    )
+    before, _, question, picture = map(json.loads, found[:4])
+    config = json.loads((folder / "config.json").read_text())
+    placeholder = reference_tokenizer(folder).decode(config["image_token_id"])
+    question = question.replace("{prompt}", "What is it?")
+    ids, pixels = their_inputs(
+        folder, before + placeholder + question, [save_picture(file, 90, 90)]
+    )
+    parts = []
+    *texts, last = (before + picture + question).split("TILE")
+    for number, (text, tile) in enumerate(zip(texts, pixels.flatten(0, -4), strict=True)):
+        tile.numpy().tofile(raw := project.folder / f"{number}.raw")
+        parts += [*filter(None, [text]), [str(raw)]]
+    heard = in_pipeline(project.output, [{"parts": [*parts, last], "force": [70, 80, 90, 1]}])
+    return heard, *(their_logits(folder, [*ids, 70, 80, 90], own)[-4:] for own in (pixels, -pixels))
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "internvl"])
+def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind, monkeypatch):
+    folder = tower(kind)
+    placeholder = json.loads((folder / "config.json").read_text())["image_token_id"]
+    monkeypatch.setattr(runtimes, "_INTERNVL_3_5", ("internvl", placeholder, 32))
+    report = project.run(f"model.id={folder}", UNSHARED, ROOMY)
+    assert report.warnings == []
+    assert report.pictures.kl < 0.01
+    assert "vision_encoder" in [check.graph for check in report.verification]
+    assert "vision" in [stage.name for stage in report.stages]
+    heard, wanted, other = following_the_readme(project, folder)
+    assert decibels(heard, wanted) > RIGHT_DB > WRONG_DB > decibels(heard, other)
+    assert recomputed(project.run(f"model.id={folder}", UNSHARED, ROOMY)) <= {"vision"}
+
+    metadata = json.loads((project.output / "metadata.json").read_text())
+    assert ("geniex" in metadata) == (kind == "internvl")
+    if kind == "internvl":
+        assert metadata["geniex"]["vision_preprocessing"]["image_width"] == 32
+        assert metadata["geniex"]["embedding"]["datatype"] == "float32"
+        assert "vision_encoder.bin" in metadata["model_files"]
+
+    answers = []
+    for form in ("compiled", "simulated"):
+        with open_speaker(open_subject(project.output, []), Options(), form) as speaker:
+            Conversation(speaker, 2, print).say(
+                "What?", (said := []).append, [project.folder / "a.png"]
+            )
+        answers.append("".join(said))
+    assert answers[0] == answers[1] != ""
+
+
+def test_features_in_the_wrong_basis_fail_the_gate_on_pictures(project, tower, monkeypatch):
+    real = Rotation.hidden
+    monkeypatch.setattr(
+        Rotation, "hidden", lambda own, x: x if len(x) == 256 and x.dim() == 2 else real(own, x)
+    )
+    with pytest.raises(QualityError, match="KL of the answers about pictures") as failure:
+        project.run(f"model.id={tower()}", ROOMY, "evaluation.max_kl=0.05")
+    assert failure.value.report.quality.kl < 0.01
+
+
+def test_a_fault_in_the_encoders_graph_is_caught(project, tower, monkeypatch):
+    real = lowering.lower_block
+
+    def faulty(graph, block, prefix, bound):
+        if prefix == "block1":
+            weight = block.weights["fc2.weight"]
+            block = block.with_weight("fc2.weight", replace(weight, scales=weight.scales * 1.5))
+        real(graph, block, prefix, bound)
+
+    monkeypatch.setattr(lowering, "lower_block", faulty)
+    with pytest.raises(QualityError, match="vision_encoder: image_features"):
+        project.run(f"model.id={tower()}", ROOMY, "evaluation.tokens=0")
+
+
+def test_rules_and_explain_reach_the_tower(project, tower):
+    rule = "quantizer.rules=[{match: '*vision*.1.mlp.fc1', weights: {bits: 4}}]"
+    config = project.config(f"model.id={tower()}", ROOMY, rule, "quantizer.rounding=nearest")
+    tensors = explain(Subject(config), Options(), None, None, 0).tensors
+    worst = next(tensor for tensor in tensors if "vision" in tensor.name)
+    assert (worst.name, worst.bits) == ("model.vision_model.encoder.layers.1.mlp.fc1.weight", 4)
+    assert {tensor.bits for tensor in tensors if tensor.name != worst.name} == {8, 16}
+
+
+def test_the_users_pictures_are_used_shown_and_watched(project, tower):
+    data = project.folder / "data"
+    data.mkdir()
+    for n in range(2):
+        save_picture(data / f"{n}.jpg", 50, 40, n)
+    records = [{"image": f"{n}.jpg", "question": "What is it?"} for n in range(2)]
+    (data / "task.jsonl").write_text("\n".join(map(json.dumps, records)))
+    settings = [f"model.id={tower()}", ROOMY, f"calibration.images={data}", "evaluation.tokens=0"]
+    settings += [f"evaluation.prompts={data / 'task.jsonl'}", "evaluation.answer_tokens=6"]
+    report = project.run(*settings, until="evaluate")
+    first, second = sorted(report.answers, key=lambda answer: answer["number"])
+    assert first["prompt"] == second["prompt"] == "What is it?"
+    assert first["float"] != second["float"]
+    assert f'src="{first["pictures"][0]}"' in Path(report.page).read_text()
+    shutil.copy(data / "1.jpg", data / "0.jpg")
+    again = project.run(*settings, until="evaluate")
+    assert {answer["float"] for answer in again.answers} == {second["float"]}
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("target.context_length=48", "a picture takes up to 33 tokens, in 5 tiles"),
+        ("target.embedding=graph", "takes a picture's features only beside"),
+        ("target.runtime=geniex", "no driver"),
+        ("calibration.images=nowhere", "not a folder with pictures"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(project, tower, setting, named):
+    plan = make_plan(project.config(f"model.id={tower()}", ROOMY, setting), 1 << 34)
+    assert any(named in fault for fault in plan.faults), plan.faults
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("gemma3", "no such mask"), ("llava", "and no other")]
+)
+def test_a_tower_that_we_lack_is_refused_unless_it_is_left_out(project, kind, reason):
+    save_multimodal(kind, folder := project.folder / "model")
+    with pytest.raises(InputError, match=f"{reason}.*model.vision: false"):
+        make_plan(project.config(f"model.id={folder}"), 1 << 34)
+    plan = make_plan(project.config(f"model.id={folder}", "model.vision=false"), 1 << 34)
+    assert (plan.faults, plan.warnings, plan.encoder) == ([], [], None)

@@ -1,0 +1,173 @@
+"""From a picture's file to a prompt's ids and the float model's logits."""
+
+import base64
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from qexport.config import schema
+from qexport.data.pictures import picture_files, take_pictures, with_pictures
+from qexport.data.records import Fields, to_document
+from qexport.errors import InputError
+from qexport.model.checkpoint import Checkpoint
+from qexport.model.spec import read_spec
+from qexport.model.text_files import TextFiles
+from qexport.model.tower import read_tower
+from qexport.runtimes.models import FloatModel
+from qexport.stages.load import open_chat_format
+from qexport.text import pictures
+from qexport.text.chat import Chat
+from qexport.text.pictures import MARK, Viewer, open_picture
+from tests.helpers import streamed_logits
+from tests.model.test_adapter import save_lora
+from tests.vision.tiny_towers import KINDS, reference, save_picture, their_inputs, their_logits
+
+
+def open_whole(folder, adapter=None, tiles=None):
+    config = json.loads((folder / "config.json").read_text())
+    spec = read_spec(config)
+    spec = type(spec)(**vars(spec) | {"tower": read_tower(config, folder, spec.hidden_size, tiles)})
+    model = FloatModel(
+        Checkpoint(spec, [folder / "model.safetensors"], [adapter] if adapter else [])
+    )
+    chat_format = open_chat_format(TextFiles(folder), spec.vocab_size, schema.Chat())
+    return model, Viewer(chat_format, spec.tiling)
+
+
+def both_sides(folder, files, question, adapter=None):
+    model, viewer = open_whole(folder, adapter)
+    chat = with_pictures(Chat.asking(question), files)
+    placeholder = viewer.chat_format.tokenizer.decode([viewer.tiling.placeholder])
+    ids, pixels = their_inputs(folder, placeholder.join(viewer.around_pictures(chat, True)), files)
+    shown = viewer.show(chat)
+    assert [viewer.tiling.placeholder if n < 0 else n for n in shown.ids] == ids
+    model.see(shown.tiles)
+    return streamed_logits(model, [shown.ids]), ids, pixels
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_pictures_give_transformers_ids_and_logits(tower, tmp_path, kind):
+    files = [
+        save_picture(tmp_path / f"{n}.png", *size, n) for n, size in enumerate([(90, 80), (70, 20)])
+    ]
+    ours, ids, pixels = both_sides(tower(kind), files, "Is <image> like <image> at all?")
+    torch.testing.assert_close(ours, their_logits(tower(kind), ids, pixels), atol=0.01, rtol=0)
+    assert (ours - their_logits(tower(kind), ids, -pixels)).abs().max() > 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_on_the_tower_is_merged(tower, tmp_path):
+    folder, file = tower(), save_picture(tmp_path / "a.png", 40, 40)
+    tuned = save_lora(
+        reference.__wrapped__(folder), tmp_path / "lora", target_modules=["fc1", "proj"]
+    )
+    ours, ids, pixels = both_sides(folder, [file], "What?", tmp_path / "lora")
+    merged = tuned.merge_and_unload()(input_ids=torch.tensor([ids]), pixel_values=pixels).logits[0]
+    torch.testing.assert_close(ours, merged, atol=0.01, rtol=0)
+    assert (ours - their_logits(folder, ids, pixels)).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "internvl"])
+@pytest.mark.parametrize("limit", [None, 1, 3])
+def test_the_stated_most_tokens_are_reached_and_never_passed(tower, tmp_path, kind, limit):
+    viewer = open_whole(tower(kind), tiles=limit)[1]
+    plain = sum(
+        map(
+            len,
+            map(
+                viewer.chat_format.tokenizer.encode,
+                viewer.around_pictures(with_pictures(Chat.asking("?"), [b""]), True),
+            ),
+        )
+    )
+    counts = []
+    for n, size in enumerate([(300, 300), (200, 100), (20, 160), (3, 3)]):
+        chat = with_pictures(Chat.asking("?"), [save_picture(tmp_path / f"{n}.png", *size)])
+        counts.append(len(viewer.show(chat).ids) - plain)
+    assert viewer.tiling.most_tiles <= (limit or 5)
+    assert (
+        viewer.tiling.most_tokens - 1
+        <= max(counts) - 1 * (kind == "idefics3" and not limit)
+        <= viewer.tiling.most_tokens
+    )
+
+
+def test_photos_as_people_have_them(tmp_path):
+    upright = Image.open(save_picture(tmp_path / "plain.png", 60, 40))
+    grey, exif = upright.convert("L"), Image.Exif()
+    exif[0x0112] = 6  # to be turned a quarter to the right
+    upright.rotate(90, expand=True).save(
+        tmp_path / "turned.jpg", exif=exif, quality=98, subsampling=0
+    )
+    upright.save(tmp_path / "named.jpg", "WEBP", lossless=True)
+    upright.convert("CMYK").save(tmp_path / "print.jpg", quality=98)
+    Image.fromarray(np.array(grey).astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    clear = Image.new("RGBA", (60, 40), (0, 0, 0, 0))
+    clear.save(tmp_path / "clear.png")
+    wanted = dict.fromkeys(("turned.jpg", "named.jpg", "print.jpg"), upright)
+    wanted |= {"deep.png": grey.convert("RGB"), "clear.png": Image.new("RGB", (60, 40), "white")}
+    for name, picture in wanted.items():
+        got = np.array(open_picture(tmp_path / name)).astype(int)
+        assert np.abs(got - np.array(picture)).mean() < 2, name
+
+
+def test_anything_else_is_refused_by_name(tmp_path, monkeypatch):
+    whole = save_picture(tmp_path / "a.png", 200, 200).read_bytes()
+    frames = [Image.new("RGB", (9, 9), colour) for colour in ("red", "blue")]
+    frames[0].save(tmp_path / "moving.webp", save_all=True, append_images=frames[1:])
+    for source, named in (
+        (save_picture(tmp_path / "a.gif", 9, 9), "not a PNG, a JPEG or a WebP"),
+        (b"", "not a PNG"),
+        (whole[: len(whole) // 2], "cannot be read"),
+        (tmp_path / "missing.png", "No such file"),
+        (tmp_path / "moving.webp", "animation"),
+        (save_picture(tmp_path / "thin.png", 900, 2), "nearer a square"),
+    ):
+        with pytest.raises(InputError, match=named):
+            open_picture(source)
+    monkeypatch.setattr(pictures, "MOST_PIXELS", 199 * 200)
+    with pytest.raises(InputError, match="over 39,800 pixels"):
+        open_picture(whole)
+    with pytest.raises(InputError, match=r"a\.gif is not"):
+        picture_files(str(tmp_path), "calibration.images")
+
+
+URL = "data:image/png;base64," + base64.b64encode(b"bytes").decode()
+
+
+def asking(*parts):
+    return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": "Why?"}]}]}
+
+
+@pytest.mark.parametrize(
+    ("record", "source"),
+    [
+        ({"image": "a.png", "question": "Why?", "answer": "So."}, "a.png"),
+        ({"images": '["a.png"]', "prompt": "<image>Why?", "completion": "So."}, "a.png"),
+        (
+            {
+                "image": {"bytes": b"bytes", "path": "x"},
+                "conversations": [{"from": "human", "value": "<image>\nWhy?"}],
+            },
+            b"bytes",
+        ),
+        (asking({"type": "image"}) | {"images": ["a.png"]}, "a.png"),
+        (asking({"type": "image", "image": "file://a.png"}), "a.png"),
+        (asking({"type": "image_url", "image_url": {"url": URL}}), b"bytes"),
+    ],
+)
+def test_the_usual_layouts_of_records(tmp_path, record, source):
+    rest, sources = take_pictures(record, tmp_path)
+    question = with_pictures(to_document(rest, None, Fields()), sources).messages[0]
+    wanted = tmp_path / source if isinstance(source, str) else source
+    assert question == {"role": "user", "content": f"{MARK}Why?", "pictures": [wanted]}
+
+
+def test_a_record_that_does_not_add_up_is_refused(tmp_path):
+    with pytest.raises(InputError, match="fetches no picture"):
+        take_pictures({"image": "https://example.invalid/a.png"}, tmp_path)
+    with pytest.raises(InputError, match="places for 2 pictures, and 1"):
+        with_pictures(Chat.asking("<image> or <image>?"), [b""])
