@@ -53,7 +53,7 @@ def _closing_lines(report: Report) -> Iterator[tuple[str, str]]:
             yield f"Bundle: {place}, with its {README_FILE}", "bold green"
             yield from ((line, "") for line in _how_to_run(bundle, report.qairt))
     if not report.error and not any(bundle.written for bundle in report.bundles):
-        yield f"Stopped after {report.stages[-1].name}, as asked; no bundle was written.", ""
+        yield f"Stopped after {report.until}, as asked; no bundle was written.", ""
     if report.page and not report.error:
         yield f"Report: {_short(report.page)}", ""
 

@@ -11,7 +11,9 @@ from qexport.config.recipe import Recipe
 from qexport.model.layout import stored_module
 from qexport.model.spec import HEAD, ModelSpec
 
-_TOWER_WORDS = re.compile("vision|connector|projector")  # a glob without one leaves the tower alone
+_TOWER_WORDS = re.compile(
+    "vision|visual|connector|projector"
+)  # a glob without one leaves the tower alone
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,7 +55,11 @@ def attribute(
         return _Layer(layer, block, weights, device, *names)
 
     embedded = [rotation.hidden(checkpoint.embed(torch.tensor(ids))) for ids in windows]
-    hidden, inputs, relays = embedded, [], [Relay(checkpoint, ids) for ids in windows]
+    hidden, inputs, relays = (
+        embedded,
+        [],
+        [Relay(checkpoint, ids, rotation.hidden) for ids in windows],
+    )
     for layer in range(spec.num_hidden_layers):
         inputs.append(Windows.spool(hidden, scratch, device))
         block = load(layer)
@@ -107,16 +111,17 @@ class TowerErrors:
             weights = rotated_weights(self._checkpoint, self._recipe, number, rotation)
             return _Layer(None, block, weights, device, *tower_names(tower, number, block))
 
+        main = tower.blocks[: tower.projectors[0] + 1]  # the path to the embedding's rows
         ids, flat = [token for own in windows for token in own], torch.cat(list(gradients), 2)
         starts = (ids.index(tile_ids(key, 1)[0]) for key in self._tiles)
         owed = [flat[:, :, start : start + tower.tiling.tokens] for start in starts]
         inputs = [
             [torch.from_numpy(tower.tiling.pixels(x)).to(device) for x in self._tiles.values()]
         ]
-        for block in map(load, tower.blocks[:-1]):
+        for block in map(load, main[:-1]):
             inputs.append([block(x)[0] for x in inputs[-1]])
         found: list[TensorError] = []
-        for block in map(load, reversed(tower.blocks)):
+        for block in map(load, reversed(main)):
             with torch.enable_grad():
                 owed = [
                     torch.autograd.grad(block(x.requires_grad_())[0], x, gradient)[0]

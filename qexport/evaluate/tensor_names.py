@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qexport.ir.block import MOVES, QuantizedBlock
 from qexport.model.spec import ModelSpec
-from qexport.model.tower import TowerSpec
+from qexport.model.tower import QKV, TowerSpec
 from qexport.report.results import TensorKind
 
 
@@ -64,12 +64,13 @@ def tower_names(
     tower: TowerSpec, number: int, block: QuantizedBlock
 ) -> tuple[dict[str, tuple[str, TensorKind]], Callable[[str], str]]:
     """Name a tower block's values after the module that came last before each, and its weights."""
-    modules, names = tower.modules(number), {}
+    modules, names = dict(tower.modules(number)), {}
+    modules |= dict.fromkeys(QKV, modules["qkv"]) if "qkv" in modules else {}
     module = next(iter(modules.values()))
     for op in block.ops:
         owners = (name.partition(".")[0] for name in op.inputs if name in block.weights)
         module = next((modules[owner] for owner in owners if owner in modules), module)
-        is_attention = module.endswith("v_proj") and op.target != "linear"
+        is_attention = module.endswith(("v_proj", "qkv")) and op.target != "linear"
         name = f"{module.rpartition('.')[0]}.activations" if is_attention else f"{module}.output"
         names[op.outputs[0]] = name
 

@@ -50,7 +50,7 @@ def dialog_config(
         "version": 1,
         "type": "binary",
         "binary": {"version": 1, "ctx-bins": list(binaries)},
-        "positional-encoding": _positional_encoding(spec.ropes),
+        "positional-encoding": _positional_encoding(spec.ropes) | _picture_positions(spec),
         **({"linear-attention": True} if spec.has_state else {}),  # or the states stay zero
     }
     return {
@@ -163,6 +163,19 @@ def _positional_encoding(ropes: Sequence[Rope]) -> dict[str, Any]:
         "long-factor": divisors,
     }
     return encoding | {"rope-scaling": scaling}
+
+
+def _picture_positions(spec: ModelSpec) -> dict[str, Any]:
+    """Have Genie give a picture's tokens a row and a column, if the model does."""
+    if not (tower := spec.tower) or not tower.sections:
+        return {}
+    scaling = {
+        "rope-type": "qwen3vl-mrope" if tower.family.side_projector else "qwen2vl-mrope",
+        "time-step": 50,  # between a video's frames
+        "spatial-merge-size": tower.shuffle,
+        "mrope-section": list(tower.sections),
+    }
+    return {"rope-scaling": scaling}
 
 
 def path_keys(dialog: Mapping[str, Any]) -> list[str]:

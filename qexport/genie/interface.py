@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from qexport.model.spec import LORA_STRENGTH, BlockKind, BlockSpec, ModelSpec
+from qexport.model.spec import (
+    ADDED_FEATURES,
+    DEEPSTACK_PORT,
+    LORA_STRENGTH,
+    BlockKind,
+    BlockSpec,
+    ModelSpec,
+)
 from qexport.sublayers.declarations import TOKEN_INPUT, Carry, TensorSpec
 
 LORA_ALPHA = "lora_alpha"
@@ -109,6 +116,11 @@ def layer_cache(spec: ModelSpec, variant: Variant, layer: int) -> tuple[CacheGro
     return FULL, variant.context
 
 
+def feature_port(projector: int) -> str:
+    """Name the image encoder's output from one of its projectors."""
+    return DEEPSTACK_PORT.format(layer=projector - 1) if projector else FEATURES
+
+
 def lora_name(layer: int, parameter: str) -> str:
     linear, _, part = parameter.partition(".")
     return LORA_ALPHA if part == LORA_STRENGTH else f"lora_{layer}_{linear}_{part[-1].upper()}"
@@ -152,6 +164,10 @@ def _layer_ports(spec: ModelSpec, variant: Variant, layer: int) -> Iterator[Port
         shape = tensor.input_shape(tokens, past, columns)
         if tensor.name == TOKEN_INPUT:  # one input has every layer's
             yield Port(tensor.name, True, name, (1, tokens, spec.token_table_width), tensor)
+        elif (
+            tensor.name == ADDED_FEATURES
+        ):  # Genie gives it a row for each token, of zeros for text
+            yield Port(tensor.name, True, name, shape[2:], tensor)
         elif tensor.carry is Carry.STEP:
             yield Port(tensor.name, True, name, shape, tensor)
         else:

@@ -11,9 +11,11 @@ from typing import Any
 
 from qexport.genie.dialog import LOG_ERRORS, call
 from qexport.genie.interface import ENCODER_FILE
+from qexport.model.tiling import Tiling
 
 IMAGE_ENCODER, TEXT_ENCODER, GENERATOR = "image-encoder", "text-encoder", "text-generator"
 _GENERATOR_IN, _TEXT_OUT = 1, 2
+_BY_NAME = 1000  # passes on every other tensor that one node gives and the other takes
 _INPUTS, _OUTPUTS = {TEXT_ENCODER: 100, IMAGE_ENCODER: 200}, {TEXT_ENCODER: 101, IMAGE_ENCODER: 201}
 _TextCallback = CFUNCTYPE(c_int32, c_char_p, c_int, c_void_p)
 
@@ -22,11 +24,11 @@ def node_file(kind: str) -> str:
     return f"{kind.replace('-', '_')}.json"
 
 
-def node_configs(dialog: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def node_configs(dialog: Mapping[str, Any], tiling: Tiling) -> dict[str, dict[str, Any]]:
     """Make each node's config, by its kind, from the dialog of genie_config.json."""
     backend = dialog["engine"]["backend"]
     kept = ("version", "spill-fill-bufsize", "use-mmap", "allow-async-init")
-    engine = {
+    engine: dict[str, Any] = {
         "version": 1,
         "mode": "image",
         "backend": backend | {"QnnHtp": {key: backend["QnnHtp"][key] for key in kept}},
@@ -36,6 +38,9 @@ def node_configs(dialog: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             "binary": {"version": 1, "ctx-bins": [ENCODER_FILE]},
         },
     }
+    if tiling.patching:  # from these, Genie works out the tokens' rows and columns
+        patches = tiling.side // tiling.patching[0]
+        engine["model"]["vision-param"] = {"height": patches, "width": patches}
     table = {key: value for key, value in dialog["embedding"].items() if key != "type"}
     bodies = {
         IMAGE_ENCODER: {"version": 1, "engine": engine},
@@ -72,6 +77,9 @@ class Pipeline:
         call("GenieNode_setTextCallback", generator, _TEXT_OUT, self._callback)
         for kind, output in _OUTPUTS.items():
             link = self._nodes[kind], output, generator, _GENERATOR_IN
+            call("GeniePipeline_connect", self._handle, *link)
+        if "vision-param" in configs[IMAGE_ENCODER][IMAGE_ENCODER]["engine"]["model"]:
+            link = self._nodes[IMAGE_ENCODER], _BY_NAME, generator, _BY_NAME
             call("GeniePipeline_connect", self._handle, *link)
 
     def ask(self, parts: Sequence[str | bytes]) -> None:

@@ -46,6 +46,7 @@ class _Answer(Job[None]):
     folder: Path
     adapter: str | None
     prompt: str | list[str | bytes]  # with pictures, its texts and its tiles' pixels
+    tiling: Tiling | None
     max_tokens: int
     sampler: dict[str, Any] | None  # None is the bundle's own
     grammar: Grammar | None
@@ -71,7 +72,8 @@ class _Answer(Job[None]):
                 settings = grammar_settings(self.grammar.kind, file.name)
                 config["dialog"] = merged(config["dialog"], settings)
             if not isinstance(self.prompt, str):
-                Pipeline(node_configs(config["dialog"]), say).ask(self.prompt)
+                assert self.tiling
+                Pipeline(node_configs(config["dialog"], self.tiling), say).ask(self.prompt)
                 return
             dialog = Dialog(config)
         if self.adapter:
@@ -117,6 +119,7 @@ class CompiledSpeaker:
             folder=self.folder,
             adapter=self.adapter,
             prompt=prompt,
+            tiling=self.tiling,
             max_tokens=ask.max_tokens,
             sampler=None if ask.sampler == self.sampler else ask.sampler.model_dump(),
             grammar=ask.grammar,

@@ -11,7 +11,7 @@ from qexport.lower.attention import regroup_attention
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
-from qexport.model.spec import BlockSpec, ModelSpec
+from qexport.model.spec import ADDED_FEATURES, BlockSpec, ModelSpec
 from qexport.sublayers.attention import Attention
 from qexport.sublayers.declarations import TOKEN_INPUT
 
@@ -59,6 +59,10 @@ class _Graph:
                 self._reshape(value, first, (1, *port.shape))
             elif name == block.outputs[0]:
                 closing = port
+            elif name == ADDED_FEATURES:
+                self._port(port, value)
+                bound[name] = f"{port.name}.rows"
+                self._reshape(value, bound[name], (1, 1, *port.shape))
             elif name == TOKEN_INPUT and part.layer is not None:
                 self._port(port, value)
                 bound[name] = self._columns(value, self.spec.token_columns(part.layer))

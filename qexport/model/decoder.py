@@ -5,6 +5,7 @@ its weights when they are read, so none appears here.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -48,7 +49,7 @@ class Block(nn.Module):
             inner, *carried = self.inner(sublayer, hidden, tensors)
             hidden = self.added(sublayer, hidden, self.get_submodule(sublayer.writer)(inner))
             outputs += carried
-        return hidden, *outputs
+        return hidden + tensors[-1] if self.kind.added_features else hidden, *outputs
 
     def added(self, sublayer: Sublayer, hidden: Tensor, written: Tensor) -> Tensor:
         """Give the stream after a sublayer, from its writer's output."""
@@ -97,7 +98,7 @@ def with_weights(module: ModuleT, weights: Mapping[str, Tensor]) -> ModuleT:
 def float_block(spec: ModelSpec, layer: int, weights: Weights) -> Block:
     """Build one layer in float from its weights, with no switchable adapter applied."""
     sides = tuple(name.partition(".")[0] for name in weights if name.endswith(".side.weight"))
-    kind = LayerKind(spec.layer_kinds[layer].sublayers, side_linears=sides)
+    kind = replace(spec.layer_kinds[layer], lora_ranks=(), side_linears=sides)
     with torch.device("meta"):
         scaled = any(name.endswith("_norm.scales") for name in weights)
         block = Block(spec, kind, "mix.weight" in weights, scaled)

@@ -145,6 +145,12 @@ _QWEN = {
     "max_window_layers": 28,
     "sliding_window": 4096,
 }
+_QWEN2 = Family(
+    (151936, 4096, 22016, 32, 32), _QWEN, biases=_QKV, attention_biases=(), windows=Windows.LATE
+)
+_QWEN3 = Family(
+    _QWEN2.sizes, _QWEN | {"head_dim": 128}, norms=_PRE_NORMS | _QK_NORMS, windows=Windows.LATE
+)
 _GEMMA = Family(
     (256000, 2304, 9216, 26, 8),
     {
@@ -196,14 +202,11 @@ FAMILIES = {
         query_gain=True,
         windows=Windows.ALL,
     ),
-    "qwen2": Family(
-        (151936, 4096, 22016, 32, 32), _QWEN, biases=_QKV, attention_biases=(), windows=Windows.LATE
-    ),
-    "qwen3": Family(
-        (151936, 4096, 22016, 32, 32),
-        _QWEN | {"head_dim": 128},
-        norms=_PRE_NORMS | _QK_NORMS,
-        windows=Windows.LATE,
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN3,
+    "qwen2_5_vl_text": replace(_QWEN2, defaults={**_QWEN, "rope_theta": 1e6}),
+    "qwen3_vl_text": replace(
+        _QWEN3, defaults={**_QWEN3.defaults, "rope_theta": 5e5}, windows=Windows.NONE
     ),
     "qwen3_5_text": Family(
         (248320, 4096, 12288, 32, 16),
@@ -399,6 +402,8 @@ MULTIMODAL = {
     "llava_next": ("llama", False),
     "llava_onevision": ("qwen2", False),
     "mistral3": ("mistral", True),
+    "qwen2_5_vl": ("qwen2_5_vl_text", False),
+    "qwen3_vl": ("qwen3_vl_text", False),
     "qwen3_5": ("qwen3_5_text", False),
     "smolvlm": ("llama", False),
 }

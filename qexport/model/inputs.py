@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qexport.model.relay import Relay
+from qexport.model.relay import SHIFTS, Relay
 from qexport.model.spec import ModelSpec
 from qexport.sublayers.declarations import Carry, TensorSpec
 from qexport.sublayers.modules import MASKED
@@ -62,6 +62,10 @@ def layer_inputs(
     named["real"] = like.new_ones(1, 1, like.shape[2], 1)
     named |= {own.name: tensor for own, tensor in zip(kind.carried, past, strict=True)}
     named |= given or {}
+    if SHIFTS in named:
+        angles = named[SHIFTS] * torch.tensor(spec.ropes[0].frequencies, dtype=torch.float64)
+        turned = torch.complex(*tables) * torch.polar(torch.ones_like(angles), angles)
+        named |= {"cos": turned.real, "sin": turned.imag}
     return tuple(named[own.name].to(like) for own in kind.tensors)
 
 

@@ -23,7 +23,7 @@ _DECODER_MODULES = (
 )
 
 
-_TOWER_MODULES = ("vision_model", "connector", "vision_tower", "multi_modal_projector")
+_TOWER_MODULES = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "visual")
 
 
 def unwrapped(name: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,8 +42,11 @@ def reference_errors(
     checkpoint: Checkpoint, config: Mapping[str, Any], ids: Sequence[int], context: int
 ) -> dict[str, float]:
     """Measure each of our blocks' noise over signal, on the input that transformers' own had."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
     spec, tokens = checkpoint.spec, torch.tensor([*ids] * _TOKENS)[:_TOKENS]
-    settings, errors = _their_config(config).get_text_config(), {}
+    whole, errors = _their_config(config), {}
+    settings = whole.get_text_config()
     if spec.sliding_window:
         errors["sliding_window"] = float(
             getattr(settings, "sliding_window", None) != spec.sliding_window
@@ -50,7 +54,10 @@ def reference_errors(
         spec = replace(spec, sliding_windows=tuple(own and _WINDOW for own in spec.sliding_windows))
     if getattr(settings, "sliding_window", None):
         settings.sliding_window = _WINDOW
-    model = _without_weights(settings)
+    is_alone = type(settings) in MODEL_FOR_CAUSAL_LM_MAPPING
+    model: Any = (
+        _without_weights(settings) if is_alone else _TextModel(_without_weights(whole, True))
+    )
     positions = torch.linspace(0, min(context, _FURTHEST) - 1, _TOKENS).long()
     tables = rope_tables(spec, positions)
     behind = torch.arange(_TOKENS)[:, None] - torch.arange(_TOKENS)
@@ -95,9 +102,19 @@ def reference_errors(
     embedding = {"model.embed_tokens": _error(checkpoint.embed(tokens), states[0])}
     errors = embedding | errors | {"lm_head": _error(head(states[-1])[0], logits)}
     if spec.tower:
-        whole = _without_weights(_their_config(config), with_tower=True)
-        errors["the image encoder"] = tower_error(checkpoint, whole)
+        errors["the image encoder"] = tower_error(checkpoint, _without_weights(whole, True))
     return errors
+
+
+class _TextModel(nn.Module):
+    """Stands in for the causal model of a family that transformers has only with its tower."""
+
+    def __init__(self, whole: Any) -> None:
+        super().__init__()
+        self.model, self.lm_head = whole.model.language_model, whole.lm_head
+
+    def forward(self, **inputs: Any) -> Any:
+        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
 
 
 def _their_config(config: Mapping[str, Any]) -> Any:

@@ -46,7 +46,7 @@ def read_rope(parameters: Mapping[str, Any], pairs: int, max_positions: int) -> 
     original = parameters.get("original_max_position_embeddings") or max_positions
     factor = parameters.get("factor") or max_positions / original
     gain = parameters.get("attention_factor")
-    if kind == "default":
+    if kind in ("default", "mrope"):  # for text, the three positions of M-RoPE are one
         return Rope(theta, (1.0,) * pairs)
     if kind == "linear":
         return Rope(theta, (factor,) * pairs)

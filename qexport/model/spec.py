@@ -14,7 +14,7 @@ from qexport.model.rope import Rope, read_rope
 from qexport.model.tiling import Tiling
 from qexport.model.tower import TowerSpec
 from qexport.sublayers.attention import Attention
-from qexport.sublayers.declarations import Carry, Sublayer, TensorSpec
+from qexport.sublayers.declarations import Axis, Carry, Sublayer, TensorSpec
 from qexport.sublayers.gated_mlp import ACTIVATIONS, GatedMlp
 from qexport.sublayers.token_gate import TokenGate
 
@@ -22,6 +22,7 @@ SublayerT = TypeVar("SublayerT", bound=Sublayer)
 
 HEAD = "lm_head"
 LORA_STRENGTH = "lora_strength"
+ADDED_FEATURES, DEEPSTACK_PORT = "added_features", "deepstack_visual_embeds_{layer}"
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SOFTCAP_KEYS = ("attn_logit_softcapping", "final_logit_softcapping")
@@ -42,6 +43,7 @@ class LayerKind:
     sublayers: tuple[Sublayer, ...]
     lora_ranks: tuple[tuple[str, int], ...] = ()  # of the linears that a switchable adapter changes
     side_linears: tuple[str, ...] = ()  # the linears that have one; only calibration can tell
+    added_features: int = 0  # the width of a tower's rows that are added after it, if any are
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
@@ -55,7 +57,11 @@ class LayerKind:
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         """List the layer's inputs after the hidden state."""
-        return tuple(dict.fromkeys(tensor for own in self.sublayers for tensor in own.tensors))
+        declared = [tensor for own in self.sublayers for tensor in own.tensors]
+        if self.added_features:
+            shape = (1, 1, Axis.TOKENS, self.added_features)
+            declared.append(TensorSpec(ADDED_FEATURES, shape, Carry.STEP, DEEPSTACK_PORT))
+        return tuple(dict.fromkeys(declared))
 
     @property
     def carried(self) -> tuple[TensorSpec, ...]:
@@ -176,6 +182,21 @@ class ModelSpec:
         """Give the window of the sliding layers, if there are any."""
         return max(filter(None, self.sliding_windows), default=None)
 
+    def with_tower(self, tower: TowerSpec) -> "ModelSpec":
+        added = range(len(tower.tapped_layers))
+        kinds = tuple(
+            replace(kind, added_features=self.hidden_size * (layer in added))
+            for layer, kind in enumerate(self.layer_kinds)
+        )
+        if len(added) > len(kinds) or (
+            tower.sections and sum(tower.sections) != self.head_dim // 2
+        ):
+            raise InputError(
+                "The model's config.json has an mrope_section or deepstack_visual_indexes that "
+                "does not fit its text model. Save the model again with transformers."
+            )
+        return replace(self, tower=tower, layer_kinds=kinds)
+
     def lora_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         """Give the shapes of a layer's parameters that the applied adapter sets."""
         shapes: dict[str, tuple[int, ...]] = {}
@@ -217,6 +238,8 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Give the text model's part of a multimodal `config.json`; any other as it is."""
     kind = config["model_type"]
+    if kind in MULTIMODAL and "text_config" not in config and "vision_config" in config:
+        return {**config, "model_type": MULTIMODAL[kind][0]}  # as Qwen2.5-VL is published
     if kind in FAMILIES or not isinstance(config.get("text_config"), dict):
         return config
     text_type, tied_by_default = MULTIMODAL.get(kind, (kind, False))

@@ -5,7 +5,7 @@ content, so a prompt's ids say all that there is to it, as they do for text.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -21,7 +21,7 @@ PROCESSOR_FILES = (PROCESSOR_FILE, _BOTH_PROCESSORS)
 ROWS = 1 << 12  # ids for each tile
 
 Tiles = dict[int, "Array"]  # uint8 [3, side, side], by key
-Layout = Literal["idefics3", "internvl"]
+Layout = Literal["idefics3", "internvl", "qwen"]
 
 # What transformers takes for the keys that a processor's file leaves out.
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -39,6 +39,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "image_mean": _CLIP_MEAN,
         "image_std": _CLIP_STD,
     },
+    "qwen": {"image_mean": _CLIP_MEAN, "image_std": _CLIP_STD},
 }
 
 
@@ -58,10 +59,22 @@ class Tiling:
     side: int
     tokens: int  # a tile
     placeholder: int  # the token that a chat template puts where a picture goes
+    # For Qwen, whose tower takes a row for each patch: the pixels along a patch, the patches along
+    # a token, and how many frames a still picture is repeated for.
+    patching: Sequence[int] = ()
+
+    @property
+    def input_shape(self) -> list[int]:
+        if not self.patching:
+            return [1, 3, self.side, self.side]
+        patch, _, frames = self.patching
+        return [(self.side // patch) ** 2, 3 * frames * patch**2]
 
     @property
     def most_tiles(self) -> int:
         """Count a picture's tiles at worst. Of several, the last is the whole picture again."""
+        if self.layout == "qwen":
+            return 1
         if self.layout == "internvl":
             pieces = int(self.settings["max_patches"])
         else:
@@ -76,7 +89,7 @@ class Tiling:
     def most_tokens(self) -> int:
         """Count a picture's tokens at worst, with the marks around its tiles."""
         tiles = self.most_tiles
-        if self.layout == "internvl":
+        if self.layout != "idefics3":
             return tiles * self.tokens + 2
         return tiles * (self.tokens + 2) + 1 + self._across * (tiles > 1)
 
@@ -104,14 +117,21 @@ class Tiling:
         return [(step / std, -mean / std) for mean, std in colours]
 
     def pixels(self, tile: "Array") -> "Array":
-        """Give the tower's input, float32 [1, 3, side, side]."""
+        """Give the tower's input, as float32."""
         import numpy as np
 
         factor, offset = np.array(self.normalization, np.float32).T[..., None, None]
-        return np.asarray(tile * factor + offset)[None]
+        colours = np.asarray(tile * factor + offset)
+        if not self.patching:
+            return colours[None]
+        patch, merge, frames = self.patching
+        cut = colours.reshape(3, 1, *[self.side // patch // merge, merge, patch] * 2)
+        return cut.repeat(frames, 1).transpose(2, 5, 3, 6, 0, 1, 4, 7).reshape(self.input_shape)
 
     def spelled(self, rows: int, columns: int, tile: str) -> str:
         """Give a picture's text, with `tile` for each tile. A picture of one has no rows."""
+        if self.layout == "qwen":  # its template has the marks
+            return tile
         if self.layout == "internvl":
             return f"<img>{tile * (rows * columns + 1)}</img>"
         edge = "<fake_token_around_image>"
@@ -133,7 +153,8 @@ def read_tiling(folder: Path, layout: Layout, side: int, tokens: int, placeholde
     settings = _DEFAULTS[layout] | (nested or read_json_object(own))
     tiling = Tiling(layout, settings, side, tokens, placeholder)
     try:
-        sides = settings["size" if layout == "internvl" else "max_image_size"].values()
+        key = {"internvl": "size", "idefics3": "max_image_size"}.get(layout)
+        sides = settings[key].values() if key else [side]
         if {*filter(None, sides)} != {side} or not settings.get("do_resize", True):
             raise ValueError(f"it does not make tiles of {side} pixels, which the tower takes")
         if len(tiling.normalization) != 3 or not 0 < tiling.most_tiles <= 1024:

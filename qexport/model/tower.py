@@ -2,19 +2,23 @@
 
 The tower takes one tile at a time, and gives the rows that stand for it among the text's
 embeddings. Its blocks are a stem, which embeds the patches, the layers, and the projector.
+Qwen3-VL has more projectors, on earlier layers, whose rows are added after the decoder's first
+layers (DeepStack).
 """
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from qexport.errors import InputError
 from qexport.model.dialects import size
-from qexport.model.tiling import Layout, Tiling, read_tiling
+from qexport.model.tiling import ROWS, Layout, Tiling, read_tiling
 
 Shape = tuple[int, ...]
-LAYER_LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj", "fc1", "fc2")
+QKV = ("q_proj", "k_proj", "v_proj")
+_FIXED_SIDE = 448  # for a tower that takes any size. Patches of 14 and of 16 both divide it.
 TEXT_ALONE = "Set model.vision: false to export its text model alone"
 
 
@@ -27,6 +31,9 @@ class TowerFamily:
     layer: Mapping[str, str]
     projector: Mapping[str, str]
     requires: Mapping[str, Any]  # keys for which no other value is supported
+    side_projector: Mapping[str, str] = field(default_factory=dict)  # {} is its number
+    rms_norms: bool = False
+    activations: tuple[str, ...] = ("gelu", "gelu_pytorch_tanh")
 
 
 _IDEFICS = TowerFamily(
@@ -49,7 +56,7 @@ _IDEFICS = TowerFamily(
     layers="model.vision_model.encoder.layers",
     layer={
         "attention_norm": "layer_norm1",
-        **{name: f"self_attn.{name}" for name in LAYER_LINEARS[:3]},
+        **{name: f"self_attn.{name}" for name in QKV},
         "o_proj": "self_attn.out_proj",
         "mlp_norm": "layer_norm2",
         "fc1": "mlp.fc1",
@@ -82,7 +89,7 @@ _INTERNVL = TowerFamily(
     layers="model.vision_tower.encoder.layer",
     layer={
         "attention_norm": "layernorm_before",
-        **{name: f"attention.{name}" for name in LAYER_LINEARS[:3]},
+        **{name: f"attention.{name}" for name in QKV},
         "o_proj": "attention.projection_layer",
         "o_proj_gain": "lambda_1",
         "mlp_norm": "layernorm_after",
@@ -105,12 +112,84 @@ _INTERNVL = TowerFamily(
         "vision_feature_select_strategy": "default",
     },
 )
-TOWERS = {"idefics3": _IDEFICS, "smolvlm": _IDEFICS, "internvl": _INTERNVL}
+_QWEN_KEYS = {"patch_size": 14, "spatial_merge_size": 2, "temporal_patch_size": 2, "num_heads": 16}
+_QWEN_LAYER = {
+    "attention_norm": "norm1",
+    "qkv": "attn.qkv",
+    "o_proj": "attn.proj",
+    "mlp_norm": "norm2",
+}
+_QWEN2_5 = TowerFamily(
+    "qwen",
+    {
+        **_QWEN_KEYS,
+        "hidden_size": 3584,
+        "intermediate_size": 3420,
+        "depth": 32,
+        "window_size": 112,
+        "fullatt_block_indexes": [7, 15, 23, 31],
+        "image_token_id": 151655,
+        "mrope_section": [16, 24, 24],
+    },
+    stem={"patch": "model.visual.patch_embed.proj"},
+    layers="model.visual.blocks",
+    layer=_QWEN_LAYER | {"gate": "mlp.gate_proj", "fc1": "mlp.up_proj", "fc2": "mlp.down_proj"},
+    projector={
+        "norm": "model.visual.merger.ln_q",
+        "inner": "model.visual.merger.mlp.0",
+        "out": "model.visual.merger.mlp.2",
+    },
+    requires={},
+    rms_norms=True,
+    activations=("silu",),
+)
+_QWEN3_MERGER = {"inner": "linear_fc1", "out": "linear_fc2"}
+_QWEN3 = TowerFamily(
+    "qwen",
+    {
+        **_QWEN_KEYS,
+        "patch_size": 16,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "depth": 27,
+        "num_position_embeddings": 2304,
+        "deepstack_visual_indexes": [8, 16, 24],
+        "image_token_id": 151655,
+        "mrope_section": [24, 20, 20],
+    },
+    stem={"patch": "model.visual.patch_embed.proj", "positions": "model.visual.pos_embed.weight"},
+    layers="model.visual.blocks",
+    layer=_QWEN_LAYER | {"fc1": "mlp.linear_fc1", "fc2": "mlp.linear_fc2"},
+    projector={
+        ours: f"model.visual.merger.{own}"
+        for ours, own in ({"norm": "norm"} | _QWEN3_MERGER).items()
+    },
+    requires={},
+    side_projector={
+        ours: f"model.visual.deepstack_merger_list.{{}}.{own}"
+        for ours, own in ({"wide_norm": "norm"} | _QWEN3_MERGER).items()
+    },
+)
+TOWERS = {
+    "idefics3": _IDEFICS,
+    "smolvlm": _IDEFICS,
+    "internvl": _INTERNVL,
+    "qwen2_5_vl": _QWEN2_5,
+    "qwen3_vl": _QWEN3,
+}
+_OUTER_KEYS = (
+    *("scale_factor", "downsample_ratio", "image_token_id", "projector_hidden_act"),
+    *("vision_feature_layer", "vision_feature_select_strategy"),
+)
+_QWEN_WORDS = {
+    "num_hidden_layers": "depth",
+    "num_attention_heads": "num_heads",
+    "scale_factor": "spatial_merge_size",
+}
 _CANNOT = {
     "gemma3": "its decoder lets an image's tokens see each other both ways, and Genie gives no "
     "such mask"
 }
-_GELUS = ("gelu", "gelu_pytorch_tanh")
 
 
 @dataclass(frozen=True)
@@ -126,6 +205,14 @@ class TowerSpec:
     attention_bias: bool
     text_size: int
     tiling: Tiling
+    # The rest are Qwen's.
+    stored_grid: int = 0  # patches along a side of the stored positions, which are resized
+    window: int = 0  # a layer attends within squares of so many patches along a side,
+    full_layers: tuple[int, ...] = ()  # unless it is one of these
+    tapped_layers: tuple[int, ...] = ()  # whose outputs have a projector too
+    rope_theta: float = 0
+    # In the decoder, how many of RoPE's pairs turn with a token's time, its row and its column.
+    sections: tuple[int, ...] = ()
 
     @property
     def family(self) -> TowerFamily:
@@ -148,27 +235,57 @@ class TowerSpec:
 
     @property
     def blocks(self) -> range:
-        return range(self.layers + 2)
+        return range(self.layers + 2 + len(self.tapped_layers))
+
+    @property
+    def projectors(self) -> range:
+        return self.blocks[self.layers + 1 :]
+
+    def source(self, block: int) -> int:
+        """Give the block whose output a block reads; -1 is the pixels."""
+        side = block - self.layers - 2
+        return block - 1 if side < 0 else self.tapped_layers[side] + 1
+
+    def has_mask(self, block: int) -> bool:
+        """Tell whether a layer hides some patches from some others."""
+        return self.has_class_token or (bool(self.window) and block - 1 not in self.full_layers)
+
+    @property
+    def rope_axes(self) -> list[int]:
+        """Tell which of those three each pair turns with. Qwen3-VL's axes take turns."""
+        if not self.family.side_projector:
+            return [axis for axis, pairs in enumerate(self.sections) for _ in range(pairs)]
+        pairs = range(sum(self.sections))
+        return [pair % 3 if pair < 3 * self.sections[pair % 3] else 0 for pair in pairs]
 
     def modules(self, block: int) -> Mapping[str, str]:
         """Give the checkpoint's names for a block's parts."""
-        family = self.family
+        family, side = self.family, block - self.layers - 2
+        if side >= 0:
+            return {ours: own.format(side) for ours, own in family.side_projector.items()}
         if not 0 < block <= self.layers:
             return family.projector if block else family.stem
         return {ours: f"{family.layers}.{block - 1}.{own}" for ours, own in family.layer.items()}
 
     def linears(self, block: int) -> dict[str, tuple[int, int]]:
-        """Give the [outputs, inputs] of a block's linears."""
+        """Give the [outputs, inputs] of a block's linears, as the checkpoint has them."""
         hidden, inner, text = self.hidden_size, self.inner_size, self.text_size
-        if block == 0:
-            return {"patch": (hidden, 3 * self.patch**2)}
-        if block <= self.layers:
-            attention = dict.fromkeys(LAYER_LINEARS[:4], (hidden, hidden))
-            return attention | {"fc1": (inner, hidden), "fc2": (hidden, inner)}
         wide = hidden * self.shuffle**2
-        if "inner" in self.family.projector:
-            return {"inner": (text, wide), "out": (text, text)}
-        return {"out": (text, wide)}
+        between = wide if self.tiling.patching or "inner" not in self.family.projector else text
+        shapes = {
+            "patch": (hidden, math.prod(self._kernel)),
+            "qkv": (3 * hidden, hidden),
+            **dict.fromkeys((*QKV, "o_proj"), (hidden, hidden)),
+            **dict.fromkeys(("gate", "fc1"), (inner, hidden)),
+            "fc2": (hidden, inner),
+            "inner": (between, wide),
+            "out": (text, between),
+        }
+        return {name: shapes[name] for name in self.modules(block) if name in shapes}
+
+    @property
+    def _kernel(self) -> Shape:
+        return 3, *self.tiling.patching[2:], self.patch, self.patch
 
     def places(self, block: int) -> Iterator[tuple[str, str, Shape]]:
         """Yield each of a block's tensors: our name, the checkpoint's, and its shape there."""
@@ -177,23 +294,25 @@ class TowerSpec:
             shapes: dict[str, Shape]
             if name in linears:
                 rows, columns = linears[name]
-                kernel = (3, self.patch, self.patch) if name == "patch" else (columns,)
-                shapes = {".weight": (rows, *kernel)}
+                shapes = {".weight": (rows, *(self._kernel if name == "patch" else [columns]))}
                 shapes |= {".bias": (rows,)} if self._has_bias(name) else {}
             elif name.endswith("norm"):
                 width = hidden * self.shuffle**2 if name == "wide_norm" else hidden
-                shapes = dict.fromkeys((".weight", ".bias"), (width,))
+                shapes = dict.fromkeys((".weight", ".bias")[: 2 - self.family.rms_norms], (width,))
             elif name == "positions":
-                has_class = self.has_class_token
-                shapes = {"": (*[1] * has_class, self.grid**2 + has_class, hidden)}
+                has_class, grid = self.has_class_token, self.stored_grid or self.grid
+                shapes = {"": (*[1] * has_class, grid**2 + has_class, hidden)}
             else:
                 shapes = {"": (1, 1, hidden) if name == "class_token" else (hidden,)}
             yield from ((name + part, stored + part, shape) for part, shape in shapes.items())
 
     def _has_bias(self, linear: str) -> bool:
-        if linear == "out":
-            return "inner" in self.family.projector
-        return self.attention_bias or linear not in LAYER_LINEARS[:3]
+        lacking = {
+            **dict.fromkeys(QKV, not self.attention_bias),
+            "patch": "positions" not in self.family.stem,
+            "out": "inner" not in self.family.projector,
+        }
+        return not lacking.get(linear)
 
     @property
     def named_linears(self) -> dict[str, tuple[int, int]]:
@@ -216,49 +335,89 @@ def has_tower(config: Mapping[str, Any]) -> bool:
 
 
 def read_tower(
-    config: Mapping[str, Any], folder: Path, text_size: int, most_tiles: int | None
+    config: Mapping[str, Any],
+    folder: Path,
+    text_size: int,
+    most_tiles: int | None = None,
+    side: int | None = None,
 ) -> TowerSpec:
-    """Read the tower of a `config.json`, and its processor's files in `folder`."""
+    """Read the tower of a `config.json`, and its processor's files in `folder`.
+
+    The last two are model.max_tiles and model.image_size.
+    """
     kind = config["model_type"]
     if kind not in TOWERS:
         reason = _CANNOT.get(kind, f"qexport has the towers of {', '.join(TOWERS)}, and no other")
         raise InputError(f"model.id ({kind}) takes images, but {reason}. {TEXT_ALONE}.")
     try:
-        tower = _read_tower(kind, config, folder, text_size)
-    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        tower = _read_tower(kind, _keys(config, side), folder, text_size)
+    except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise InputError(f"This {kind}'s tower is not supported: {error}. {TEXT_ALONE}.") from None
     return replace(tower, tiling=tower.tiling.limited(most_tiles))
 
 
-def _read_tower(kind: str, config: Mapping[str, Any], folder: Path, text_size: int) -> TowerSpec:
-    family, outer = TOWERS[kind], {k: v for k, v in config.items() if k != "hidden_size"}
+def _keys(config: Mapping[str, Any], side: int | None) -> dict[str, Any]:
+    """Gather the tower's keys, in the words of Idefics."""
+    family, text = TOWERS[config["model_type"]], config.get("text_config") or config
+    outer = {key: config[key] for key in _OUTER_KEYS if key in config}
     keys = {**family.defaults, **outer, **(config.get("vision_config") or {})}
-    for key, value in {**family.requires, "num_channels": 3}.items():
+    for key, value in {**family.requires, "num_channels": 3, "in_channels": 3}.items():
         if keys.get(key, value) != value:
             raise ValueError(f"{key} is {keys[key]!r}")
-    for key in ("hidden_act", "projector_hidden_act"):
-        if keys.get(key, "gelu") not in _GELUS:
+    for key in keys.keys() & {"hidden_act", "projector_hidden_act"}:
+        if keys[key] not in family.activations:
             raise ValueError(f"{key} is {keys[key]!r}")
+    if family.layout == "qwen":
+        rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+        if rope.get("rope_type", rope.get("type")) not in (None, "default", "mrope"):
+            raise ValueError("Genie cannot scale the RoPE of a model that takes images")
+        keys["mrope_section"] = rope.get("mrope_section", keys["mrope_section"])
+        keys |= {ours: keys[theirs] for ours, theirs in _QWEN_WORDS.items()}
+        keys["image_size"], step = side or _FIXED_SIDE, keys["patch_size"] * keys["scale_factor"]
+        if keys["image_size"] % step:
+            raise InputError(f"model.image_size: this model needs a multiple of {step}. Give one.")
+    elif side:
+        raise InputError("model.image_size: this model's tiles have one size. Use model.max_tiles.")
     for key in ("image_size", "patch_size"):  # which may be given as a height and a width
         if isinstance(keys[key], list) and len(set(keys[key])) == 1:
             keys[key] = keys[key][0]
     if "downsample_ratio" in family.defaults:
         keys["scale_factor"] = round(1 / keys["downsample_ratio"])
+    return keys
+
+
+def _read_tower(kind: str, keys: Mapping[str, Any], folder: Path, text_size: int) -> TowerSpec:
+    family = TOWERS[kind]
     side, patch, shuffle = (size(keys, key) for key in ("image_size", "patch_size", "scale_factor"))
     hidden, heads = size(keys, "hidden_size"), size(keys, "num_attention_heads")
-    if side // patch % shuffle or hidden % heads or side < patch:
+    tokens, layers = (side // patch // shuffle) ** 2, size(keys, "num_hidden_layers")
+    if side // patch % shuffle or hidden % heads or not 0 < tokens <= ROWS:
         raise ValueError("its patches or its heads do not divide evenly")
-    tokens = (side // patch // shuffle) ** 2
-    return TowerSpec(
+    tower = TowerSpec(
         model_type=kind,
         hidden_size=hidden,
         inner_size=size(keys, "intermediate_size"),
-        layers=size(keys, "num_hidden_layers"),
+        layers=layers,
         heads=heads,
         patch=patch,
         shuffle=shuffle,
         eps=float(keys.get("layer_norm_eps", 1e-6)),
-        attention_bias=bool(keys["attention_bias"]),
+        attention_bias=bool(keys.get("attention_bias", True)),
         text_size=text_size,
         tiling=read_tiling(folder, family.layout, side, tokens, int(keys["image_token_id"])),
+    )
+    if family.layout != "qwen":
+        return tower
+    tapped = tuple(sorted(keys.get("deepstack_visual_indexes", ())))
+    if not set(tapped) <= set(range(layers)):
+        raise ValueError("deepstack_visual_indexes names a layer that it lacks")
+    return replace(
+        tower,
+        tiling=replace(tower.tiling, patching=(patch, shuffle, size(keys, "temporal_patch_size"))),
+        stored_grid=math.isqrt(keys.get("num_position_embeddings", 0)),
+        window=keys.get("window_size", 0) // patch // shuffle * shuffle,
+        full_layers=tuple(keys.get("fullatt_block_indexes", ())),
+        tapped_layers=tapped,
+        rope_theta=float((keys.get("rope_parameters") or {}).get("rope_theta", 1e4)),
+        sections=tuple(keys["mrope_section"]),
     )

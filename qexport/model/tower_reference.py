@@ -20,8 +20,16 @@ def tower_error(checkpoint: Checkpoint, model: Any) -> float:
     places = torch.arange(tower.tiling.side) * 8 // tower.tiling.side
     tile = colours[:, places][:, :, places].byte().numpy()
     pixels = torch.from_numpy(tower.tiling.pixels(tile))
-    by_prompt = pixels[None] if tower.tiling.layout == "idefics3" else pixels
-    theirs = model.model.get_image_features(by_prompt).pooler_output[0]
+    inputs = {
+        "idefics3": [pixels[None]],
+        "internvl": [pixels],
+        "qwen": [pixels, torch.tensor([[1, tower.grid, tower.grid]])],
+    }
+    found = model.model.get_image_features(*inputs[tower.tiling.layout])
+    side = getattr(found, "deepstack_features", None) or ()
+    theirs = torch.stack(
+        [found.pooler_output[0], *(own[0] if isinstance(own, tuple) else own for own in side)], 1
+    )
     blocks = float_blocks(tower, checkpoint.tensor)
     ours = tile_features(tower, lambda: blocks, {0: tile}, {}, checkpoint.device)[0]
     return float(((ours - theirs).square().sum(-1) / theirs.square().sum(-1)).mean())

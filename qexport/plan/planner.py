@@ -154,9 +154,13 @@ def make_plan(
         fetch_processor(repository)
         watch.add(file for name in PROCESSOR_FILES if (file := repository.folder / name).exists())
         tower = read_tower(
-            model_config, repository.folder, base_spec.hidden_size, config.model.max_tiles
+            model_config,
+            repository.folder,
+            base_spec.hidden_size,
+            config.model.max_tiles,
+            config.model.image_size,
         )
-        base_spec = replace(base_spec, tower=tower)
+        base_spec = base_spec.with_tower(tower)
     config, grid = with_stored_grid(config, base_spec, model_config)
     keeps_grid = bool(grid and keeps(config, base_spec, grid))
 

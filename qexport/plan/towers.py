@@ -38,15 +38,16 @@ def encoder_estimates(spec: ModelSpec, recipe: Recipe) -> tuple[int, int, float,
 
 def faults(config: Config, spec: ModelSpec, memory: int) -> Iterator[str]:
     if not spec.tower:
-        if config.model.max_tiles and config.model.vision:
-            yield "model.max_tiles: this model takes no images. Remove it."
+        for key in ("max_tiles", "image_size"):
+            if getattr(config.model, key) and config.model.vision:
+                yield f"model.{key}: this model takes no images. Remove it."
         return
     tiling = spec.tower.tiling
     if tiling.most_tokens + _QUESTION_TOKENS > config.target.longest_prompt:
         yield (
             f"target.context_length: a picture takes up to {tiling.most_tokens:,} tokens, in "
-            f"{tiling.most_tiles} tiles, and {prompt_limit(config.target)}. Raise it, or have "
-            "fewer tiles with model.max_tiles."
+            f"{tiling.most_tiles} tiles, and {prompt_limit(config.target)}. Raise it, or lower "
+            f"model.{'image_size' if tiling.patching else 'max_tiles'}."
         )
     if config.model.adapters:
         yield (

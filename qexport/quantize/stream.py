@@ -24,14 +24,14 @@ from qexport.model.decoder import float_head
 from qexport.model.inputs import side_inputs
 from qexport.model.products import FastLinears, rough_linear
 from qexport.model.relay import Relay
-from qexport.model.spec import HEAD, LayerKind, ModelSpec
+from qexport.model.spec import ADDED_FEATURES, HEAD, LayerKind, ModelSpec
 from qexport.model.tower_blocks import with_features
 from qexport.quantize.adapters import no_adapter, take_adapters
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.graphs import ObservedBlock
 from qexport.quantize.pt2e.observers import covering
-from qexport.quantize.pt2e.tower_quantizer import TowerQuantizer
+from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM
 from qexport.quantize.spool import Windows, write_windows
 from qexport.quantize.weights.fit import PAIRED_EVERY, LayerFit, fit_after_norm, paired
 from qexport.quantize.weights.outliers import Outliers
@@ -135,9 +135,7 @@ class Stream:
                 write_windows(after / _FLOAT, map(self.rotation.hidden, floats))
             if features:  # they enter the first layer too, and can be 50 times the text's rows
                 own = block.encodings[block.outputs[0]]
-                reach = (
-                    max(float(x.abs().max()) for x in features.values()) * TowerQuantizer.headroom
-                )
+                reach = max(float(x[:, 0].abs().max()) for x in features.values()) * TOWER_HEADROOM
                 reach = max(reach, own.scale * own.top)
                 block = block.with_encoding(FIRST_INPUT, covering(-reach, reach, 16))
             if self.spec.token_input_size:
@@ -204,8 +202,9 @@ class Stream:
         sides = partial(self._side_inputs, layer, self._relays[_FLOAT])
         fit = LayerFit(self.spec, layer, weights, self._formats(layer), sides, after)
         float_outputs, outputs = fit.run(observed, self._float(before), inputs)
-        write_windows(after / _FLOAT, float_outputs)
-        write_windows(after / _QUANTIZED, outputs)
+        relays = self._relays[_FLOAT]
+        write_windows(after / _FLOAT, map(partial(_with_added, layer), float_outputs, relays))
+        write_windows(after / _QUANTIZED, map(partial(_with_added, layer), outputs, paired(relays)))
         observed.load(weights, small | fit.grids)
         for number, window in enumerate(islice(inputs, _OBSERVED_WINDOWS)):
             start = window[:, :, :_OBSERVED_TOKENS]
@@ -234,7 +233,8 @@ class Stream:
     def _load_relays(self, folder: Path) -> None:
         streams = (_FLOAT if self.gptq else _QUANTIZED, *self._adapted)
         self._relays = {
-            own: [Relay(self.checkpoint, ids) for ids in self.windows] for own in streams
+            own: [Relay(self.checkpoint, ids, self.rotation.hidden) for ids in self.windows]
+            for own in streams
         }
         if (folder / _LENT).exists():
             for key, tensor in load_file(folder / _LENT, str(self.checkpoint.device)).items():
@@ -336,6 +336,12 @@ class Stream:
             relays[window].inputs(layer, 0, hidden.shape[2]),
         )
         return side_inputs(self.spec, layer, hidden, offset=offset, given=given)
+
+
+def _with_added(layer: int, hidden: Tensor, relay: Relay) -> Tensor:
+    """Add the tower's rows that follow a layer's sublayers, if it has any."""
+    added = relay.inputs(layer).get(ADDED_FEATURES)
+    return hidden if added is None else hidden + added.to(hidden)
 
 
 def _round_small_linears(weights: Weights) -> dict[str, Grid]:

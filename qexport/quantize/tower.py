@@ -12,8 +12,9 @@ from qexport.config.rules import tower_modules
 from qexport.ir.block import Encoding, QuantizedBlock
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.products import FastLinears, rough_linear
-from qexport.model.tower import TowerSpec
-from qexport.model.tower_blocks import tower_module, tower_weights
+from qexport.model.tower import QKV, TowerSpec
+from qexport.model.tower_blocks import tower_module
+from qexport.model.tower_weights import tower_weights
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.observers import covering
@@ -37,7 +38,11 @@ def rotated_weights(
     assert tower
     weights, head = tower_weights(tower, block, checkpoint.tensor), tower.hidden_size // tower.heads
     if "o_proj.weight" in weights and recipe.rotate:  # to flatten the 8-bit keys and values
-        for name in (own for side in "qkv" for own in by_output(weights, f"{side}_proj")):
+        for name in (
+            own
+            for side in ("v" if tower.rope_theta else "qkv")
+            for own in by_output(weights, f"{side}_proj")
+        ):
             weights[name] = rotate_outputs(weights[name], head)
         weights["o_proj.weight"] = rotate(
             weights["o_proj.weight"].unflatten(1, (-1, head))
@@ -54,7 +59,7 @@ class TowerStream:
         self._checkpoint, self._tower = checkpoint, checkpoint.spec.tower
         self._recipe, self._scratch = recipe, scratch
         self._modules = tower_modules(checkpoint.spec, recipe)
-        self._prepared: dict[type, GraphModule] = {}
+        self._prepared: dict[tuple[object, ...], GraphModule] = {}
 
     def convert(
         self,
@@ -68,8 +73,9 @@ class TowerStream:
         weights = rotated_weights(self._checkpoint, self._recipe, block, rotation)
         grids = {
             name: round_nearest_(weights[f"{name}.weight"], self._modules[stored].format)
-            for name, stored in tower.modules(block).items()
+            for part, stored in tower.modules(block).items()
             if stored in self._modules
+            for name in (QKV if part == "qkv" else [part])
         }
         observed = graphs.ObservedBlock(
             self._graph(block), {"hidden" if block else "pixels": encoding}
@@ -84,10 +90,12 @@ class TowerStream:
         return observed.convert(), outputs
 
     def _graph(self, block: int) -> GraphModule:
-        tower, side = self._tower, self._tower.tiling.side
-        module = tower_module(tower, block)
-        if type(module) not in self._prepared:
-            shape = (1, 1, tower.rows, tower.hidden_size) if block else (1, 3, side, side)
-            exported = graphs.export(module, [torch.empty(shape, device="meta")])
-            self._prepared[type(module)] = graphs.prepare(exported, self._recipe, TowerQuantizer)
-        return self._prepared[type(module)]
+        tower = self._tower
+        kind = *tower.modules(block), block not in tower.projectors and tower.has_mask(block)
+        if kind not in self._prepared:
+            shape = [1, 1, tower.rows, tower.hidden_size] if block else tower.tiling.input_shape
+            exported = graphs.export(
+                tower_module(tower, block), [torch.empty(shape, device="meta")]
+            )
+            self._prepared[kind] = graphs.prepare(exported, self._recipe, TowerQuantizer)
+        return self._prepared[kind]

@@ -54,15 +54,17 @@ class HostRuntime:
         is read once for them all.
         """
         rows: dict[Pack, list[int]] = {}  # the new tokens of each pack
+        earlier_rows: dict[Pack, list[int]] = {}
         wanted = []
         for conversation, ids in feeds:
-            conversation.pack.append(conversation.owner, len(ids))
+            counts = conversation.pack.append(conversation.owner, ids)
+            earlier_rows.setdefault(conversation.pack, []).extend(counts)
             rows.setdefault(conversation.pack, []).extend(ids)
             end = len(rows[conversation.pack])
             wanted.append((conversation.pack, slice(end - (len(ids) if every_token else 1), end)))
         spec, packs = self.model.spec, list(rows)
         hidden = list(self.model.embed(list(rows.values())))
-        relays = [Relay(self.model, ids) for ids in rows.values()]
+        relays = [Relay(self.model, rows[pack], earlier_rows=earlier_rows[pack]) for pack in packs]
         for layer in range(spec.num_hidden_layers):
             block = self.model.layer(layer)
 

@@ -24,6 +24,9 @@ class Streamed(Protocol):
     spec: ModelSpec
     device: torch.device
 
+    @property
+    def features(self) -> Features: ...
+
     def see(self, tiles: Tiles) -> None:
         """Make these the tiles whose rows `embed` can be given."""
 
@@ -41,6 +44,10 @@ class FloatModel:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, checkpoint.device
+
+    @property
+    def features(self) -> Features:
+        return self.checkpoint.features
 
     def see(self, tiles: Tiles) -> None:
         if tower := self.spec.tower:
@@ -78,7 +85,7 @@ class SimulatedModel:
     def __init__(self, model: QuantizedModel, checkpoint: Checkpoint) -> None:
         self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
         self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
-        self._features: Features = {}
+        self.features: Features = {}
 
     @cached_property
     def _table(self) -> QuantizedBlock:
@@ -90,11 +97,11 @@ class SimulatedModel:
             return (simulate.Simulation(block, self.device) for block in stored)
 
         if tower := self.spec.tower:
-            self._features = tile_features(tower, blocks, tiles, self._features, self.device)
+            self.features = tile_features(tower, blocks, tiles, self.features, self.device)
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         look_up = partial(simulate.embed, self._table, device=self.device)
-        return (with_features(torch.tensor(ids), look_up, self._features) for ids in sequences)
+        return (with_features(torch.tensor(ids), look_up, self.features) for ids in sequences)
 
     def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
         spec, encoding = self.spec, self._table.encodings[TOKEN_INPUT]
@@ -126,6 +133,10 @@ class Resident:
         self._head = list(model.head_slices()) if head_bytes <= budget else []
         self._kept = (budget - head_bytes * bool(self._head)) // (4 * spec.layer_parameters)
         self._layers: dict[int, BlockFunction] = {}
+
+    @property
+    def features(self) -> Features:
+        return self._model.features
 
     def see(self, tiles: Tiles) -> None:
         self._model.see(tiles)

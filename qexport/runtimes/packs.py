@@ -6,7 +6,9 @@ That takes carried tensors that are appended to. A state belongs to one sequence
 model that has any holds just one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -39,6 +41,7 @@ class Pack:
 
     owners: Tensor = field(default_factory=_no_tokens)
     positions: Tensor = field(default_factory=_no_tokens)
+    picture_rows: dict[int, int] = field(default_factory=dict)  # that each owner has seen
     # By layer, with room to spare: caches that grew a token at a time would fragment the heap.
     pasts: dict[int, Past] = field(default_factory=dict)
 
@@ -54,12 +57,24 @@ class Pack:
             for n, past in pasts.items():
                 carried = zip(spec.layer_kinds[n].carried, past, strict=True)
                 pasts[n] = tuple(x.index_select(own.axis, seen.to(x.device)) for own, x in carried)
-        return Pack(torch.full_like(seen, SHARED), self.positions[seen], pasts)
+        return Pack(
+            torch.full_like(seen, SHARED),
+            self.positions[seen],
+            {SHARED: self._rows_seen(owner)},
+            pasts,
+        )
 
-    def append(self, owner: int, count: int) -> None:
+    def _rows_seen(self, owner: int) -> int:
+        return self.picture_rows.get(owner, self.picture_rows.get(SHARED, 0))
+
+    def append(self, owner: int, ids: Sequence[int]) -> list[int]:
+        """Add tokens, and count the pictures' rows before each."""
+        count, is_row = len(ids), (token < 0 for token in ids)
+        *earlier, self.picture_rows[owner] = accumulate(is_row, initial=self._rows_seen(owner))
         seen = int(((self.owners == owner) | (self.owners == SHARED)).sum())
         self.owners = torch.cat([self.owners, torch.full((count,), owner)])
         self.positions = torch.cat([self.positions, torch.arange(seen, seen + count)])
+        return earlier
 
     def through(
         self, block: BlockFunction, spec: ModelSpec, layer: int, hidden: Tensor, relay: Relay

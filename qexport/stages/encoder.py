@@ -5,10 +5,10 @@ from typing import Any
 
 from qexport.evaluate import gates
 from qexport.execution.events import Meter
-from qexport.genie.interface import ENCODER_GRAPH, FEATURES, PIXELS, Split
+from qexport.genie.interface import ENCODER_GRAPH, PIXELS, Split
 from qexport.report.results import GraphCheck
 from qexport.stages.lower import Lowered
-from qexport.stages.tower import PROBE_FILE, QuantizedTower
+from qexport.stages.tower import QuantizedTower
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,23 @@ class EncoderVerifier:
 
         ports = lowered.interface(ENCODER_GRAPH)
         pixels = Encoding(**ports["inputs"][PIXELS]["encoding"])
-        features = Encoding(**ports["outputs"][FEATURES]["encoding"])
-        probe = load_file(self.tower.folders[-1] / PROBE_FILE)
+        probe = load_file(self.tower.probe)
         with on_one_core():
-            (result,) = session.run([FEATURES], {PIXELS: pixels.quantize(probe["pixels"])})
-        got = features.dequantize(result)
-        return {FEATURES: decibels_by_token(got, probe["features"], features.scale)}
+            results = session.run(
+                list(ports["outputs"]), {PIXELS: pixels.quantize(probe["pixels"])}
+            )
+        ratios = {}
+        for number, (name, port) in enumerate(ports["outputs"].items()):
+            encoding, wanted = Encoding(**port["encoding"]), probe["features"][:, number]
+            got = encoding.dequantize(results[number]).reshape(wanted.shape)
+            ratios[name] = decibels_by_token(got, wanted, encoding.scale)
+        return ratios
 
     def judge(
         self, soc: str, split: Split, variant: object, ratios: dict[str, float]
     ) -> GraphCheck:
-        limit = gates.least_decibels(len(self.tower.folders))
-        return GraphCheck(soc, ENCODER_GRAPH, FEATURES, ratios[FEATURES], limit)
+        worst, limit = (
+            min(ratios, key=ratios.__getitem__),
+            gates.least_decibels(len(self.tower.folders)),
+        )
+        return GraphCheck(soc, ENCODER_GRAPH, worst, ratios[worst], limit)

@@ -69,7 +69,8 @@ def runtime_files(
         prompts[SYSTEM_PROMPT_FILE] = config.chat.system_prompt
     if tower := plan.spec.tower:
         for_pictures = {
-            node_file(kind): own for kind, own in node_configs(dialog["dialog"]).items()
+            node_file(kind): own
+            for kind, own in node_configs(dialog["dialog"], tower.tiling).items()
         }
         for_pictures[PROCESSOR_FILE] = dict(tower.tiling.settings)
         prompts |= {name: json.dumps(own, indent=2) for name, own in for_pictures.items()}

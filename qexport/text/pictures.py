@@ -133,6 +133,11 @@ class Viewer:
             return Shown([text := render(chat)], tokenizer.encode(text), {})
         if not self.tiling:
             raise InputError(NO_PICTURES)
+        if self.tiling.layout == "qwen" and len(sources) > 1:
+            raise InputError(
+                "Genie gives this model's tokens the right positions for only one picture in a "
+                f"conversation, and this has {len(sources)}. Give one."
+            )
         placeholder = tokenizer.decode([self.tiling.placeholder])
         texts = self.around_pictures(chat, ask)
         text, keys = texts[0], []
@@ -176,11 +181,15 @@ class Viewer:
 
     def _cut_anew(self, source: Source) -> tuple[tuple[int, int], Any]:
         """Give the rows and columns of a picture's pieces, and its tiles as bytes."""
+        import numpy as np
         import transformers
 
         assert self.tiling
         picture, settings = open_picture(source), dict(self.tiling.settings)
         raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
+        if self.tiling.layout == "qwen":  # its processor keeps any shape, and a graph takes one
+            square = picture.resize((self.tiling.side,) * 2, settings.get("resample", 3))
+            return (0, 0), np.ascontiguousarray(np.asarray(square).transpose(2, 0, 1))[None]
         if self.tiling.layout == "internvl":
             processor = transformers.GotOcr2ImageProcessorPil.from_dict(settings)
             tiles = processor([picture], crop_to_patches=True, **raw)["pixel_values"]

@@ -24,9 +24,9 @@ from qexport.plan import runtimes
 from qexport.plan.planner import make_plan
 from qexport.quantize.weights.rotation import Rotation
 from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
-from tests.helpers import decibels, recomputed, reference_tokenizer
+from tests.helpers import decibels, forced_logits, random_ids, recomputed, reference_tokenizer
 from tests.model.multimodal import save_multimodal
-from tests.vision.tiny_towers import save_picture, their_inputs, their_logits
+from tests.vision.tiny_towers import reference, save_picture, their_inputs, their_logits
 
 ROOMY = "target.context_length=160"
 
@@ -48,7 +48,8 @@ def following_the_readme(project, folder):
     found = re.findall(
         r"^    (?:before|picture|question): +(.*)", readme.partition("## Pictures")[2], re.M
     )
-    before, _, question, picture = map(json.loads, found[:4])
+    before, picture, question, *tiled = map(json.loads, found[:4])
+    picture = tiled[0] if "TILE" in tiled[0] else picture
     config = json.loads((folder / "config.json").read_text())
     placeholder = reference_tokenizer(folder).decode(config["image_token_id"])
     question = question.replace("{prompt}", "What is it?")
@@ -57,26 +58,32 @@ def following_the_readme(project, folder):
     )
     parts = []
     *texts, last = (before + picture + question).split("TILE")
-    for number, (text, tile) in enumerate(zip(texts, pixels.flatten(0, -4), strict=True)):
+    for number, (text, tile) in enumerate(
+        zip(texts, [pixels] if pixels.dim() == 2 else pixels.flatten(0, -4), strict=True)
+    ):
         tile.numpy().tofile(raw := project.folder / f"{number}.raw")
         parts += [*filter(None, [text]), [str(raw)]]
     heard = in_pipeline(project.output, [{"parts": [*parts, last], "force": [70, 80, 90, 1]}])
     return heard, *(their_logits(folder, [*ids, 70, 80, 90], own)[-4:] for own in (pixels, -pixels))
 
 
-@pytest.mark.parametrize("kind", ["smolvlm", "internvl"])
+@pytest.mark.parametrize("kind", ["smolvlm", "internvl", "qwen2_5_vl", "qwen3_vl"])
 def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind, monkeypatch):
     folder = tower(kind)
     placeholder = json.loads((folder / "config.json").read_text())["image_token_id"]
     monkeypatch.setattr(runtimes, "_INTERNVL_3_5", ("internvl", placeholder, 32))
-    report = project.run(f"model.id={folder}", UNSHARED, ROOMY)
+    settings = [f"model.id={folder}", UNSHARED, ROOMY, *["model.image_size=32"] * ("qwen" in kind)]
+    report = project.run(*settings)
     assert report.warnings == []
     assert report.pictures.kl < 0.01
     assert "vision_encoder" in [check.graph for check in report.verification]
     assert "vision" in [stage.name for stage in report.stages]
     heard, wanted, other = following_the_readme(project, folder)
     assert decibels(heard, wanted) > RIGHT_DB > WRONG_DB > decibels(heard, other)
-    assert recomputed(project.run(f"model.id={folder}", UNSHARED, ROOMY)) <= {"vision"}
+    assert recomputed(project.run(*settings)) <= {"vision"}
+
+    ids, heard = forced_logits(project.output, random_ids(20), random_ids(3, 1))  # in a dialog
+    assert decibels(heard, reference(folder)(torch.tensor([ids])).logits[0, 19:]) > RIGHT_DB
 
     metadata = json.loads((project.output / "metadata.json").read_text())
     assert ("geniex" in metadata) == (kind == "internvl")

@@ -16,6 +16,7 @@ from qexport.model.checkpoint import Checkpoint
 from qexport.model.spec import read_spec
 from qexport.model.text_files import TextFiles
 from qexport.model.tower import read_tower
+from qexport.runtimes.host import HostRuntime
 from qexport.runtimes.models import FloatModel
 from qexport.stages.load import open_chat_format
 from qexport.text import pictures
@@ -23,13 +24,21 @@ from qexport.text.chat import Chat
 from qexport.text.pictures import MARK, Viewer, open_picture
 from tests.helpers import streamed_logits
 from tests.model.test_adapter import save_lora
-from tests.vision.tiny_towers import KINDS, reference, save_picture, their_inputs, their_logits
+from tests.vision.tiny_towers import (
+    KINDS,
+    SIDE,
+    reference,
+    save_picture,
+    their_inputs,
+    their_logits,
+)
 
 
 def open_whole(folder, adapter=None, tiles=None):
     config = json.loads((folder / "config.json").read_text())
     spec = read_spec(config)
-    spec = type(spec)(**vars(spec) | {"tower": read_tower(config, folder, spec.hidden_size, tiles)})
+    side = SIDE if "qwen" in config["model_type"] else None
+    spec = spec.with_tower(read_tower(config, folder, spec.hidden_size, tiles, side))
     model = FloatModel(
         Checkpoint(spec, [folder / "model.safetensors"], [adapter] if adapter else [])
     )
@@ -45,15 +54,28 @@ def both_sides(folder, files, question, adapter=None):
     shown = viewer.show(chat)
     assert [viewer.tiling.placeholder if n < 0 else n for n in shown.ids] == ids
     model.see(shown.tiles)
-    return streamed_logits(model, [shown.ids]), ids, pixels
+    runtime = HostRuntime(model)
+    runtime.step([(start := runtime.start(), shown.ids[:1])])
+    ours, _ = runtime.copy(start, 2)
+    steps = shown.ids[1:14], shown.ids[14:-2], shown.ids[-2:]  # the second starts within a picture
+    logits = [runtime.step([(ours, step)], every_token=True) for step in steps]
+    torch.testing.assert_close(
+        torch.cat(logits), (whole := streamed_logits(model, [shown.ids]))[1:], atol=1e-3, rtol=0
+    )
+    return whole, ids, pixels
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_two_pictures_give_transformers_ids_and_logits(tower, tmp_path, kind):
+def test_pictures_give_transformers_ids_and_logits(tower, tmp_path, kind):
     files = [
         save_picture(tmp_path / f"{n}.png", *size, n) for n, size in enumerate([(90, 80), (70, 20)])
     ]
-    ours, ids, pixels = both_sides(tower(kind), files, "Is <image> like <image> at all?")
+    question = "Is <image> like <image> at all?"
+    if "qwen" in kind:
+        with pytest.raises(InputError, match="only one picture"):
+            both_sides(tower(kind), files, question)
+        files, question = files[:1], "Is <image> like a ferry at all?"
+    ours, ids, pixels = both_sides(tower(kind), files, question)
     torch.testing.assert_close(ours, their_logits(tower(kind), ids, pixels), atol=0.01, rtol=0)
     assert (ours - their_logits(tower(kind), ids, -pixels)).abs().max() > 1
 

@@ -33,9 +33,18 @@ _IDEFICS = (
     _IDEFICS_MARKS,
     {"size": {"longest_edge": 2 * SIDE}, "max_image_size": {"longest_edge": SIDE}},
 )
+_QWEN_MARKS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
+_QWEN_TOWER = {"hidden_size": 64, "intermediate_size": 96, "depth": 2, "num_heads": 2}
+_QWEN_TOWER |= {"patch_size": 4, "out_hidden_size": 96}
+_QWEN = {  # the tower's own keys, and how many of the decoder's pairs turn with each axis
+    "qwen2_5_vl": ({"window_size": 24, "fullatt_block_indexes": [1]}, [2, 5, 5]),
+    "qwen3_vl": ({"num_position_embeddings": 36, "deepstack_visual_indexes": [0]}, [6, 5, 5]),
+}
 KINDS = {
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
+    "qwen2_5_vl": ("qwen2", _QWEN_MARKS, {"patch_size": 4}),
+    "qwen3_vl": ("qwen3", _QWEN_MARKS, {"patch_size": 4, "image_mean": [0.5] * 3}),
     # Its template takes plain text, as InternVL 3's first ones do.
     "internvl": (
         "qwen3",
@@ -48,14 +57,23 @@ KINDS = {
 def save_tower(kind, folder):
     """Its features are about ten times the text's embeddings."""
     family, marks, processor = KINDS[kind]
-    text = tiny.make_model(family, vocab_size=576, tie_word_embeddings=False)
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 30.0}}
+    text = tiny.make_model(family, vocab_size=576, tie_word_embeddings=False, **rope)
+    decoder, encoder = text.config.to_dict(), _TOWER | {"attention_bias": True}
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save(text, folder))
     tokenizer.add_tokens(marks, special_tokens=True)
     tokenizer.chat_template = _PARTS if family == "llama" else tokenizer.chat_template
+    if kind in _QWEN:
+        tokenizer.chat_template = _PARTS.replace("<image>", "".join(marks[n] for n in (1, 0, 2)))
+        tokenizer.chat_template = tokenizer.chat_template.replace("{{ bos_token }}", "").replace(
+            "</s>", "<|im_end|>"
+        )
+        encoder, decoder["model_type"] = _QWEN_TOWER | _QWEN[kind][0], f"{kind}_text"
+        decoder["rope_parameters"] = rope["rope_parameters"] | {"mrope_section": _QWEN[kind][1]}
     config = transformers.AutoConfig.for_model(
         kind,
-        text_config=text.config.to_dict(),
-        vision_config=_TOWER | {"attention_bias": True},
+        text_config=decoder,
+        vision_config=encoder,
         image_token_id=tokenizer.convert_tokens_to_ids(marks[0]),
         tie_word_embeddings=False,
         pad_token_id=None,
@@ -90,6 +108,12 @@ def their_inputs(folder, text, files):
     settings = json.loads((folder / "preprocessor_config.json").read_text())
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     pictures = [Image.open(file) for file in files]
+    if "patch_size" in settings:
+        squares = [own.resize((SIDE, SIDE), Image.Resampling.BICUBIC) for own in pictures]
+        cutter = transformers.Qwen2VLImageProcessorPil(**settings)
+        pixels = cutter(squares, do_resize=False, return_tensors="pt")["pixel_values"]
+        text = text.replace(_QWEN_MARKS[0], _QWEN_MARKS[0] * 16)
+        return tokenizer.encode(text, add_special_tokens=False), pixels
     if "max_patches" not in settings:
         cutter = transformers.Idefics3ImageProcessorPil(**settings)
         processor = transformers.Idefics3Processor(cutter, tokenizer, image_seq_len=4)
@@ -104,7 +128,11 @@ def their_inputs(folder, text, files):
 
 
 def their_logits(folder, ids, pixels):
-    return reference(folder)(input_ids=torch.tensor([ids]), pixel_values=pixels).logits[0]
+    model, ids, more = reference(folder), torch.tensor([ids]), {}
+    if pixels.dim() == 2:
+        more["image_grid_thw"] = torch.tensor([[1, SIDE // 4, SIDE // 4]])
+        more["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+    return model(input_ids=ids, pixel_values=pixels, **more).logits[0]
 
 
 def save_picture(file, width, height, seed=0, **options):

@@ -24,7 +24,7 @@ from torchao.quantization.pt2e.quantizer import (
 from qexport.config.recipe import Recipe
 from qexport.ir.block import MASK_MARGIN, MOVES, WITH_FLOAT16_STATE, Encoding
 from qexport.ir.flatten import op_name
-from qexport.model.spec import HEAD, LORA_STRENGTH
+from qexport.model.spec import ADDED_FEATURES, HEAD, LORA_STRENGTH
 from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
     ChannelScales,
@@ -36,6 +36,7 @@ from qexport.sublayers.declarations import TOKEN_INPUT, Carry
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
+TOWER_HEADROOM = 2.0  # a few patches of an unseen picture go far past what a dozen pictures showed
 _LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 _SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
@@ -93,6 +94,8 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         if name == "placeholder":
             if DECLARED in node.meta and (fixed := node.meta[DECLARED].encoding) and node.users:
                 return _spec(FixedObserver, scale=fixed[0], zero_point=fixed[1])
+            if node.name == ADDED_FEATURES:
+                return self._observed(headroom=TOWER_HEADROOM)
             # These have an earlier block's encodings, which are set for each layer.
             if DECLARED in node.meta and node.meta[DECLARED].lender is not None:
                 return _spec(FixedObserver, self.recipe.kv_cache.width)

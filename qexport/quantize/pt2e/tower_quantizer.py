@@ -9,12 +9,11 @@ from torchao.quantization.pt2e.quantizer import (
 
 from qexport.ir.block import MASK_MARGIN
 from qexport.ir.flatten import op_name
-from qexport.quantize.pt2e.quantizer import HtpQuantizer
+from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM, HtpQuantizer
 
 
 class TowerQuantizer(HtpQuantizer):
-    # A few patches of an unseen picture go far past what a dozen pictures showed.
-    headroom = 2.0
+    headroom = TOWER_HEADROOM
 
     def annotate(self, model: GraphModule) -> GraphModule:
         super().annotate(model)
@@ -30,8 +29,10 @@ class TowerQuantizer(HtpQuantizer):
     def _annotate_head(self, softmax: Node) -> None:
         """Give a head's keys and values symmetric encodings of their own, as a cache has."""
         scores, (weighted,) = softmax.all_input_nodes[0], softmax.users
-        transpose, bits = scores.all_input_nodes[1], self.recipe.kv_cache.width
-        for reader in (transpose, weighted):
+        transpose, width = scores.all_input_nodes[1], self.recipe.kv_cache.width
+        # Under RoPE, no rotation that would flatten the keys can be folded into the weights.
+        has_rope = any(node.target == "cos" for node in softmax.graph.find_nodes(op="get_attr"))
+        for reader, bits in ((transpose, 16 if has_rope else width), (weighted, width)):
             narrow = self._observed(bits, symmetric=True, headroom=1 if bits == 8 else None)
             annotate_input_qspec_map(reader, reader.all_input_nodes[-1], narrow)
         if op_name(softmax) == "masked_softmax":

@@ -67,7 +67,7 @@ def expected_kl(
         return float_block(spec, layer, rotation.layer(layer, checkpoint.layer(layer)))
 
     hidden = [rotation.hidden(checkpoint.embed(torch.tensor(window))) for window in windows]
-    inputs, relays = [], [Relay(checkpoint, window) for window in windows]
+    inputs, relays = [], [Relay(checkpoint, window, rotation.hidden) for window in windows]
     for layer in range(spec.num_hidden_layers):
         inputs.append(Windows.spool(hidden, scratch, device))
         block = load(layer)
