@@ -22,8 +22,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from qexport.model.layout import expected_shapes
+from qexport.model.reading import read_spec
 from qexport.model.source import fetch_text, fetch_weights, locate
-from qexport.model.spec import read_spec
 
 _UNCHECKED = {"evaluation.tokens": 0, "target.verify": "false"}
 _LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -21,8 +22,8 @@ from random_checkpoint import write_tokenizer
 from qexport.genie.text import check_text, for_genie
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
+from qexport.model.reading import read_spec, text_config
 from qexport.model.relay import Relay
-from qexport.model.spec import read_spec, text_config
 from qexport.model.text_files import TextFiles
 from qexport.runtimes.models import FloatModel, logits
 from qexport.text.chat import Chat, ChatFormat
@@ -35,6 +36,7 @@ _TURNS = [
     {"role": "assistant", "content": "At nine."},
     {"role": "user", "content": "Größe 日本語 🙂"},
 ]
+_SMALL_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 _TOOLS = [{"type": "function", "function": {"name": "tide", "description": "", "parameters": {}}}]
 
 
@@ -58,12 +60,23 @@ def check_config(file: Path, scratch: Path) -> str:
         small |= {key: small[key][:layers]} if small.get(key) else {}
     (scratch / "config.json").write_text(json.dumps(small))
     config = transformers.AutoConfig.from_pretrained(scratch)
-    reference = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    builder = transformers.AutoModelForCausalLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # it comes only with a tower
+        kind, builder = (
+            config.model_type.removesuffix("_text"),
+            transformers.AutoModelForImageTextToText,
+        )
+        parts = {"text_config": config.to_dict(), "vision_config": _SMALL_TOWER}
+        config = transformers.AutoConfig.for_model(kind, **parts, tie_word_embeddings=True)
+    reference = builder.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     reference.save_pretrained(scratch)
 
-    model = FloatModel(Checkpoint(read_spec(small), sorted(scratch.glob("*.safetensors"))))
+    model = FloatModel(
+        Checkpoint(
+            replace(read_spec(small), multimodal_type=config.model_type),
+            sorted(scratch.glob("*.safetensors")),
+        )
+    )
     ids = torch.randint(256, (40,))
     (hidden,) = model.embed([ids.tolist()])
     relay = Relay(model, ids.tolist())
@@ -88,10 +101,11 @@ def check_template(file: Path, scratch: Path) -> str:
     ours = ChatFormat(files, Tokenizer(files, _ANY_SIZE))
     for chat in (Chat(_TURNS[1:]), Chat(_TURNS), Chat(_TURNS, _TOOLS)):
         options = {"tools": chat.tools, "chat_template": file.read_text(), "tokenize": False}
+        messages = chat.messages
+        if chat.tools and "message['tools']" in file.read_text():  # Phi-4's reads them from a turn
+            messages = [messages[0] | {"tools": json.dumps(chat.tools)}, *messages[1:]]
         try:
-            wanted = reference.apply_chat_template(
-                chat.messages, add_generation_prompt=True, **options
-            )
+            wanted = reference.apply_chat_template(messages, add_generation_prompt=True, **options)
         except Exception:  # this template takes no such chat
             continue
         for form in ("%d %b %Y", "%d %B %Y"):

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from qexport.data.sources import data_files
 from qexport.model.layout import expected_shapes
-from qexport.model.spec import read_spec, text_config
+from qexport.model.reading import read_spec, text_config
 
 _SHARD_WEIGHTS = 1 << 28
 

@@ -15,8 +15,8 @@ from qexport.ir.block import QuantizedModel
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.inputs import advance
 from qexport.model.layout import check_checkpoint
+from qexport.model.reading import read_spec
 from qexport.model.relay import Relay
-from qexport.model.spec import read_spec
 from qexport.runtimes.models import FloatModel, SimulatedModel, logits
 from tests.tiny_text import TEXTS
 

@@ -16,9 +16,10 @@ from qexport.errors import InputError
 from qexport.files import write_text
 from qexport.model.adapter import read_adapter
 from qexport.model.prequantized import four_bit_grid
+from qexport.model.reading import read_spec
 from qexport.model.source import Repository, fetch_adapter, fetch_text, locate, read_config
-from qexport.model.spec import read_spec
 from qexport.model.text_files import TextFiles
+from qexport.model.tower import TOWERS, has_tower
 
 
 def init(
@@ -63,11 +64,17 @@ def _folder_or_id(name: str) -> str:
 
 
 def _fitted(choices: Starter, repository: Repository) -> Starter:
-    spec = read_spec(read_config(repository))
+    spec = read_spec(config := read_config(repository))
+    if text_alone := has_tower(config) and config["model_type"] not in TOWERS:
+        warning = "The model's image encoder is not supported, so the config leaves it out."
+        print_note("Warning", warning, "bold yellow")
+    # A picture can take most of 4,096 tokens.
+    context = 4096 if has_tower(config) and not text_alone else choices.context
     adapter = read_adapter(fetch_adapter(choices.adapter), spec).folder if choices.adapter else None
     fetch_text(repository)
     return replace(
         choices,
-        context=min(choices.context, *spec.context_limits.values()),
+        context=min(context, *spec.context_limits.values()),
+        text_alone=text_alone,
         samples=bool(TextFiles(repository.folder, adapter).generation_config().get("do_sample")),
     )

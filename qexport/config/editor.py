@@ -31,6 +31,7 @@ class Starter:
     preset: str
     output: str
     context: int = 1024
+    text_alone: bool = False  # the model takes images, with a tower that qexport lacks
     samples: bool = False  # whether the model's generation config does
 
     def render(self) -> str:
@@ -43,6 +44,7 @@ class Starter:
         return Template(Path(__file__).with_name("starter.yaml").read_text()).substitute(
             model=quoted(self.model),
             adapter=f"adapter: {quoted(self.adapter)}" if self.adapter else "# adapter: null",
+            vision="vision: false" if self.text_alone else "# vision: auto",
             sampler="sampler: model" if self.samples else "# sampler: greedy",
             output=quoted(self.output),
             soc=f"[{', '.join(self.socs)}]" if len(self.socs) > 1 else self.socs[0],

@@ -8,6 +8,8 @@ model:
   # revision: main      # a branch, tag or commit
   # A PEFT LoRA, merged on load.
   $adapter
+  # auto exports a supported image encoder too; false, the text model alone.
+  $vision
 
 chat:
   # system_prompt: null   # the one that the model was trained with

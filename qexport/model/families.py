@@ -204,9 +204,21 @@ FAMILIES = {
     ),
     "qwen2": _QWEN2,
     "qwen3": _QWEN3,
-    "qwen2_5_vl_text": replace(_QWEN2, defaults={**_QWEN, "rope_theta": 1e6}),
+    "qwen2_5_vl_text": replace(
+        _QWEN2,
+        sizes=(152064, 8192, 29568, 80, 64),
+        defaults={
+            **_QWEN,
+            "num_key_value_heads": 8,
+            "rope_theta": 1e6,
+            "rms_norm_eps": 1e-5,
+            "max_window_layers": 80,
+        },
+    ),
     "qwen3_vl_text": replace(
-        _QWEN3, defaults={**_QWEN3.defaults, "rope_theta": 5e5}, windows=Windows.NONE
+        _QWEN3,
+        defaults={**_QWEN3.defaults, "rope_theta": 5e5, "max_position_embeddings": 128000},
+        windows=Windows.NONE,
     ),
     "qwen3_5_text": Family(
         (248320, 4096, 12288, 32, 16),

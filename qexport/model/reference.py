@@ -28,8 +28,8 @@ from qexport.model.layout import (
     TOKEN_PROJECTION_TENSOR,
     TOKEN_ROWS_TENSOR,
 )
+from qexport.model.reading import text_config
 from qexport.model.relay import Relay
-from qexport.model.spec import text_config
 from qexport.model.tower_reference import tower_error
 
 _TOKENS, _LOGITS = 16, slice(256)

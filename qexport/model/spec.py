@@ -1,33 +1,23 @@
-"""Reads `config.json` into a ModelSpec: all that the static decoder needs to know of a model."""
+"""Defines ModelSpec: all that the static decoder needs to know of a model."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, TypeVar
 
 from qexport.errors import InputError
-from qexport.model.dialects import size
-from qexport.model.families import COMMON_DEFAULTS, FAMILIES, MULTIMODAL, SIZE_KEYS, Family, Windows
-from qexport.model.rope import Rope, read_rope
+from qexport.model.families import FAMILIES, Family
+from qexport.model.rope import Rope
 from qexport.model.tiling import Tiling
 from qexport.model.tower import TowerSpec
 from qexport.sublayers.attention import Attention
 from qexport.sublayers.declarations import Axis, Carry, Sublayer, TensorSpec
-from qexport.sublayers.gated_mlp import ACTIVATIONS, GatedMlp
-from qexport.sublayers.token_gate import TokenGate
 
 SublayerT = TypeVar("SublayerT", bound=Sublayer)
 
 HEAD = "lm_head"
 LORA_STRENGTH = "lora_strength"
 ADDED_FEATURES, DEEPSTACK_PORT = "added_features", "deepstack_visual_embeds_{layer}"
-
-_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
-_SOFTCAP_KEYS = ("attn_logit_softcapping", "final_logit_softcapping")
-_MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
-_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
 class BlockKind(StrEnum):
@@ -216,236 +206,3 @@ class ModelSpec:
     def layer_parameters(self) -> int:
         """Count the weights of the largest layer."""
         return max(kind.parameters for kind in set(self.layer_kinds))
-
-
-def read_spec(config: Mapping[str, Any]) -> ModelSpec:
-    """Read a `config.json` of transformers 4 or 5; refuse by name what cannot be expressed."""
-    try:
-        text = text_config(config)
-        family = FAMILIES.get(text["model_type"])
-        complete = COMMON_DEFAULTS | dict(family.defaults if family else {}) | dict(text)
-        complete |= family.dialect(complete) if family else {}
-        _refuse_unsupported(complete)
-        spec = _read_spec(complete)
-        return spec if text is config else replace(spec, multimodal_type=config["model_type"])
-    except KeyError as error:
-        fault = f"lacks the key {error}"
-    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError) as error:
-        fault = f"has a wrong value ({error})"
-    raise InputError(f"The model's config.json {fault}. Save the model again with transformers.")
-
-
-def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Give the text model's part of a multimodal `config.json`; any other as it is."""
-    kind = config["model_type"]
-    if kind in MULTIMODAL and "text_config" not in config and "vision_config" in config:
-        return {**config, "model_type": MULTIMODAL[kind][0]}  # as Qwen2.5-VL is published
-    if kind in FAMILIES or not isinstance(config.get("text_config"), dict):
-        return config
-    text_type, tied_by_default = MULTIMODAL.get(kind, (kind, False))
-    text = {"model_type": text_type, **config["text_config"]}
-    if family := FAMILIES.get(text["model_type"]):
-        text = dict(zip(SIZE_KEYS, family.sizes, strict=True)) | text
-    # transformers 4 ties the head by the inner key, and 5 by the outer one. A head that the
-    # checkpoint stores is used either way.
-    if config.get("tie_word_embeddings", tied_by_default):
-        text["tie_word_embeddings"] = True
-    return text
-
-
-def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    kind = config["model_type"]
-    if any((config.get(key) or 0) > 1 for key in _EXPERT_KEYS):
-        raise InputError(
-            f"{kind} is a mixture of experts, which a static graph cannot express. "
-            "Point model.id at a dense model."
-        )
-    if kind not in FAMILIES:
-        raise InputError(
-            f"The architecture {kind!r} (model_type in config.json) is not supported. "
-            f"Point model.id at one of: {', '.join(FAMILIES)}."
-        )
-    known = _ATTENTION_LAYERS | FAMILIES[kind].mixers.keys()
-    if others := sorted(set(config.get("layer_types") or ()) - known):
-        raise InputError(
-            f"This {kind} is a hybrid, with {' and '.join(others)} layers, which are not "
-            "supported. Point model.id at a model with attention in every layer."
-        )
-    for key in ("use_bidirectional_attention", *(() if FAMILIES[kind].softcaps else _SOFTCAP_KEYS)):
-        if config.get(key):
-            raise InputError(f"config.json sets {key}, which is not supported. Use another model.")
-
-
-def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
-    family = FAMILIES[config["model_type"]]
-    hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
-    head_dim = size(config, "head_dim", hidden // heads)
-    full_head_dim = size(config, family.full_head_dim_key, head_dim)
-    if head_dim % 2 or full_head_dim % 2:
-        raise ValueError(f"head_dim is {head_dim}, and RoPE turns pairs of channels")
-    kv_heads = size(config, "num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise ValueError("num_key_value_heads does not divide num_attention_heads")
-    activation = config[family.activation_key]
-    if activation not in ACTIVATIONS:
-        raise InputError(
-            f"The activation {activation!r} is not supported. "
-            f"Use a model with one of: {', '.join(ACTIVATIONS)}."
-        )
-    layers = size(config, "num_hidden_layers")
-    sliding = _sliding_layers(config, family, layers)
-    ropes, layer_ropes = _read_ropes(config, family, (full_head_dim, head_dim), sliding)
-    lenders = _lenders(config, sliding) if family.shares_caches else [None] * layers
-    starts = [0, *accumulate(len(rope.divisors) for rope in ropes)]
-    score_divisor = config[family.score_divisor_key] if family.score_divisor_key else head_dim
-    score_cap, logit_cap = (float(config.get(key) or 0) or None for key in _SOFTCAP_KEYS)
-    multipliers = config if family.multipliers else {}
-
-    def shared(kind: type[Sublayer], biases: tuple[str, ...]) -> dict[str, Any]:
-        has = {
-            f"has_{part}": f"{kind.name}_{part}" in family.norms for part in ("norm", "out_norm")
-        }
-        return {"hidden_size": hidden, "biases": biases} | has
-
-    def attention(layer: int) -> Attention:
-        rope, own_head_dim = layer_ropes[layer], head_dim if sliding[layer] else full_head_dim
-        optional = family.attention_biases if config.get("attention_bias") else ()
-        return Attention(
-            **shared(Attention, family.biases + optional),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=own_head_dim,
-            qk_norm=family.qk_norm,
-            score_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
-            score_cap=score_cap,
-            table_width=starts[-1],
-            turned_pairs=own_head_dim // 2 - ropes[0].still_pairs,
-            rope_start=None if rope is None else starts[rope],
-            rope_gain=1.0 if rope is None else ropes[rope].gain,
-            interleaved_rope=family.interleaved_rope,
-            gated=family.gated_attention,
-            value_norm_eps=float(config["rms_norm_eps"]) if family.norms_values else None,
-            lender=lenders[layer],
-        )
-
-    mlp = GatedMlp(
-        **shared(GatedMlp, _MLP_LINEARS if config.get("mlp_bias") else ()),
-        inner_size=size(config, family.inner_size_key),
-        activation=activation,
-    )
-    types = config["layer_types"] if family.mixers else ["attention"] * layers
-    mixers = [
-        family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(layer)
-        for layer in range(layers)
-    ]
-    wide = replace(mlp, inner_size=mlp.inner_size * (1 + bool(config.get("use_double_wide_mlp"))))
-    token_size = size(config, "hidden_size_per_layer_input") if family.token_inputs else 0
-    closing = [TokenGate(**shared(TokenGate, ()), size=token_size)] if token_size else []
-    kinds = [
-        LayerKind((mixer, mlp if lender is None else wide, *closing))
-        for mixer, lender in zip(mixers, lenders, strict=True)
-    ]
-    if not any(isinstance(mixer, Attention) for mixer in mixers):
-        raise InputError(
-            "This model has no layer of attention, and Genie loads none without a KV cache. "
-            "Point model.id at another."
-        )
-    return ModelSpec(
-        model_type=config["model_type"],
-        vocab_size=size(config, "vocab_size"),
-        hidden_size=hidden,
-        intermediate_size=(wide if any(own is not None for own in lenders) else mlp).inner_size,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=head_dim,
-        rms_norm_eps=float(config["rms_norm_eps"]),
-        max_position_embeddings=int(config["max_position_embeddings"]),
-        tie_word_embeddings=bool(config["tie_word_embeddings"]),
-        sliding_windows=tuple(
-            config.get("sliding_window") if slides else None for slides in sliding
-        ),
-        ropes=ropes,
-        layer_kinds=tuple(kinds),
-        embedding_multiplier=float(
-            multipliers.get("embedding_multiplier", hidden**0.5 if family.scales_embedding else 1)
-        ),
-        residual_multiplier=float(multipliers.get("residual_multiplier", 1)),
-        logits_scaling=float(multipliers.get("logits_scaling", 1)),
-        logit_cap=logit_cap,
-        token_input_size=token_size,
-        query_gain_from=_query_gain_from(config) if family.query_gain else None,
-    )
-
-
-def _lenders(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:
-    """Tell whose cache each layer reads: for the last ones, the last one before of their kind."""
-    own = len(sliding) - (config.get("num_kv_shared_layers") or 0)
-    last = {slides: layer for layer, slides in enumerate(sliding[: max(own, 0)])}
-    if last.keys() != set(sliding):
-        raise ValueError("num_kv_shared_layers leaves a layer no cache to read")
-    return [None if layer < own else last[slides] for layer, slides in enumerate(sliding)]
-
-
-def _query_gain_from(config: Mapping[str, Any]) -> int | None:
-    rope = config.get("rope_scaling") or config["rope_parameters"]
-    return int(rope["original_max_position_embeddings"]) if rope["llama_4_scaling_beta"] else None
-
-
-def _sliding_layers(config: Mapping[str, Any], family: Family, layers: int) -> list[bool]:
-    rule, numbers = family.windows, range(layers)
-    is_off = rule is Windows.NONE or (rule is Windows.LATE and not config["use_sliding_window"])
-    if is_off or not (config.get("sliding_window") or family.local_rope):
-        return [False] * layers
-    if rule is not Windows.ALL and config.get("layer_types"):
-        return [config["layer_types"][layer] == "sliding_attention" for layer in numbers]
-    if rule is Windows.LATE:
-        return [layer >= config["max_window_layers"] for layer in numbers]
-    if rule is Windows.WITHOUT_ROPE:
-        return [bool(config["use_sliding_window"]) and not has for has in _has_rope(config, layers)]
-    if rule in (Windows.ALTERNATE, Windows.PATTERN):
-        period = config["sliding_window_pattern"] if rule is Windows.PATTERN else 2
-        return [(layer + 1) % period != 0 for layer in numbers]
-    return [True] * layers
-
-
-def _has_rope(config: Mapping[str, Any], layers: int) -> list[bool]:
-    """Tell which layers have RoPE.
-
-    Despite its name, no_rope_layers holds a 1 for each layer that has RoPE.
-    """
-    listed, interval = config.get("no_rope_layers"), config["no_rope_layer_interval"]
-    return [bool(listed[n] if listed else (n + 1) % interval) for n in range(layers)]
-
-
-def _read_ropes(
-    config: Mapping[str, Any], family: Family, head_dims: tuple[int, int], sliding: list[bool]
-) -> tuple[tuple[Rope, ...], tuple[int | None, ...]]:
-    """Give the RoPEs, and each layer's. `head_dims` are the full and the sliding layers'."""
-
-    def rope(parameters: Mapping[str, Any] | None, theta_key: str, slides: bool = False) -> Rope:
-        head_dim = head_dims[slides]
-        merged = {"rope_theta": config[theta_key], **(parameters or {})}
-        if original := config.get("original_max_position_embeddings"):
-            merged["original_max_position_embeddings"] = original
-        share = merged.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
-        if merged.get("rope_type", merged.get("type")) in family.longrope_aliases:
-            merged["rope_type"] = "longrope"
-        share = share if family.partial_rotary else 1
-        turned = read_rope(merged, int(head_dim * share) // 2, config["max_position_embeddings"])
-        return turned.widened(head_dim // 2)
-
-    given = config.get("rope_parameters") or {}
-    if family.local_rope:
-        full = rope(config.get("rope_scaling") or given.get("full_attention"), "rope_theta")
-        local = rope(given.get("sliding_attention"), "rope_local_base_freq", slides=True)
-        if full == local:
-            return (full,), (0,) * len(sliding)
-        return (full, local), tuple(int(slides) for slides in sliding)
-    has_ropes = [not family.rope_switch_key or config.get(family.rope_switch_key) == "rope"] * len(
-        sliding
-    )
-    if family.skips_rope:
-        has_ropes = _has_rope(config, len(sliding))
-    only = rope(config.get("rope_scaling") or given, "rope_theta")
-    return (only,), tuple(0 if has_rope else None for has_rope in has_ropes)

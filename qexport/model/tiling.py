@@ -14,13 +14,13 @@ from qexport.errors import InputError
 from qexport.files import read_json_object
 
 if TYPE_CHECKING:
-    from qexport.ir.block import Array
+    from numpy.typing import NDArray
 
 PROCESSOR_FILE, _BOTH_PROCESSORS = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (PROCESSOR_FILE, _BOTH_PROCESSORS)
 ROWS = 1 << 12  # ids for each tile
 
-Tiles = dict[int, "Array"]  # uint8 [3, side, side], by key
+Tiles = dict[int, "NDArray[Any]"]  # uint8 [3, side, side], by key
 Layout = Literal["idefics3", "internvl", "qwen"]
 
 # What transformers takes for the keys that a processor's file leaves out.
@@ -116,7 +116,7 @@ class Tiling:
         colours = zip(settings["image_mean"], settings["image_std"], strict=True)
         return [(step / std, -mean / std) for mean, std in colours]
 
-    def pixels(self, tile: "Array") -> "Array":
+    def pixels(self, tile: "NDArray[Any]") -> "NDArray[Any]":
         """Give the tower's input, as float32."""
         import numpy as np
 

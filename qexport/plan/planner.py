@@ -21,6 +21,7 @@ from qexport.genie.interface import (
     graph_variants,
 )
 from qexport.model.adapter import Adapter, read_adapter
+from qexport.model.reading import read_spec
 from qexport.model.source import (
     ModelFiles,
     Repository,
@@ -31,7 +32,7 @@ from qexport.model.source import (
     locate,
     read_config,
 )
-from qexport.model.spec import BlockKind, ModelSpec, read_spec
+from qexport.model.spec import BlockKind, ModelSpec
 from qexport.model.switchable import about, with_room_for
 from qexport.model.text_files import TextFiles
 from qexport.model.tiling import PROCESSOR_FILES

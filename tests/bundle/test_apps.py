@@ -19,7 +19,7 @@ from qexport.config.schema import Chat
 from qexport.data.prepared import Texts
 from qexport.errors import InputError
 from qexport.genie.config import _positional_encoding
-from qexport.model.spec import read_spec
+from qexport.model.reading import read_spec
 from qexport.model.text_files import TextFiles
 from qexport.plan.planner import make_plan
 from qexport.stages.load import open_chat_format

@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from qexport.genie import interface
-from qexport.model.spec import read_spec
+from qexport.model.reading import read_spec
 from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import reference_model, worst_turn
 

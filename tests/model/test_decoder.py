@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qexport.errors import InputError
-from qexport.model.spec import read_spec
+from qexport.model.reading import read_spec
 from qexport.sublayers import modules
 from tests import tiny
 from tests.helpers import assert_same_logits, random_ids, reference_model

@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from qexport.errors import InputError
-from qexport.model.spec import FAMILIES, read_spec
-from qexport.plan.planner import make_plan
+from qexport.model.reading import read_spec
+from qexport.model.spec import FAMILIES
 from tests.helpers import assert_same_logits, open_checkpoint, reference_model, rename_tensors
 from tests.model.multimodal import KINDS, save_multimodal
 
@@ -57,12 +57,6 @@ def test_a_multimodal_checkpoints_text_model(tmp_path, kind, old_names):
         model.model.language_model.norm.weight += 0.1
         with pytest.raises(AssertionError):
             assert_same_logits(tmp_path, model)
-
-
-def test_the_plan_says_that_only_text_is_exported(project, tmp_path):
-    save_multimodal("llava", tmp_path / "llava")
-    (warning,) = make_plan(project.config(f"model.id={tmp_path / 'llava'}"), 1 << 34).warnings
-    assert "Only its text model (llama) is exported" in warning
 
 
 @pytest.mark.parametrize("family", FAMILIES)

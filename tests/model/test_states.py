@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from qexport.errors import InputError
 from qexport.evaluate.answers import answer_all
 from qexport.evaluate.attribution import attribute
-from qexport.model.spec import read_spec
+from qexport.model.reading import read_spec
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
 from qexport.runtimes.models import FloatModel

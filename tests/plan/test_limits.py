@@ -8,7 +8,7 @@ import pytest
 from qexport.config.rules import linear_modules, unmatched_rules
 from qexport.config.schema import Config
 from qexport.genie.interface import graph_variants
-from qexport.model.spec import read_spec
+from qexport.model.reading import read_spec
 from qexport.plan import checks, estimates, splits
 from tests.plan.test_plan import GIB, LLAMA_8B
 

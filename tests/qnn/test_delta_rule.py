@@ -105,7 +105,6 @@ NEAR_ONE = [-14, -10, -8.5, -7]  # decays from 0.999 to 0.999999
 @pytest.mark.parametrize(("tokens", "least"), [(1, 38), (128, 50)])
 def test_the_error_levels_off_with_decays_near_one(tmp_path, tokens, least):
     by_quarter = decibels(random_rows(2048, NEAR_ONE, beta=0.1), tokens, tmp_path, parts=4)
-    print(by_quarter)
     assert by_quarter.min() > least
     assert by_quarter[3] > by_quarter[2] - 1.5
 
@@ -120,6 +119,5 @@ def test_the_error_levels_off_with_decays_near_one(tmp_path, tokens, least):
 )
 def test_the_plain_forms_would_be_wrong(tmp_path, fault, tokens, rows):
     ours, plain = (decibels(rows, tokens, tmp_path, own) for own in (None, fault))
-    print(ours, plain)
     assert ours > 38
     assert not plain > ours - 12

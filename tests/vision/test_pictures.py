@@ -13,7 +13,7 @@ from qexport.data.pictures import picture_files, take_pictures, with_pictures
 from qexport.data.records import Fields, to_document
 from qexport.errors import InputError
 from qexport.model.checkpoint import Checkpoint
-from qexport.model.spec import read_spec
+from qexport.model.reading import read_spec
 from qexport.model.text_files import TextFiles
 from qexport.model.tower import read_tower
 from qexport.runtimes.host import HostRuntime
