@@ -32,7 +32,9 @@ def _print_simulated(speeds: list[SimulatedSpeed]) -> None:
     rows = [["Graph", "Step", "DDR traffic", "Tokens/s"]]
     for s in speeds:
         rows += [[p.graph, f"{p.step_ms:.2f} ms", units.size(p.ddr_bytes), ""] for p in s.splits]
-        total = f"{s.phase}, context {s.context_length:,}: all splits"
+        total = (
+            f"{s.phase}, context {s.context_length:,}: all splits" if s.context_length else s.phase
+        )
         rows.append([total, f"{s.step_ms:.2f} ms", units.size(s.ddr_bytes), f"{s.tokens_per_s:,}"])
     print_table(rows)
     print_line()

@@ -8,6 +8,7 @@ from qexport.cache.store import Entry
 from qexport.execution.events import Meter, Notice
 from qexport.execution.session import Options
 from qexport.execution.task import Job
+from qexport.genie.interface import ENCODER_GRAPH
 from qexport.inference.subject import Subject
 from qexport.inference.ungated import ungated
 from qexport.stages.compile import CompileTask, journal_beside
@@ -17,7 +18,7 @@ from qexport.stages.compile import CompileTask, journal_beside
 class Speed:
     soc: str
     device: str | None
-    phase: str  # prefill or decode
+    phase: str  # prefill, decode, or an image encoder's tile
     context_length: int
     step_ms: float
     tokens_per_s: float
@@ -63,4 +64,7 @@ def on_device(subject: Subject, options: Options) -> list[Speed]:
                 chip = (target.soc.id, target.soc.aihub_device)
                 rate = variant.tokens / step
                 speeds.append(Speed(*chip, variant.role.value, variant.context, step * 1e3, rate))
+            if tiling := plan.spec.tiling:
+                step = seconds[ENCODER_GRAPH]
+                speeds.append(Speed(*chip, "tile", 0, step * 1e3, tiling.tokens / step))
     return speeds
