@@ -11,6 +11,7 @@ GENIE_CONFIG = "genie_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 BACKEND_CONFIG = "htp_backend_ext_config.json"
 TOKEN_TABLE = "perlayer-embedding"  # the dialog's section for a per-layer table
+NO_GRAMMAR = "where a grammar forces text, Genie runs a model with per-layer embeddings wrongly"
 TABLE_FILE = "embedding_weights.raw"  # the name that GenieX looks for
 # GenieX gives longrope a gain, unless the original length is this. Genie takes no notice of it.
 _NO_GAIN_LENGTH = 131_072

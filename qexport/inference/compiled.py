@@ -18,6 +18,8 @@ from qexport.execution.task import Job
 from qexport.files import read_json_object
 from qexport.genie.config import (
     GENIE_CONFIG,
+    NO_GRAMMAR,
+    TOKEN_TABLE,
     TOKENIZER_FILE,
     genie_sampler,
     grammar_settings,
@@ -95,6 +97,7 @@ class CompiledSpeaker:
         dialog = read_json_object(self.folder / GENIE_CONFIG)["dialog"]
         names = {"seed": "seed", "temp": "temperature", "top-k": "top_k", "top-p": "top_p"}
         self.sampler = Sampler(**{names[k]: v for k, v in dialog["sampler"].items() if k in names})
+        self._has_token_table = TOKEN_TABLE in dialog
         self.grammar: Grammar | None = None
         if own := dialog["context"].get("grammar"):
             text = (self.folder / own["file"]).read_text(encoding="utf-8")
@@ -112,6 +115,8 @@ class CompiledSpeaker:
                 "Genie is given the prompt as text, and would cut this one into other tokens. "
                 "Give it as text, or leave out --compiled."
             )
+        if ask.grammar and self._has_token_table:
+            raise InputError(f"Leave out the grammar or --compiled: {NO_GRAMMAR}.")
         if ask.grammar and ask.grammar != self.grammar:
             shipped = (self.folder / TOKENIZER_FILE).read_text(encoding="utf-8")
             check_grammar(ask.grammar, shipped, self.chat_format)

@@ -14,7 +14,7 @@ from qexport.config.section import nearest
 from qexport.data.sources import data_files
 from qexport.errors import InputError
 from qexport.execution.host import PARENT_MEMORY
-from qexport.genie.config import FIXED_KEYS, touches
+from qexport.genie.config import FIXED_KEYS, NO_GRAMMAR, touches
 from qexport.genie.interface import Split
 from qexport.model.adapter import CHANGES_NOTHING, Adapter
 from qexport.model.folder import refuse_rival_models, refuse_stray_adapters, surroundings
@@ -145,7 +145,7 @@ def state_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
 
 
 def table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
-    """Refuse what keeps a model from having its embedding in a table, if it must."""
+    """Refuse what does not go with the tables that a model must have."""
     if not (spec.token_input_size or spec.tower):
         return
     if config.target.embedding == "graph" and "embedding" in config.target.model_fields_set:
@@ -154,6 +154,8 @@ def table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
             f"target.embedding: Genie {need} only beside an embedding that is a table. Use table, "
             "or remove the key."
         )
+    if config.chat.grammar and spec.token_input_size:
+        yield f"chat.grammar: {NO_GRAMMAR}. Remove it."
     most = min(spec.hidden_size, spec.token_table_width or spec.hidden_size)
     if config.target.prefill_length > most:
         yield f"target.prefill_length: Genie cannot load this model's table. Use at most {most}."

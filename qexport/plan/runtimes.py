@@ -17,6 +17,7 @@ NO_TEMPLATE = "it needs a chat template, and the model has none"
 _ONE_SCALE = "it reads no table with a scale for each row, which quantizer.embedding.bits: 8 has"
 _INTERNVL_3_5 = ("internvl", 151671, 448)
 _FIX = "Use target.runtime: genie"
+_LONGER_THAN_THE_WINDOW = "A context longer than the model's sliding window"
 
 
 def knows_tower(spec: ModelSpec) -> bool:
@@ -88,7 +89,10 @@ def version_faults(config: Config, spec: ModelSpec, compiler: str | None) -> Ite
     target = config.target
     slides = sliding_slots(spec, target.prefill_length, target.context_lengths[-1])
     features = (
-        ("2.50", slides, "A context longer than the model's sliding window"),
+        ("2.50", spec.token_input_size, "A model with per-layer embeddings"),
+        ("2.50", slides and not spec.token_input_size, _LONGER_THAN_THE_WINDOW),
+        ("2.49", spec.has_state, "A model whose layers carry a state"),
+        ("2.49", spec.tower, "An image encoder"),
         ("2.49", config.model.adapters, "model.adapters"),
         ("2.49", config.chat.grammar, "chat.grammar"),
         ("2.49", config.quantizer.embedding_by_row, "A table with quantizer.embedding.bits: 8"),

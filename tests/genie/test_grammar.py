@@ -11,8 +11,8 @@ import torch
 from qexport.errors import InputError
 from qexport.runtimes.constraints import Constraints
 from qexport.text.grammar import Grammar
-from tests.genie.test_logits import UNSHARED
-from tests.helpers import in_genie
+from tests.genie.test_logits import RIGHT_DB, UNSHARED
+from tests.helpers import decibels, in_genie, reference_model
 
 SCHEMA = {
     "type": "object",
@@ -25,11 +25,12 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "lfm2", "gemma3"])
 def test_genie_allows_the_very_tokens_that_the_host_does(project, checkpoint, family):
     (file := project.folder / "answer.json").write_text(json.dumps(SCHEMA))
-    model = f"model.id={checkpoint(family)}"
-    project.run(model, UNSHARED, f"chat.grammar.json_schema={file}", "target.verify=false")
+    folder = checkpoint(family, **{"sliding_window": 24} if family == "gemma3" else {})
+    settings = [f"chat.grammar.json_schema={file}", "target.context_length=128"]
+    project.run(f"model.id={folder}", UNSHARED, "target.verify=false", *settings)
     assert str(project.folder) not in (project.output / "manifest.json").read_text()
     stops = json.loads((project.output / "genie_config.json").read_text())["dialog"]["context"][
         "eos-token"
@@ -37,16 +38,22 @@ def test_genie_allows_the_very_tokens_that_the_host_does(project, checkpoint, fa
     tokenizer = tokenizers.Tokenizer.from_file(str(project.output / "tokenizer.json"))
     matcher = Constraints(tokenizer, 512, stops).compile(Grammar.of_schema(SCHEMA)).start()
     walk, whole, masks, generator = [], [], [], random.Random(0)
+    fed, rows = tokenizer.encode("Hi there", add_special_tokens=False).ids, []
     while not set(walk) & set(stops):
         masks.append(matcher.allowed(torch.zeros(512)).isfinite())
         spelled = {n: tokenizer.decode([n], False) for n in masks[-1].nonzero()[:, 0].tolist()}
         walk.append(
             generator.choice([n for n, text in spelled.items() if text.strip() and text.isascii()])
         )
-        whole += [walk[-1], *matcher.accept(walk[-1])]
-    heard = in_genie(project.output, turns=[{"prompt": [20, 21], "force": walk}])
+        rows.append(len(fed) - 1)
+        whole += [walk[-1], *(jumped := matcher.accept(walk[-1]))]
+        fed += jumped or walk[-1:]
+    heard = in_genie(project.output, turns=[{"prompt": "Hi there", "force": walk}])
     logits = heard["logits"]
-    assert heard["answers"] == [whole] != [walk]  # it jumps over the same forced text
+    assert heard["answers"][0].strip() == tokenizer.decode(whole, False).strip()
+    assert whole != walk  # it jumps over the same forced text
+    wanted = reference_model(folder)(torch.tensor([fed])).logits[0, rows]
+    assert decibels(*(own[torch.stack(masks)] for own in (logits, wanted))) > RIGHT_DB - 2
     assert (logits > logits.amin(1, keepdim=True)).equal(torch.stack(masks))
     assert json.loads(tokenizer.decode(whole)).keys() == SCHEMA["properties"].keys()
 

@@ -149,8 +149,11 @@ def test_token_ids_miss_the_per_layer_table_as_the_readme_says(project, checkpoi
     ("family", "setting", "named"),
     [
         ("lfm2", "target.genie={stop-sequence: [END]}", "stop-sequence"),
+        ("lfm2", "target.qairt='2.48'", "carry a state needs QAIRT 2.49"),
+        ("gemma4", "target.qairt='2.49'", "per-layer embeddings needs QAIRT 2.50"),
         ("lfm2", "target.runtime=geniex", "carries no state"),
         ("qwen3_5", "target.soc=SM8635", "has no float16"),
+        ("gemma4", "chat.grammar.regex=yes|no", "where a grammar forces text"),
         ("gemma4", "target.embedding=graph", "per-layer embeddings only beside"),
     ],
 )

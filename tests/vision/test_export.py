@@ -1,5 +1,6 @@
 """Whole vision-language models, from a config to Genie's pipeline."""
 
+import base64
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 import torch
 
@@ -23,9 +25,11 @@ from qexport.lower import tower as lowering
 from qexport.plan import runtimes
 from qexport.plan.planner import make_plan
 from qexport.quantize.weights.rotation import Rotation
+from qexport.report.markdown import printable
 from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import decibels, forced_logits, random_ids, recomputed, reference_tokenizer
 from tests.model.multimodal import save_multimodal
+from tests.server.test_serve import serving
 from tests.vision.tiny_towers import reference, save_picture, their_inputs, their_logits
 
 ROOMY = "target.context_length=160"
@@ -160,12 +164,13 @@ def test_the_users_pictures_are_used_shown_and_watched(project, tower):
         ("target.context_length=48", "a picture takes up to 33 tokens, in 5 tiles"),
         ("target.embedding=graph", "takes a picture's features only beside"),
         ("target.runtime=geniex", "no driver"),
+        ("target.qairt='2.48'", "image encoder needs QAIRT 2.49"),
         ("calibration.images=nowhere", "not a folder with pictures"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(project, tower, setting, named):
     plan = make_plan(project.config(f"model.id={tower()}", ROOMY, setting), 1 << 34)
-    assert any(named in fault for fault in plan.faults), plan.faults
+    assert any(named in fault for fault in plan.all_faults), plan.all_faults
 
 
 @pytest.mark.parametrize(
@@ -177,3 +182,37 @@ def test_a_tower_that_we_lack_is_refused_unless_it_is_left_out(project, kind, re
         make_plan(project.config(f"model.id={folder}"), 1 << 34)
     plan = make_plan(project.config(f"model.id={folder}", "model.vision=false"), 1 << 34)
     assert (plan.faults, plan.warnings, plan.encoder) == ([], [], None)
+
+
+def test_the_server_and_the_command_show_the_model_their_pictures(project, tower):
+    file, folder = save_picture(project.folder / "a.png", 40, 90), tower()
+    settings = [f"--set=model.id={folder}", f"--set={ROOMY}", "--float"]
+    prompt = "<s><|user|><image>What?</s><|assistant|>"
+    ids, pixels = their_inputs(folder, prompt, [file])
+    answer = reference(folder).generate(torch.tensor([ids]), pixel_values=pixels, max_new_tokens=5)
+    wanted = reference_tokenizer(folder).decode(answer[0, len(ids) :]).strip()
+
+    def ask(url):
+        parts = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "What?"},
+        ]
+        messages = [{"role": "user", "content": parts}]
+        reply = client.chat.completions.create(model="any", messages=messages, max_tokens=5)
+        return reply.choices[0].message.content.strip()
+
+    def data_url(picture):
+        return f"data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}"
+
+    with serving(project, *settings) as client:
+        other = ask(data_url(save_picture(project.folder / "b.png", 40, 90, seed=1)))
+        assert ask(data_url(file)) == wanted != other
+        for address in (str(file), f"file://{file}"):
+            with pytest.raises(openai.BadRequestError, match="fetches no picture"):
+                ask(address)
+    done = project.cli(
+        "chat", project.file, *settings, "--image", file, "--max-tokens=5", stdin="What?"
+    )
+    assert done.stdout.strip() == printable(wanted)
+    refused = project.cli("generate", project.file, "What?", "--image", file)
+    assert (refused.returncode, "takes no pictures" in refused.stderr) == (2, True)
