@@ -4,6 +4,7 @@
 
 model:
   id: mistralai/Ministral-3-3B-Instruct-2512
+  vision: false
 
 quantizer:
   preset: w4a16-block
