@@ -8,11 +8,15 @@ import pytest
 import torch
 
 from qexport.errors import InputError
+from qexport.execution.session import Options
 from qexport.genie import interface
+from qexport.inference.speaker import Ask, open_speaker
+from qexport.inference.subject import open_subject
 from qexport.ir.block import Encoding, Op, QuantizedModel
 from qexport.plan.planner import make_plan
 from qexport.plan.splits import Splitter
 from qexport.sublayers.declarations import Carry, TensorSpec
+from qexport.text.grammar import Grammar
 from tests.genie.test_logits import UNSHARED
 from tests.helpers import decibels, in_genie, random_ids, reference_model, worst_turn
 
@@ -143,6 +147,10 @@ def test_token_ids_miss_the_per_layer_table_as_the_readme_says(project, checkpoi
     assert "never token ids" in (project.output / "README.md").read_text()
     heard = in_genie(project.output, turns=[{"prompt": ids, "force": [1]}], raw_ids=True)["logits"]
     assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, -1:]) < BROKEN_DB
+    with open_speaker(open_subject(project.output, []), Options(), "compiled") as speaker:
+        ids, grammar = speaker.chat_format.tokenizer.encode("Hi"), Grammar.of_schema({})
+        with pytest.raises(InputError, match="where a grammar forces text"):
+            speaker.answer(Ask("Hi", ids, 4, speaker.sampler, grammar), print)
 
 
 @pytest.mark.parametrize(

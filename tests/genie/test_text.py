@@ -12,20 +12,24 @@ from qexport.genie import text as genie_tokenizer
 from tests.helpers import assert_genie_text, in_genie, reference_tokenizer
 
 CONFIGS = Path(__file__).parent.parent.parent / "configs"
+TEXT_CONFIGS = sorted({*CONFIGS.glob("*.yaml")} - {CONFIGS / "smolvlm.yaml"})  # see tests/vision
 FAMILY_OF = {
     "SmolLM2": "llama",
     "Llama-3": "llama3",
     "Phi-4": "phi3",
-    "Qwen3": "qwen3",
+    "Qwen3-": "qwen3",
     "gemma-3": "gemma3",
     "granite-4": "granite4",
     "Ministral-3": "ministral3",
     "Olmo-3": "olmo3",
+    "LFM2": "lfm2",
+    "Qwen3.5": "qwen3_5",
+    "gemma-4": "gemma4",
 }
 QUICK = ["target.weight_sharing=false", "target.verify=false", "evaluation.tokens=0"]
 
 
-@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", TEXT_CONFIGS, ids=lambda file: file.stem)
 def test_every_shipped_config_gives_the_right_text(project, checkpoint, file):
     """Its recipe and chip, on a tiny model of its family, with lengths that suit the emulator."""
     shipped = yaml.safe_load(file.read_text())

@@ -9,7 +9,7 @@ import torch
 from qexport.config.rules import Format
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
 from qexport.ir.simulate import Simulation
-from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
+from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, WeightFile
 from qexport.lower.cache import SCATTER, WINDOW
 from qexport.lower.ops import RULES, lower_block
 from qexport.quantize.weights.rounding import round_nearest_
@@ -49,6 +49,12 @@ CASES = {
     "gelu": ("gelu", ("x",), {"x": SQUARE}),
     "sigmoid": ("sigmoid", ("x",), {"x": SQUARE}),
     "rms_norm": ("rms_norm", ("x", [6], "gain", 0.5), {"x": SQUARE, "gain": table(6)}),
+    "layer_norm": (
+        "layer_norm",
+        ("x", [6], "gain", None, 0.5),
+        {"x": SQUARE, "gain": table(6)},
+    ),
+    "softmax": ("softmax", ("x", -1), {"x": SQUARE}),
     "masked_softmax": ("masked_softmax", ("x", "mask"), {"x": SQUARE, "mask": SQUARE}),
     "matmul 16x8": ("matmul", ("x", "narrow"), {"x": SQUARE, "narrow": SQUARE}),
     "matmul 16x16": ("matmul", ("x", "y"), {"x": SQUARE, "y": SQUARE}),
@@ -94,7 +100,8 @@ def steps_apart(simulated, lowered, inputs, folder):
     with (folder / WEIGHTS_FILE).open("wb") as stream:
         graph = GraphBuilder("op", WeightFile(stream))
         for name, tensor in (inputs | wanted).items():
-            graph.declare(Value(name, encodings.get(name)), tensor.shape, is_input=name in inputs)
+            dtype = encodings[name].dtype if name in encodings else "int32"
+            graph.declare(name, dtype, tensor.shape, is_input=name in inputs)
         lower_block(graph, lowered, "block", {name: name for name in inputs | wanted})
     (folder / "op.onnx").write_bytes(graph.model.SerializeToString())
     integers = {
@@ -107,10 +114,8 @@ def steps_apart(simulated, lowered, inputs, folder):
 
 
 def test_every_rule_has_a_case():
-    assert {target for target, _, _ in CASES.values()} == set(RULES) - {
-        SCATTER,
-        WINDOW,
-    }  # Genie tests those
+    on_the_emulator = {SCATTER, WINDOW, "delta_rule", "patch_linear"}  # in tests of their own
+    assert {target for target, _, _ in CASES.values()} == set(RULES) - on_the_emulator
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from qexport.ir.block import Encoding, Op, QuantizedBlock, Weight
-from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
+from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, WeightFile
 from qexport.lower.ops import lower_block
 from qexport.qnn.socs import find_soc
 
@@ -26,7 +26,7 @@ def steps_off(folder, name):
     with (folder / WEIGHTS_FILE).open("wb") as stream:
         graph = GraphBuilder("op", WeightFile(stream))
         for port, encoding in ENCODINGS.items():
-            graph.declare(Value(port, encoding), [1, 1, 16, 32], is_input=port == "x")
+            graph.declare(port, encoding.dtype, [1, 1, 16, 32], is_input=port == "x")
         lower_block(graph, block, "block", {"x": "x", "y": "y"})
     (file := folder / "op.onnx").write_bytes(graph.model.SerializeToString())
     x = np.tile(41893 - 37 * np.arange(16, dtype=np.uint16)[:, None], 32)[None, None]
