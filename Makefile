@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run lint quick test format
+.PHONY: run lint quick test pytest format
 
 run: .venv/run.stamp
 	$(BIN)/qexport run configs/llama.yaml
@@ -15,7 +15,11 @@ lint: .venv/test.stamp
 quick: lint
 	$(PYTEST) -m "not compiler"
 
-test: lint
+# mypy takes a minute on one core, so it runs beside the tests.
+test: .venv/test.stamp
+	$(MAKE) --jobs 2 --no-print-directory lint pytest
+
+pytest: .venv/test.stamp
 	$(PYTEST)
 
 format: .venv/test.stamp
