@@ -1,6 +1,6 @@
-"""Each preset's KL on one or more texts, and how many facts it recalls from its own prompt.
+"""Each preset's KL on one or more texts, and how many right answers it keeps.
 
-python scripts/accuracy.py builtin wikitext.txt code.txt --recall
+python scripts/accuracy.py builtin wikitext.txt code.txt --tasks
 python scripts/accuracy.py wiki.txt other.txt --model HuggingFaceTB/SmolLM2-360M-Instruct
 """
 
@@ -12,7 +12,7 @@ from measure import CHECKOUT, export, print_row
 
 from qexport.config.presets import PRESETS
 
-RECALL = Path(__file__).absolute().with_name("recall.jsonl")  # model-written
+TASKS = Path(__file__).absolute().with_name("tasks.jsonl")  # model-written
 
 
 def measure(args: argparse.Namespace, preset: str, work: Path) -> list[str]:
@@ -30,11 +30,11 @@ def measure(args: argparse.Namespace, preset: str, work: Path) -> list[str]:
     cells = [
         f"{report(data=text, tokens=args.tokens)['quality']['kl']:.4f}" for text in args.evaluation
     ]
-    if args.recall:
-        task = report(prompts=RECALL, tokens=0, answer_tokens=20, match="contains", max_lost=1000)[
+    if args.tasks:
+        task = report(prompts=TASKS, tokens=0, answer_tokens=20, match="contains", max_lost=1000)[
             "task"
         ]
-        cells.append(f"{task['float_correct'] - task['lost']} of {task['float_correct']}")
+        cells.append(f"{task['float_correct']}, {task['quantized_correct']}; {task['lost']} lost")
     return cells
 
 
@@ -47,13 +47,13 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--presets", nargs="+", default=list(PRESETS), choices=list(PRESETS))
     parser.add_argument("--tokens", type=int, default=4096, help="of each text, in windows of 512")
-    parser.add_argument("--recall", action="store_true", help="of the facts that float recalls")
+    parser.add_argument("--tasks", action="store_true", help="right answers: float, quantized")
     parser.add_argument("--set", action="append", default=[], metavar="KEY.PATH=VALUE")
     parser.add_argument("--checkout", type=Path, default=CHECKOUT, help="measure another one")
     parser.add_argument("--work", type=Path, help="keep the cache here")
     args = parser.parse_args()
 
-    columns = ["Preset", *(Path(text).stem for text in args.evaluation), *["Recall"] * args.recall]
+    columns = ["Preset", *(Path(text).stem for text in args.evaluation), *["Answers"] * args.tasks]
     print_row(*columns)
     print_row(*["---"] * len(columns))
     with tempfile.TemporaryDirectory() as work:

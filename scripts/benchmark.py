@@ -117,22 +117,19 @@ def _first_layers(work: Path, count: int) -> Path:
 
 
 def against(baseline: Path, work: Path, names: list[str], pairs: int) -> None:
-    jobs: dict[str, Callable[[], tuple[dict[str, object], str]]] = {
-        "main": lambda: ({}, "package"),
-        "peer": lambda: (_PEER_JOB, "package"),
-        "1.7b": lambda: (
-            {"model.id": _first_layers(work, 2), "quantizer.preset": "w4a16-block"},
-            "convert",
-        ),
+    jobs: dict[str, Callable[[], dict[str, object]]] = {
+        "main": dict,
+        "peer": lambda: _PEER_JOB,
+        "1.7b": lambda: {"model.id": _first_layers(work, 4), "quantizer.preset": "w4a16-block"},
     }
     for name in (name for name in names or jobs if name in jobs):
-        settings, until = jobs[name]()
+        settings = jobs[name]()
         ratios = []
         for pair in range(pairs):
             sides = [("baseline", baseline), ("this checkout", CHECKOUT)]
             walls = {}
             for side, checkout in reversed(sides) if pair % 2 else sides:  # so that drift cancels
-                run = _cold(work, settings, f"--until={until}", checkout=checkout)
+                run = _cold(work, settings, checkout=checkout)
                 _show(f"{name}, {side}", run)
                 walls[side] = run.wall_s
             ratios.append(walls["baseline"] / walls["this checkout"])
@@ -169,7 +166,7 @@ def tokens(work: Path) -> None:
 def large_model(work: Path) -> None:
     """The real 1.7B model at the defaults."""
     for preset in ("w8a16", "w4a16-block"):
-        run = _cold(work, {"model.id": _LARGE, "quantizer.preset": preset}, "--max-memory=8GB")
+        run = _cold(work, {"model.id": _LARGE, "quantizer.preset": preset})
         _show(f"SmolLM2-1.7B, {preset}, KL {run.report['quality']['kl']:.4f}", run)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from qexport.config.presets import CALIBRATION_TOKENS, PRESETS
+from qexport.config.presets import PRESETS, calibration_tokens
 from qexport.config.schema import Config
 from qexport.qairt import IN_QUALCOMMS_APPS
 from qexport.qnn.socs import SOCS
@@ -57,6 +57,6 @@ class Starter:
             embedding_bits=16 if has_genie else chosen.embedding_bits,
             qairt=IN_QUALCOMMS_APPS,
             rounding=rounding,
-            calibration_tokens=CALIBRATION_TOKENS[rounding],
+            calibration_tokens=calibration_tokens(rounding),
             max_kl=chosen.max_kl,
         )

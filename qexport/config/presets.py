@@ -1,4 +1,4 @@
-"""What each preset decides, unless the YAML says otherwise."""
+"""What each preset and each effort decides, unless the YAML says otherwise."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,25 @@ PRESETS = {
     "w4a16-block": Preset(bits=4, block_size=32, embedding_bits=8, max_kl=0.2, max_cache_kl=0.02),
 }
 
-CALIBRATION_TOKENS = {"nearest": 8192, "gptq": 16384}
+
+@dataclass(frozen=True)
+class Effort:
+    """How much text GPTQ is given, and how much of that corrects errors too."""
+
+    tokens: int  # by default
+    paired_every: int  # one window in so many also runs through the quantized layers
+
+
+EFFORTS = {
+    "normal": Effort(tokens=16384, paired_every=4),
+    "high": Effort(tokens=20480, paired_every=1),
+}
+_NEAREST_TOKENS = 8192
+
+
+def calibration_tokens(rounding: str, effort: str = "normal") -> int:
+    """Give the default for `calibration.tokens`."""
+    return EFFORTS[effort].tokens if rounding == "gptq" else _NEAREST_TOKENS
 
 
 def preset_with(bits: int, block_size: int | None) -> Preset:

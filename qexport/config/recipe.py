@@ -8,7 +8,7 @@ from pydantic import (
     model_validator,
 )
 
-from qexport.config.presets import PRESETS
+from qexport.config.presets import EFFORTS, PRESETS
 from qexport.config.section import Section, Text, one_of
 
 WeightBits = Annotated[Literal[4, 8], one_of(4, 8)]
@@ -80,6 +80,8 @@ class Recipe(Section):
     """Flatten outliers with rotations that fold into the weights."""
     rounding: Annotated[Literal["nearest", "gptq"], one_of("nearest", "gptq")] = "nearest"
     """How weights are rounded; gptq is the default when any are 4-bit."""
+    effort: Annotated[Literal["normal", "high"], one_of(*EFFORTS)] = "normal"
+    """With gptq, high takes about twice as long to calibrate, and comes closer to float."""
     average_bits: Annotated[float, Field(ge=4, le=8)] | None = None
     """Give 8 bits to the 4-bit modules that gain most, up to this mean over the decoder."""
     rules: Annotated[list[Rule], Field(max_length=2048)] = Field(default_factory=list)

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from qexport import qairt
-from qexport.config.presets import CALIBRATION_TOKENS, PRESETS, preset_with
+from qexport.config.presets import PRESETS, calibration_tokens, preset_with
 from qexport.config.recipe import Recipe
 from qexport.config.section import Section, Text, one_of
 from qexport.qnn.backends import BACKENDS
@@ -330,7 +330,7 @@ class Config(Section):
     def _apply_preset(self) -> Self:
         recipe = self.quantizer
         self.place_embedding(self.target.embedding)
-        self.calibration.default_to(tokens=CALIBRATION_TOKENS[recipe.rounding])
+        self.calibration.default_to(tokens=calibration_tokens(recipe.rounding, recipe.effort))
         # The plan, which knows the modules' sizes, weighs in those that have another format.
         gate = preset_with(recipe.weights.bits, recipe.weights.block_size).max_kl
         self.evaluation.default_to(max_kl=gate)

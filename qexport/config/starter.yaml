@@ -31,6 +31,7 @@ quantizer:
   # kv_cache: {bits: auto}            # 8, or 16 if calibration finds that 8 lose too much
   # rotate: true                      # flattens outliers; folded into the weights
   # rounding: $rounding
+  # effort: normal                    # with gptq, high is slower to calibrate and closer to float
   # average_bits: null                # with a 4-bit preset, 4.5 widens the modules that gain most
   #
   # Rules are globs over Hugging Face module names, and the last match wins. For example:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from qexport.config.presets import CALIBRATION_TOKENS
+from qexport.config.presets import calibration_tokens
 from qexport.config.schema import Config
 from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR
 from qexport.report.results import TensorError
@@ -41,7 +41,8 @@ def _remedy(config: Config, tensor: TensorError, wide_cache: bool) -> str | None
     """Choose the first change that applies, on a ladder that starts with the cheapest on the
     device.
     """
-    recipe, enough = config.quantizer, CALIBRATION_TOKENS[config.quantizer.rounding]
+    recipe = config.quantizer
+    enough = calibration_tokens(recipe.rounding, recipe.effort)
     rotate = not recipe.rotate, "quantizer.rotate: true"
     gptq = recipe.rounding == "nearest", "quantizer.rounding: gptq"
     more_tokens = config.calibration.tokens < enough, f"calibration.tokens: {enough}"

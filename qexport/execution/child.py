@@ -34,6 +34,7 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # its idle threads would spin beside torch's
     "GOMP_SPINCOUNT": "20000",  # idle threads that spin for long starve each other on a busy host
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # large tensors fault in as huge pages
 }
 
 

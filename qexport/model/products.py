@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+Kernel = Callable[[Tensor, Tensor], Tensor]
+
 _USES_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
@@ -39,6 +41,20 @@ def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
     return linear(rough_operand(x), rough_operand(weight)).float()
 
 
+def rough_kernel() -> Kernel:
+    """Give a `rough_linear` that converts each weight once, for a pass in which none changes."""
+    converted: dict[Tensor, Tensor] = {}
+
+    def kernel(x: Tensor, weight: Tensor) -> Tensor:
+        if x.numel() * len(weight) < _FEWEST_PRODUCTS:
+            return rough_linear(x, weight)
+        if weight not in converted:
+            converted[weight] = rough_operand(weight)
+        return rough_linear(x, converted[weight])
+
+    return kernel
+
+
 def rough_operand(x: Tensor) -> Tensor:
     """Convert a tensor once, as `rough_linear` would for each product that it is in."""
     return x.bfloat16() if _HAS_BFLOAT16 and x.is_cpu else x
@@ -59,7 +75,7 @@ class FastLinears(TorchFunctionMode):
 
     def __init__(
         self,
-        kernel: Callable[[Tensor, Tensor], Tensor],
+        kernel: Kernel,
         recorded: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()

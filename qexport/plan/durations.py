@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from qexport.config.presets import EFFORTS
 from qexport.execution import host
 from qexport.execution.events import VISION
 from qexport.plan.planner import Plan
@@ -10,7 +11,7 @@ from qexport.plan.planner import Plan
 _FLOPS_A_CORE = 4.5e10  # of a whole forward pass, with its norms, softmaxes and observers
 _START_S = 5  # for a child to import torch
 _READ_S, _ROUND_GPTQ_S = 2e-8, 3e-7  # for one weight
-_GPTQ_PASSES = 3
+_GPTQ_PASSES = 1.5  # over each window, and as many again over a paired one
 _BYTES_A_TOKEN, _BYTES_A_PROMPT = 4, 150  # in a task file
 _ANSWER_TOKEN_COST = 3  # against a prompt's, since it is computed in a step of its own
 _HOUR = 3600
@@ -29,7 +30,8 @@ def stage_seconds(plan: Plan, jobs: int, memory: int) -> dict[str, float]:
 
     calibrate = _READ_S * weights + per_token * decoder * config.calibration.tokens
     if config.quantizer.rounding == "gptq":
-        calibrate = _GPTQ_PASSES * calibrate + _ROUND_GPTQ_S * decoder
+        paired_share = 1 / EFFORTS[config.quantizer.effort].paired_every
+        calibrate = _GPTQ_PASSES * (1 + paired_share) * calibrate + _ROUND_GPTQ_S * decoder
     scored = _evaluated_tokens(plan)
     seconds = {
         "load": 2 * _START_S,

@@ -13,12 +13,11 @@ from qexport.plan.estimates import BlockSize, Sizes
 from qexport.qnn.socs import MAX_BINARY_BYTES
 
 _SIZE_MARGIN = 0.9  # for the error of the estimate
-# From this depth on, two splits compile side by side. It does not depend on --jobs, so that every
-# machine makes the same binaries.
-_PARALLEL_FROM_LAYERS = 8
-# Automatic splits stay under this even where there is more, so that two fit in 16 GB and larger
-# machines all choose alike.
-_LAPTOP_COMPILE_MEMORY = 7 << 30
+# Splits compile side by side, but each is one more call to the NPU for every token. So a few are
+# cut for the compile's sake alone, whatever --jobs is: all machines make the same binaries.
+_TWO_FROM_LAYERS, _TWO_FROM_SECONDS, _FOUR_FROM_SECONDS = 8, 60, 480
+# Two compiles fit a laptop of 8 GiB if that takes few splits, and else one of 16.
+_SMALL_COMPILE_MEMORY, _FEW_SPLITS, _LARGE_COMPILE_MEMORY = 3840 << 20, 6, 7 << 30
 
 
 class Splitter:
@@ -59,10 +58,23 @@ class Splitter:
         return self.cut(min(count, len(self.blocks)))
 
     def _automatic(self) -> list[Split] | None:
-        at_least = 2 if self.spec.num_hidden_layers >= _PARALLEL_FROM_LAYERS else 1
         largest_block = max(map(self.compile_memory, self.cut(len(self.blocks))))
-        memory = min(self.memory, max(_LAPTOP_COMPILE_MEMORY, largest_block))
-        return Splitter(self.spec, self.sizes, self.variants, memory).fewest(at_least)
+        at_least = min(self._side_by_side(), len(self.blocks))
+
+        def within(limit: int) -> list[Split] | None:
+            memory = min(self.memory, max(limit, largest_block))
+            return Splitter(self.spec, self.sizes, self.variants, memory).fewest(at_least)
+
+        small = within(_SMALL_COMPILE_MEMORY)
+        return small if small and len(small) <= _FEW_SPLITS else within(_LARGE_COMPILE_MEMORY)
+
+    def _side_by_side(self) -> int:
+        """Count the splits that the time to compile and verify is worth."""
+        seconds = self._seconds(self.blocks)
+        if seconds >= _FOUR_FROM_SECONDS:
+            return 4
+        is_deep = self.spec.num_hidden_layers >= _TWO_FROM_LAYERS
+        return 2 if is_deep or seconds >= _TWO_FROM_SECONDS else 1
 
     def cut(self, count: int) -> list[Split]:
         """Cut splits that are even in time, or else in memory, or else in size: the first way that

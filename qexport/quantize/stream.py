@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.fx import GraphModule
 
+from qexport.config.presets import EFFORTS
 from qexport.config.recipe import Recipe
 from qexport.config.rules import Format, linear_modules
 from qexport.execution.events import Meter
@@ -22,7 +23,7 @@ from qexport.ir.token_table import TokenTable
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_head
 from qexport.model.inputs import side_inputs
-from qexport.model.products import FastLinears, rough_linear
+from qexport.model.products import FastLinears, Kernel, rough_kernel, rough_linear
 from qexport.model.relay import Relay
 from qexport.model.spec import ADDED_FEATURES, HEAD, LayerKind, ModelSpec
 from qexport.model.tower_blocks import with_features
@@ -33,7 +34,7 @@ from qexport.quantize.pt2e.graphs import ObservedBlock
 from qexport.quantize.pt2e.observers import covering
 from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM
 from qexport.quantize.spool import Windows, write_windows
-from qexport.quantize.weights.fit import PAIRED_EVERY, LayerFit, fit_after_norm, paired
+from qexport.quantize.weights.fit import LayerFit, fit_after_norm, paired
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, mixes_keys, scales_channels
 from qexport.quantize.weights.rounding import Grid, round_nearest_
@@ -98,7 +99,8 @@ class Stream:
         self.windows, self.meter = windows, meter
         self.gptq, self._by_row = recipe.rounding == "gptq", recipe.embedding_by_row
         self._table_bits = recipe.embedding.bits
-        self._quantized_windows = list(paired(windows)) if self.gptq else windows
+        self._paired_every = EFFORTS[recipe.effort].paired_every if self.gptq else 1
+        self._quantized_windows = list(paired(windows, self._paired_every))
         self.rotation = Rotation(checkpoint, recipe, outliers)
         self._kinds = outliers.layer_kinds(self.spec)
         self.modules = linear_modules(self.spec, recipe)
@@ -197,35 +199,43 @@ class Stream:
         small, inputs = _round_small_linears(weights), self._quantized(before)
         observed.load(weights, small)
         if layer in self.spec.lenders:  # both streams borrow the float one's keys and values
-            lend = partial(self._run, layer, observed, _FLOAT)
+            lend = partial(self._run, layer, observed, _FLOAT, rough_kernel())
             deque(map_windows(lend, self._float(before)), maxlen=0)
-        sides = partial(self._side_inputs, layer, self._relays[_FLOAT])
-        fit = LayerFit(self.spec, layer, weights, self._formats(layer), sides, after)
+        relays, every = self._relays[_FLOAT], self._paired_every
+        sides = partial(self._side_inputs, layer, relays)
+        fit = LayerFit(self.spec, layer, weights, self._formats(layer), sides, every, after)
         float_outputs, outputs = fit.run(observed, self._float(before), inputs)
-        relays = self._relays[_FLOAT]
         write_windows(after / _FLOAT, map(partial(_with_added, layer), float_outputs, relays))
-        write_windows(after / _QUANTIZED, map(partial(_with_added, layer), outputs, paired(relays)))
+        write_windows(
+            after / _QUANTIZED, map(partial(_with_added, layer), outputs, paired(relays, every))
+        )
         observed.load(weights, small | fit.grids)
         for number, window in enumerate(islice(inputs, _OBSERVED_WINDOWS)):
             start = window[:, :, :_OBSERVED_TOKENS]
             with FastLinears(rough_linear):
-                observed(start, *sides(number * PAIRED_EVERY, start))
+                observed(start, *sides(number * every, start))
         return fit.grids
 
     def _observe(
         self, layer: int, observed: ObservedBlock, before: Path, after: Path, file: str
     ) -> None:
         """Take one stream through the layer, from its file in `before` to that in `after`."""
-        run = partial(self._run, layer, observed, file)
+        run = partial(self._run, layer, observed, file, rough_kernel())
         write_windows(after / file, map_windows(run, self._quantized(before, file)))
 
     def _run(
-        self, layer: int, observed: ObservedBlock, file: str, number: int, hidden: Tensor
+        self,
+        layer: int,
+        observed: ObservedBlock,
+        file: str,
+        kernel: Kernel,
+        number: int,
+        hidden: Tensor,
     ) -> Tensor:
         # The window's number among all, of which a quantized stream may have only some.
-        window = number * (PAIRED_EVERY if self.gptq and file != _FLOAT else 1)
+        window = number * (1 if file == _FLOAT else self._paired_every)
         sides = self._side_inputs(layer, self._relays[file], window, hidden)
-        with FastLinears(rough_linear):
+        with FastLinears(kernel):
             output, *updates = observed(hidden, *sides)
         self._relays[file][window].keep(layer, updates)
         return output
@@ -306,7 +316,9 @@ class Stream:
                 continue
             if fit is None:
                 streams = self._float(before), self._quantized(before)
-                fit = fit_after_norm(float_head(self.spec, weights).norm, *streams)
+                fit = fit_after_norm(
+                    float_head(self.spec, weights).norm, *streams, self._paired_every
+                )
             weights[name], grid = fit.round(weights[name], form)
             yield weights, grid
 

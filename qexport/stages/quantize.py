@@ -113,9 +113,9 @@ class Trial(Job[None]):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeTask(CalibrationTask[Quantized | None]):
-    """Its own entry holds what is settled before the first block: the outliers, the KV cache's
-    width and the rules of mixed precision. Each block is another entry in its group, and so are
-    the activations that enter the next block to be made."""
+    """Its own entry holds what is settled before the first block: the outliers, the bands, the
+    KV cache's width and the rules of mixed precision. Each block is another entry in its group,
+    and so are the activations that enter the next block to be made."""
 
     stage = "export"
 
@@ -201,6 +201,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
 
     def build(self, folder: Path, meter: Meter) -> None:
         """Make the choices, from a scan that has finished."""
+        from qexport.quantize.weights.bands import with_bands
         from qexport.quantize.weights.mixed import choose_rules
         from qexport.quantize.weights.outliers import Outliers
         from qexport.quantize.weights.rotation import Rotation
@@ -209,6 +210,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         cache_kl, rules = self.scan.task.result(self.scan.entry), []
         checkpoint = self.checkpoint(meter)
         outliers = Outliers.load(self.scan.entry.path, checkpoint.device)
+        outliers = with_bands(outliers, checkpoint, self.recipe)
         outliers.save(folder)
         if self.recipe.average_bits:
             recipe = _with_cache_for(self.recipe, cache_kl)

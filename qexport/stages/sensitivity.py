@@ -30,6 +30,7 @@ class SensitivityTask(CalibrationTask[Sensitivities]):
     def build(self, folder: Path, meter: Meter) -> None:
         import torch
 
+        from qexport.quantize.weights.bands import with_bands
         from qexport.quantize.weights.mixed import expected_kl
         from qexport.quantize.weights.outliers import Outliers
         from qexport.quantize.weights.rotation import Rotation
@@ -37,6 +38,7 @@ class SensitivityTask(CalibrationTask[Sensitivities]):
         step, checkpoint = meter.progress("sensitivities", 1), self.checkpoint(meter)
         outliers = Outliers.load(self.outliers.path, checkpoint.device)
         with torch.no_grad():
+            outliers = with_bands(outliers, checkpoint, self.recipe)
             rotation = Rotation(checkpoint, self.recipe, outliers)
             found = expected_kl(
                 checkpoint, self.recipe, rotation, self.formats, self.windows(), folder

@@ -211,3 +211,22 @@ def test_the_cuts_allow_for_verification_whether_it_is_on_or_not(plan):
         splits = plan(target, f"target.verify={verify}", **shape).splits
         layers = [sum(block.layer is not None for block in split.blocks) for split in splits]
         assert layers == [17, 13]
+
+
+@pytest.mark.parametrize(
+    ("layers", "preset", "splits"),
+    [(1, "w4a16-block", 2), (24, "w4a16-block", 4), (24, "w8a16", 5)],
+)
+def test_a_long_compile_is_cut_up_and_two_splits_fit_8_gib(plan, layers, preset, splits):
+    shape = {  # SmolLM2-1.7B's
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "vocab_size": 49152,
+    }
+    target = "target={soc: SM8750, context_length: 1024, prefill_length: 128}"
+    made = plan(target, f"quantizer.preset={preset}", **shape)
+    assert len(made.splits) == splits
+    assert 2 * max(binary.compile_memory for binary in made.targets[0].binaries) < 7.5 * GIB

@@ -48,7 +48,6 @@ def corrupt_block(monkeypatch, index, corrupt):
     ("index", "corrupt"),
     [
         (1, scaled("mlp_norm.weight", 1.3)),
-        (2, scaled("linear_8", 0.1)),
         (2, scaled_weight("down_proj.weight", 1.5)),
         (3, scaled_weight("lm_head.weight", 1.25)),
     ],
@@ -60,6 +59,45 @@ def test_a_corrupted_encoding_is_caught(project, monkeypatch, index, corrupt):
     failed = {check.graph[-6:] for check in failure.value.report.verification if not check.passed}
     assert failed == {"1_of_2" if index == 1 else "2_of_2"}
     assert not project.output.exists()
+
+
+def with_another_weight(block):
+    def swapped(args):
+        return tuple("gate_proj.weight" if arg == "up_proj.weight" else arg for arg in args)
+
+    return replace(block, ops=tuple(replace(op, args=swapped(op.args)) for op in block.ops))
+
+
+def with_another_op(block):
+    product = [op for op in block.ops if op.target == "mul"][-1]  # of the gate and up_proj
+    return replace(
+        block, ops=tuple(replace(op, target="add") if op is product else op for op in block.ops)
+    )
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "graph"),
+    [
+        (scaled("linear_8", 0.1), "prompt"),
+        (with_another_weight, "prompt"),
+        (with_another_op, "prompt"),
+        (with_another_weight, "token"),
+    ],
+)
+def test_a_fault_in_one_middle_layer_of_one_graph_is_caught(
+    project, checkpoint, monkeypatch, corrupt, graph
+):
+    append = lower._Graph.append
+
+    def planting(own, part, block):
+        is_chosen = part.layer == 1 and own.name.startswith(graph)
+        append(own, part, corrupt(block) if is_chosen else block)
+
+    monkeypatch.setattr(lower._Graph, "append", planting)
+    with pytest.raises(QualityError, match="disagree with the simulation") as failure:
+        project.run(f"model.id={checkpoint(num_hidden_layers=3)}", "evaluation.tokens=0")
+    failed = [check.graph for check in failure.value.report.verification if not check.passed]
+    assert [name.partition("_")[0] for name in failed] == [graph]
 
 
 def test_untrained_special_tokens_fail_no_good_bundle_and_hide_no_bad_one(project, monkeypatch):

@@ -11,6 +11,7 @@ from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import side_inputs
 from qexport.quantize import scan as scanning
 from qexport.quantize.weights import sink
+from qexport.quantize.weights.bands import with_bands
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
 from tests import tiny
@@ -65,7 +66,7 @@ def test_the_cures_leave_the_models_function_alone(tmp_path, trait, preset):
     } == {name: name == trait for name in TRAITS}
 
     ids, spec = torch.tensor([*random_ids(9), 2, *random_ids(20, 9)]), checkpoint.spec
-    rotation = Rotation(checkpoint, recipe, found)
+    rotation = Rotation(checkpoint, recipe, with_bands(found, checkpoint, recipe))
     hidden = rotation.hidden(checkpoint.embed(ids))
     for layer in range(spec.num_hidden_layers):
         block = float_block(spec, layer, rotation.layer(layer, checkpoint.layer(layer)))

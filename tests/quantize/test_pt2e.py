@@ -20,6 +20,7 @@ from qexport.model.relay import Relay
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.observers import ClippingObserver, MinMaxObserver, covering
 from qexport.quantize.scan import scan
+from qexport.quantize.weights.bands import with_bands
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, rotate
 from qexport.quantize.weights.rounding import round_nearest_
@@ -28,6 +29,10 @@ from tests import tiny
 from tests.helpers import LINEARS, no_relay, open_checkpoint, random_ids, reference_model
 
 CPU = torch.device("cpu")
+
+
+def rotation_of(source, recipe, found=None):
+    return Rotation(source, recipe, with_bands(found or Outliers(), source, recipe))
 
 
 @pytest.mark.parametrize("size", [1, 7, 96, 576, 1000, 2048])
@@ -41,7 +46,7 @@ def test_rotation_is_orthogonal_and_flat_for_any_size(size):
 def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
     source, ids = open_checkpoint(checkpoint(family)), torch.tensor(random_ids(30))
     spec, recipe = source.spec, Recipe(preset="w4a16")
-    rotation = Rotation(source, recipe, scan(source, recipe, [random_ids(30, 1)])[0])
+    rotation = rotation_of(source, recipe, scan(source, recipe, [random_ids(30, 1)])[0])
     hidden, relay = rotation.hidden(source.embed(ids)), Relay(source, ids.tolist())
     for layer in range(spec.num_hidden_layers):
         weights = rotation.layer(layer, source.layer(layer))
@@ -68,9 +73,7 @@ def test_bands_round_better_than_one_rotation_of_all_channels(uneven_gains, form
     """GPTQ's loss goes with the rounding noise times the geometric mean of the inputs' power."""
 
     def loss(preset):
-        weights = Rotation(uneven_gains, Recipe(preset=preset), Outliers()).layer(
-            0, uneven_gains.layer(0)
-        )
+        weights = rotation_of(uneven_gains, Recipe(preset=preset)).layer(0, uneven_gains.layer(0))
         weight, gain = weights["up_proj.weight"], weights["mlp_norm.weight"]
         rounded = weight.clone()
         round_nearest_(rounded, form)
@@ -80,11 +83,22 @@ def test_bands_round_better_than_one_rotation_of_all_channels(uneven_gains, form
     assert loss("w4a16") < 0.7 * loss("w8a16")
 
 
-def test_a_huge_channel_is_spread_over_all_bands(uneven_gains):
-    matrix = Rotation(uneven_gains, Recipe(preset="w4a16"), Outliers()).hidden(torch.eye(256))
-    torch.testing.assert_close(matrix @ matrix.T, torch.eye(256), atol=1e-5, rtol=0)
-    reach = (matrix != 0).sum(1)
-    assert (reach[77], reach.median()) == (256, 32)
+def test_bands_find_faint_directions_that_are_no_channels(tmp_path):
+    model = tiny.make_model(hidden_size=128)
+    faint = torch.linalg.qr(torch.randn(128, 32)).Q
+    for name, parameter in model.model.layers.named_parameters():
+        if "norm" in name:
+            parameter.fill_(1)
+        elif name.split(".")[-2] not in ("o_proj", "down_proj"):
+            parameter -= 0.9 * parameter @ faint @ faint.T
+    source = open_checkpoint(tiny.save(model, tmp_path))
+
+    def share_in_first_band(preset):
+        turned = rotation_of(source, Recipe(preset=preset)).hidden(faint.T)
+        return turned[:, :32].square().sum() / 32
+
+    assert share_in_first_band("w4a16-block") > 0.95
+    assert share_in_first_band("w8a16") < 0.3
 
 
 @pytest.mark.parametrize("family", ["phi3", "gemma3"])
@@ -250,7 +264,7 @@ def test_a_simulated_step_is_freed_without_the_garbage_collector(checkpoint):
 @pytest.mark.parametrize("rounding", ["nearest", "gptq"])
 def test_only_gptq_gets_bands_and_even_neurons(uneven_gains, rounding):
     plain, four_bit = (
-        Rotation(uneven_gains, recipe, Outliers()).layer(0, uneven_gains.layer(0))
+        rotation_of(uneven_gains, recipe).layer(0, uneven_gains.layer(0))
         for recipe in (Recipe(preset="w8a16"), Recipe(preset="w4a16", rounding=rounding))
     )
     for name in ("q_proj.weight", "down_proj.weight"):

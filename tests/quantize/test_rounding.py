@@ -67,7 +67,7 @@ def test_degenerate_layers_still_round(form, fault):
 def test_solve_is_the_damped_inverse():
     weight, inputs = problem()
     moments = inputs.T @ inputs
-    damped = moments + 0.11 * torch.diag(moments.diagonal() + moments.diagonal().mean()) / 2
+    damped = moments + 0.31 * torch.diag(moments.diagonal() + moments.diagonal().mean()) / 2
     solved = Hessian.factor(moments, 960, 32).solve(weight)
     torch.testing.assert_close(solved @ damped, weight, atol=1e-3, rtol=0)
 
@@ -124,15 +124,18 @@ def test_balanced_neurons_compute_the_same_and_round_better():
     assert (output(True) - wanted).norm() < 0.85 * (before - wanted).norm()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3"])  # plain, biases, sandwich
+# The families are plain, with biases, and with a norm after each sublayer.
+@pytest.mark.parametrize(("family", "every"), [("llama", 4), ("qwen2", 1), ("gemma3", 2)])
 @torch.no_grad()
-def test_a_fitted_layer_gives_both_streams_and_undoes_earlier_error(checkpoint, tmp_path, family):
+def test_a_fitted_layer_gives_both_streams_and_undoes_earlier_error(
+    checkpoint, tmp_path, family, every
+):
     model = open_checkpoint(checkpoint(family))
     spec, weights = model.spec, model.layer(0)
     torch.manual_seed(0)
     floats = list(torch.randn(9, 1, 1, 200, spec.hidden_size))
     drift = torch.eye(spec.hidden_size) + 0.02 * torch.randn(spec.hidden_size, spec.hidden_size)
-    drifted = [x @ drift for x in paired(floats)]
+    drifted = [x @ drift for x in paired(floats, every)]
 
     def sides(_, x):
         return side_inputs(spec, 0, x)
@@ -140,14 +143,14 @@ def test_a_fitted_layer_gives_both_streams_and_undoes_earlier_error(checkpoint, 
     def through(weights, windows):
         return torch.cat([float_block(spec, 0, weights)(x, *sides(0, x))[0] for x in windows])
 
-    fit = LayerFit(spec, 0, weights, dict.fromkeys(LINEARS, Format(8)), sides, tmp_path)
+    fit = LayerFit(spec, 0, weights, dict.fromkeys(LINEARS, Format(8)), sides, every, tmp_path)
     streams = fit.run(float_block(spec, 0, weights), floats, drifted)
     float_outputs, outputs = (torch.cat(list(stream)) for stream in streams)
     torch.testing.assert_close(float_outputs, through(model.layer(0), floats))
     torch.testing.assert_close(outputs, through(weights, drifted))
     for name in LINEARS:
         assert_on_grid(weights[f"{name}.weight"], fit.grids[name])
-    wanted, uncorrected = float_outputs[::2], through(model.layer(0), drifted)
+    wanted, uncorrected = float_outputs[::every], through(model.layer(0), drifted)
     assert (outputs - wanted).norm() < 0.9 * (uncorrected - wanted).norm()
 
 
@@ -218,3 +221,17 @@ def test_both_kernels_give_the_product(monkeypatch, onednn):
 def test_a_rough_product_is_within_48_decibels():
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
     assert decibels(products.rough_linear(x, weight), x.double() @ weight.double().T) > 48
+
+
+def test_a_pass_converts_each_weight_once_and_mixes_none_up(monkeypatch):
+    x, first, second = torch.randn(3, 300, 256, generator=torch.manual_seed(0))
+    kernel, converted = products.rough_kernel(), []
+
+    def convert(tensor):
+        converted.append(tensor)
+        return tensor.clone()
+
+    monkeypatch.setattr(products, "rough_operand", convert)
+    for weight in (first, second, first, second):
+        assert decibels(kernel(x, weight), x.double() @ weight.double().T) > 100
+    assert [sum(own is weight for own in converted) for weight in (first, second)] == [1, 1]

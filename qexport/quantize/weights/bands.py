@@ -1,46 +1,50 @@
-"""Sorts the residual stream's channels into bands that are rotated apart, for 4-bit weights.
+"""Finds a basis for the residual stream in which 4-bit weights round well.
 
-A norm's gains differ severalfold between channels, much alike in every layer. One rotation of all
-channels would round the weights that read a faint channel as coarsely as those that read a loud
-one. Within a band the gains are similar, so each norm can keep a gain for each band.
+The linears read some directions of the stream several times as loudly as others, much alike in
+every layer. One rotation of them all would round the weights of a faint direction as coarsely as
+those of a loud one. So the directions are sorted by loudness into bands, which are rotated apart.
+A band is as wide as a block of weights, whose scale then suits all of it.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from qexport.config.recipe import Recipe
 from qexport.model.checkpoint import Checkpoint
+from qexport.quantize.weights.moments import Moments
+from qexport.quantize.weights.outliers import Outliers
+from qexport.quantize.weights.rotation import is_coarse_gptq, rotate, rotates_residual
 from qexport.sublayers.gated_mlp import GatedMlp
 
-_MOST_BANDS, _NARROWEST_BAND = 9, 32
-_SHARED_EVERY = 32  # one channel in so many is spread over all bands
-_MLP_WEIGHT = 3  # against another sublayer's norm, by the KL that their readers cause
+_WIDTH = 32
+_MLP_WEIGHT = 3  # against another sublayer's readers, by the KL that they cause
 
 
-@dataclass(frozen=True)
-class Bands:
-    channels: Tensor  # [bands, width]
-    shared: int  # how many of each band's first channels belong to all bands
+def with_bands(outliers: Outliers, checkpoint: Checkpoint, recipe: Recipe) -> Outliers:
+    """Add the basis to what the scan found, if the recipe and the model have a use for one."""
+    spec = checkpoint.spec
+    wanted = rotates_residual(spec, recipe) and is_coarse_gptq(recipe)
+    has_bands = wanted and spec.hidden_size % _WIDTH == 0
+    return replace(outliers, bands=_basis(checkpoint) if has_bands else None)
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Bands":
-        """Divide the channels into bands.
 
-        The faintest channels are shared. They hold the first token's huge activations, which set
-        the stream's 16-bit range, and are smaller the more widely they are spread.
-        """
-        size, loudness = checkpoint.spec.hidden_size, torch.tensor(0.0)
-        for layer, kind in enumerate(checkpoint.spec.layer_kinds):
-            for sublayer in kind.sublayers:
-                weight = _MLP_WEIGHT if isinstance(sublayer, GatedMlp) else 1
-                squares = checkpoint.norm_gain(layer, sublayer.norm).cpu().double().square()
-                relative = squares / squares.mean().clamp(min=1e-20)
-                loudness = loudness + weight * (relative + 1e-6).log()
-        fitting = (n for n in range(2, _MOST_BANDS + 1) if size % (n * _NARROWEST_BAND) == 0)
-        count = max(fitting, default=1)
-        shared = max(size // count // _SHARED_EVERY, 1)
-        # A run may resume on another machine, whose last bits must not change the order.
-        order = loudness.round(decimals=7).argsort(stable=True).to(checkpoint.device)
-        faintest, rest = order.tensor_split([count * shared])
-        return cls(torch.cat([faintest.view(count, shared), rest.view(count, -1)], 1), shared)
+def _basis(checkpoint: Checkpoint) -> Tensor:
+    """Give an orthogonal matrix, whose rows are the new channels."""
+    directions = torch.linalg.eigh(_loudness(checkpoint).double()).eigenvectors.float()
+    return rotate(directions.unflatten(1, (-1, _WIDTH))).flatten(1).T.contiguous()
+
+
+def _loudness(checkpoint: Checkpoint) -> Tensor:
+    """Sum the second moments of the rows of all linears that read the stream."""
+    moments = Moments(checkpoint.spec.hidden_size, checkpoint.device)
+    for layer, kind in enumerate(checkpoint.spec.layer_kinds):
+        weights = checkpoint.layer(layer)
+        for sublayer in kind.sublayers:
+            share = (_MLP_WEIGHT if isinstance(sublayer, GatedMlp) else 1) / len(sublayer.readers)
+            for reader in sublayer.readers:
+                rows = weights[f"{reader}.weight"].mul_(weights[f"{sublayer.norm}.weight"])
+                lengths = rows.norm(dim=1, keepdim=True).clamp_(min=1e-20)
+                moments.add(rows[None, None], (share / len(rows)) ** 0.5 / lengths)
+    return moments.inputs()

@@ -4,8 +4,8 @@ Two streams run side by side: the float model's, and that of the layers quantize
 linear reads the second and is first refitted, by least squares, to give what the first has there.
 So it also undoes what it can of all earlier errors, those in the residual stream included.
 
-Every other window is paired: it runs in both streams. The rest run in the float stream alone, and
-add only to the Hessians, which need tokens most and hardly differ between the streams.
+One window in `paired_every` is paired: it runs in both streams. The rest run in the float stream
+alone, and add only to the Hessians, which need tokens most and hardly differ between the streams.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from qexport.config.rules import Format
 from qexport.model.decoder import Block, float_block
-from qexport.model.products import FastLinears, rough_linear
+from qexport.model.products import FastLinears, Kernel, rough_kernel, rough_linear
 from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
@@ -33,18 +33,17 @@ from qexport.sublayers.modules import Linear, Weights
 SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
 T = TypeVar("T")
 
-PAIRED_EVERY = 2
 _PROBED_WINDOWS, _PROBED_TOKENS = 4, 512  # on which the heads' sensitivities are taken
 # How much of the least-squares correction a linear applies. Much of it fits only the calibration
 # text, and what a writer to the residual stream leaves undone, the next one can still mend.
 _READER_CORRECTION, _WRITER_CORRECTION = 0.35, 0.25
-# Every later token attends to the first, so its keys and values count for more than one token's.
-_FIRST_TOKEN_WEIGHT = 4.0
+# Every later token attends to the first, so it counts for more than one, above all in its values.
+_FIRST_TOKEN_WEIGHT, _FIRST_KEYS_AND_VALUES_WEIGHT = 4.0, 12.0
 
 
-def paired(windows: Iterable[T]) -> Iterator[T]:
+def paired(windows: Iterable[T], every: int) -> Iterator[T]:
     """Keep the windows that the quantized stream has too."""
-    return islice(windows, 0, None, PAIRED_EVERY)
+    return islice(windows, 0, None, every)
 
 
 class Fit:
@@ -79,6 +78,7 @@ def fit_after_norm(
     norm: nn.Module,
     float_stream: Windows,
     quantized_stream: Iterable[Tensor],
+    paired_every: int,
     first_token: float = 1,
 ) -> Fit:
     """Fit the linears that read `norm`.
@@ -90,7 +90,7 @@ def fit_after_norm(
     for number, hidden in enumerate(float_stream):
         token_weights = hidden.new_ones(hidden.shape[2], 1)
         token_weights[0] = first_token
-        if number % PAIRED_EVERY:
+        if number % paired_every:
             moments.add(norm(hidden), token_weights)
         else:
             x = norm(next(quantized))
@@ -112,9 +112,8 @@ class _Branch:
 
     def products(self, inner: Windows) -> Iterator[Tensor]:
         """Yield the writer's products, with its weight as it is now."""
-        return map_windows(
-            lambda _, x: self.writer.with_side(x, rough_linear(x, self.weight)), inner
-        )
+        kernel = rough_kernel()
+        return map_windows(lambda _, x: self.writer.with_side(x, kernel(x, self.weight)), inner)
 
     def with_bias(self, product: Tensor) -> Tensor:
         return product if self.writer.bias is None else product + self.writer.bias
@@ -133,10 +132,11 @@ class LayerFit:
         weights: Weights,
         formats: Mapping[str, Format],
         side_inputs: SideInputs,
+        paired_every: int,
         scratch: Path,
     ) -> None:
         self.spec, self.weights, self.formats = spec, weights, formats
-        self.side_inputs, self.scratch = side_inputs, scratch
+        self.side_inputs, self.paired_every, self.scratch = side_inputs, paired_every, scratch
         self.grids: dict[str, Grid] = {}
         self._block = float_block(spec, layer, weights)
         self._sensitivities: dict[str, Tensor] = {}
@@ -154,7 +154,9 @@ class LayerFit:
         while self._branches:
             branch = self._branches.pop(0)
             self._round_readers(branch, float_inputs, inputs)
-            inner = self._keep(map_windows(partial(self._inner, branch.sublayer), inputs))
+            inner = self._keep(
+                map_windows(partial(self._inner, branch.sublayer, rough_kernel()), inputs)
+            )
             self._round_writer(branch, inner, float_inputs, inputs)
             float_inputs, inputs = (
                 branch.float_outputs,
@@ -164,9 +166,10 @@ class LayerFit:
 
     def _run_float(self, block: Callable[..., Sequence[Tensor]], inputs: Windows) -> None:
         writers = {branch.sublayer.writer: branch.weight for branch in self._branches}
+        kernel = rough_kernel()
 
         def run(number: int, hidden: Tensor) -> tuple[Tensor, FastLinears]:
-            with (record := FastLinears(rough_linear, writers)):
+            with (record := FastLinears(kernel, writers)):
                 block(hidden, *self.side_inputs(number, hidden))
             return hidden, record
 
@@ -176,7 +179,7 @@ class LayerFit:
                 product = branch.writer.with_side(inner, record.products[branch.sublayer.writer])
                 hidden = branch.output(hidden, product)
                 branch.float_outputs.append(hidden)
-                if number % PAIRED_EVERY:
+                if number % self.paired_every:
                     token_weights = self._token_weights(branch, product, hidden)
                     branch.moments.add(inner, token_weights)
                 else:
@@ -195,26 +198,27 @@ class LayerFit:
         if not coarse:
             return {}
         probed = enumerate(x[:, :, :_PROBED_TOKENS] for x in islice(inputs, _PROBED_WINDOWS))
-        found = head_sensitivities(
-            self._block, attention, ((x, *self.side_inputs(n * PAIRED_EVERY, x)) for n, x in probed)
-        )
+        windows = ((x, *self.side_inputs(n * self.paired_every, x)) for n, x in probed)
+        found = head_sensitivities(self._block, attention, windows)
         return {name: found[name] for name in coarse}
 
-    def _inner(self, sublayer: Sublayer, number: int, hidden: Tensor) -> Tensor:
-        tensors = self.side_inputs(number * PAIRED_EVERY, hidden)
-        with FastLinears(rough_linear):
+    def _inner(self, sublayer: Sublayer, kernel: Kernel, number: int, hidden: Tensor) -> Tensor:
+        tensors = self.side_inputs(number * self.paired_every, hidden)
+        with FastLinears(kernel):
             return self._block.inner(sublayer, hidden, tensors)[0]
 
     def _round_readers(self, branch: _Branch, float_inputs: Windows, inputs: Windows) -> None:
-        first_token = _FIRST_TOKEN_WEIGHT if isinstance(branch.sublayer, Attention) else 1
-        fit = fit_after_norm(branch.norm, float_inputs, inputs, first_token)
+        attends = isinstance(branch.sublayer, Attention)
+        first_token = _FIRST_KEYS_AND_VALUES_WEIGHT if attends else _FIRST_TOKEN_WEIGHT
+        fit = fit_after_norm(branch.norm, float_inputs, inputs, self.paired_every, first_token)
         for name in branch.sublayer.readers:
             self._round(fit, name)
 
     def _round_writer(
         self, branch: _Branch, inner: Windows, float_inputs: Windows, inputs: Windows
     ) -> None:
-        float_side = paired(float_inputs), branch.float_products, paired(branch.float_outputs)
+        own = partial(paired, every=self.paired_every)
+        float_side = own(float_inputs), branch.float_products, own(branch.float_outputs)
         for x, product, residual, float_residual, float_product, float_output in zip(
             inner, branch.products(inner), inputs, *float_side, strict=True
         ):

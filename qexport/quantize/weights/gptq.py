@@ -17,10 +17,10 @@ from qexport.quantize.weights.rounding import Grid, covering_scale, limits, sear
 
 # Shares of the Hessian's diagonal. The fewer tokens there are for each input, the more of the
 # Hessian is noise, and the more it is damped.
-_LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.01, 1.0, 0.5
+_LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.01, 3.0, 0.8
 _STRIDE, _PANEL = 32, 512  # columns between small matrix products, and between large ones
 _CHANNEL_TRIALS = (0.94, 0.98, 1.02, 1.06, 1.12)  # times the scale that suits plain rounding
-_BLOCK_TRIALS = (1.06, 1.0, 0.94, 0.88, 0.82)  # times the scale that clips nothing
+_BLOCK_TRIALS = (1.04, 0.96, 0.88)  # times the scale that clips nothing
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Hessian:
         within = power.argsort(dim=1, descending=True, stable=True)[blocks]
         order = (within + blocks[:, None] * power.shape[1]).flatten()
         backwards = order.flip(0)
-        damped = moments[backwards].index_select(1, backwards)
+        damped = _columns(moments.index_select(0, backwards), backwards)
         share = _LEAST_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * len(moments) / tokens
         # Half by each input's own power, and half by the mean, which covers a dead input.
         typical = (damped.diagonal() + (float(power.mean()) or 1.0)) / 2
@@ -63,24 +63,29 @@ class Hessian:
     def solve(self, rows: Tensor) -> Tensor:
         """Compute rows @ H^-1."""
         half = torch.linalg.solve_triangular(
-            self.feedback.T, rows[:, self.order], upper=False, left=False, unitriangular=True
+            self.feedback.T, _columns(rows, self.order), upper=False, left=False, unitriangular=True
         )
         solved: Tensor = torch.linalg.solve_triangular(
             self.feedback, half.div_(self.variance), upper=True, left=False, unitriangular=True
         )
-        return solved[:, self.order.argsort()]
+        return _columns(solved, self.order.argsort())
+
+
+def _columns(matrix: Tensor, order: Tensor) -> Tensor:
+    """Give `matrix[:, order]`, several times sooner than indexing does."""
+    return matrix.gather(1, order.expand(len(matrix), -1))
 
 
 def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Grid]:
     """Round a [rows, columns] weight onto its grid, and give the grid too."""
-    ordered = weight[:, hessian.order].contiguous()
-    start = search_scales(ordered, form, hessian.variance)
+    ordered = _columns(weight, hessian.order)
     columns = ordered.T.contiguous()
     if form.block_size:
-        rounded, scales, loss = _by_block(columns, hessian, form.block_size, start.T)
+        rounded, scales, loss = _by_block(columns, hessian, form.block_size)
         scales = scales[(hessian.order[:: form.block_size] // form.block_size).argsort()]
     else:
-        rounded, scales, loss = _by_channel(columns, hessian, form.bits, start[:, 0])
+        start = search_scales(ordered, form, hessian.variance)[:, 0]
+        rounded, scales, loss = _by_channel(columns, hessian, form.bits, start)
     sample = ordered[:: max(len(ordered) // 64, 1)]
     signal = (sample + sample @ hessian.feedback).square() @ hessian.variance
     grid = Grid(form, scales.T.contiguous(), float(loss.mean()) / (float(signal.mean()) or 1))
@@ -141,14 +146,13 @@ def _by_channel(
     return rounded[:, chosen], scales.flatten()[chosen][None], least
 
 
-def _by_block(
-    columns: Tensor, hessian: Hessian, block_size: int, start: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _by_block(columns: Tensor, hessian: Hessian, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
     trials = columns.new_tensor(_BLOCK_TRIALS)
     size, rows = columns.shape
-    widest, widest_block = start.max(0)
+    covering = covering_scale(columns.view(-1, block_size, rows), 4, 1)
+    widest, widest_block = covering.max(0)
     channel = widest / LPBQ_LEVELS
-    rounded, scales = torch.empty_like(columns), torch.empty_like(start)
+    rounded, scales = torch.empty_like(columns), torch.empty_like(covering)
     feedback = _Feedback(hessian, rows, block_size)
     loss = torch.zeros_like(channel)
     for block, first in enumerate(range(0, size, block_size)):

@@ -10,7 +10,8 @@ from torch import Tensor
 from qexport.model.spec import LayerKind, ModelSpec
 from qexport.sublayers.gated_mlp import GatedMlp
 
-_FILE, _SINK = "outliers.safetensors", "sink"
+_FILE = "outliers.safetensors"
+_WHOLE = ("sink", "bands")
 _BY_LAYER = ("neuron_gains", "key_gains", "value_mixing")
 
 
@@ -19,6 +20,7 @@ class Outliers:
     """Holds the cures of sink.py and balance.py. A layer that needs none has no entry."""
 
     sink: Tensor | None = None  # its direction, in the checkpoint's own basis
+    bands: Tensor | None = None  # the basis of bands.py, if the recipe has one
     neuron_gains: dict[int, Tensor] = field(default_factory=dict)
     key_gains: dict[int, Tensor] = field(default_factory=dict)
     value_mixing: dict[int, Tensor] = field(default_factory=dict)
@@ -30,7 +32,7 @@ class Outliers:
         ]
 
     def save(self, folder: Path) -> None:
-        tensors = {} if self.sink is None else {_SINK: self.sink}
+        tensors = {name: own for name in _WHOLE if (own := getattr(self, name)) is not None}
         for kind in _BY_LAYER:
             tensors |= {f"{kind}.{layer}": own for layer, own in getattr(self, kind).items()}
         save_file({name: own.cpu().contiguous() for name, own in tensors.items()}, folder / _FILE)
@@ -38,7 +40,7 @@ class Outliers:
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> "Outliers":
         tensors = load_file(folder / _FILE, str(device))
-        found = cls(tensors.pop(_SINK, None))
+        found = cls(tensors.pop("sink", None), tensors.pop("bands", None))
         for name, tensor in tensors.items():
             kind, layer = name.split(".")
             getattr(found, kind)[int(layer)] = tensor

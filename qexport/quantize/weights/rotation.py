@@ -14,9 +14,9 @@ from torch import Tensor
 
 from qexport.config.recipe import Recipe
 from qexport.model.checkpoint import Checkpoint
+from qexport.model.products import linear
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.balance import balance_keys, balance_values
-from qexport.quantize.weights.bands import Bands
 from qexport.quantize.weights.channels import channel_scales, shrink_channels
 from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.outliers import Outliers
@@ -101,6 +101,20 @@ def scales_channels(spec: ModelSpec, recipe: Recipe) -> bool:
     return recipe.rotate and spec.family.post_norms and "mlp_norm" in spec.family.norms
 
 
+def rotates_residual(spec: ModelSpec, recipe: Recipe) -> bool:
+    """A norm after the projection has a gain that folds into nothing, and so rules it out."""
+    return recipe.rotate and not spec.family.post_norms
+
+
+def is_coarse_gptq(recipe: Recipe) -> bool:
+    """Tell whether even neurons and bands pay.
+
+    At 8 bits, the activations lose more by them than the weights gain. Nearest rounding loses by
+    them too: half as much KL again with a scale for each channel.
+    """
+    return recipe.weights.bits == 4 and recipe.rounding == "gptq"
+
+
 class Rotation:
     """The changes of basis that a recipe asks for and a model allows."""
 
@@ -108,15 +122,11 @@ class Rotation:
         self.spec = spec = checkpoint.spec
         self.outliers = outliers
         self.values = recipe.rotate
-        # At 8 bits, the activations lose more by neurons and bands than the weights gain. Nearest
-        # rounding loses by them too: half as much KL again with a scale for each channel.
-        coarse_gptq = recipe.weights.bits == 4 and recipe.rounding == "gptq"
-        self.neurons = recipe.rotate and coarse_gptq
-        # A norm after the projection has a gain that folds into nothing.
-        self.residual = recipe.rotate and not spec.family.post_norms
+        self.neurons = recipe.rotate and is_coarse_gptq(recipe)
+        self.residual = rotates_residual(spec, recipe)
         self.scales = channel_scales(checkpoint) if scales_channels(spec, recipe) else None
         self.keys = mixes_keys(recipe)
-        self.bands = Bands.of(checkpoint) if self.residual and coarse_gptq else None
+        self.bands = outliers.bands
         self._mirror = None
         if self.residual and outliers.sink is not None:
             self._mirror = levelling_mirror(self._rotated(outliers.sink))
@@ -131,11 +141,7 @@ class Rotation:
         return x
 
     def _rotated(self, x: Tensor) -> Tensor:
-        if self.bands is None:
-            return rotate(x)
-        banded, shared = x[..., self.bands.channels], slice(self.bands.shared)
-        banded[..., shared] = rotate(banded[..., shared].mT).mT
-        return rotate(banded).flatten(-2)
+        return rotate(x) if self.bands is None else linear(x, self.bands)
 
     def _outputs(self, x: Tensor) -> Tensor:
         """Do as `hidden` along the first axis, for a weight or a bias that writes the stream."""
@@ -148,9 +154,7 @@ class Rotation:
     def _rotated_outputs(self, x: Tensor) -> Tensor:
         if self.bands is None:
             return rotate_outputs(x, len(x))
-        banded, shared = x[self.bands.channels], slice(self.bands.shared)
-        banded[:, shared] = rotate_outputs(banded[:, shared], len(banded))
-        return rotate_outputs(banded.flatten(0, 1), banded.shape[1])
+        return linear(self.bands, x.reshape(len(x), -1).T).view(x.shape)
 
     def head(self, weights: Weights) -> Weights:
         if self.residual:
@@ -171,7 +175,7 @@ class Rotation:
                 shrink_channels(sublayer, weights, self.scales)
             if self.residual:
                 self._fold(weights, sublayer.norm, sublayer.readers)
-                if self.bands:
+                if self.bands is not None:
                     _even_columns(weights, sublayer.norm, sublayer.readers)
                 for name in by_output(weights, sublayer.writer):
                     weights[name] = self._outputs(weights[name])
