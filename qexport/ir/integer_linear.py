@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 from qexport.ir.block import Encoding, Weight
+from qexport.model.products import HAS_VNNI
 
-# Without it, torch multiplies integers in a plain loop.
-_HAS_VNNI = torch.backends.mkldnn.is_available() and bool(
-    torch.cpu.get_capabilities().get("avx512_vnni")
-)
 _FEWEST_WEIGHTS = 1 << 16  # below this, taking the activations apart costs more than it saves
 _MOST_INPUTS = 1 << 16  # beyond this, a sum of products of bytes could overflow 32 bits
 
 
 def suits(weight: Weight, device: torch.device) -> bool:
-    if not _HAS_VNNI or device.type != "cpu" or weight.scales is None:
+    if not HAS_VNNI or device.type != "cpu" or weight.scales is None:
         return False
     rows, inputs = weight.shape
     return rows * inputs >= _FEWEST_WEIGHTS and inputs <= _MOST_INPUTS

@@ -18,6 +18,10 @@ _USES_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _HAS_BFLOAT16 = _USES_ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+# Without it, torch multiplies integers in a plain loop.
+HAS_VNNI = torch.backends.mkldnn.is_available() and bool(
+    torch.cpu.get_capabilities().get("avx512_vnni")
+)
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
 
 

@@ -113,7 +113,7 @@ class Stream:
         device = self.checkpoint.device
 
         def rows(part: slice) -> tuple[Weights, dict[str, Grid]]:
-            table = self.rotation.hidden(self.checkpoint.embedding(part))
+            table = self.rotation.table(self.checkpoint.embedding(part))
             grids = {"embed_tokens": round_nearest_(table, Format(8))} if self._by_row else {}
             return {"embed_tokens.weight": table}, grids
 

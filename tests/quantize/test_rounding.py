@@ -64,7 +64,9 @@ def test_degenerate_layers_still_round(form, fault):
     assert (rounded - weight).norm() < 0.5 * weight.norm()
 
 
-def test_solve_is_the_damped_inverse():
+@pytest.mark.parametrize("panel", [512, 40])
+def test_solve_is_the_damped_inverse(monkeypatch, panel):
+    monkeypatch.setattr(gptq, "_PANEL", panel)
     weight, inputs = problem()
     moments = inputs.T @ inputs
     damped = moments + 0.31 * torch.diag(moments.diagonal() + moments.diagonal().mean()) / 2
@@ -75,6 +77,7 @@ def test_solve_is_the_damped_inverse():
 @pytest.mark.parametrize("size", [40, 500])  # one strip, and several with a short last one
 def test_moments_are_the_plain_sums(size, monkeypatch):
     monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
+    monkeypatch.setattr("qexport.quantize.weights.moments._BATCH", 600)
     torch.manual_seed(0)
     x, errors = torch.randn(7, 1, 1, 300, size), torch.randn(7, 1, 1, 300, 24)
     token_weights, with_errors = torch.rand(300, 1), [0, 2, 3]
@@ -88,6 +91,29 @@ def test_moments_are_the_plain_sums(size, monkeypatch):
         found = moments.inputs().double(), moments.cross().double()
         torch.testing.assert_close(found, (squares, cross), atol=2e-3, rtol=0)
     assert (moments.tokens, moments.tokens_with_errors) == (2100, 900)
+
+
+def test_moments_in_bytes_are_near_the_plain_sums_in_loud_and_faint_channels(monkeypatch):
+    monkeypatch.setattr("qexport.quantize.weights.moments.HAS_VNNI", True)
+    torch.manual_seed(0)
+    sizes = torch.logspace(-3, 3, 520)
+    x = torch.randn(100, 8) @ torch.randn(8, 520)
+    errors, moments = x[:, :24] + 1, Moments(520, x.device)
+    moments.add((x * sizes)[None, None], torch.ones(100, 1), errors[None, None])
+    assert 40 < decibels(moments.inputs() / sizes / sizes[:, None], x.T @ x) < 70
+    assert decibels(moments.cross() / sizes, errors.T @ x) > 40
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_rows_in_parts_round_as_they_do_together(form, monkeypatch):
+    weight, inputs = problem()
+    hessian = Hessian.factor(inputs.T @ inputs, len(inputs), form.block_size)
+    whole, _ = round_gptq(weight, hessian, form)
+    monkeypatch.setattr(gptq, "_PART_WEIGHTS", 0)
+    monkeypatch.setattr(gptq, "_FEWEST_PART_ROWS", 16)
+    rounded, grid = round_gptq(weight, hessian, form)
+    assert_on_grid(rounded, grid)
+    assert torch.isclose(rounded, whole).float().mean() > 0.97
 
 
 @pytest.mark.parametrize("run", [functional.linear, torch.ops.aten.linear.default])

@@ -32,7 +32,7 @@ def with_bands(outliers: Outliers, checkpoint: Checkpoint, recipe: Recipe) -> Ou
 
 def _basis(checkpoint: Checkpoint) -> Tensor:
     """Give an orthogonal matrix, whose rows are the new channels."""
-    directions = torch.linalg.eigh(_loudness(checkpoint).double()).eigenvectors.float()
+    directions = torch.linalg.eigh(_loudness(checkpoint)).eigenvectors
     return rotate(directions.unflatten(1, (-1, _WIDTH))).flatten(1).T.contiguous()
 
 

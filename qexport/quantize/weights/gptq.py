@@ -13,12 +13,15 @@ from torch import Tensor
 from qexport.config.rules import Format
 from qexport.ir.block import LPBQ_LEVELS
 from qexport.model.products import rough_linear, rough_operand
+from qexport.quantize.parallel import map_windows
 from qexport.quantize.weights.rounding import Grid, covering_scale, limits, search_scales
 
 # Shares of the Hessian's diagonal. The fewer tokens there are for each input, the more of the
 # Hessian is noise, and the more it is damped.
 _LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.01, 3.0, 0.8
 _STRIDE, _PANEL = 32, 512  # columns between small matrix products, and between large ones
+# Rows are rounded in parts, side by side. In a smaller part, Python would take most of the time.
+_PART_WEIGHTS, _FEWEST_PART_ROWS = 1 << 22, 1024
 _CHANNEL_TRIALS = (0.94, 0.98, 1.02, 1.06, 1.12)  # times the scale that suits plain rounding
 _BLOCK_TRIALS = (1.04, 0.96, 0.88)  # times the scale that clips nothing
 
@@ -62,13 +65,26 @@ class Hessian:
 
     def solve(self, rows: Tensor) -> Tensor:
         """Compute rows @ H^-1."""
-        half = torch.linalg.solve_triangular(
-            self.feedback.T, _columns(rows, self.order), upper=False, left=False, unitriangular=True
-        )
-        solved: Tensor = torch.linalg.solve_triangular(
-            self.feedback, half.div_(self.variance), upper=True, left=False, unitriangular=True
-        )
-        return _columns(solved, self.order.argsort())
+        x, feedback = _columns(rows, self.order), self.feedback
+        starts = range(0, len(feedback), _PANEL)
+        for start in reversed(starts):
+            own, later = slice(start, start + _PANEL), slice(start + _PANEL, None)
+            x[:, own] -= rough_linear(x[:, later], feedback[own, later])
+            x[:, own] = _divided(x[:, own], feedback[own, own].T, upper=False)
+        x /= self.variance
+        for start in starts:
+            own = slice(start, start + _PANEL)
+            x[:, own] -= rough_linear(x[:, :start], feedback[:start, own].T)
+            x[:, own] = _divided(x[:, own], feedback[own, own], upper=True)
+        return _columns(x, self.order.argsort())
+
+
+def _divided(rows: Tensor, strict: Tensor, upper: bool) -> Tensor:
+    """Compute rows @ (I + strict)^-1, for a strictly triangular matrix."""
+    solved: Tensor = torch.linalg.solve_triangular(
+        strict, rows, upper=upper, left=False, unitriangular=True
+    )
+    return solved
 
 
 def _columns(matrix: Tensor, order: Tensor) -> Tensor:
@@ -78,6 +94,16 @@ def _columns(matrix: Tensor, order: Tensor) -> Tensor:
 
 def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Grid]:
     """Round a [rows, columns] weight onto its grid, and give the grid too."""
+    parts = weight.split(max(_PART_WEIGHTS // weight.shape[1], _FEWEST_PART_ROWS))
+    results = map_windows(lambda _, rows: _round_rows(rows, hessian, form), parts)
+    rounded, scales, losses = (torch.cat(own) for own in zip(*results, strict=True))
+    sample = _columns(weight[:: max(len(weight) // 64, 1)], hessian.order)
+    signal = (sample + sample @ hessian.feedback).square() @ hessian.variance
+    return rounded, Grid(form, scales, float(losses.mean()) / (float(signal.mean()) or 1))
+
+
+def _round_rows(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the rounded rows, their scales and their losses."""
     ordered = _columns(weight, hessian.order)
     columns = ordered.T.contiguous()
     if form.block_size:
@@ -86,10 +112,7 @@ def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, 
     else:
         start = search_scales(ordered, form, hessian.variance)[:, 0]
         rounded, scales, loss = _by_channel(columns, hessian, form.bits, start)
-    sample = ordered[:: max(len(ordered) // 64, 1)]
-    signal = (sample + sample @ hessian.feedback).square() @ hessian.variance
-    grid = Grid(form, scales.T.contiguous(), float(loss.mean()) / (float(signal.mean()) or 1))
-    return rounded[hessian.order.argsort()].T.contiguous(), grid
+    return rounded[hessian.order.argsort()].T.contiguous(), scales.T, loss
 
 
 class _Feedback:

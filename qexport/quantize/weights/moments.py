@@ -3,11 +3,40 @@
 import torch
 from torch import Tensor
 
-from qexport.model.products import rough_linear, rough_operand
+from qexport.model.products import HAS_VNNI, rough_linear, rough_operand
 from qexport.quantize.parallel import map_windows
 
-_BATCH = 1024  # tokens in one product; with fewer, adding it to the sum costs as much again
+_BATCH = 4096  # tokens in one product; with few, adding it to the sum costs as much again
 _STRIPS, _NARROWEST_STRIP = 16, 192
+_FEWEST_BYTE_CHANNELS = 512  # below this, rounding to bytes costs more than it saves
+
+
+class _Channels:
+    """A batch of tokens, as [channels, tokens], in the type that this processor multiplies fastest.
+
+    With VNNI that is bytes, with a scale for each channel. Their rounding adds at most 2% to the
+    Hessian's diagonal, which damping raises by far more.
+    """
+
+    def __init__(self, windows: list[Tensor], as_bytes: bool) -> None:
+        self.scales: Tensor | None = None
+        if as_bytes:
+            peaks = torch.stack([window.abs().amax(0) for window in windows]).amax(0)
+            self.scales = scales = peaks.clamp_(min=1e-20) / 127
+            parts = map_windows(lambda _, x: x.div_(scales).round_().to(torch.int8).T, windows)
+        else:
+            parts = (rough_operand(window).T for window in windows)
+        self.values = torch.cat(list(map_windows(lambda _, x: x.contiguous(), parts)), 1)
+
+    def add_products(self, sums: Tensor, other: "_Channels", columns: slice) -> None:
+        """Add to `sums` the products of the first channels with some of another's."""
+        left, right = self.values[: len(sums)], other.values[columns]
+        if self.scales is None or other.scales is None:
+            sums += rough_linear(left, right)
+            return
+        products = torch._int_mm(left, right.T)
+        products = products.view(torch.float32).copy_(products)  # converted in place
+        sums.addcmul_(products.mul_(other.scales[columns]), self.scales[: len(sums), None])
 
 
 class Moments:
@@ -17,52 +46,54 @@ class Moments:
         self.tokens = self.tokens_with_errors = 0
         self._cross: Tensor | None = None
         self._upper = torch.zeros(size, size, device=device)
-        self._inputs: list[Tensor] = []
+        self._as_bytes = HAS_VNNI and device.type == "cpu" and size >= _FEWEST_BYTE_CHANNELS
+        # The windows that wait for a full batch: those alone, and those with their errors.
+        self._alone: list[Tensor] = []
+        self._paired: list[Tensor] = []
         self._errors: list[Tensor] = []
 
     def add(self, inputs: Tensor, token_weights: Tensor, errors: Tensor | None = None) -> None:
         """Add a window, whose last two axes are the tokens and the channels."""
-        if bool(self._errors) != (errors is not None):
-            self._flush()
-        self._inputs.append((inputs * token_weights)[0, 0])
+        waiting = self._alone if errors is None else self._paired
+        waiting.append((inputs * token_weights)[0, 0])
         self.tokens += inputs.shape[2]
         if errors is not None:
             self._errors.append((errors * token_weights)[0, 0])
             self.tokens_with_errors += inputs.shape[2]
-        if sum(map(len, self._inputs)) >= _BATCH:
-            self._flush()
+        if sum(map(len, waiting)) >= _BATCH:
+            self._sum(waiting)
 
-    def _flush(self) -> None:
-        """Sum the windows that wait for a full batch."""
-        if not self._inputs:
+    def _sum(self, waiting: list[Tensor]) -> None:
+        if not waiting:
             return
-        x = rough_operand(torch.cat(self._inputs)).T.contiguous()
-        self._inputs.clear()
-        errors = rough_operand(torch.cat(self._errors)).T.contiguous() if self._errors else None
-        self._errors.clear()
-        if errors is not None and self._cross is None:
-            self._cross = self._upper.new_zeros(len(errors), len(x))
-        width = max(len(x) // _STRIPS, _NARROWEST_STRIP)
-        starts = range(0, len(x), width)[::-1]  # the longest strip first
+        x, errors, size = _Channels(waiting, self._as_bytes), None, len(self._upper)
+        waiting.clear()
+        if waiting is self._paired:
+            errors, self._errors = _Channels(self._errors, self._as_bytes), []
+            if self._cross is None:
+                self._cross = self._upper.new_zeros(len(errors.values), size)
+        width = max(size // _STRIPS, _NARROWEST_STRIP)
+        starts = range(0, size, width)[::-1]  # the longest strip first
 
-        def add_strip(number: int, strip: Tensor) -> None:
+        def add_strip(number: int, sums: Tensor) -> None:
             own = slice(starts[number], starts[number] + width)
-            # x^T x is symmetric, so one triangle will do.
-            self._upper[: own.stop, own] += rough_linear(x[: own.stop], strip)
+            x.add_products(sums, x, own)
             if errors is not None and self._cross is not None:
-                self._cross[:, own] += rough_linear(errors, strip)
+                errors.add_products(self._cross[:, own], x, own)
 
-        list(map_windows(add_strip, (x[start : start + width] for start in starts)))
+        # x^T x is symmetric, so one triangle will do.
+        list(map_windows(add_strip, (self._upper[: n + width, n : n + width] for n in starts)))
 
     def cross(self) -> Tensor:
         """Give error^T x."""
-        self._flush()
+        self._sum(self._paired)
         assert self._cross is not None
         return self._cross
 
     def inputs(self) -> Tensor:
         """Give x^T x."""
-        self._flush()
+        self._sum(self._alone)
+        self._sum(self._paired)
         full = self._upper
         for start in range(0, len(full), _NARROWEST_STRIP):
             stop = start + _NARROWEST_STRIP

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qexport.config.recipe import Recipe
 from qexport.model.checkpoint import Checkpoint
-from qexport.model.products import linear
+from qexport.model.products import Kernel, linear, rough_linear
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.balance import balance_keys, balance_values
 from qexport.quantize.weights.channels import channel_scales, shrink_channels
@@ -131,17 +131,21 @@ class Rotation:
         if self.residual and outliers.sink is not None:
             self._mirror = levelling_mirror(self._rotated(outliers.sink))
 
-    def hidden(self, x: Tensor) -> Tensor:
-        """Rotate a hidden state, or rows of the embedding."""
+    def table(self, rows: Tensor) -> Tensor:
+        """Rotate rows of the embedding, which are many, and need far less than float32."""
+        return self.hidden(rows, rough_linear)
+
+    def hidden(self, x: Tensor, kernel: Kernel = linear) -> Tensor:
+        """Rotate a hidden state, or the rows of a linear that reads one."""
         if not self.residual:
             return x if self.scales is None else x / self.scales
-        x = self._rotated(x)
+        x = self._rotated(x, kernel)
         if self._mirror is not None:
             x.addcmul_((x @ self._mirror)[..., None], self._mirror, value=-2)
         return x
 
-    def _rotated(self, x: Tensor) -> Tensor:
-        return rotate(x) if self.bands is None else linear(x, self.bands)
+    def _rotated(self, x: Tensor, kernel: Kernel = linear) -> Tensor:
+        return rotate(x) if self.bands is None else kernel(x, self.bands)
 
     def _outputs(self, x: Tensor) -> Tensor:
         """Do as `hidden` along the first axis, for a weight or a bias that writes the stream."""
