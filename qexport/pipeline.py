@@ -28,7 +28,7 @@ from qexport.execution.session import Options, Session, open_session
 from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
-from qexport.stages.compile import compile_all
+from qexport.stages.compile import finish_compiles, start_compiles
 from qexport.stages.evaluate import FloatSides, check_float_answers, evaluate, start_float
 from qexport.stages.float_check import start_float_check
 from qexport.stages.genie_run import run_in_genie
@@ -94,13 +94,15 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
     if session.stops_before("lower"):
         return
     verifier, simulating = start_reference(session, plan, loaded, model)
-    sample = SampleTask(**SampleTask.fields(session, plan, loaded, model))
-    answering = None if session.stops_before("package") else session.start(sample)
     lowered = lower(session, plan, model)
 
     if session.stops_before("compile"):
         return
-    compiled = compile_all(session, plan, lowered, targets, verifier, simulating)
+    compiling = start_compiles(session, plan, lowered, targets, verifier)
+    # The sample comes last, for a core that would otherwise wait for the longest compile.
+    sample = SampleTask(**SampleTask.fields(session, plan, loaded, model))
+    answering = None if session.stops_before("package") else session.start(sample)
+    compiled = finish_compiles(session, targets, compiling, simulating)
 
     if plan.config.target.verify_in_genie and not session.stops_before("verify"):
         run_in_genie(session, plan, loaded, model, lowered, targets, compiled)

@@ -10,7 +10,7 @@ from qexport.genie.interface import Split
 from qexport.inference.subject import Subject
 from qexport.pipeline import session_for
 from qexport.plan.planner import Plan
-from qexport.stages.compile import Compiled, compile_all
+from qexport.stages.compile import Compiled, finish_compiles, start_compiles
 from qexport.stages.load import Loaded, load
 from qexport.stages.lower import Lowered, lower
 from qexport.stages.plan import plan as plan_stage
@@ -35,7 +35,8 @@ class Ungated:
         return lower(self.session, self.plan, model)
 
     def compile(self, lowered: dict[Split, Lowered]) -> dict[str, list[Compiled]]:
-        compiled = compile_all(self.session, self.plan, lowered, self.targets)
+        compiling = start_compiles(self.session, self.plan, lowered, self.targets)
+        compiled = finish_compiles(self.session, self.targets, compiling)
         self.targets.raise_failures()
         return compiled
 

@@ -14,8 +14,12 @@ _FEWEST_WEIGHTS = 1 << 16  # below this, taking the activations apart costs more
 _MOST_INPUTS = 1 << 16  # beyond this, a sum of products of bytes could overflow 32 bits
 
 
+def runs_on(device: torch.device) -> bool:
+    return HAS_VNNI and device.type == "cpu"
+
+
 def suits(weight: Weight, device: torch.device) -> bool:
-    if not HAS_VNNI or device.type != "cpu" or weight.scales is None:
+    if not runs_on(device) or weight.scales is None:
         return False
     rows, inputs = weight.shape
     return rows * inputs >= _FEWEST_WEIGHTS and inputs <= _MOST_INPUTS

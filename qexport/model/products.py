@@ -23,6 +23,7 @@ HAS_VNNI = torch.backends.mkldnn.is_available() and bool(
     torch.cpu.get_capabilities().get("avx512_vnni")
 )
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
+_MOST_CREST, _MOST_PEAK_SHARE = 20, 0.5  # a token's peak over its RMS, and over its length
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -57,6 +58,45 @@ def rough_kernel() -> Kernel:
         return rough_linear(x, converted[weight])
 
     return kernel
+
+
+def byte_kernel(otherwise: Kernel) -> Kernel:
+    """Give a kernel that multiplies in bytes, for a pass in which no weight changes.
+
+    With VNNI that is nearly twice as fast as bfloat16. Its error is 27 to 40 dB below the signal,
+    much like that of 4-bit weights, which suits only tokens that are summed into a Hessian.
+    """
+    converted: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+    def kernel(x: Tensor, weight: Tensor) -> Tensor:
+        if not (HAS_VNNI and x.is_cpu and x.numel() * len(weight) >= _FEWEST_PRODUCTS):
+            return otherwise(x, weight)
+        rows = x.flatten(0, -2)
+        peaks = _peaks(rows)
+        shares = peaks / rows.norm(dim=1, keepdim=True).clamp_(min=1e-20)
+        if shares.median() > min(_MOST_PEAK_SHARE, _MOST_CREST / rows.shape[1] ** 0.5):
+            return otherwise(x, weight)  # a few huge channels would leave the others no bits
+        if weight not in converted:
+            converted[weight] = _as_bytes(weight, _peaks(weight))
+        (left, by_token), (right, by_row) = _as_bytes(rows, peaks), converted[weight]
+        return byte_linear(left, right).mul_(by_row.T).mul_(by_token).view(*x.shape[:-1], -1)
+
+    return kernel
+
+
+def byte_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute x @ weight.T of two matrices of bytes, as floats."""
+    sums = torch._int_mm(x, weight.T)
+    return sums.view(torch.float32).copy_(sums)  # converted in place
+
+
+def _peaks(rows: Tensor) -> Tensor:
+    return torch.maximum(rows.amax(1), -rows.amin(1)).clamp_(min=1e-20)[:, None]
+
+
+def _as_bytes(rows: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    scales = peaks / 127
+    return (rows / scales).round_().to(torch.int8), scales
 
 
 def rough_operand(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from qexport.ir import simulate
+from qexport.ir import integer_linear, simulate
 from qexport.ir.block import QuantizedBlock, QuantizedModel
 from qexport.ir.token_table import TokenTable
 from qexport.model.checkpoint import Checkpoint
@@ -23,6 +23,7 @@ from qexport.sublayers.declarations import TOKEN_INPUT
 class Streamed(Protocol):
     spec: ModelSpec
     device: torch.device
+    weight_bytes: int  # that each weight of a loaded block takes
 
     @property
     def features(self) -> Features: ...
@@ -41,6 +42,8 @@ class Streamed(Protocol):
 
 class FloatModel:
     """The checkpoint as it is: no rotation, no rounding."""
+
+    weight_bytes = 4
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, checkpoint.device
@@ -86,6 +89,7 @@ class SimulatedModel:
         self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
         self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
         self.features: Features = {}
+        self.weight_bytes = 1 if integer_linear.runs_on(self.device) else 4
 
     @cached_property
     def _table(self) -> QuantizedBlock:
@@ -129,9 +133,10 @@ class Resident:
     def __init__(self, model: Streamed, budget: int) -> None:
         spec = model.spec
         self._model, self.spec, self.device = model, spec, model.device
-        head_bytes = 4 * spec.vocab_size * spec.hidden_size
+        self.weight_bytes = size = model.weight_bytes
+        head_bytes = size * spec.vocab_size * spec.hidden_size
         self._head = list(model.head_slices()) if head_bytes <= budget else []
-        self._kept = (budget - head_bytes * bool(self._head)) // (4 * spec.layer_parameters)
+        self._kept = (budget - head_bytes * bool(self._head)) // (size * spec.layer_parameters)
         self._layers: dict[int, BlockFunction] = {}
 
     @property

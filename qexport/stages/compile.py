@@ -166,15 +166,16 @@ def journal_beside(folder: Path) -> Path:
     return folder.with_name("journal")
 
 
-def compile_all(
+Compiling = dict[tuple[str, str], Pending[Compiled]]  # by chip and binary
+
+
+def start_compiles(
     session: Session,
     plan: Plan,
     lowered: Mapping[Split, Lowered],
     targets: Targets,
     verifier: Verifier | None = None,
-    simulating: Pending[None] | None = None,
-) -> dict[str, list[Compiled]]:
-    """Build each chip's binaries. A chip whose compile or verification fails leaves `targets`."""
+) -> Compiling:
     tasks = [
         replace(
             CompileTask.of(plan, target, binary, lowered[binary.split]),
@@ -189,6 +190,13 @@ def compile_all(
     expected_s = sum(work) / min(session.options.parallel_jobs, len(work) or 1)
     label = "compile and verify" if verifier else "compile"
     session.show_progress(label, list(started.values()), expected_s)
+    return started
+
+
+def finish_compiles(
+    session: Session, targets: Targets, started: Compiling, simulating: Pending[None] | None = None
+) -> dict[str, list[Compiled]]:
+    """Wait for each chip's binaries. One whose compile or verification fails leaves `targets`."""
     if simulating:
         simulating.result()  # its failure is no chip's
 

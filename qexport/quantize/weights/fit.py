@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from qexport.config.rules import Format
 from qexport.model.decoder import Block, float_block
-from qexport.model.products import FastLinears, Kernel, rough_kernel, rough_linear
+from qexport.model.products import FastLinears, Kernel, byte_kernel, rough_kernel, rough_linear
 from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
@@ -166,9 +166,11 @@ class LayerFit:
 
     def _run_float(self, block: Callable[..., Sequence[Tensor]], inputs: Windows) -> None:
         writers = {branch.sublayer.writer: branch.weight for branch in self._branches}
-        kernel = rough_kernel()
+        for_paired = rough_kernel()
+        for_others = byte_kernel(for_paired)
 
         def run(number: int, hidden: Tensor) -> tuple[Tensor, FastLinears]:
+            kernel = for_others if number % self.paired_every else for_paired
             with (record := FastLinears(kernel, writers)):
                 block(hidden, *self.side_inputs(number, hidden))
             return hidden, record

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qexport.config.rules import Format
 from qexport.ir.block import LPBQ_LEVELS
-from qexport.model.products import rough_linear, rough_operand
+from qexport.model.products import linear, rough_linear, rough_operand
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.weights.rounding import Grid, covering_scale, limits, search_scales
 
@@ -45,20 +45,18 @@ class Hessian:
         within = power.argsort(dim=1, descending=True, stable=True)[blocks]
         order = (within + blocks[:, None] * power.shape[1]).flatten()
         backwards = order.flip(0)
-        damped = _columns(moments.index_select(0, backwards), backwards)
         share = _LEAST_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * len(moments) / tokens
         # Half by each input's own power, and half by the mean, which covers a dead input.
-        typical = (damped.diagonal() + (float(power.mean()) or 1.0)) / 2
+        typical = (moments.diagonal()[backwards] + (float(power.mean()) or 1.0)) / 2
         damping = min(share, _MOST_DAMPING) * typical
         for _ in range(8):
-            damped.diagonal().add_(damping)
-            lower, failed = torch.linalg.cholesky_ex(damped)
-            if not failed:
+            lower = _columns(moments.index_select(0, backwards), backwards)
+            lower.diagonal().add_(damping)
+            if _cholesky_(lower):
                 break
             damping *= 10
         else:
             raise FloatingPointError("the inputs of a linear are NaN or infinite")
-        del damped
         upper = lower.flip(0, 1)
         roots = upper.diagonal().clone()
         return cls(order, upper.div_(roots).triu_(1), roots.square())
@@ -77,6 +75,21 @@ class Hessian:
             x[:, own] -= rough_linear(x[:, :start], feedback[:start, own].T)
             x[:, own] = _divided(x[:, own], feedback[own, own], upper=True)
         return _columns(x, self.order.argsort())
+
+
+def _cholesky_(matrix: Tensor) -> bool:
+    """Put a matrix's Cholesky factor in its lower triangle, and tell whether it has one.
+
+    A panel at a time, most of the work is `linear`, which can be twice as fast as torch's own.
+    """
+    for start in range(0, len(matrix), _PANEL):
+        own, done = slice(start, start + _PANEL), matrix[start:, :start]
+        panel = matrix[start:, own] - linear(done, done[:_PANEL])
+        corner, failed = torch.linalg.cholesky_ex(panel[:_PANEL])
+        if failed:
+            return False
+        matrix[start:, own] = torch.linalg.solve_triangular(corner.T, panel, upper=True, left=False)
+    return True
 
 
 def _divided(rows: Tensor, strict: Tensor, upper: bool) -> Tensor:

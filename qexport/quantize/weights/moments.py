@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qexport.model.products import HAS_VNNI, rough_linear, rough_operand
+from qexport.model.products import HAS_VNNI, byte_linear, rough_linear, rough_operand
 from qexport.quantize.parallel import map_windows
 
 _BATCH = 4096  # tokens in one product; with few, adding it to the sum costs as much again
@@ -34,9 +34,8 @@ class _Channels:
         if self.scales is None or other.scales is None:
             sums += rough_linear(left, right)
             return
-        products = torch._int_mm(left, right.T)
-        products = products.view(torch.float32).copy_(products)  # converted in place
-        sums.addcmul_(products.mul_(other.scales[columns]), self.scales[: len(sums), None])
+        products = byte_linear(left, right).mul_(other.scales[columns])
+        sums.addcmul_(products, self.scales[: len(sums), None])
 
 
 class Moments:
