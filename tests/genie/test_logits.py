@@ -8,6 +8,7 @@ import torch
 
 from qexport.text.chat import ChatFormat
 from tests import tiny
+from tests.genie.test_text import FAMILY_OF
 from tests.helpers import (
     assert_genie_text,
     decibels,
@@ -47,8 +48,10 @@ def test_genie_follows_the_float_model(project, checkpoint, family):
     assert report.quality.kl < 0.01
     assert report.warnings == []
     assert_genie_follows(project, folder)
-    assert_genie_text(project.output, folder, family)
-    assert_wrong_rope_is_noticed(project, folder)
+    if family not in FAMILY_OF.values():  # whose text is tested with their shipped configs
+        assert_genie_text(project.output, folder, family)
+    if family in ("llama", "llama3", "qwen3", "gemma3"):  # plain, scaled in two ways, and two RoPEs
+        assert_wrong_rope_is_noticed(project, folder)
 
 
 @pytest.mark.parametrize(

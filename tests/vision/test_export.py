@@ -109,7 +109,9 @@ def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind
 def test_features_in_the_wrong_basis_fail_the_gate_on_pictures(project, tower, monkeypatch):
     real = Rotation.hidden
     monkeypatch.setattr(
-        Rotation, "hidden", lambda own, x: x if len(x) == 256 and x.dim() == 2 else real(own, x)
+        Rotation,
+        "hidden",
+        lambda own, x, *rest: x if len(x) == 256 and x.dim() == 2 else real(own, x, *rest),
     )
     with pytest.raises(QualityError, match="KL of the answers about pictures") as failure:
         project.run(f"model.id={tower()}", ROOMY, "evaluation.max_kl=0.05")
