@@ -101,7 +101,7 @@ def _divided(rows: Tensor, strict: Tensor, upper: bool) -> Tensor:
 
 
 def _columns(matrix: Tensor, order: Tensor) -> Tensor:
-    """Give `matrix[:, order]`, several times sooner than indexing does."""
+    """Give `matrix[:, order]`, in about half the time that indexing takes."""
     return matrix.gather(1, order.expand(len(matrix), -1))
 
 

@@ -40,7 +40,9 @@ class Outliers:
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> "Outliers":
         tensors = load_file(folder / _FILE, str(device))
-        found = cls(tensors.pop("sink", None), tensors.pop("bands", None))
+        found = cls()
+        for name in _WHOLE:
+            setattr(found, name, tensors.pop(name, None))
         for name, tensor in tensors.items():
             kind, layer = name.split(".")
             getattr(found, kind)[int(layer)] = tensor
