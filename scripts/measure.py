@@ -1,6 +1,7 @@
 """Runs the real command for the measuring scripts, and watches it from outside."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -16,6 +17,7 @@ import psutil
 CHECKOUT = Path(__file__).absolute().parent.parent
 CONFIG = CHECKOUT / "configs" / "llama.yaml"
 QEXPORT = [sys.executable, "-P", "-m", "qexport"]
+_RELIST_EVERY = 10  # samples; to list the children each time would take a twentieth of a core
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,11 @@ def export(work: Path, settings: dict[str, object], *flags: str, checkout: Path 
     with tempfile.TemporaryFile("w+") as report, tempfile.TemporaryFile("w+") as messages:
         start, peak = time.perf_counter(), 0
         process = psutil.Popen(command, stdout=report, stderr=messages, env=env)
-        while True:
+        for sample in itertools.count():
             with contextlib.suppress(psutil.Error):
-                tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in tree))
+                if sample % _RELIST_EVERY == 0:
+                    tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(map(_resident, tree)))
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 code = process.wait(0.1)
                 break
@@ -53,6 +56,12 @@ def export(work: Path, settings: dict[str, object], *flags: str, checkout: Path 
         if code:
             sys.exit(messages.read())
         return Run(json.load(report), wall, peak / (1 << 30))
+
+
+def _resident(process: psutil.Process) -> int:
+    with contextlib.suppress(psutil.Error):  # it has ended
+        return int(process.memory_info().rss)
+    return 0
 
 
 def print_row(*cells: object) -> None:

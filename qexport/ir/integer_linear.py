@@ -8,18 +8,14 @@ import torch
 from torch import Tensor
 
 from qexport.ir.block import Encoding, Weight
-from qexport.model.products import HAS_VNNI
+from qexport.model.products import byte_linear, multiplies_bytes
 
 _FEWEST_WEIGHTS = 1 << 16  # below this, taking the activations apart costs more than it saves
 _MOST_INPUTS = 1 << 16  # beyond this, a sum of products of bytes could overflow 32 bits
 
 
-def runs_on(device: torch.device) -> bool:
-    return HAS_VNNI and device.type == "cpu"
-
-
 def suits(weight: Weight, device: torch.device) -> bool:
-    if not runs_on(device) or weight.scales is None:
+    if not multiplies_bytes(device) or weight.scales is None:
         return False
     rows, inputs = weight.shape
     return rows * inputs >= _FEWEST_WEIGHTS and inputs <= _MOST_INPUTS
@@ -29,10 +25,10 @@ class IntegerLinear:
     def __init__(self, weight: Weight, encoding: Encoding) -> None:
         """`encoding` is the input's."""
         integers, scales = weight.as_bytes()
-        self._encoding, self._matrix = encoding, torch.from_numpy(integers).T
+        self._encoding, self._matrix = encoding, torch.from_numpy(integers)
         self._scales = torch.from_numpy(scales) * encoding.scale
-        ones = torch.ones(1, len(self._matrix), dtype=torch.uint8)
-        self._sums = torch._int_mm(ones, self._matrix)
+        ones = torch.ones(1, weight.shape[1], dtype=torch.uint8)
+        self._sums = torch._int_mm(ones, self._matrix.T)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Apply the linear to `x`, whose real values lie on the encoding's grid."""
@@ -45,5 +41,4 @@ class IntegerLinear:
         return low.add_(high, alpha=256).mul_(self._scales).view(*x.shape[:-1], -1)
 
     def _times(self, byte: Tensor, zero_point: int) -> Tensor:
-        sums = torch._int_mm(byte, self._matrix).sub_(self._sums * zero_point)
-        return sums.view(torch.float32).copy_(sums)  # converted in place
+        return byte_linear(byte, self._matrix, less=self._sums * zero_point)

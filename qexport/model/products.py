@@ -18,8 +18,7 @@ _USES_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _HAS_BFLOAT16 = _USES_ONEDNN and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-# Without it, torch multiplies integers in a plain loop.
-HAS_VNNI = torch.backends.mkldnn.is_available() and bool(
+_HAS_VNNI = torch.backends.mkldnn.is_available() and bool(
     torch.cpu.get_capabilities().get("avx512_vnni")
 )
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
@@ -60,6 +59,11 @@ def rough_kernel() -> Kernel:
     return kernel
 
 
+def multiplies_bytes(device: torch.device) -> bool:
+    """Tell whether a product of bytes is fast. Without VNNI, torch does it in a plain loop."""
+    return _HAS_VNNI and device.type == "cpu"
+
+
 def byte_kernel(otherwise: Kernel) -> Kernel:
     """Give a kernel that multiplies in bytes, for a pass in which no weight changes.
 
@@ -69,34 +73,37 @@ def byte_kernel(otherwise: Kernel) -> Kernel:
     converted: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
-        if not (HAS_VNNI and x.is_cpu and x.numel() * len(weight) >= _FEWEST_PRODUCTS):
+        if not (multiplies_bytes(x.device) and x.numel() * len(weight) >= _FEWEST_PRODUCTS):
             return otherwise(x, weight)
         rows = x.flatten(0, -2)
-        peaks = _peaks(rows)
+        peaks = peaks_along(rows, 1)
         shares = peaks / rows.norm(dim=1, keepdim=True).clamp_(min=1e-20)
         if shares.median() > min(_MOST_PEAK_SHARE, _MOST_CREST / rows.shape[1] ** 0.5):
             return otherwise(x, weight)  # a few huge channels would leave the others no bits
         if weight not in converted:
-            converted[weight] = _as_bytes(weight, _peaks(weight))
-        (left, by_token), (right, by_row) = _as_bytes(rows, peaks), converted[weight]
+            converted[weight] = as_bytes(weight, peaks_along(weight, 1))
+        (left, by_token), (right, by_row) = as_bytes(rows, peaks), converted[weight]
         return byte_linear(left, right).mul_(by_row.T).mul_(by_token).view(*x.shape[:-1], -1)
 
     return kernel
 
 
-def byte_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute x @ weight.T of two matrices of bytes, as floats."""
+def byte_linear(x: Tensor, weight: Tensor, less: Tensor | None = None) -> Tensor:
+    """Compute x @ weight.T - less of two matrices of bytes exactly, and give it as floats."""
     sums = torch._int_mm(x, weight.T)
+    if less is not None:
+        sums -= less
     return sums.view(torch.float32).copy_(sums)  # converted in place
 
 
-def _peaks(rows: Tensor) -> Tensor:
-    return torch.maximum(rows.amax(1), -rows.amin(1)).clamp_(min=1e-20)[:, None]
+def peaks_along(x: Tensor, axis: int) -> Tensor:
+    return torch.maximum(x.amax(axis, True), -x.amin(axis, True)).clamp_(min=1e-20)
 
 
-def _as_bytes(rows: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+def as_bytes(x: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    """Round to signed bytes that reach `peaks`, and give their scales too."""
     scales = peaks / 127
-    return (rows / scales).round_().to(torch.int8), scales
+    return (x / scales).round_().to(torch.int8), scales
 
 
 def rough_operand(x: Tensor) -> Tensor:

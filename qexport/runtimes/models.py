@@ -7,13 +7,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from qexport.ir import integer_linear, simulate
+from qexport.ir import simulate
 from qexport.ir.block import QuantizedBlock, QuantizedModel
 from qexport.ir.token_table import TokenTable
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_block, float_head
 from qexport.model.inputs import BlockFunction
-from qexport.model.products import FastLinears, linear
+from qexport.model.products import FastLinears, linear, multiplies_bytes
 from qexport.model.spec import ModelSpec
 from qexport.model.tiling import Tiles
 from qexport.model.tower_blocks import Features, float_blocks, tile_features, with_features
@@ -89,7 +89,7 @@ class SimulatedModel:
         self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
         self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
         self.features: Features = {}
-        self.weight_bytes = 1 if integer_linear.runs_on(self.device) else 4
+        self.weight_bytes = 1 if multiplies_bytes(self.device) else 4
 
     @cached_property
     def _table(self) -> QuantizedBlock:

@@ -1,20 +1,21 @@
 """Compile each split's graphs to a QNN context binary, and have those very bytes verified."""
 
-import json
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qexport.cache.digests import digest_of
+from qexport.cache.digests import checksum_file, digest_of
 from qexport.cache.store import Entry
 from qexport.errors import CompilerError
 from qexport.evaluate import gates
 from qexport.execution.events import VISION, Meter
+from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Pending, Session
-from qexport.execution.task import FileDigest, Task
-from qexport.files import write_json
-from qexport.genie.interface import NO_SPLIT, Split
+from qexport.execution.task import FileDigest, Job, Task
+from qexport.files import read_json_object, write_json
+from qexport.genie.interface import NO_SPLIT, Role, Split
 from qexport.plan.planner import Binary, Plan, Target
 from qexport.qnn.backends import BACKENDS, local
 from qexport.qnn.binary import Contents, differences, read_binary
@@ -25,7 +26,8 @@ from qexport.stages.lower import Lowered
 from qexport.stages.targets import Targets
 from qexport.stages.verify import Verifier
 
-_BINARY_FILE, _CHECKS_FILE = "context.bin", "checks.json"
+_BINARY_FILE, _RATIOS_FILE = "context.bin", "ratios.json"
+_WORTH_A_SPARE_SECONDS = 60  # of a binary's verification
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,12 @@ class CompileTask(Task[Compiled]):
         return (VISION, VISION) if self.binary.split == NO_SPLIT else ("compile", "verify")
 
     def is_done(self, entry: Entry) -> bool:
-        return entry.is_whole() and (not self.verifier or self._checks(entry).is_whole())
+        if not entry.is_whole():
+            return False
+        checksum, graphs = entry.checksums()[_BINARY_FILE], self.binary.graphs
+        return not self.verifier or all(
+            self._ratios(entry, checksum, graph).is_whole() for graph in graphs
+        )
 
     def build(self, folder: Path, meter: Meter) -> None:
         self._compile(folder, meter)
@@ -101,24 +108,45 @@ class CompileTask(Task[Compiled]):
         meter.count(compiling, len(self.graphs), cached=entry.digest() == before)
         if self.verifier is None:
             return
-        self.verifier.wait(meter)
-        with meter.stage(verifying), self._checks(entry).writing() as folder:
-            ratios = [
-                self.verifier.measure(sessions[graph], self.lowered, variant)
-                for graph, variant in self.binary.graphs.items()
-            ]
-            write_json(folder / _CHECKS_FILE, ratios)
+        slow = self.slow_graphs()
+        for graph in [*(own for own in self.binary.graphs if own not in slow), *reversed(slow)]:
+            self._verify(entry, entry.checksums()[_BINARY_FILE], graph, sessions[graph], meter)
         meter.count(verifying, len(self.graphs), cached=False)
 
+    def slow_graphs(self) -> list[str]:
+        """Name the graphs that are worth a spare core, the slowest first. `make` does them last."""
+        binary = self.binary
+        is_slow = self.verifier and binary.verify_seconds >= _WORTH_A_SPARE_SECONDS
+        prefills = [own for own in binary.variants if own.role is Role.PREFILL and is_slow]
+        prefills.sort(key=lambda own: -own.context)
+        return [own.graph_name(binary.split) for own in prefills if len(binary.variants) > 1]
+
+    def verify_apart(self, entry: Entry, graph: str, meter: Meter) -> None:
+        """Verify one graph of a compile of one's own, which gives the same bytes."""
+        entry.path.parent.mkdir(parents=True, exist_ok=True)
+        with meter.stage("verify"), tempfile.TemporaryDirectory(dir=entry.path.parent) as scratch:
+            sessions = self._compile(Path(scratch), meter)
+            checksum = checksum_file(Path(scratch) / _BINARY_FILE)
+        self._verify(entry, checksum, graph, sessions[graph], meter)
+
+    def _verify(self, entry: Entry, checksum: str, graph: str, session: Any, meter: Meter) -> None:
+        """Measure a graph on the emulator, unless another process has done so or is doing so."""
+        assert self.verifier
+        self.verifier.wait(meter)
+        ratios, variant = self._ratios(entry, checksum, graph), self.binary.graphs[graph]
+        with entry.locked(graph):
+            if ratios.is_whole():
+                return
+            with meter.stage(self._stages[1]), ratios.writing() as folder:
+                measured = self.verifier.measure(session, self.lowered, variant)
+                write_json(folder / _RATIOS_FILE, measured)
+
     def result(self, entry: Entry) -> Compiled:
-        split, variants, checks = self.binary.split, self.binary.graphs.values(), []
-        checksum = entry.checksums()[_BINARY_FILE]
+        checksum, checks = entry.checksums()[_BINARY_FILE], []
         if self.verifier:
-            measured = json.loads((self._checks(entry, checksum).path / _CHECKS_FILE).read_text())
-            checks = [
-                self.verifier.judge(self.soc.id, split, variant, ratios)
-                for variant, ratios in zip(variants, measured, strict=True)
-            ]
+            for graph, variant in self.binary.graphs.items():
+                ratios = read_json_object(self._ratios(entry, checksum, graph).path / _RATIOS_FILE)
+                checks.append(self.verifier.judge(self.soc.id, self.binary.split, variant, ratios))
         graphs = self._interfaces()
         return Compiled(self.binary.name, entry.path / _BINARY_FILE, checksum, graphs, checks)
 
@@ -152,13 +180,26 @@ class CompileTask(Task[Compiled]):
                 f"{self.binary.name} is not the binary that was asked for: {'; '.join(faults[:3])}."
             )
 
-    def _checks(self, entry: Entry, checksum: str | None = None) -> Entry:
-        """Name the checks' entry after the binary's checksum, so that they vouch for no other
+    def _ratios(self, entry: Entry, checksum: str, graph: str) -> Entry:
+        """Name a graph's measurements after the binary's checksum, so that they vouch for no other
         bytes.
         """
         assert self.verifier
-        checked = [checksum or entry.checksums()[_BINARY_FILE], self.verifier.key]
+        checked = [checksum, graph, self.verifier.key]
         return replace(entry, item=f"checks-{digest_of(checked)[:32]}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _VerifyApart(Job[None]):
+    stage = "verify"
+    native: bool = True
+
+    task: CompileTask
+    entry: Entry
+    graph: str
+
+    def run(self, meter: Meter) -> None:
+        self.task.verify_apart(self.entry, self.graph, meter)
 
 
 def journal_beside(folder: Path) -> Path:
@@ -186,11 +227,29 @@ def start_compiles(
     ]
     tasks.sort(key=lambda task: -task.seconds)  # so the last to finish is short
     started = {(task.soc.id, task.binary.name): session.start(task) for task in tasks}
-    work = [task.seconds for task in tasks if started[task.soc.id, task.binary.name].job]
+    running = [task for task in tasks if started[task.soc.id, task.binary.name].job]
+    _use_spare_cores(session, running)
+    work = [task.seconds for task in running]
     expected_s = sum(work) / min(session.options.parallel_jobs, len(work) or 1)
     label = "compile and verify" if verifier else "compile"
     session.show_progress(label, list(started.values()), expected_s)
     return started
+
+
+def _use_spare_cores(session: Session, running: Sequence[CompileTask]) -> None:
+    """Give slow prefill graphs a process each, as far as the cores and the memory would lie idle.
+
+    Nothing waits for these jobs: a compile verifies whatever they have not.
+    """
+    options = session.options
+    cores = 0 if options.scheduler else options.parallel_jobs - len(running) - 1  # one simulates
+    memory = options.memory - PARENT_MEMORY - sum(task.memory for task in running)
+    wanted = [(n, task, graph) for task in running for n, graph in enumerate(task.slow_graphs())]
+    for _, task, graph in sorted(wanted, key=lambda own: own[0])[: max(cores, 0)]:
+        if (memory := memory - task.memory) < 0:
+            return
+        entry = session.entry(task)
+        session.submit(_VerifyApart(task=task, entry=entry, graph=graph, memory=task.memory))
 
 
 def finish_compiles(

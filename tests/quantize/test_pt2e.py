@@ -175,7 +175,7 @@ def test_the_simulation_has_the_bits_of_torchaos_converted_graph(
 )
 def test_integer_linears_and_chunks_change_only_the_rounding(checkpoint, monkeypatch, family, form):
     spec, _, hidden, block, stock = convert_first_layer(checkpoint(family), form, 16)
-    monkeypatch.setattr(integer_linear, "HAS_VNNI", True)
+    monkeypatch.setattr("qexport.model.products._HAS_VNNI", True)
     monkeypatch.setattr(integer_linear, "_FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(modules, "_CHUNK_SCORES", 0)
     monkeypatch.setattr(modules, "_CHUNK_TOKENS", 5)

@@ -94,7 +94,7 @@ def test_moments_are_the_plain_sums(size, monkeypatch):
 
 
 def test_moments_in_bytes_are_near_the_plain_sums_in_loud_and_faint_channels(monkeypatch):
-    monkeypatch.setattr("qexport.quantize.weights.moments.HAS_VNNI", True)
+    monkeypatch.setattr(products, "_HAS_VNNI", True)
     torch.manual_seed(0)
     sizes = torch.logspace(-3, 3, 520)
     x = torch.randn(100, 8) @ torch.randn(8, 520)
@@ -265,7 +265,7 @@ def test_a_pass_converts_each_weight_once_and_mixes_none_up(monkeypatch):
 
 @pytest.mark.parametrize(("huge", "least", "most"), [(1, 37, 45), (1000, 100, 200)])
 def test_bytes_are_used_unless_a_huge_channel_would_own_the_scale(monkeypatch, huge, least, most):
-    monkeypatch.setattr(products, "HAS_VNNI", True)
+    monkeypatch.setattr(products, "_HAS_VNNI", True)
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
     x[:, 5] *= huge
     x[0] *= 1000  # a huge token has a scale of its own

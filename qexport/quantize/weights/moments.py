@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from qexport.model.products import HAS_VNNI, byte_linear, rough_linear, rough_operand
+from qexport.model.products import (
+    as_bytes,
+    byte_linear,
+    multiplies_bytes,
+    peaks_along,
+    rough_linear,
+    rough_operand,
+)
 from qexport.quantize.parallel import map_windows
 
 _BATCH = 4096  # tokens in one product; with few, adding it to the sum costs as much again
@@ -18,15 +25,15 @@ class _Channels:
     Hessian's diagonal, which damping raises by far more.
     """
 
-    def __init__(self, windows: list[Tensor], as_bytes: bool) -> None:
+    def __init__(self, windows: list[Tensor], in_bytes: bool) -> None:
         self.scales: Tensor | None = None
-        if as_bytes:
-            peaks = torch.stack([window.abs().amax(0) for window in windows]).amax(0)
-            self.scales = scales = peaks.clamp_(min=1e-20) / 127
-            parts = map_windows(lambda _, x: x.div_(scales).round_().to(torch.int8).T, windows)
+        if in_bytes:
+            peaks = torch.cat([peaks_along(window, 0) for window in windows]).amax(0)
+            rounded = list(map_windows(lambda _, x: as_bytes(x, peaks), windows))
+            parts, self.scales = [integers for integers, _ in rounded], rounded[0][1]
         else:
-            parts = (rough_operand(window).T for window in windows)
-        self.values = torch.cat(list(map_windows(lambda _, x: x.contiguous(), parts)), 1)
+            parts = list(map(rough_operand, windows))
+        self.values = torch.cat(list(map_windows(lambda _, x: x.T.contiguous(), parts)), 1)
 
     def add_products(self, sums: Tensor, other: "_Channels", columns: slice) -> None:
         """Add to `sums` the products of the first channels with some of another's."""
@@ -45,7 +52,7 @@ class Moments:
         self.tokens = self.tokens_with_errors = 0
         self._cross: Tensor | None = None
         self._upper = torch.zeros(size, size, device=device)
-        self._as_bytes = HAS_VNNI and device.type == "cpu" and size >= _FEWEST_BYTE_CHANNELS
+        self._in_bytes = multiplies_bytes(device) and size >= _FEWEST_BYTE_CHANNELS
         # The windows that wait for a full batch: those alone, and those with their errors.
         self._alone: list[Tensor] = []
         self._paired: list[Tensor] = []
@@ -65,10 +72,10 @@ class Moments:
     def _sum(self, waiting: list[Tensor]) -> None:
         if not waiting:
             return
-        x, errors, size = _Channels(waiting, self._as_bytes), None, len(self._upper)
+        x, errors, size = _Channels(waiting, self._in_bytes), None, len(self._upper)
         waiting.clear()
         if waiting is self._paired:
-            errors, self._errors = _Channels(self._errors, self._as_bytes), []
+            errors, self._errors = _Channels(self._errors, self._in_bytes), []
             if self._cross is None:
                 self._cross = self._upper.new_zeros(len(errors.values), size)
         width = max(size // _STRIPS, _NARROWEST_STRIP)
