@@ -25,9 +25,15 @@ _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to 
 _MOST_CREST, _MOST_PEAK_SHARE = 20, 0.5  # a token's peak over its RMS, and over its length
 
 
+def _is_worthwhile(x: Tensor, weight: Tensor) -> bool:
+    """Tell whether a product can and should leave torch's own kernel, the one with gradients."""
+    has_gradients = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return x.numel() * len(weight) >= _FEWEST_PRODUCTS and not has_gradients
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute x @ weight.T, without gradients."""
-    if not (_USES_ONEDNN and x.is_cpu and x.numel() * len(weight) >= _FEWEST_PRODUCTS):
+    """Compute x @ weight.T."""
+    if not (_USES_ONEDNN and x.is_cpu and _is_worthwhile(x, weight)):
         return functional.linear(x, weight)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(
         x.contiguous(), weight.contiguous(), None, "none", [], ""
@@ -40,7 +46,7 @@ def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
 
     The error is about 50 dB below the signal. That suits calibration, and never a score.
     """
-    if x.numel() * len(weight) < _FEWEST_PRODUCTS:
+    if not _is_worthwhile(x, weight):
         return linear(x.float(), weight.float())
     return linear(rough_operand(x), rough_operand(weight)).float()
 
@@ -50,7 +56,7 @@ def rough_kernel() -> Kernel:
     converted: dict[Tensor, Tensor] = {}
 
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
-        if x.numel() * len(weight) < _FEWEST_PRODUCTS:
+        if not _is_worthwhile(x, weight):
             return rough_linear(x, weight)
         if weight not in converted:
             converted[weight] = rough_operand(weight)
@@ -73,7 +79,7 @@ def byte_kernel(otherwise: Kernel) -> Kernel:
     converted: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
-        if not (multiplies_bytes(x.device) and x.numel() * len(weight) >= _FEWEST_PRODUCTS):
+        if not (multiplies_bytes(x.device) and _is_worthwhile(x, weight)):
             return otherwise(x, weight)
         rows = x.flatten(0, -2)
         peaks = peaks_along(rows, 1)

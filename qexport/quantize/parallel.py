@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import chain, islice, starmap
+from itertools import chain, islice
 from typing import TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from qexport.execution.host import windows_at_once
 
 T = TypeVar("T")
+Part = TypeVar("Part")
 
 
 @cache
@@ -23,15 +24,25 @@ def _pool(workers: int, threads_each: int) -> ThreadPoolExecutor:
 
 def map_windows(function: Callable[[int, Tensor], T], windows: Iterable[Tensor]) -> Iterator[T]:
     """Yield `function(number, window)` for each window, in order."""
-    threads, rest = torch.get_num_threads(), enumerate(windows)
+    rest = enumerate(windows)
+    if first := next(rest, None):
+        yield from map_parts(lambda own: function(*own), chain([first], rest), first[1].device)
+
+
+def map_parts(
+    function: Callable[[Part], T], parts: Iterable[Part], device: torch.device
+) -> Iterator[T]:
+    """Yield `function(part)` for each part of some work on `device`, in order."""
+    threads, rest = torch.get_num_threads(), iter(parts)
     workers = windows_at_once(threads)
     first = list(islice(rest, workers))
-    if workers == 1 or len(first) < workers or first[0][1].is_cuda:
-        yield from starmap(function, chain(first, rest))
+    if workers == 1 or len(first) < workers or device.type != "cpu":
+        yield from map(function, chain(first, rest))
         return
     pool = _pool(workers, threads // workers)
-    pending = deque(pool.submit(function, *item) for item in chain(first, islice(rest, workers)))
+    pending = deque(pool.submit(function, part) for part in chain(first, islice(rest, workers)))
+    del first
     while pending:
         result = pending.popleft().result()
-        pending.extend(pool.submit(function, *item) for item in islice(rest, 1))
+        pending.extend(pool.submit(function, part) for part in islice(rest, 1))
         yield result

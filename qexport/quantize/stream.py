@@ -28,7 +28,7 @@ from qexport.model.relay import Relay
 from qexport.model.spec import ADDED_FEATURES, HEAD, LayerKind, ModelSpec
 from qexport.model.tower_blocks import with_features
 from qexport.quantize.adapters import no_adapter, take_adapters
-from qexport.quantize.parallel import map_windows
+from qexport.quantize.parallel import map_parts, map_windows
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.graphs import ObservedBlock
 from qexport.quantize.pt2e.observers import covering
@@ -113,18 +113,18 @@ class Stream:
         device = self.checkpoint.device
 
         def rows(part: slice) -> tuple[Weights, dict[str, Grid]]:
-            table = self.rotation.table(self.checkpoint.embedding(part))
+            table = self.rotation.rows(self.checkpoint.embedding(part))
             grids = {"embed_tokens": round_nearest_(table, Format(8))} if self._by_row else {}
             return {"embed_tokens.weight": table}, grids
 
         with self.meter.stage("calibrate"):
             observed = ObservedBlock(self.prepared["embedding"])
             # The range covers every token, whether the text has it or not.
-            for part in slices:
-                observed.load(*rows(part))
+            for part, rotated in zip(slices, map_parts(rows, slices, device), strict=True):
+                observed.load(*rotated)
                 observed(torch.arange(part.stop - part.start, device=device)[None])
         with self.meter.stage("convert"):
-            block = observed.convert_slices(map(rows, slices))
+            block = observed.convert_slices(map_parts(rows, slices, device))
         with self.meter.stage("calibrate"):
             features = {key: self.rotation.hidden(x) for key, x in self.checkpoint.features.items()}
             looked_up = (
@@ -134,7 +134,7 @@ class Stream:
             self._start_streams(after, looked_up)
             if self.gptq:
                 floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
-                write_windows(after / _FLOAT, map(self.rotation.hidden, floats))
+                write_windows(after / _FLOAT, map_parts(self.rotation.rows, floats, device))
             if features:  # they enter the first layer too, and can be 50 times the text's rows
                 own = block.encodings[block.outputs[0]]
                 reach = max(float(x[:, 0].abs().max()) for x in features.values()) * TOWER_HEADROOM
@@ -309,18 +309,20 @@ class Stream:
 
     def _rounded_head(self, before: Path) -> Iterator[tuple[Weights, Grid]]:
         form, name, fit = self.modules[HEAD].format, f"{HEAD}.weight", None
-        for part in self.checkpoint.vocabulary_slices():
+        if self.gptq:
+            norm = float_head(self.spec, self.rotation.head(self.checkpoint.head(slice(0, 1)))).norm
+            streams = self._float(before), self._quantized(before)
+            fit = fit_after_norm(norm, *streams, self._paired_every)
+            fit.solved(form.block_size)  # once, before the slices go side by side
+
+        def rounded(part: slice) -> tuple[Weights, Grid]:
             weights = self.rotation.head(self.checkpoint.head(part))
-            if not self.gptq:
-                yield weights, round_nearest_(weights[name], form)
-                continue
             if fit is None:
-                streams = self._float(before), self._quantized(before)
-                fit = fit_after_norm(
-                    float_head(self.spec, weights).norm, *streams, self._paired_every
-                )
+                return weights, round_nearest_(weights[name], form)
             weights[name], grid = fit.round(weights[name], form)
-            yield weights, grid
+            return weights, grid
+
+        return map_parts(rounded, self.checkpoint.vocabulary_slices(), self.checkpoint.device)
 
     def _float(self, folder: Path) -> Windows:
         return self._open(folder / _FLOAT, self.windows)

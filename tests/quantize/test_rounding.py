@@ -64,14 +64,17 @@ def test_degenerate_layers_still_round(form, fault):
     assert (rounded - weight).norm() < 0.5 * weight.norm()
 
 
-@pytest.mark.parametrize("panel", [512, 40])
-def test_solve_is_the_damped_inverse(monkeypatch, panel):
+@pytest.mark.parametrize(
+    ("panel", "bfloat16", "error"), [(512, False, 1e-3), (40, False, 1e-3), (40, True, 0.03)]
+)
+def test_solve_is_the_damped_inverse(monkeypatch, panel, bfloat16, error):
+    monkeypatch.setattr(products, "_HAS_BFLOAT16", bfloat16)
     monkeypatch.setattr(gptq, "_PANEL", panel)
     weight, inputs = problem()
     moments = inputs.T @ inputs
     damped = moments + 0.31 * torch.diag(moments.diagonal() + moments.diagonal().mean()) / 2
     solved = Hessian.factor(moments, 960, 32).solve(weight)
-    torch.testing.assert_close(solved @ damped, weight, atol=1e-3, rtol=0)
+    torch.testing.assert_close(solved @ damped, weight, atol=error, rtol=0)
 
 
 @pytest.mark.parametrize("size", [40, 500])  # one strip, and several with a short last one

@@ -18,7 +18,14 @@ from torch import Tensor, nn
 
 from qexport.config.rules import Format
 from qexport.model.decoder import Block, float_block
-from qexport.model.products import FastLinears, Kernel, byte_kernel, rough_kernel, rough_linear
+from qexport.model.products import (
+    FastLinears,
+    Kernel,
+    byte_kernel,
+    rough_kernel,
+    rough_linear,
+    rough_operand,
+)
 from qexport.model.spec import ModelSpec
 from qexport.quantize.parallel import map_windows
 from qexport.quantize.spool import Windows
@@ -56,22 +63,26 @@ class Fit:
     def round(
         self, weight: Tensor, form: Format, sensitivity: Tensor | None = None
     ) -> tuple[Tensor, Grid]:
-        if form.block_size not in self._solved:
-            self._solved[form.block_size] = self._solve(form.block_size)
-        hessian, correction = self._solved[form.block_size]
+        hessian, correction = self.solved(form.block_size)
         if self._errors_are_inputs:
-            correction = rough_linear(weight, correction.T)
+            correction = rough_linear(weight, correction)
         if sensitivity is not None:
             return round_heads(weight + correction, hessian, form, sensitivity)
         return round_gptq(weight + correction, hessian, form)
 
-    def _solve(self, block_size: int | None) -> tuple[Hessian, Tensor]:
+    def solved(self, block_size: int | None) -> tuple[Hessian, Tensor]:
         """Give the Hessian, and the matrix that predicts the errors from the inputs."""
+        if block_size not in self._solved:
+            self._solved[block_size] = self._solve(block_size)
+        return self._solved[block_size]
+
+    def _solve(self, block_size: int | None) -> tuple[Hessian, Tensor]:
         moments = self._moments
         hessian = Hessian.factor(moments.inputs(), moments.tokens, block_size)
         strength = _READER_CORRECTION if self._errors_are_inputs else _WRITER_CORRECTION
         strength *= moments.tokens / moments.tokens_with_errors
-        return hessian, hessian.solve(moments.cross()).mul_(strength)
+        solved = hessian.solve(moments.cross()).mul_(strength)
+        return hessian, rough_operand(solved).T.contiguous() if self._errors_are_inputs else solved
 
 
 def fit_after_norm(

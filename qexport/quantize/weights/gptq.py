@@ -5,6 +5,7 @@ the inputs' correlations allow. Several scales are tried side by side, and the o
 is least is kept: for each block as it is reached, or for each whole row.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +34,8 @@ class Hessian:
     order: Tensor  # the columns, as they are rounded; the other fields are in this order
     feedback: Tensor  # F, strictly upper triangular
     variance: Tensor  # of each input, given those that are rounded after it
+    panels: list[slice]  # of columns, each a whole number of blocks
+    into_panels: list[Tensor]  # for each, F[earlier columns, its own]^T, as products take it
 
     @classmethod
     def factor(cls, moments: Tensor, tokens: int, block_size: int | None) -> "Hessian":
@@ -40,56 +43,65 @@ class Hessian:
 
         Strong inputs go first, while most columns are still free; a block stays together.
         """
-        power = moments.diagonal().view(-1, block_size or len(moments))
+        size, run = len(moments), block_size or _STRIDE
+        power = moments.diagonal().view(-1, block_size or size)
         blocks = power.sum(1).argsort(descending=True, stable=True)
         within = power.argsort(dim=1, descending=True, stable=True)[blocks]
         order = (within + blocks[:, None] * power.shape[1]).flatten()
-        backwards = order.flip(0)
-        share = _LEAST_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * len(moments) / tokens
+        width = max(_PANEL // run, 1) * run
+        panels = [slice(start, min(start + width, size)) for start in range(0, size, width)]
+        share = _LEAST_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * size / tokens
         # Half by each input's own power, and half by the mean, which covers a dead input.
-        typical = (moments.diagonal()[backwards] + (float(power.mean()) or 1.0)) / 2
+        typical = (moments.diagonal()[order] + (float(power.mean()) or 1.0)) / 2
         damping = min(share, _MOST_DAMPING) * typical
-        for _ in range(8):
-            lower = _columns(moments.index_select(0, backwards), backwards)
-            lower.diagonal().add_(damping)
-            if _cholesky_(lower):
-                break
-            damping *= 10
-        else:
+        tries = (_cholesky(moments, order, damping * 10**n, panels) for n in range(8))
+        if not (factors := next(filter(None, tries), None)):
             raise FloatingPointError("the inputs of a linear are NaN or infinite")
-        upper = lower.flip(0, 1)
-        roots = upper.diagonal().clone()
-        return cls(order, upper.div_(roots).triu_(1), roots.square())
+        feedback, variance, into_panels = torch.zeros_like(moments), [], []
+        for own in panels:
+            columns = factors.pop(0)
+            roots = columns[own].diagonal().clone()
+            columns.div_(roots)[own].triu_(1)
+            feedback[: own.stop, own] = columns
+            variance.append(roots.square())
+            into_panels.append(rough_operand(columns[: own.start]).T.contiguous())
+        return cls(order, feedback, torch.cat(variance), panels, into_panels)
 
     def solve(self, rows: Tensor) -> Tensor:
         """Compute rows @ H^-1."""
         x, feedback = _columns(rows, self.order), self.feedback
-        starts = range(0, len(feedback), _PANEL)
-        for start in reversed(starts):
-            own, later = slice(start, start + _PANEL), slice(start + _PANEL, None)
-            x[:, own] -= rough_linear(x[:, later], feedback[own, later])
-            x[:, own] = _divided(x[:, own], feedback[own, own].T, upper=False)
+        solved = rough_operand(x).clone()  # what the later products read
+        for own in reversed(self.panels):
+            later = slice(own.stop, None)
+            rest = x[:, own] - rough_linear(solved[:, later], feedback[own, later])
+            solved[:, own] = x[:, own] = _divided(rest, feedback[own, own].T, upper=False)
         x /= self.variance
-        for start in starts:
-            own = slice(start, start + _PANEL)
-            x[:, own] -= rough_linear(x[:, :start], feedback[:start, own].T)
-            x[:, own] = _divided(x[:, own], feedback[own, own], upper=True)
+        for own, into in zip(self.panels, self.into_panels, strict=True):
+            rest = x[:, own] - rough_linear(solved[:, : own.start], into)
+            solved[:, own] = x[:, own] = _divided(rest, feedback[own, own], upper=True)
         return _columns(x, self.order.argsort())
 
 
-def _cholesky_(matrix: Tensor) -> bool:
-    """Put a matrix's Cholesky factor in its lower triangle, and tell whether it has one.
+def _cholesky(
+    moments: Tensor, order: Tensor, damping: Tensor, panels: Sequence[slice]
+) -> list[Tensor] | None:
+    """Factor the damped moments, in `order`, as U U^T with an upper triangular U, if they can be.
 
-    A panel at a time, most of the work is `linear`, which can be twice as fast as torch's own.
+    Gives each panel's columns of U, down to the diagonal. So most of the work is `linear`, which
+    can be twice as fast as torch's own Cholesky, and no copy of the whole matrix is made.
     """
-    for start in range(0, len(matrix), _PANEL):
-        own, done = slice(start, start + _PANEL), matrix[start:, :start]
-        panel = matrix[start:, own] - linear(done, done[:_PANEL])
-        corner, failed = torch.linalg.cholesky_ex(panel[:_PANEL])
+    factors: list[Tensor] = []
+    for own in reversed(panels):
+        rows = _columns(moments.index_select(0, order[own]), order[: own.stop])
+        rows[:, own].diagonal().add_(damping[own])
+        for later in factors:
+            rows -= linear(later[own], later[: own.stop])
+        backwards, failed = torch.linalg.cholesky_ex(rows[:, own].flip(0, 1))
         if failed:
-            return False
-        matrix[start:, own] = torch.linalg.solve_triangular(corner.T, panel, upper=True, left=False)
-    return True
+            return None
+        solved = torch.linalg.solve_triangular(backwards.flip(0, 1), rows, upper=True)
+        factors.insert(0, solved.T.contiguous())
+    return factors
 
 
 def _divided(rows: Tensor, strict: Tensor, upper: bool) -> Tensor:
@@ -105,6 +117,11 @@ def _columns(matrix: Tensor, order: Tensor) -> Tensor:
     return matrix.gather(1, order.expand(len(matrix), -1))
 
 
+def _transposed(matrix: Tensor) -> Tensor:
+    """Transpose float32 as integers: torch's way for floats is four times slower at 2^n columns."""
+    return matrix.view(torch.int32).T.contiguous().view(torch.float32)
+
+
 def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Grid]:
     """Round a [rows, columns] weight onto its grid, and give the grid too."""
     parts = weight.split(max(_PART_WEIGHTS // weight.shape[1], _FEWEST_PART_ROWS))
@@ -117,44 +134,40 @@ def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, 
 
 def _round_rows(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Tensor, Tensor]:
     """Give the rounded rows, their scales and their losses."""
-    ordered = _columns(weight, hessian.order)
-    columns = ordered.T.contiguous()
+    columns = _transposed(weight).index_select(0, hessian.order)
+    back = hessian.order.argsort()
     if form.block_size:
         rounded, scales, loss = _by_block(columns, hessian, form.block_size)
         scales = scales[(hessian.order[:: form.block_size] // form.block_size).argsort()]
     else:
-        start = search_scales(ordered, form, hessian.variance)[:, 0]
+        start = search_scales(weight, form, hessian.variance[back])[:, 0]
         rounded, scales, loss = _by_channel(columns, hessian, form.bits, start)
-    return rounded[hessian.order.argsort()].T.contiguous(), scales.T, loss
+    return _transposed(rounded.index_select(0, back)), scales.T, loss
 
 
 class _Feedback:
     """What the errors of the columns rounded so far add to the next ones.
 
-    Finished panels reach a new panel through a few large products, which run far faster than a
-    thin one for each run of columns.
+    Finished panels reach a new panel through one large product, which runs far faster than a thin
+    one for each run of columns.
     """
 
-    def __init__(self, hessian: Hessian, rows: int, run: int) -> None:
-        self._matrix, self._width = hessian.feedback, max(_PANEL // run, 1) * run
+    def __init__(self, hessian: Hessian, rows: int) -> None:
+        self._hessian, self._width = hessian, hessian.panels[0].stop
         self._errors = hessian.feedback.new_empty(self._width, rows)  # of the open panel
         self._earlier = torch.zeros_like(self._errors)
-        self._finished: list[Tensor] = []
+        self._finished = hessian.into_panels[0].new_empty(rows, 0)
 
     def onto(self, columns: Tensor, part: slice) -> Tensor:
         """Add the feedback to a run. Runs come in order, each after `record` of the last."""
-        within, width = part.start % self._width, self._width
-        first = part.start - within
-        if first and not within:
-            self._finished.append(
-                rough_operand(self._errors).T.clone(memory_format=torch.contiguous_format)
-            )
-            panels = self._matrix[:first, first : first + width].split(width)
-            self._earlier = rough_linear(panels[0].T, self._finished[0])
-            for panel, errors in zip(panels[1:], self._finished[1:], strict=True):
-                self._earlier += rough_linear(panel.T, errors)
+        panel, within = divmod(part.start, self._width)
+        if panel and not within:
+            errors = rough_operand(self._errors).T.contiguous()
+            self._finished = torch.cat([self._finished, errors], 1)
+            self._earlier = rough_linear(self._hessian.into_panels[panel], self._finished)
         wanted = columns + self._earlier[within : within + len(columns)]
-        return wanted.addmm_(self._matrix[first : part.start, part].T, self._errors[:within])
+        own = self._hessian.feedback[part.start - within : part.start, part]
+        return wanted.addmm_(own.T, self._errors[:within])
 
     def record(self, columns: Tensor, rounded: Tensor, part: slice) -> None:
         within = part.start % self._width
@@ -168,7 +181,7 @@ def _by_channel(
     scales = trials[:, None] * start
     size, rows = columns.shape
     rounded = columns.new_empty(size, scales.numel())
-    feedback = _Feedback(hessian, scales.numel(), _STRIDE)
+    feedback = _Feedback(hessian, scales.numel())
     loss = torch.zeros_like(scales)
     for first in range(0, size, _STRIDE):
         part = slice(first, min(first + _STRIDE, size))
@@ -177,9 +190,11 @@ def _by_channel(
         rounded[part], cost = _round_run(original, wanted, scales.flatten(), hessian, part, bits)
         feedback.record(original, rounded[part], part)
         loss += cost.view_as(loss)
+    if len(trials) == 1:
+        return rounded, scales, loss[0]
     least, best = loss.min(0)
     chosen = best * rows + torch.arange(rows, device=columns.device)
-    return rounded[:, chosen], scales.flatten()[chosen][None], least
+    return _columns(rounded, chosen), scales.flatten()[chosen][None], least
 
 
 def _by_block(columns: Tensor, hessian: Hessian, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -189,7 +204,7 @@ def _by_block(columns: Tensor, hessian: Hessian, block_size: int) -> tuple[Tenso
     widest, widest_block = covering.max(0)
     channel = widest / LPBQ_LEVELS
     rounded, scales = torch.empty_like(columns), torch.empty_like(covering)
-    feedback = _Feedback(hessian, rows, block_size)
+    feedback = _Feedback(hessian, rows)
     loss = torch.zeros_like(channel)
     for block, first in enumerate(range(0, size, block_size)):
         part = slice(first, first + block_size)
@@ -203,7 +218,7 @@ def _by_block(columns: Tensor, hessian: Hessian, block_size: int) -> tuple[Tenso
         )
         least, best = cost.view_as(levels).min(0)
         chosen = best * rows + torch.arange(rows, device=columns.device)
-        rounded[part], scales[block] = result[:, chosen], tried[chosen]
+        rounded[part], scales[block] = _columns(result, chosen), tried[chosen]
         feedback.record(columns[part], rounded[part], part)
         loss += least
     return rounded, scales, loss

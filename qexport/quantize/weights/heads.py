@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qexport.config.rules import Format
 from qexport.model.decoder import Block
+from qexport.model.products import FastLinears, rough_kernel
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.rounding import Grid
 from qexport.sublayers.attention import Attention
@@ -37,14 +38,13 @@ def head_sensitivities(
         return output
 
     hooks = [block.get_submodule(name).register_forward_hook(keep) for name in HEAD_LINEARS]
+    kernel, backwards = rough_kernel(), block.get_parameter(f"{attention.writer}.weight").T
     sums = dict.fromkeys(HEAD_LINEARS, torch.tensor(0.0))
     for hidden, *tensors in windows:
-        with torch.enable_grad():
-            output = block.get_submodule(attention.writer)(
-                block.inner(attention, hidden, tensors)[0]
-            )
-            direction = torch.randn(output.shape, generator=generator).to(output)
-            gradients = torch.autograd.grad(output, projected, direction)
+        direction = torch.randn(hidden.shape, generator=generator).to(hidden)
+        with torch.enable_grad(), FastLinears(kernel):
+            attended = block.inner(attention, hidden, tensors)[0]
+        gradients = torch.autograd.grad(attended, projected, kernel(direction, backwards))
         projected.clear()
         for name, gradient in zip(HEAD_LINEARS, gradients, strict=True):
             lengths = gradient.norm(dim=-1, keepdim=True)  # so that a few tokens do not decide
