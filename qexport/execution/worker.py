@@ -21,7 +21,7 @@ from qexport.execution.events import Meter, Span
 from qexport.execution.task import Job
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def _run(job: Job[object], send: Callable[[object], None]) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_ARENA_MAX, 1)  # a thread's own arena returns them whatever the threshold
     outcome = Outcome(job.run(Meter(send, in_child=True)))
     sys.stdout.flush()
     send(outcome)

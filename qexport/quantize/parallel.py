@@ -22,6 +22,11 @@ def _pool(workers: int, threads_each: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads_each,))
 
 
+def leave_room_for_compiles() -> None:
+    """Halve the threads. Each small op of a step would wait for the one that a compile holds up."""
+    torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
+
+
 def map_windows(function: Callable[[int, Tensor], T], windows: Iterable[Tensor]) -> Iterator[T]:
     """Yield `function(number, window)` for each window, in order."""
     rest = enumerate(windows)

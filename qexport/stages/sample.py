@@ -76,13 +76,11 @@ class AnswersSample(Task[Result]):
         return {}
 
     def simulated(self, meter: Meter) -> "Resident":
-        import torch
-
         from qexport.quantize.device import open_on_device
+        from qexport.quantize.parallel import leave_room_for_compiles
         from qexport.runtimes.models import Resident, SimulatedModel
 
-        # A step is many small ops, and each would wait for the thread that a compile holds up.
-        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
+        leave_room_for_compiles()
         checkpoint = open_on_device(self.model.files, self.model.spec, self.device, meter.warn)
         return Resident(SimulatedModel(self.model.open(), checkpoint), self.spare_bytes)
 
