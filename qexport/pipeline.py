@@ -93,11 +93,11 @@ def _export(session: Session, plan: Plan, targets: Targets) -> None:
 
     if session.stops_before("lower"):
         return
-    verifier, simulating = start_reference(session, plan, loaded, model)
     lowered = lower(session, plan, model)
 
     if session.stops_before("compile"):
         return
+    verifier, simulating = start_reference(session, plan, loaded, model)
     compiling = start_compiles(session, plan, lowered, targets, verifier)
     # The sample comes last, for a core that would otherwise wait for the longest compile.
     sample = SampleTask(**SampleTask.fields(session, plan, loaded, model))

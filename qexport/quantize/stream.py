@@ -113,7 +113,7 @@ class Stream:
         device = self.checkpoint.device
 
         def rows(part: slice) -> tuple[Weights, dict[str, Grid]]:
-            table = self.rotation.rows(self.checkpoint.embedding(part))
+            table = self.rotation.table(self.checkpoint.embedding(part))
             grids = {"embed_tokens": round_nearest_(table, Format(8))} if self._by_row else {}
             return {"embed_tokens.weight": table}, grids
 
@@ -134,7 +134,7 @@ class Stream:
             self._start_streams(after, looked_up)
             if self.gptq:
                 floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
-                write_windows(after / _FLOAT, map_parts(self.rotation.rows, floats, device))
+                write_windows(after / _FLOAT, map_parts(self.rotation.hidden, floats, device))
             if features:  # they enter the first layer too, and can be 50 times the text's rows
                 own = block.encodings[block.outputs[0]]
                 reach = max(float(x[:, 0].abs().max()) for x in features.values()) * TOWER_HEADROOM

@@ -121,7 +121,7 @@ class ReferenceTask(Task[None]):
 def start_reference(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
 ) -> tuple[Verifier, Pending[None]] | tuple[None, None]:
-    """Start the simulation, which runs beside the lowering and the first compile."""
+    """Start the simulation, which runs beside the first compile."""
     if not (plan.config.target.verify and plan.backend.RUNS_HERE) or session.stops_before("verify"):
         return None, None
     task = ReferenceTask(

@@ -131,15 +131,12 @@ class Rotation:
         if self.residual and outliers.sink is not None:
             self._mirror = levelling_mirror(self._rotated(outliers.sink))
 
-    def rows(self, rows: Tensor) -> Tensor:
-        """Rotate rows of the embedding, or of a linear that reads the stream.
-
-        Only a 4-bit recipe has bands, and so their large product needs far less than float32.
-        """
+    def table(self, rows: Tensor) -> Tensor:
+        """Rotate rows of the embedding, which are many, and need far less than float32."""
         return self.hidden(rows, rough_linear)
 
     def hidden(self, x: Tensor, kernel: Kernel = linear) -> Tensor:
-        """Rotate a hidden state."""
+        """Rotate a hidden state, or the rows of a linear that reads one."""
         if not self.residual:
             return x if self.scales is None else x / self.scales
         x = self._rotated(x, kernel)
@@ -161,7 +158,7 @@ class Rotation:
     def _rotated_outputs(self, x: Tensor) -> Tensor:
         if self.bands is None:
             return rotate_outputs(x, len(x))
-        return rough_linear(self.bands, x.reshape(len(x), -1).T).view(x.shape)
+        return linear(self.bands, x.reshape(len(x), -1).T).view(x.shape)
 
     def head(self, weights: Weights) -> Weights:
         if self.residual:
@@ -196,7 +193,7 @@ class Rotation:
     def _fold(self, weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
         gain = weights[f"{norm}.weight"]
         for name in (name for reader in readers for name in by_input(weights, reader)):
-            weights[name] = self.rows(weights[name].mul_(gain))
+            weights[name] = self.hidden(weights[name].mul_(gain))
         weights[f"{norm}.weight"] = torch.ones_like(gain)
 
 
