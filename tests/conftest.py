@@ -23,7 +23,9 @@ from qexport.execution import session
 from qexport.execution.events import Meter
 from qexport.execution.pool import LocalPool
 from qexport.quantize import stream
-from tests import tiny
+from qexport.stages import sample
+from qexport.stages.compile import CompileTask
+from tests import forked, tiny
 
 CONFIG = """\
 model: {id: model}
@@ -44,12 +46,18 @@ def pytest_collection_modifyitems(items):
 
 class InlinePool(LocalPool):
     """Runs torch's jobs in the test's process, which has imported it already. Qualcomm's libraries
-    still get a child of their own."""
+    still get a process of their own."""
 
     def submit(self, job, log, listener):
-        if job.native or getattr(getattr(job, "task", None), "backend", None):
+        future, task = Future(), getattr(job, "task", None)
+        is_compile = isinstance(task, CompileTask) and task.backend == "local"
+        if is_compile and (events := forked.events_of(job)) is not None:
+            for event in events:
+                listener(event)
+            future.set_result(None)
+            return future
+        if job.native or getattr(task, "backend", None):
             return super().submit(job, log, listener)
-        future = Future()
         try:
             future.set_result(job.run(Meter(listener)))
         except Exception as error:
@@ -144,5 +152,6 @@ def export_once():
 def project(tmp_path, checkpoint, probed_cache, export_once, monkeypatch):
     monkeypatch.setattr(session, "LocalPool", InlinePool)
     monkeypatch.setattr(stream, "export_blocks", export_once)
+    monkeypatch.setattr(sample, "_MOST_TOKENS", 8)  # a random model never stops by itself
     shutil.copytree(probed_cache / "entries", tmp_path / "cache" / "entries")
     return Project(tmp_path, checkpoint())
