@@ -2,16 +2,19 @@
 
 python scripts/benchmark.py                       everything but the large models
 python scripts/benchmark.py 1.7b 1b 8b --work DIR  those need up to 40 GB of disk
+python scripts/benchmark.py head cores            a large vocabulary; one core against two
 python scripts/benchmark.py --baseline CHECKOUT    three jobs, back to back with another checkout
 """
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -170,6 +173,37 @@ def large_model(work: Path) -> None:
         _show(f"SmolLM2-1.7B, {preset}, KL {run.report['quality']['kl']:.4f}", run)
 
 
+def large_head(work: Path) -> None:
+    """One layer between the embedding and the head of a large vocabulary."""
+    for shape in ("llama-3.2-1b", "gemma-3-1b"):
+        settings = {"model.id": _checkpoint(work, shape, 1), "quantizer.preset": "w4a16-block"}
+        run = _cold(work, settings | {"evaluation.max_kl": 1000})  # the weights are random
+        _show(f"One layer of {shape}'s shape", run)
+
+
+def cores(work: Path) -> None:
+    """Four layers of the 1.7B model, in three steps so that calibration has the cores to itself."""
+    settings = {"model.id": _first_layers(work, 4), "quantizer.preset": "w4a16-block"}
+    steps = {
+        "convert": ("load", "export", "calibrate", "convert"),
+        "evaluate": ("evaluate",),
+        "package": ("lower", "compile", "verify", "package"),
+    }
+    allowed, seconds = sorted(os.sched_getaffinity(0)), defaultdict(list)
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        for until, stages in steps.items():
+            for count in (1, 2):
+                os.sched_setaffinity(0, allowed[:count])
+                run = export(Path(folder, str(count)), settings, f"--until={until}")
+                for stage in stages:
+                    seconds[stage].append(run.seconds(stage))
+                seconds[f"All up to {until}"].append(run.wall_s)
+    os.sched_setaffinity(0, allowed)
+    for name, (one, two) in seconds.items():
+        serial = min(max(2 * two / one - 1, 0), 1)  # by Amdahl's law
+        print_row(name, f"{one / two:.2f}x, {serial:.0%} serial", f"{one:.1f} s and {two:.1f} s")
+
+
 def one_billion(work: Path) -> None:
     settings = {
         "model.id": _checkpoint(work, "llama-3.2-1b"),
@@ -200,7 +234,13 @@ QUICK: dict[str, Callable[[Path], None]] = {
     "depth": depth,
     "tokens": tokens,
 }
-ALL = QUICK | {"1.7b": large_model, "1b": one_billion, "8b": eight_billion}
+ALL = QUICK | {
+    "1.7b": large_model,
+    "1b": one_billion,
+    "8b": eight_billion,
+    "head": large_head,
+    "cores": cores,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(

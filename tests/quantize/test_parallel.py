@@ -33,3 +33,18 @@ def test_side_by_side_windows_calibrate_alike_each_time(project, two_threads, ob
     assert first == again
     for name, encoding in in_turn.items():
         assert first[name].scale == pytest.approx(encoding.scale, rel=0.01)
+
+
+def test_slices_of_the_vocabulary_side_by_side_give_the_same_weights(
+    project, two_threads, monkeypatch
+):
+    def ends(name):
+        cache = project.folder / name
+        project.run("quantizer.rounding=gptq", until="convert", cache_dir=cache)
+        blocks = map(cached_model(cache).block, (0, -1))
+        return [w.data for block in blocks for w in block.weights.values() if w.data.ndim == 2]
+
+    whole = ends("whole")
+    monkeypatch.setattr("qexport.model.checkpoint._SLICE_WEIGHTS", 4096)
+    for sliced, wanted in zip(ends("sliced"), whole, strict=True):
+        assert (sliced == wanted).mean() > 0.98

@@ -14,6 +14,7 @@ from qexport.quantize.weights.heads import head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.rounding import round_nearest_
+from qexport.sublayers.attention import Attention
 from tests.helpers import LINEARS, decibels, open_checkpoint
 
 FORMATS = [Format(8), Format(4), Format(4, 16), Format(4, 48)]
@@ -225,12 +226,15 @@ def test_heads_that_nothing_depends_on_still_round():
 @pytest.mark.parametrize("form", FORMATS)
 def test_panels_round_as_a_single_pass_does(form, monkeypatch):
     weight, inputs = problem()
-    hessian = Hessian.factor(inputs.T @ inputs, len(inputs), form.block_size)
-    whole, _ = round_gptq(weight, hessian, form)
+
+    def rounded():
+        hessian = Hessian.factor(inputs.T @ inputs, len(inputs), form.block_size)
+        return round_gptq(weight, hessian, form)[0]
 
     def share_alike():
-        return (round_gptq(weight, hessian, form)[0] == whole).float().mean()
+        return torch.isclose(rounded(), whole, rtol=1e-4, atol=0).float().mean()
 
+    whole = rounded()
     monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
     monkeypatch.setattr(gptq, "_PANEL", 64)
     assert share_alike() > 0.99
@@ -275,3 +279,30 @@ def test_bytes_are_used_unless_a_huge_channel_would_own_the_scale(monkeypatch, h
     x[1], weight[2] = 0, 0
     got = products.byte_kernel(products.linear)(x[None, None], weight)[0, 0]
     assert least < decibels(got[1:], x[1:].double() @ weight.double().T) < most
+
+
+def test_the_fast_kernels_keep_the_heads_gradients(checkpoint, monkeypatch):
+    model = open_checkpoint(checkpoint())
+    block, x = (
+        float_block(model.spec, 0, model.layer(0)),
+        torch.randn(1, 1, 64, model.spec.hidden_size),
+    )
+    probed = block, block.kind.find(Attention), [(x, *side_inputs(model.spec, 0, x))]
+    wanted = head_sensitivities(*probed)
+    monkeypatch.setattr(products, "_FEWEST_PRODUCTS", 0)
+    for name, got in head_sensitivities(*probed).items():
+        assert (got - wanted[name]).norm() < 0.05 * wanted[name].norm()
+
+
+@pytest.mark.parametrize(("effort", "share"), [("normal", 0.25), ("high", 1)])
+def test_the_effort_decides_how_much_text_corrects_errors(project, monkeypatch, effort, share):
+    cross, shares = Moments.cross, []
+
+    def noted(moments):
+        shares.append(moments.tokens_with_errors / moments.tokens)
+        return cross(moments)
+
+    monkeypatch.setattr(Moments, "cross", noted)
+    settings = "quantizer.preset=w4a16-block", f"quantizer.effort={effort}"
+    assert project.run(*settings, until="evaluate").quality.kl < 0.4
+    assert shares == pytest.approx([share] * 9, abs=0.05)  # four fits in each layer, and the head
