@@ -39,9 +39,9 @@ def map_parts(
 ) -> Iterator[T]:
     """Yield `function(part)` for each part of some work on `device`, in order."""
     threads, rest = torch.get_num_threads(), iter(parts)
-    workers = windows_at_once(threads)
-    first = list(islice(rest, workers))
-    if workers == 1 or len(first) < workers or device.type != "cpu":
+    first = list(islice(rest, windows_at_once(threads)))
+    workers = len(first)  # a few parts each get more threads
+    if workers <= 1 or device.type != "cpu":
         yield from map(function, chain(first, rest))
         return
     pool = _pool(workers, threads // workers)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qexport.quantize.parallel import map_windows
+from qexport.quantize.parallel import map_parts, map_windows
 from tests.helpers import cached_model
 
 
@@ -17,6 +17,13 @@ def test_windows_keep_their_numbers_and_order(two_threads, count):
     windows = (torch.tensor(float(n)) for n in range(count))
     assert list(map_windows(lambda n, x: 10 * n + x, windows)) == [11 * n for n in range(count)]
     assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize(("parts", "threads_each"), [(1, 8), (2, 4), (9, 2)])
+def test_parts_share_all_threads(two_threads, parts, threads_each):
+    torch.set_num_threads(8)
+    found = map_parts(lambda _: torch.get_num_threads(), range(parts), torch.device("cpu"))
+    assert list(found) == [threads_each] * parts
 
 
 @pytest.mark.parametrize("observer", ["minmax", "mse"])
