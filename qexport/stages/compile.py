@@ -11,7 +11,6 @@ from qexport.cache.store import Entry
 from qexport.errors import CompilerError
 from qexport.evaluate import gates
 from qexport.execution.events import VISION, Meter
-from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Job, Task
 from qexport.files import read_json_object, write_json
@@ -243,7 +242,8 @@ def _use_spare_cores(session: Session, running: Sequence[CompileTask]) -> None:
     """
     options = session.options
     cores = 0 if options.scheduler else options.parallel_jobs - len(running) - 1  # one simulates
-    memory = options.memory - PARENT_MEMORY - sum(task.memory for task in running)
+    # The default budget is all of the machine's memory, which a mere speed-up should not fill.
+    memory = options.memory // 2 - sum(task.memory for task in running)
     wanted = [(n, task, graph) for task in running for n, graph in enumerate(task.slow_graphs())]
     for _, task, graph in sorted(wanted, key=lambda own: own[0])[: max(cores, 0)]:
         if (memory := memory - task.memory) < 0:

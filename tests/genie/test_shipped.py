@@ -138,7 +138,8 @@ def test_a_reset_works_once_a_conversation_has_outgrown_the_shortest_graph(proje
             in_genie(project.output, turns=turns)
 
 
-def test_genie_gives_the_acceptance_tests_answer(project, checkpoint):
+def test_genie_gives_the_acceptance_tests_answer(project, checkpoint, monkeypatch):
+    monkeypatch.setattr("qexport.stages.sample._MOST_TOKENS", 32)  # so the context ends it
     question = "Where is the ferry?"
     project.run(
         *QUICK,

@@ -168,14 +168,14 @@ def test_spare_cores_verify_the_prefill_graphs_of_the_same_bytes(project, monkey
     measured = {}
     monkeypatch.setattr(compile, "_WORTH_A_SPARE_SECONDS", 0)
     monkeypatch.setattr(Session, "submit", spares_first)
-    assert project.run(*settings, jobs=8).verification == alone.verification
+    assert project.run(*settings, jobs=8, max_memory=64 << 30).verification == alone.verification
     assert project.binaries() == binaries
     assert apart[1:] == ["prompt_ar16_cl128_1_of_1", "prompt_ar16_cl64_1_of_1"]
     assert (len(measured), len(ratios())) == (2, 4)
     assert {file: file.stat().st_mtime_ns for file in measured} == measured
 
 
-@pytest.mark.parametrize(("jobs", "gib", "spares"), [(3, 64, 1), (2, 64, 0), (8, 8, 0)])
+@pytest.mark.parametrize(("jobs", "gib", "spares"), [(3, 64, 1), (2, 64, 0), (8, 15, 0)])
 def test_a_spare_core_needs_room_and_may_fail(project, monkeypatch, jobs, gib, spares):
     submit, lost = Session.submit, []
 
