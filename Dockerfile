@@ -1,27 +1,28 @@
-# Any x86-64 base with Python 3.11, its venv module and glibc 2.35 or newer, and apt or libatomic.
+# Any x86-64 base with Python 3.11 to 3.13, its venv module, glibc 2.35 or newer, and apt or libatomic.
 # Qualcomm's compiler is x86-64 only, so an Arm host builds and runs this image under emulation.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
-FROM --platform=linux/amd64 ${BASE_IMAGE} AS build
-# pip's options for finding torch. The default is the CPU build; an empty value gives the CUDA one.
-ARG TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
-ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-WORKDIR /src
-COPY requirements.txt .
-RUN python3 -m venv /opt/qexport \
-    && /opt/qexport/bin/pip install --no-deps ${TORCH_SOURCE} "$(grep '^torch==' requirements.txt)" \
-    && /opt/qexport/bin/pip install --no-deps -r requirements.txt \
-    && rm -rf /opt/qexport/lib/python3*/site-packages/torch/include \
-              /opt/qexport/lib/python3*/site-packages/torch/test
-COPY pyproject.toml README.md LICENSE ./
-COPY qexport qexport
-RUN /opt/qexport/bin/pip install --no-deps .
-
-FROM --platform=linux/amd64 ${BASE_IMAGE}
+FROM --platform=linux/amd64 ${BASE_IMAGE} AS system
 # Qualcomm's libraries need libatomic, which slim images leave out.
 RUN ldconfig -p | grep -q libatomic.so.1 \
     || { apt-get update && apt-get install --yes --no-install-recommends libatomic1 \
          && rm -rf /var/lib/apt/lists/*; }
+
+FROM system AS build
+# scripts/install.sh reads this. Unset, it takes torch's CPU build; empty, the CUDA build.
+ARG TORCH_SOURCE
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+COPY requirements.txt .
+COPY scripts/install.sh scripts/
+RUN scripts/install.sh /opt/qexport \
+    && rm -rf /opt/qexport/lib/python3*/site-packages/torch/include \
+              /opt/qexport/lib/python3*/site-packages/torch/test
+COPY pyproject.toml README.md LICENSE ./
+COPY qexport qexport
+RUN /opt/qexport/bin/pip install . && /opt/qexport/bin/pip check
+
+FROM system
 COPY --from=build /opt/qexport /opt/qexport
 COPY configs /opt/qexport/configs
 # Any --user can write to these. torch asks for a user name, which an unknown id does not have.

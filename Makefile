@@ -1,4 +1,4 @@
-PYTHON ?= python3
+# scripts/install.sh reads PYTHON and TORCH_SOURCE, from the environment or from make's arguments.
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
@@ -8,6 +8,7 @@ run: .venv/run.stamp
 	$(BIN)/qexport run configs/llama.yaml
 
 lint: .venv/test.stamp
+	$(BIN)/pip check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -27,12 +28,14 @@ format: .venv/test.stamp
 	$(BIN)/ruff check --fix .
 
 .venv/run.stamp: requirements.txt pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-deps -r requirements.txt
-	$(BIN)/pip install --quiet --no-deps --editable .
+	scripts/install.sh .venv --editable .
 	$(BIN)/python -m compileall -q qexport
 	touch $@
 
+# One test reads the schema of metadata.json from qai-hub-models. That package's pins conflict with
+# ours, so its files are unpacked outside the environment.
 .venv/test.stamp: .venv/run.stamp requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps -r requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/qualcomm-schema \
+		qai-hub-models==0.65.0 qai-hub-models-cli==0.65.0
 	touch $@

@@ -1,26 +1,43 @@
 #!/usr/bin/env bash
-# Installs qexport from a wheel and from a git URL, each in a clean environment outside the
-# checkout, and does the main job with each. The git URL sees committed files only.
+# Installs qexport as a user would, in each documented way, and exports a model with each: the
+# README's `make run` in a fresh clone, a wheel, and a git URL. All take torch from pip's usual
+# index, which on PyPI is the CUDA build, so each needs about 7 GB. Only committed files are seen.
 #
-#   scripts/check_install.sh [MODEL]
+#   scripts/check_install.sh [PYTHON...]    # by default python3.11, python3.12 and python3.13
+#
+# Every interpreter runs `make run`, and the last one also installs the wheel and the git URL.
 set -euo pipefail
-model=${1:-HuggingFaceTB/SmolLM2-135M-Instruct}
-[ ! -d "$model" ] || model=$(realpath "$model")
+[ $# -gt 0 ] || set -- python3.11 python3.12 python3.13
 checkout=$(realpath "$(dirname "$0")/..")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+export QEXPORT_CACHE_DIR=$work/trial/cache
 
-check() {
-    mkdir "$work/$1" && cd "$work/$1"
-    python3 -m venv venv
-    venv/bin/pip install --quiet --constraint "$checkout/requirements.txt" "$2"
-    venv/bin/qexport init "$model" --output model.yaml
-    venv/bin/qexport run model.yaml --cache-dir cache
-    venv/bin/qexport inspect out/*
-    echo "Installed from $1: ok"
+new_trial() {
+    cd "$work" && rm -rf trial && mkdir trial && cd trial
 }
 
-git clone --quiet "$checkout" "$work/source"
-python3 -m pip wheel --quiet --no-deps --wheel-dir "$work/dist" "$work/source"
-check wheel "$(echo "$work"/dist/qexport-*.whl)"
-check git "git+file://$checkout"
+finish_trial() {
+    .venv/bin/pip check
+    .venv/bin/qexport inspect out/llama
+    echo "$1: ok, with $(.venv/bin/python -V) and torch $(.venv/bin/python -c 'import torch; print(torch.__version__)')"
+}
+
+install_package() {
+    new_trial
+    "$python" -m venv .venv
+    .venv/bin/pip install --quiet --constraint "$checkout/requirements.txt" "$1"
+    .venv/bin/qexport init HuggingFaceTB/SmolLM2-135M-Instruct --output model.yaml
+    .venv/bin/qexport run model.yaml --set output=out/llama
+    finish_trial "$1"
+}
+
+for python in "$@"; do
+    new_trial
+    git clone --quiet "$checkout" .
+    make run PYTHON="$python" TORCH_SOURCE=
+    finish_trial "make run"
+done
+.venv/bin/pip wheel --quiet --no-deps --wheel-dir "$work/dist" .
+install_package "$(echo "$work"/dist/qexport-*.whl)"
+install_package "git+file://$checkout"

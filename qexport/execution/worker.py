@@ -37,6 +37,8 @@ def main() -> None:
         if os.getppid() != int(sys.argv[1]):
             return  # the parent died before that took effect
     faulthandler.enable()
+    # No job uses triton, but torchao imports it if it can, which costs each child 70 MB.
+    sys.modules["triton"] = None  # type: ignore[assignment]
     # Libraries read descriptor 0 and print to 1, so the job and the answers move elsewhere.
     orders, channel = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

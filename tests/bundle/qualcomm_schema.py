@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pydantic
+
+sys.path.append(str(Path(sys.prefix, "qualcomm-schema")))  # where the Makefile unpacks it
 from qai_hub_models.configs.model_metadata import ModelMetadata
 
 try:
