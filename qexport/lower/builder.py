@@ -105,12 +105,17 @@ class GraphBuilder:
             self._graph.initializer.append(numpy_helper.from_array(integer, name))
         return Value(self._constants[key], encoding)
 
-    def is_zero(self, value: Value) -> str:
-        """Add a boolean tensor that is true where the value is zero."""
-        if self.is_new(name := f"{value.name}.is_zero"):
-            assert value.encoding is not None
-            zero = self.constant(0, value.encoding)
-            self.node("Equal", [self.dequantized(value), self.dequantized(zero)], [name])
+    def is_visible(self, mask: Value) -> str:
+        """Add a boolean tensor that is true where an additive attention mask lets a token through.
+
+        It tests against the middle of the mask's range, and not for 0, because a runtime that
+        quantizes the mask may round 0 to a neighbouring integer.
+        """
+        if self.is_new(name := f"{mask.name}.is_visible"):
+            assert mask.encoding is not None
+            lowest = -mask.encoding.zero_point * mask.encoding.scale
+            threshold = self.constant(lowest / 2, mask.encoding)
+            self.node("Greater", [self.dequantized(mask), self.dequantized(threshold)], [name])
         return name
 
     def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **fields: Any) -> None:

@@ -87,7 +87,8 @@ def lower_delta_rule(graph: GraphBuilder, out: Sequence[Value], *arguments: Any)
 
     query, key = unit_heads(query), unit_heads(key)
     value = value.reshape(1, -1, heads, value_size).permute(0, 2, 1, 3)
-    # Padding neither decays the state nor writes to it.
+    # Padding neither decays the state nor writes to it, even if its mask is a step away from 0.
+    real = real.op("Round")
     log_decay = (_softplus(step) * log_rates.op("Exp") * real * -1).op("Max", _FASTEST_DECAY)
     log_decay, beta = (x.permute(0, 3, 2, 1) for x in (log_decay, write * real))
     rows, state = (query, key, value, log_decay, beta), state.op("Cast", to=TensorProto.FLOAT)

@@ -17,16 +17,14 @@ def _same(op: str, **fields: Any) -> Rule:
 
 
 def _masked_softmax(graph: GraphBuilder, out: Sequence[Value], scores: Value, mask: Value) -> None:
-    """Write Softmax(Where(mask == 0, scores, min(scores) - 20)), which the compiler fuses into one
-    op.
-    """
+    """Write Softmax(Where(visible, scores, min(scores) - 20)), which compiles to one fused op."""
     lowest, floor, masked = (
         Value(f"{out[0].name}.{part}", scores.encoding) for part in ("lowest", "floor", "masked")
     )
     margin = graph.constant(-MASK_MARGIN, Encoding(16, MASK_MARGIN / 65535, 65535))
     graph.op("ReduceMin", [scores, graph.integers([-1])], [lowest], keepdims=1)
     graph.op("Add", [lowest, margin], [floor])
-    graph.op("Where", [graph.is_zero(mask), scores, floor], [masked])
+    graph.op("Where", [graph.is_visible(mask), scores, floor], [masked])
     graph.op("Softmax", [masked], out, axis=-1)
 
 

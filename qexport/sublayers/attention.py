@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from qexport.sublayers.modules import Weights
 
 GATE = "q_gate_proj"
-# Only whether a mask is 0 matters, so its depth need not suit the scores.
-_MASK, _TABLE = (100 / 65535, 65535), (1 / 32767, 32768)
+# A mask only selects tokens, so its range of [-128, 0] need not suit the scores. Its scale is a
+# power of two, with which a runtime that truncates still maps 0 to the zero point.
+_MASK, _TABLE = (1 / 512, 65535), (1 / 32767, 32768)
 
 
 @dataclass(frozen=True, kw_only=True)
