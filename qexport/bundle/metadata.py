@@ -8,19 +8,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qexport.config.schema import GENIEX
-from qexport.genie.interface import ENCODER_FILE, ENCODER_GRAPH
-from qexport.model.tower import TowerSpec
 
 METADATA_FILE = "metadata.json"
 # Earlier releases choose their driver by this prefix. Llama's is the plain one, for any decoder.
-_MODEL_ID, _INTERNVL_ID = "llama_v3_qexport", "intern3_5_vl_qexport"
+_MODEL_ID = "llama_v3_qexport"
 
 
 def metadata(
     manifest: Mapping[str, Any],
     dialog: Mapping[str, Any],
     chat_template: Mapping[str, str],
-    tower: TowerSpec | None = None,
 ) -> dict[str, Any]:
     graphs, for_geniex = manifest["graphs"], GENIEX in manifest["runtimes"]
     bits = manifest["config"]["quantizer"]["weights"]["bits"]
@@ -38,29 +35,7 @@ def metadata(
             "supports_vision": False,
         },
     }
-    if not for_geniex:
-        return common
-    sections = {"genie": common["genie"], "geniex": _geniex(dialog)}
-    if tower:
-        seeing = {"supports_vision": True, "vision_preprocessing": _preprocessing(tower)}
-        sections = {name: section | seeing for name, section in sections.items()}
-        sections["genie"]["chat_template"] |= {"vision_start": "<img>", "vision_end": "</img>"}
-        common["model_id"] = _INTERNVL_ID
-        common["model_files"][ENCODER_FILE] = common["model_files"].pop(ENCODER_GRAPH)
-    return common | sections
-
-
-def _preprocessing(tower: TowerSpec) -> dict[str, Any]:
-    settings = tower.tiling.settings
-    return {
-        "image_width": tower.tiling.side,
-        "image_height": tower.tiling.side,
-        "patch_size": tower.patch,
-        "temporal_patch_size": 1,
-        "spatial_merge_size": tower.shuffle,
-        "normalize_mean": list(settings["image_mean"]),
-        "normalize_std": list(settings["image_std"]),
-    }
+    return common | {"geniex": _geniex(dialog)} if for_geniex else common
 
 
 def _ports(graph: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,6 +72,7 @@ class Texts:
     calibration_tokens: int
     overlap: float  # the share of the evaluation text that calibration saw
     warnings: list[str]  # about the template, and about text that goes unused
+    geniex_obstacle: str | None = None  # why GenieX cannot write these prompts
 
     @property
     def windows_to_run(self) -> list[list[int]]:

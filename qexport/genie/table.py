@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qexport.genie.config import TABLE_FILE, merged, table_settings
+from qexport.genie.config import TABLE_FILE, table_settings
 from qexport.ir.block import QuantizedBlock
 from qexport.ir.token_table import ROW_ZERO_POINT, SCALES_FILE, VALUES_FILE, TokenTable
 
@@ -13,16 +13,9 @@ _ROWS, _SCALES, _OFFSETS = "embedding.raw", "embedding_scales.raw", "embedding_o
 _TOKEN_OFFSETS = "per_layer_offsets.raw"
 
 
-def write_table(embedding: QuantizedBlock, folder: Path, as_floats: bool) -> dict[str, Any]:
-    """Write the table, and return `dialog.embedding`. Genie's offset is minus the zero point.
-
-    GenieX's drivers for images read only floats, so `as_floats` writes the same values as those.
-    """
+def write_table(embedding: QuantizedBlock, folder: Path) -> dict[str, Any]:
+    """Write the table, and return `dialog.embedding`. Genie's offset is minus the zero point."""
     ((name, table),) = embedding.weights.items()
-    if as_floats:
-        embedding.encodings[name].dequantize(table.data).tofile(folder / TABLE_FILE)
-        settings = table_settings(TABLE_FILE, table.shape[1], table.bits, {})
-        return merged(settings, {"datatype": "float32", "quant-param": None})
     file = TABLE_FILE if table.scales is None else _ROWS
     parameters: dict[str, Any]
     if table.scales is None:

@@ -44,6 +44,7 @@ from qexport.plan.splits import Splitter
 from qexport.plan.stored_grid import ROUNDED_TWICE, keeps, with_stored_grid
 from qexport.qnn.backends import BACKENDS, Backend
 from qexport.qnn.socs import SOCS, WIDE_MATMUL_ARCH, Soc, find_soc
+from qexport.text.template import NO_TEMPLATE
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,6 @@ class Plan:
     def has_table(self) -> bool:
         """Tell whether the embedding ships as a file that Genie looks up."""
         return self.config.target.embedding == "table"
-
-    @property
-    def has_float_table(self) -> bool:
-        return bool(self.spec.tower) and self.config.target.wants_geniex
 
     @property
     def text_files(self) -> TextFiles:
@@ -292,7 +289,8 @@ def make_plan(
         ],
     )
     if asked_runtimes and not repository.hub_id:  # a Hub model's template is not here yet
-        faults += runtimes.template_faults(asked_runtimes, bool(plan.text_files.templates()))
+        obstacle = None if plan.text_files.templates() else NO_TEMPLATE
+        faults += runtimes.template_faults(asked_runtimes, obstacle)
     return plan
 
 

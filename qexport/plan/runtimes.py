@@ -13,17 +13,9 @@ from qexport.model.spec import ModelSpec
 from qexport.qairt import IN_QUALCOMMS_APPS, install_command, is_newer
 from qexport.qnn.socs import Soc
 
-NO_TEMPLATE = "it needs a chat template, and the model has none"
 _ONE_SCALE = "it reads no table with a scale for each row, which quantizer.embedding.bits: 8 has"
-_INTERNVL_3_5 = ("internvl", 151671, 448)
 _FIX = "Use target.runtime: genie"
 _LONGER_THAN_THE_WINDOW = "A context longer than the model's sliding window"
-
-
-def knows_tower(spec: ModelSpec) -> bool:
-    """Tell whether GenieX has a driver for the model, which fixes its token ids and its tile."""
-    tiling = spec.tiling
-    return bool(tiling and (tiling.layout, tiling.placeholder, tiling.side) == _INTERNVL_3_5)
 
 
 def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
@@ -35,8 +27,8 @@ def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
         yield "it does not fill the indices that a sliding window's cache needs"
     if spec.has_state:
         yield "it carries no state of a convolution or a recurrence from step to step"
-    if spec.tower and not knows_tower(spec):
-        yield "it has no driver for this model's image encoder"
+    if spec.tower:  # its InternVL driver sends one squashed tile, between another model's tokens
+        yield "it has no driver that shows this model a picture as its own processor does"
     if spec.token_input_size:
         yield "its plain driver looks up no per-layer embeddings"
     if len(spec.ropes) > 1:
@@ -68,11 +60,12 @@ def model_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
         yield f"target.runtime: GenieX cannot run this bundle rightly: {obstacles}. {_FIX}."
 
 
-def template_faults(asked: Sequence[str] | None, has_template: bool) -> Iterator[str]:
-    if GENIEX in (asked or ()) and not has_template:
+def template_faults(asked: Sequence[str] | None, obstacle: str | None) -> Iterator[str]:
+    """Refuse a request for GenieX, if the chat template has an `obstacle` to it."""
+    if obstacle and GENIEX in (asked or ()):
         yield (
-            f"target.runtime: GenieX cannot load this bundle: {NO_TEMPLATE}. {_FIX}, or set "
-            "chat.template."
+            f"target.runtime: GenieX cannot run this bundle rightly: {obstacle}. {_FIX}, or give "
+            "another template as chat.template."
         )
 
 

@@ -40,7 +40,6 @@ from qexport.plan.planner import Plan
 from qexport.plan.runtimes import template_faults
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.grammar import Grammar
-from qexport.text.template import with_variables
 from qexport.text.tokenizer import Tokenizer
 from qexport.text.tools import TOOLS_FILE, read_tools
 
@@ -152,6 +151,7 @@ class LoadTask(Task[Entry]):
     def build(self, folder: Path, meter: Meter) -> None:
         from qexport.data.prepare import prepare_texts
         from qexport.genie.text import check_text, for_a_grammar, for_genie
+        from qexport.text.geniex import geniex_template
 
         chat_format = open_chat_format(self.files, self.vocab_size, self.config.chat)
         tokenizer = chat_format.tokenizer
@@ -159,7 +159,8 @@ class LoadTask(Task[Entry]):
         adds_space = check_text(shipped, tokenizer, chat_format.prompt(Chat.asking("Hello")))
         self._check_adapters(chat_format)
         texts = prepare_texts(self.config, chat_format, adds_space, folder, self.tiling)
-        texts.save(folder)
+        for_geniex = geniex_template(chat_format, self.config.chat.template_options)
+        replace(texts, geniex_obstacle=for_geniex.obstacle).save(folder)
         if texts.grammar:
             shipped = for_a_grammar(shipped, texts.sample_prompt)
             try:
@@ -170,8 +171,7 @@ class LoadTask(Task[Entry]):
         (folder / TOKENIZER_FILE).write_text(shipped, encoding="utf-8")
         settings = tokenizer.settings()
         if chat_format.template:
-            options = self.config.chat.template_options
-            settings["chat_template"] = with_variables(chat_format.template, options)  # for GenieX
+            settings["chat_template"] = for_geniex.text
             write_text(folder / TEMPLATE_FILE, chat_format.template)
         write_json(folder / TOKENIZER_SETTINGS_FILE, settings)
         if chat_format.tools:
@@ -242,7 +242,7 @@ def load(session: Session, plan: Plan) -> Loaded:
         _hash(session, files.weight_files)
         entry = pending.result()
     texts = read_texts(session, plan, entry)
-    lacking = template_faults(plan.asked_runtimes, texts.has_template)
+    lacking = template_faults(plan.asked_runtimes, texts.geniex_obstacle)
     if faults := [*data_faults(plan.config, texts), *lacking]:
         raise InputError("\n".join(faults))
     return Loaded(files, entry, texts, _sources(task, files, entry, session.cache.digests))

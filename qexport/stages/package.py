@@ -24,7 +24,7 @@ from qexport.execution.session import Session
 from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.plan.estimates import component_bytes
 from qexport.plan.planner import Plan, Target
-from qexport.plan.runtimes import NO_TEMPLATE, why_not_geniex
+from qexport.plan.runtimes import why_not_geniex
 from qexport.plan.towers import tower_bytes
 from qexport.qairt import RESETS_SLIDING_LADDERS, release
 from qexport.qnn.socs import MAX_BINARY_BYTES
@@ -71,7 +71,7 @@ def _package(
     bundle: Bundle,
     answer: SampleAnswer,
 ) -> None:
-    if not loaded.texts.has_template:
+    if loaded.texts.geniex_obstacle:
         bundle.runtimes = [runtime for runtime in bundle.runtimes if runtime != GENIEX]
     files = runtime_files(session, plan, loaded, model, target, binaries)
     with publish.Publication(target.output, session.cache.digests, session.warn) as publication:
@@ -103,10 +103,7 @@ def _for_the_app_team(
     config = files[GENIE_CONFIG]
     assert isinstance(config, bytes)
     dialog, chat_app = json.loads(config)["dialog"], chat_app_template(texts, plan.has_table)
-    obstacles = [
-        *why_not_geniex(plan.config, plan.spec),
-        *[NO_TEMPLATE] * (not texts.has_template),
-    ]
+    obstacles = [*why_not_geniex(plan.config, plan.spec), *filter(None, [texts.geniex_obstacle])]
     facts = {"answer": answer, "chat_app": chat_app, "geniex_obstacles": obstacles}
     slides = plan.variants[-1].sliding_slots
     is_laddered = slides and len(plan.context_lengths) > 1
@@ -119,9 +116,7 @@ def _for_the_app_team(
         ANSWER_FILE: answer.text,
     }
     if manifest["runtimes"]:
-        made[METADATA_FILE] = json.dumps(
-            metadata(manifest, dialog, chat_app.strings, plan.spec.tower), indent=1
-        )
+        made[METADATA_FILE] = json.dumps(metadata(manifest, dialog, chat_app.strings), indent=1)
     return {name: text.encode(errors="replace") for name, text in made.items()}
 
 

@@ -33,11 +33,10 @@ class SideWeightsTask(Task[SideWeights]):
 
     model: Quantized
     has_table: bool
-    as_floats: bool
     adapters: tuple[str, ...]
 
     def depends_on(self, digest: FileDigest) -> object:
-        return [self.model.digest, self.has_table, self.as_floats, self.adapters]
+        return [self.model.digest, self.has_table, self.adapters]
 
     def items(self) -> dict[str, int]:
         return {}  # the stage counts graphs
@@ -50,7 +49,7 @@ class SideWeightsTask(Task[SideWeights]):
 
         model, settings = self.model.open(), lora_settings(self.adapters) if self.adapters else {}
         if self.has_table:
-            settings["embedding"] = write_table(model.block(0), folder, self.as_floats)
+            settings["embedding"] = write_table(model.block(0), folder)
         if width := self.model.spec.token_table_width:
             encoding = QuantizedBlock.load(model.folders[0], False).encodings[TOKEN_INPUT]
             table = TokenTable(model.folders[0], width, encoding)
@@ -77,13 +76,12 @@ class SideWeightsTask(Task[SideWeights]):
 def side_weights(session: Session, plan: Plan, model: Quantized) -> SideWeights:
     if not plan.has_table and not plan.switchable and not plan.spec.token_input_size:
         return SideWeights({}, {})
-    memory = 200 * MIB + (7 if plan.has_float_table else 3) * plan.sizes[plan.spec.blocks[0]].bytes
+    memory = 200 * MIB + 3 * plan.sizes[plan.spec.blocks[0]].bytes
     names = tuple(plan.switchable)
     return session.ensure(
         SideWeightsTask(
             model=model,
             has_table=plan.has_table,
-            as_floats=plan.has_float_table,
             adapters=names,
             memory=memory,
         )

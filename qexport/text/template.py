@@ -9,13 +9,15 @@ import re
 import resource
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
 import psutil
 
 from qexport.errors import InputError
+
+NO_TEMPLATE = "it needs a chat template, and the model has none"  # said of a runtime
 
 _CPU_SECONDS = 3
 _MEMORY_BYTES = 1 << 30
@@ -58,12 +60,6 @@ def render(
             "Correct the chat or the template."
         ) from None
     return text
-
-
-def with_variables(template: str, variables: Mapping[str, Any]) -> str:
-    """Set variables in the template itself, for a runtime that has no way to pass them."""
-    used = (name for name in variables if name.isidentifier() and name in template)
-    return "".join(f"{{% set {name} = {variables[name]!r} %}}" for name in used) + template
 
 
 def dates(template: str) -> dict[str, str]:

@@ -169,12 +169,22 @@ def test_chat_apps_strings_make_the_templates_prompts(checkpoint, family, system
     [
         ("gemma3", "target.context_length=128", "sliding window"),
         ("llama", "chat.grammar={regex: a+}", "grammar"),
+        ("llama", "chat.template=reversed.jinja", "template engine lacks"),
     ],
 )
 def test_what_geniex_would_run_wrongly_is_left_out_or_refused(
     project, checkpoint, family, setting, reason
 ):
-    settings = [f"model.id={checkpoint(family)}", setting, *QUICK]
+    template = project.folder / "reversed.jinja"
+    turns = (
+        "{% for turn in messages | reverse %}{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"
+    )
+    template.write_text(turns + "{% if add_generation_prompt %}assistant:{% endif %}")
+    settings = [
+        f"model.id={checkpoint(family)}",
+        setting.replace(template.name, str(template)),
+        *QUICK,
+    ]
     with pytest.raises(InputError, match=f"GenieX cannot run this bundle rightly.*{reason}"):
         project.run(*settings, "target.runtime=[genie, geniex]")
     assert project.run(*settings).bundles[0].runtimes == ["genie"]

@@ -22,7 +22,6 @@ from qexport.inference.explanation import explain
 from qexport.inference.speaker import open_speaker
 from qexport.inference.subject import Subject, open_subject
 from qexport.lower import tower as lowering
-from qexport.plan import runtimes
 from qexport.plan.planner import make_plan
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.markdown import printable
@@ -72,10 +71,8 @@ def following_the_readme(project, folder):
 
 
 @pytest.mark.parametrize("kind", ["smolvlm", "internvl", "qwen2_5_vl", "qwen3_vl"])
-def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind, monkeypatch):
+def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind):
     folder = tower(kind)
-    placeholder = json.loads((folder / "config.json").read_text())["image_token_id"]
-    monkeypatch.setattr(runtimes, "_INTERNVL_3_5", ("internvl", placeholder, 32))
     settings = [f"model.id={folder}", UNSHARED, ROOMY, *["model.image_size=32"] * ("qwen" in kind)]
     report = project.run(*settings)
     assert report.warnings == []
@@ -90,11 +87,7 @@ def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind
     assert decibels(heard, reference(folder)(torch.tensor([ids])).logits[0, 19:]) > RIGHT_DB
 
     metadata = json.loads((project.output / "metadata.json").read_text())
-    assert ("geniex" in metadata) == (kind == "internvl")
-    if kind == "internvl":
-        assert metadata["geniex"]["vision_preprocessing"]["image_width"] == 32
-        assert metadata["geniex"]["embedding"]["datatype"] == "float32"
-        assert "vision_encoder.bin" in metadata["model_files"]
+    assert "geniex" not in metadata and not metadata["model_files"]
 
     answers = []
     for form in ("compiled", "simulated"):
