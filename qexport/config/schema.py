@@ -27,7 +27,7 @@ BUILTIN = "builtin"
 MAX_CONTEXT = 131_072
 MAX_SEQUENCE = 32_768
 MAX_TOKENS = 16_777_216
-MATCHES = ("exact", "contains", "regex", "json", "number", "tool_call")
+MATCHES = ("exact", "contains", "verbatim", "regex", "json", "number", "tool_call")
 GENIE, GENIEX = "genie", "geniex"
 _RENDERING_ARGUMENTS = {
     *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "tokenize"),
@@ -205,8 +205,13 @@ class Evaluation(Data):
     """The field that holds the question, where qexport cannot tell."""
     expected_column: Text | None = None
     """The field that holds the right answer, where qexport cannot tell; none if there is none."""
+    ignore_columns: Annotated[list[Text], BeforeValidator(_listed), Field(max_length=256)] = Field(
+        default_factory=list
+    )
+    """Fields of those records that are not meant for the model."""
     match: Annotated[
-        Literal["exact", "contains", "regex", "json", "number", "tool_call"], one_of(*MATCHES)
+        Literal["exact", "contains", "verbatim", "regex", "json", "number", "tool_call"],
+        one_of(*MATCHES),
     ] = "exact"
     """When an answer is right."""
     min_correct: Annotated[float, Field(ge=0, le=1)] | None = None

@@ -84,6 +84,8 @@ def _as_calls(value: Any, match: str) -> list[Call]:
 
 
 def _texts(value: Any, match: str) -> list[str]:
+    if match == "verbatim":
+        return _as_written(value)
     if match != "regex" and isinstance(value, bool | str) and str(value).lower() in _TRUTH:
         return [str(value).lower(), _TRUTH[str(value).lower()]]
     if isinstance(value, float | Decimal) and float(value).is_integer():
@@ -95,6 +97,16 @@ def _texts(value: Any, match: str) -> list[str]:
     text = str(cleaned(value)) if match == "regex" else _spoken(value)
     if match != "regex" and (result := _result_of(text)):
         return [result, text] if match == "exact" else [result]
+    return [text] if text.strip() else []
+
+
+def _as_written(value: Any) -> list[str]:
+    if isinstance(value, float):
+        raise ValueError(
+            f"the expected answer {value} is stored as a number, which does not keep its zeros, "
+            "and evaluation.match is verbatim. Write it as a string"
+        )
+    text = _spoken(str(value)) if isinstance(value, str | Decimal) else as_json(value)
     return [text] if text.strip() else []
 
 

@@ -12,17 +12,12 @@ from typing import Any
 import regex
 
 from qexport.data.expected import Expected
-from qexport.data.numbers import NUMBER, last_boxed, numbers_in, value_of
+from qexport.data.numbers import NUMBER, last_boxed, numbers_in, with_lists_spaced, without_idioms
 from qexport.errors import InputError
+from qexport.evaluate.tokens import UNSPACED, Token, tokenize
 from qexport.text.tool_calls import Call
 
 _MOST_SECONDS = 2  # for one pattern on one answer
-_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af"  # scripts whose words run together
-_LETTERS = rf"(?:[^\W_{_UNSPACED}]|\p{{M}})+"
-_TOKEN = regex.compile(
-    rf"0[0-9]+(?![.,:/][0-9])|{NUMBER}|[0-9]+(?:[.:/][0-9]+)+|{_LETTERS}(?:_{_LETTERS})*(?:'t\b)?|\S"
-)
-_AS_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x2019: ord("'")}  # full width
 _DECORATION = " \n\t*_`\"'\u201c\u201d\u2018\u2019"
 _ANNOUNCED = r"(?:\banswer\b(?: is| would be|\**:| ?=)|\b(?:option|choice) (?:is|would be))"
 
@@ -34,27 +29,55 @@ def is_right(answer: str, expected: Expected, match: str) -> bool:
     return any(_MATCHES[match](answer, text) for text in expected.texts)
 
 
-def _tokens(text: str) -> list[str | Fraction]:
-    """Cut a text into whole words, whole numbers and marks, without case or white space."""
-    found = _TOKEN.findall(unicodedata.normalize("NFC", text).translate(_AS_ASCII).casefold())
-    # A leading zero makes a code of a number: 007 is not 7.
-    values = (None if re.match("0[0-9]", token) else value_of(token) for token in found)
-    return [token if value is None else value for token, value in zip(found, values, strict=True)]
-
-
-def _bare(text: str) -> list[str | Fraction]:
+def _bare(text: str) -> str:
     """Take off the quotes, emphasis and closing stop that change nothing."""
-    inner = text.strip(_DECORATION).rstrip(".!\u3002").strip(_DECORATION)
-    return _tokens(inner or text)
+    return text.strip(_DECORATION).rstrip(".!\u3002").strip(_DECORATION) or text
+
+
+def _readings(text: str) -> set[str]:
+    """Give a text with 101,102,103 as one number, and as a list if it may be one."""
+    return {with_lists_spaced(text), with_lists_spaced(text, also_ambiguous=True)}
+
+
+def _same(said: Sequence[Token], wanted: Sequence[Token]) -> bool:
+    if len(wanted) == 1 and wanted[0].value is not None and any(t.value is None for t in said):
+        return False  # the number one is expected, and the "one" of "no one" is not it
+    return len(said) == len(wanted) and all(map(Token.matches, said, wanted))
 
 
 def _exact(answer: str, expected: str) -> bool:
-    return _bare(answer) == _bare(expected)
+    def same(said: str, wanted: str) -> bool:
+        return _same(tokenize(said), tokenize(wanted, is_expected=True))
+
+    texts = _bare(answer), _bare(expected)
+    # White space does not count, so 1,2 is also the list 1, 2.
+    return same(*map(with_lists_spaced, texts)) or same(*(t.replace(",", ", ") for t in texts))
 
 
 def _contains(answer: str, expected: str) -> bool:
-    said, wanted = _tokens(answer), _bare(expected)
-    return any(said[at : at + len(wanted)] == wanted for at in range(len(said)))
+    phrases = [tokenize(text, is_expected=True) for text in _readings(_bare(expected))]
+    return any(
+        _same(said[at : at + len(wanted)], wanted)
+        for said in map(tokenize, _readings(answer))
+        for wanted in phrases
+        for at in range(len(said))
+    )
+
+
+def _verbatim(answer: str, expected: str) -> bool:
+    """Find the expected text as it is written, and not as a part of a longer word or number."""
+    answer, expected = (unicodedata.normalize("NFC", text).strip() for text in (answer, expected))
+    word_character = rf"(?:[^\W_{UNSPACED}]|\p{{M}})"
+    pattern = regex.escape(expected)
+    if regex.match(word_character, expected):
+        pattern = rf"(?<!{word_character}_?){pattern}"
+    if regex.match(word_character, expected[-1:]):
+        pattern += rf"(?!_?{word_character})"
+    if expected[:1].isdigit():  # 5 is not in 4.5, 10-5, .5 or -5
+        pattern = rf"(?<![0-9][.,:/-]|(?<![\w.])[.\u2212-]){pattern}"
+    if expected[-1:].isdigit():
+        pattern += r"(?![.,:/-][0-9])"
+    return any(regex.search(pattern, text) for text in {answer, *_readings(answer)})
 
 
 def _regex(answer: str, pattern: str) -> bool:
@@ -102,6 +125,7 @@ def stated_number(text: str) -> Fraction | None:
 
     That is a marked one, or an opening one that a reason follows, or else the last.
     """
+    text = without_idioms(with_lists_spaced(text))
     marked = [
         last_boxed(text) or "",
         *re.findall(r"####[ \t]*([-$\d][^\n]*)\s*\Z", text),
@@ -149,6 +173,7 @@ def same_calls(made: Sequence[Call], wanted: Sequence[Call]) -> bool:
 _MATCHES: dict[str, Callable[[str, str], bool]] = {
     "exact": _exact,
     "contains": _contains,
+    "verbatim": _verbatim,
     "regex": _regex,
     "json": _json,
     "number": _number,

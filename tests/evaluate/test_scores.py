@@ -70,6 +70,72 @@ def expecting(*answers):
             ["It is 4.", "4, I think", "four", "3-4", "4km"],
             ["14", "4.5", "-4", "4,000", "A4", "4:30", "1/4", "1.4.2"],
         ),
+        (
+            "contains",
+            "1",
+            ["One.", "It has one moon.", "The answer is one", "Only one of them.", "No, one."],
+            [
+                *("No one knows.", "No-one does.", "Which one?", "That is a tough one."),
+                *("One cannot say.", "It is one of many.", "They help one another."),
+                *("One moment, please.", "A one-way street", "One third", "One by one"),
+            ],
+        ),
+        ("contains", "one", ["Just 1"], ["No one knows."]),
+        ("contains", "no one", ["No one knows."], ["No, 1."]),
+        ("contains", "Formula One", ["It is the Formula One."], ["Formula Two"]),
+        ("contains", "2", ["Two of them"], ["two thirds", "two dozen", "two point five", "2,5 kg"]),
+        (
+            "contains",
+            "102",
+            [
+                *("The rooms are 101,102,103", "101,102", "[102,404,500]", "98,99,102"),
+                *("5,10,102,1000", "Rooms 101 102 103", "The answer is 101,102,103."),
+            ],
+            [
+                "$101,102,103",
+                "102,000",
+                "1,102",
+                "1,102,500",
+                "It has 331,102,281 people",
+                "102,500",
+            ],
+        ),
+        ("contains", "101102103", ["It is 101,102,103."], ["101, 102, 103"]),
+        ("contains", "2", ["Doors 1,2 and 3"], ["1,2 and 3,4"]),
+        ("exact", "101, 102", ["101,102"], ["101102", "102,101"]),
+        (
+            "contains",
+            "firmware 2.10",
+            ["Install Firmware 2.10."],
+            ["Install firmware 2.1", "firmware 2.100", "firmware 2.10.1"],
+        ),
+        ("exact", "python 3.1", ["Python 3.1"], ["Python 3.10"]),
+        ("contains", "3.10", ["Use Python 3.10"], ["Use Python 3.1", "The version is 3.1", "§3.1"]),
+        ("contains", "2.50", ["It costs $2.5", "She spends 2.5", "Total: 2.5", "2,5"], ["2.05"]),
+        ("contains", "weighs 2.50 kg", ["It weighs 2.5 kg."], []),
+        ("exact", "version 2.0", ["Version 2"], ["version 2.01"]),
+        (
+            "verbatim",
+            "aB3xK9",
+            ["The key is aB3xK9.", "`aB3xK9`", "_aB3xK9_", "鍵はaB3xK9です"],
+            ["ab3xk9", "aB3xK9z", "XaB3xK9", "aB3xK9_2", "aB3 xK9", ""],
+        ),
+        ("verbatim", "007415", ["No. 007415."], ["7415", "0007415", "007415.5"]),
+        ("verbatim", "2.10", ["Use 2.10, then"], ["2.1", "2.100", "2.10.3", "-2.10", "1.2.10"]),
+        ("verbatim", "102", ["101,102,103"], ["1,102", "one hundred two"]),
+        ("verbatim", "f(x) = [a]*", ["So f(x) = [a]* holds"], ["f(x)=[a]*", "f(x) = [a]"]),
+        ("verbatim", "café", ["cafe\u0301"], ["cafe", "Café"]),
+        ("exact", "007415", ["007415."], ["7415"]),
+        ("number", "18.0", ["18"], []),
+        (
+            "number",
+            "1",
+            ["There is one left.", "Three were there, and one stayed."],
+            ["Sorry, no one can know that.", "The answer is one of those.", "Three, a hard one!"],
+        ),
+        ("number", "2.5", ["two and a half", "Two point five"], ["two", "five"]),
+        ("number", "2/3", ["two-thirds"], ["two"]),
+        ("number", "1000", ["10,100,1000"], []),
         ("contains", "no", ["No, sorry"], ["nothing", "I know"]),
         ("contains", "can", ["You can."], ["You can't."]),
         ("contains", "東京", ["首都は東京です"], ["京都です"]),
@@ -110,7 +176,14 @@ def test_ways_to_match(match, expected, right, wrong):
     assert [own for own in right + wrong if is_right(own, Expected([expected]), match)] == right
 
 
-@pytest.mark.parametrize("match", ["exact", "contains", "number"])
+def test_verbatim_takes_the_expected_answer_as_the_file_has_it(read, marks):
+    table = "prompt,expected\nCode?,007\nCode?,7\nVersion?,2.10\nVersion?,2.1\nOpen?,True"
+    assert marks(table, "007 and 2.10, yes, true", match="verbatim") == [1, 0, 1, 0, 0]
+    with pytest.raises(InputError, match="does not keep its zeros"):
+        read(expecting(2.10), match="verbatim")
+
+
+@pytest.mark.parametrize("match", ["exact", "contains", "verbatim", "number"])
 def test_thinking_is_not_marked(marks, match):
     records = expecting("18", "18", "12")
     assert marks(records, "<think>It may be 12, or not.</think>\n\n18", match=match) == [1, 1, 0]
