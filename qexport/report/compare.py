@@ -12,7 +12,7 @@ from qexport import units
 from qexport.cache.digests import digest_of
 from qexport.errors import InputError
 from qexport.report import tables, verdict
-from qexport.report.results import Answer, Report, urgency
+from qexport.report.results import Answer, Quality, Report, urgency
 
 # A rise in KL is a regression beyond both of these; a fall in right answers, beyond this share.
 KL_SHARE, KL_NATS, TASK_SHARE = 0.1, 0.001, 0.01
@@ -25,6 +25,12 @@ def task_digest(asked: Iterable[tuple[str, str | None]], match: str) -> str:
     return digest_of([sorted(digest_of(pair) for pair in asked), match])[:16]
 
 
+def task_pictures_digest(answers: Iterable[Answer]) -> str | None:
+    """Hash which pictures go with which prompts, in any order; None if the task has none."""
+    shown = [(a["prompt"], a.get("expected"), a["pictures"]) for a in answers if a.get("pictures")]
+    return digest_of(sorted(map(digest_of, shown)))[:16] if shown else None
+
+
 def caveats(first: Report, last: Report) -> Iterator[str]:
     """Say why some of the two runs' scores are not compared."""
     yield from _gaps(first, last)
@@ -33,6 +39,8 @@ def caveats(first: Report, last: Report) -> Iterator[str]:
     for label, before, after in _pairs(first, last):
         if before.quality and after.quality and _is_other_float_model(before, after):
             yield f"{label}Their float models differ, so their KL is not compared."
+    if first.pictures and last.pictures and _sees_pictures_otherwise(first, last):
+        yield "Their float models differ on pictures, so their KL about those is not compared."
 
 
 def regressions(first: Report, last: Report) -> list[str]:
@@ -60,13 +68,16 @@ def worse_scores(first: Report, last: Report) -> list[str]:
         if _has_same_task(before, after):
             compared = True
             found += [label + fall for fall in _task_falls(before, after)]
+    if _has_comparable_pictures(first, last):
+        compared = True
+        found += _picture_rises(first, last)
     gaps = list(_gaps(first, last))
     if found or (compared and not gaps):
         return found
     if gaps:
         raise InputError(
-            f"The two cannot be compared. {' '.join(gaps)} Score both on the same evaluation.data "
-            "and evaluation.prompts."
+            f"The two cannot be compared. {' '.join(gaps)} Score both on the same evaluation.data, "
+            "evaluation.images and evaluation.prompts."
         )
     raise InputError(
         "Nothing can be compared: the two have no task score, and no KL from the same float model. "
@@ -76,7 +87,8 @@ def worse_scores(first: Report, last: Report) -> list[str]:
 
 def float_fell(first: Report, last: Report) -> bool:
     """Tell whether every regression is one that the last run's float model has already."""
-    causes = []
+    rises = _picture_rises(first, last) if _has_comparable_pictures(first, last) else ()
+    causes = [False for _ in rises]
     for _, before, after in _pairs(first, last):
         if has_comparable_kl(before, after):
             causes += [False for _ in _kl_rises(before, after)]
@@ -98,20 +110,34 @@ def _gaps(first: Report, last: Report) -> Iterator[str]:
     if first.task and not last.task:
         yield "Only the first has a task score."
     elif first.task and not _has_same_task(first, last):
-        yield "Their task scores are of different text (other prompts, expected answers or match)."
+        yield (
+            "Their task scores are of different text (other prompts, pictures, expected answers "
+            "or match)."
+        )
     if first.quality and not _is_other_float_model(first, last):
         if not last.quality:
             yield "Only the first has a KL."
         elif not _same_tokens(first, last):
             yield "Their KL is of different text (other held-out tokens)."
+    if first.pictures and not _sees_pictures_otherwise(first, last):
+        if not last.pictures:
+            yield "Only the first has a KL about pictures."
+        elif not _same_pictures(first, last):
+            yield "Their KL about pictures is of different pictures, or of other tiles of them."
 
 
 def _kl_rises(first: Report, last: Report) -> Iterator[str]:
-    for name in ("quality", "assistant"):
-        before, after = getattr(first, name), getattr(last, name)
-        if before and after and after.kl - before.kl > max(KL_SHARE * before.kl, KL_NATS):
-            over = " over the assistant's tokens" * (name == "assistant")
-            yield f"KL{over} rose from {before.kl:.4g} to {after.kl:.4g}"
+    yield from _rise("KL", first.quality, last.quality)
+    yield from _rise("KL over the assistant's tokens", first.assistant, last.assistant)
+
+
+def _picture_rises(first: Report, last: Report) -> Iterator[str]:
+    return _rise("KL of the answers about pictures", first.pictures, last.pictures)
+
+
+def _rise(name: str, before: Quality | None, after: Quality | None) -> Iterator[str]:
+    if before and after and after.kl - before.kl > max(KL_SHARE * before.kl, KL_NATS):
+        yield f"{name} rose from {before.kl:.4g} to {after.kl:.4g}"
 
 
 def _task_falls(first: Report, last: Report) -> Iterator[str]:
@@ -155,6 +181,36 @@ def _same_tokens(first: Report, last: Report) -> bool:
     return math.isclose(first.quality.float_ppl, last.quality.float_ppl, rel_tol=1e-4)
 
 
+def _has_comparable_pictures(first: Report, last: Report) -> bool:
+    return _same_pictures(first, last) and not _sees_pictures_otherwise(first, last)
+
+
+def _same_pictures(first: Report, last: Report) -> bool:
+    if not (first.pictures and last.pictures):
+        return False
+    if "pictures" in first.scored_on and "pictures" in last.scored_on:
+        return first.scored_on["pictures"] == last.scored_on["pictures"]
+    # An earlier release's report has no digest, but the float model's perplexity is as telling.
+    return _same_picture_perplexity(first, last)
+
+
+def _sees_pictures_otherwise(first: Report, last: Report) -> bool:
+    """Tell whether the float models differ on pictures, as when only the encoder was trained."""
+    if _is_other_float_model(first, last):
+        return True
+    has_other_weights = first.scored_on.get("weights") != last.scored_on.get("weights")
+    return (
+        has_other_weights
+        and _same_pictures(first, last)
+        and not _same_picture_perplexity(first, last)
+    )
+
+
+def _same_picture_perplexity(first: Report, last: Report) -> bool:
+    assert first.pictures and last.pictures
+    return math.isclose(first.pictures.float_ppl, last.pictures.float_ppl, rel_tol=1e-4)
+
+
 def _has_same_task(first: Report, last: Report) -> bool:
     def digest(report: Report) -> str | None:
         if not report.answers:
@@ -163,7 +219,13 @@ def _has_same_task(first: Report, last: Report) -> bool:
         asked = [(answer["prompt"], answer.get("expected")) for answer in report.answers]
         return task_digest(asked, report.config.get("evaluation", {}).get("match", "exact"))
 
-    return bool(first.task and last.task) and digest(first) == digest(last)
+    # A bundle of an earlier release does not say which pictures its task had.
+    pictures = {
+        task_pictures_digest(report.answers) or report.scored_on.get("task_pictures")
+        for report in (first, last)
+        if report.answers or "task_pictures" in report.scored_on
+    }
+    return bool(first.task and last.task) and digest(first) == digest(last) and len(pictures) <= 1
 
 
 def differing_settings(reports: Sequence[Report]) -> dict[str, list[Any]]:
@@ -191,8 +253,9 @@ def _by_prompt(answers: Iterable[Answer]) -> dict[tuple[str, int], Answer]:
     found: dict[tuple[str, int], Answer] = {}
     repeats: Counter[str] = Counter()
     for answer in sorted(answers, key=lambda own: (own.get("id") or "", own.get("number", 0))):
-        repeats[answer["prompt"]] += 1
-        found[answer["prompt"], repeats[answer["prompt"]]] = answer
+        asked = digest_of([answer["prompt"], answer.get("pictures", [])])
+        repeats[asked] += 1
+        found[asked, repeats[asked]] = answer
     return found
 
 
@@ -241,6 +304,7 @@ def figures(report: Report) -> dict[str, Any]:
         "speed": [asdict(speed) for speed in report.speed],
         "kl": report.quality and report.quality.kl,
         "assistant_kl": report.assistant and report.assistant.kl,
+        "picture_kl": report.pictures and report.pictures.kl,
         "task": report.task and asdict(report.task),
         "adapters": {
             name: {"kl": own.quality and own.quality.kl, "task": own.task and asdict(own.task)}
@@ -273,6 +337,7 @@ def figures_table(names: Sequence[str], reports: Sequence[Report]) -> tables.Tab
         "Chip": lambda r: ", ".join(bundle.soc for bundle in r.bundles),
         "Size": size,
         "Estimated tokens/s, full context": speeds,
+        "KL, pictures": lambda r: r.pictures and f"{r.pictures.kl:.4f}",
     }
     scores: dict[str, Callable[[Report], object]] = {
         "KL": lambda r: r.quality and f"{r.quality.kl:.4f}",

@@ -83,6 +83,7 @@ def _divergence(report: Report) -> list[Check]:
     over_context = f"KL over a full context of {full.tokens:,} tokens is {full.kl:.4g}"
     at_length = _judged("full-context KL", long, f"{over_context}, {side[long]} twice {gate}")
     lengths = report.config.get("target", {}).get("context_length", 0)
+    # An earlier release's window may be shorter than the context.
     if long and full.tokens < (context := max(lengths) if isinstance(lengths, list) else lengths):
         detail = f"evaluation.data fills only {full.tokens:,} of the context's {context:,} tokens"
         at_length = Check(at_length.name, "skipped", f"{detail}, over which KL is {full.kl:.4g}")

@@ -34,6 +34,7 @@ HELLO = {"prompt": "Hello", "expected": "no"}
         ([HELLO, {"messages": [{"role": "assistant", "content": "no"}]}], [], "has no question"),
         ([HELLO, {"prompt": "Hi", "expectd": "no"}], [], "prompt 2 has no expected answer"),
         ([HELLO, HELLO | {"prompt": "a " * 45}], [], "prompt 2 has too many tokens.* at most 48"),
+        ([HELLO | {"hint": "Say no"}], [], r"own\.jsonl:1: .* never see what is in 'hint'"),
         ([HELLO], ["chat.system_prompt=" + "a " * 50], r"chat\.system_prompt leaves no room"),
         ([HELLO | {"expected": "a " * 60}], ["evaluation.answer_tokens=99"], "does not fit after"),
     ],
@@ -52,13 +53,13 @@ def test_text_that_says_too_little_stops_the_run(project):
         "A run would stop"
         in project.cli("data", project.file, f"--set=evaluation.data={text}").stderr
     )
-    report = project.run(f"evaluation.data={text}", "evaluation.tokens=4", until="evaluate")
-    assert "full-context KL skipped" in verdict.headline(report)
 
-    text.write_text(" ".join(f"Parcel {n * n} goes north." for n in range(60)))
-    both = [f"evaluation.data={text}", f"calibration.data={text}"]
-    with pytest.raises(InputError, match="GPTQ fits the weights to that text"):
-        project.run(*both, "quantizer.rounding=gptq", until="load")
+
+def test_a_short_text_is_still_checked_over_the_whole_context(project):
+    (text := project.folder / "text.txt").write_text("The end.")
+    report = project.run(f"evaluation.data={text}", "evaluation.tokens=4", until="evaluate")
+    statuses = {check.name: check.status for check in verdict.checks(report)}
+    assert (report.full_context.tokens, statuses["full-context KL"]) == (64, "passed")
 
 
 def test_a_pattern_that_backtracks_does_not_hang():
@@ -103,6 +104,42 @@ def test_kl_is_compared_only_for_the_same_float_model():
 def test_what_cannot_be_compared_is_not_no_worse(first, last):
     with pytest.raises(InputError, match="cannot be compared"):
         compare.regressions(first, last)
+
+
+def with_pictures(kl=0.006, ppl=5.0, pictures="same", weights="same"):
+    report = scored(pictures=Quality(ppl, ppl, kl, 1.0, 100))
+    report.scored_on |= {"weights": weights} | ({"pictures": pictures} if pictures else {})
+    return report
+
+
+@pytest.mark.parametrize("digest", ["same", None])  # an earlier release's report has none
+def test_kl_about_pictures_is_held_to_the_baseline(digest):
+    first, worse = with_pictures(pictures=digest), with_pictures(kl=0.009)
+    assert compare.regressions(first, with_pictures(kl=0.0065)) == []
+    assert compare.regressions(first, worse) == [
+        "KL of the answers about pictures rose from 0.006 to 0.009"
+    ]
+    assert not compare.float_fell(first, worse)
+    for unlike in (scored(), with_pictures(ppl=6, pictures="other")):
+        with pytest.raises(InputError, match=r"cannot be compared.*about pictures"):
+            compare.regressions(first, unlike)
+
+
+def test_a_retrained_encoder_is_another_float_model():
+    first, last = with_pictures(), with_pictures(kl=0.009, ppl=6, weights="other")
+    assert compare.regressions(first, last) == []
+    assert "differ on pictures" in next(compare.caveats(first, last))
+
+
+def test_a_task_is_the_same_only_with_the_same_pictures():
+    def asked_about(*pictures):
+        same = {"prompt": "What is it?", "float": "", "expected": "a cat"}
+        return scored(answers=[same | {"pictures": [p], "quantized": p} for p in pictures])
+
+    assert compare.regressions(asked_about("a", "b"), asked_about("b", "a")) == []
+    assert compare.changed_answers([asked_about("a", "b"), asked_about("b", "a")]) == []
+    with pytest.raises(InputError, match="other prompts, pictures"):
+        compare.regressions(asked_about("a", "b"), asked_about("a", "c"))
 
 
 def test_a_baseline_holds_whatever_the_order_and_blames_the_right_model(project, task):  # noqa: F811
