@@ -19,21 +19,25 @@ from qexport.plan.runtimes import why_not_geniex
 from qexport.plan.speed import speeds
 from qexport.report.tables import speed_lines
 from qexport.stages.plan import probe
-from qexport.stages.survey import cached_stages
+from qexport.stages.survey import cached_stages, check_texts
 from qexport.units import duration, size
 
 
 def plan(file: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:
     made = make_plan(load_config(file, overrides), options.memory)
     described = _describe(made, options)
+    if not made.faults:
+        with session_for(made.config, options) as session:
+            described["violations"] += check_texts(session, made)
+            described["warnings"] += session.report.warnings
     if as_json:
         print_json(described)
     elif not made.faults:
         _print(described, speed_lines([target.soc.id for target in made.targets], speeds(made)))
     for warning in described["warnings"]:
         print_note("Warning", warning, "bold yellow")
-    if made.all_faults:
-        raise InputError("\n".join(made.all_faults))
+    if described["violations"]:
+        raise InputError("\n".join(described["violations"]))
     with session_for(made.config, options) as session:
         probe(session, made).raise_failures()
 

@@ -305,6 +305,12 @@ class Target(Section):
         return self.runtime is None or GENIEX in self.runtime
 
     @property
+    def stop_sequences(self) -> list[str]:
+        """List the texts at which `genie` has Genie end an answer."""
+        given = self.genie.get("stop-sequence")
+        return [str(text) for text in given if text] if isinstance(given, list) else []
+
+    @property
     def context_lengths(self) -> list[int]:
         """List the lengths that were asked for. The plan may add shorter ones."""
         lengths = self.context_length

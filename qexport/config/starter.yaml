@@ -53,6 +53,7 @@ evaluation:
   # max_kl: $max_kl        # above this, the run stops with exit code 3 before it compiles
   # prompts: null       # a file of your own prompts, with the answers that you expect
   # match: exact        # or contains, verbatim, number, regex, json, tool_call
+  # ignore_columns: []  # fields of their records that are not meant for the model
   # min_correct: null   # stop if a smaller share of them than this is right
   # max_lost: null      # stop if more of them than this are right in float and wrong quantized
 

@@ -6,8 +6,6 @@ from qexport.config.schema import BUILTIN, Config
 from qexport.data.prepared import Texts
 from qexport.model.spec import ModelSpec
 
-_OVERLAP = 0.05
-
 
 def enough_for_gptq(spec: ModelSpec) -> int:
     """Give the fewest tokens for GPTQ. With fewer, the widest linear's Hessian is mostly noise."""
@@ -26,19 +24,18 @@ def data_warnings(config: Config, spec: ModelSpec, texts: Texts) -> Iterator[str
                 f"{key}.data: too little text: it gives only {found:,} of the {asked:,} tokens "
                 f"asked for. Give it more, or lower {key}.tokens."
             )
-    if 0 < len(texts.full_context) < config.target.context_lengths[-1]:
+    if texts.filler_tokens and evaluation.data != BUILTIN:
         yield (
-            "evaluation.data: too little text to fill the context, so the full-context window has "
-            f"only {len(texts.full_context):,} tokens. Give it a longer text."
+            "evaluation.data is shorter than the context, so the full-context window goes on with "
+            f"the built-in text for its last {texts.filler_tokens:,} tokens."
         )
     if config.quantizer.rounding == "gptq" and texts.calibration_tokens < enough_for_gptq(spec):
         yield (
             f"calibration.tokens: {texts.calibration_tokens:,} tokens are too few for GPTQ on this "
             f"model, and it will overfit them. Use at least {enough_for_gptq(spec):,}."
         )
-    same = (calibration.data, calibration.split) == (evaluation.data, evaluation.split)
-    if texts.overlap > _OVERLAP or (same and evaluation.tokens and evaluation.data != BUILTIN):
+    if texts.overlap:
         yield (
-            f"evaluation.data overlaps calibration.data ({texts.overlap:.0%} of it was calibrated "
-            "on), so the quality figures are too good. Evaluate on other text."
+            f"evaluation.data overlaps calibration.data ({texts.overlap:.0%} of its start was "
+            "calibrated on), so only the rest of it is scored."
         )

@@ -2,26 +2,32 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from qexport.config.schema import Config, Target
+from qexport.config.schema import BUILTIN, Calibration, Config, Target
 from qexport.data.prepared import Question, Texts
 
 _LEAST_SHARE = 0.25  # of the evaluation's tokens that were asked for
-_MOST_OVERLAP = 0.25  # with GPTQ, which fits the weights to the calibration text
+# Calibration takes each tensor's range from its text. Data that gives less than one usual window
+# is most likely the wrong file or column, and no setting may ask for under a quarter of that.
+_LEAST_CALIBRATION_DATA, _LEAST_CALIBRATION_TOKENS = 512, 128
+_MOST_CALIBRATED_PROMPTS = 0.1  # as a share of the task; a few short ones may be alike by chance
 
 
 def data_faults(config: Config, texts: Texts) -> Iterator[str]:
     evaluation, target = config.evaluation, config.target
-    if (found := sum(map(len, texts.evaluation))) < _LEAST_SHARE * evaluation.tokens:
+    yield from texts.faults
+    yield from _calibration_faults(config.calibration, texts.calibration_tokens)
+    found = sum(map(len, texts.evaluation))
+    if found < _LEAST_SHARE * evaluation.tokens and texts.overlap:
+        yield (
+            f"evaluation.data overlaps calibration.data: without what was calibrated on, it gives "
+            f"only {found:,} of the {evaluation.tokens:,} tokens asked for. Evaluate on other "
+            f"text, or set evaluation.data: {BUILTIN}."
+        )
+    elif found < _LEAST_SHARE * evaluation.tokens:
         yield (
             f"evaluation.data: too little text: it gives only {found:,} of the "
             f"{evaluation.tokens:,} tokens asked for, so its KL would say little. Give it more, or "
             "lower evaluation.tokens."
-        )
-    if config.quantizer.rounding == "gptq" and texts.overlap > _MOST_OVERLAP:
-        yield (
-            f"evaluation.data overlaps calibration.data ({texts.overlap:.0%} of it was calibrated "
-            "on). GPTQ fits the weights to that text, so the KL would be too good. Evaluate on "
-            "other text."
         )
     if (longest := max(map(len, texts.pictures), default=0)) > target.longest_prompt:
         yield (
@@ -45,6 +51,20 @@ def data_faults(config: Config, texts: Texts) -> Iterator[str]:
         yield from (f"evaluation.prompts: {fault}" for fault in _task_faults(config, texts.prompts))
 
 
+def _calibration_faults(calibration: Calibration, found: int) -> Iterator[str]:
+    if calibration.tokens < _LEAST_CALIBRATION_TOKENS:
+        yield (
+            f"calibration.tokens: {calibration.tokens} tokens are too few to find the ranges of "
+            f"the activations. Remove the key, or use at least {_LEAST_CALIBRATION_TOKENS}."
+        )
+    elif found < (least := min(calibration.tokens - 1, _LEAST_CALIBRATION_DATA)):
+        yield (
+            f"calibration.data: too little text: it gives only {found:,} tokens, and other text "
+            f"would exceed the ranges that those have. Give it at least {least:,}, or set "
+            f"calibration.data: {BUILTIN}. `qexport data CONFIG` shows what is read."
+        )
+
+
 def prompt_limit(target: Target) -> str:
     return (
         f"a prompt can have at most {target.longest_prompt:,} on the device "
@@ -59,6 +79,13 @@ def _task_faults(config: Config, questions: Sequence[Question]) -> Iterator[str]
         yield (
             f"{_some(unscored)} no expected answer, and the score would leave that out. Give "
             "every prompt one, or none."
+        )
+    calibrated = [n for n, question in numbered.items() if question.was_calibrated]
+    if len(calibrated) > _MOST_CALIBRATED_PROMPTS * len(questions):
+        yield (
+            f"the task overlaps the calibration: {_some(calibrated)} a question or a picture that "
+            "was calibrated on, so the score would be too good. Take those out of the task, or out "
+            "of calibration.data and calibration.images."
         )
     if long := [n for n, q in numbered.items() if len(q.ids) > target.longest_prompt]:
         yield (
@@ -89,6 +116,21 @@ def unreachable_answers(config: Config, missed: Mapping[int, Question]) -> Itera
             f"evaluation.prompts: {_some(full)} an expected answer that does not fit after it in "
             f"the context of {context:,} tokens. Shorten that, or raise target.context_length."
         )
+
+
+def surely_unreachable_answers(config: Config, questions: Sequence[Question]) -> Iterator[str]:
+    """Name, without running the model, the expected answers that are too long to be given.
+
+    A model may spell a text in fewer tokens than the tokenizer, so this allows one and a tenth.
+    """
+    context, allowed = config.target.context_lengths[-1], config.evaluation.answer_tokens
+    too_long = {
+        number: question
+        for number, question in enumerate(questions, 1)
+        if question.expected_tokens - 1 - question.expected_tokens // 10
+        > min(allowed, max(context - len(question.ids), 0))
+    }
+    return unreachable_answers(config, too_long)
 
 
 def _some(numbers: Sequence[int]) -> str:

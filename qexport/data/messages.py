@@ -7,21 +7,34 @@ import contextlib
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from qexport.text.chat import Message
 
+# A turn with one of these roles has a call where its text would be, as in ShareGPT and ms-swift.
+_CALLING_ROLES = ("function_call", "function_calls", "tool_call", "tool_calls", "tool_use")
+_RESULT_ROLES = (
+    *("observation", "function", "function_response", "function_result", "tool_response"),
+    *("tool_result", "tool_output"),
+)
 _ROLES = {
+    "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", *_CALLING_ROLES), "assistant"),
+    **dict.fromkeys(_RESULT_ROLES, "tool"),
 }
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _CONTENT = ("content", "value", "parts", "text")
 _CALLS = ("tool_calls", "function_call")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _KEPT = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+
+
+def plain_name(name: object) -> str:
+    """Spell a field's name in lower case, with underscores between its words."""
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower()).lstrip("_")
 
 
 def is_turn(value: Any) -> bool:
@@ -32,19 +45,40 @@ def is_turn(value: Any) -> bool:
     return bool(said and "role" in names) or {"from", "value"} <= names
 
 
+def to_messages(turns: Sequence[Mapping[str, Any]], left_out: dict[str, Any]) -> list[Message]:
+    """Read a chat. Calls that are turns of their own join the assistant's turn before them."""
+    messages: list[Message] = []
+    for turn in turns:
+        message = to_message(turn, left_out)
+        is_call = _role(turn) in _CALLING_ROLES and message.keys() == {
+            "role",
+            "content",
+            "tool_calls",
+        }
+        if is_call and messages and messages[-1]["role"] == "assistant" and not message["content"]:
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _role(turn: Mapping[str, Any]) -> str:
+    named = {plain_name(name): value for name, value in turn.items()}
+    if not isinstance(role := named.get("role") or named.get("from"), str):
+        raise ValueError("a message lacks a role or its content; give each both, as text")
+    return plain_name(role) if plain_name(role) in _ROLES else role.strip().lower()
+
+
 def to_message(turn: Mapping[str, Any], left_out: dict[str, Any]) -> Message:
     """Read one turn of a chat.
 
     What the turn holds that a template cannot take is added to `left_out`.
     """
     turn = {str(name).strip().lower(): value for name, value in turn.items()}
-    role = turn.get("role") or turn.get("from")
-    if not isinstance(role, str):
-        raise ValueError("a message lacks a role or its content; give each both, as text")
-    role = role.strip().lower()
+    role = _role(turn)
     said = next((name for name in _CONTENT if turn.get(name) is not None), "content")
     content, calls = turn.get(said), turn.get("tool_calls") or turn.get("function_call")
-    if role == "function_call":  # ShareGPT keeps the call where the text would be
+    if role in _CALLING_ROLES and not calls:
         content, calls = None, content
     message: Message = {"role": _ROLES.get(role, role), "content": _content(content, left_out)}
     if calls := _objects(calls, "tool_calls"):
@@ -113,7 +147,7 @@ def _content(content: Any, left_out: dict[str, Any]) -> str:
             texts.append(str(part or ""))
         elif part.get("text") or part.get("type") == "text":
             texts.append(str(part.get("text") or part.get("content") or part.get("value") or ""))
-        else:
+        elif any(part.values()):
             left_out[f"content.{part.get('type', 'part')}"] = part
     return "".join(texts)
 
@@ -134,5 +168,7 @@ def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(call.get("function"), Mapping):
         function = {name: value for name, value in call.items() if name not in ("id", "type")}
         call = {"type": "function", "function": function} | {n: call[n] for n in call if n == "id"}
-    arguments = parse_cell(call["function"].get("arguments")) or {}
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+    function = dict(call["function"])
+    key = next((key for key in _ARGUMENTS if function.get(key)), "arguments")
+    arguments = parse_cell(function.pop(key, None)) or {}
+    return {**call, "function": function | {"arguments": arguments}}

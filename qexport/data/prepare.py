@@ -1,26 +1,23 @@
 """Turns the text that a config names into the tokens that the later stages read."""
 
-import contextlib
 import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from qexport.config.schema import MAX_SEQUENCE, Config, Evaluation
+from qexport.config.schema import Config
 from qexport.data import windows
-from qexport.data.expected import Expected, with_calls_read
-from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Question, Texts
-from qexport.data.prompts import read_prompts
+from qexport.data.held_out import HeldOut, read_held_out
+from qexport.data.overlap import CalibratedText
+from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Texts
+from qexport.data.questions import read_questions
 from qexport.data.records import Fields
 from qexport.data.seen import Seen
-from qexport.data.templated import render_data
 from qexport.data.windows import ASSISTANT, TEMPLATE, Corpus, Window
-from qexport.errors import InputError
 from qexport.model.tiling import Tiling
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.fixed_start import fixed_start
 from qexport.text.grammar import read_grammar
-from qexport.text.pictures import pictures_of, thumbnail, without_pictures
-from qexport.text.thinking import opened_by
 
 _QUESTION = "What is the capital of France?"
 
@@ -41,47 +38,42 @@ def prepare_texts(
     probe_ids = tokenizer.encode(chat_format.prompt(Chat.asking(_QUESTION)))
     opening = tokenizer.opening
     lead = probe_ids if chat_format.has_template else []
+    pictures = Seen(config, chat_format, tiling, folder)
 
-    def blank(ids: Window) -> Window:
-        return [TEMPLATE] * len(ids)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+
+        def fields() -> Fields:
+            return Fields(takes_pictures=bool(tiling), picture_folder=Path(scratch))
+
+        pool = windows.calibration_pool(calibration)
+        seen = windows.read_corpus(calibration, "calibration.data", pool, chat_format, fields())
+        chosen = windows.calibration_windows(calibration, seen.tokens, opening, lead)
+        with_pictures = pictures.calibration(seen.with_pictures) if tiling else []
+        (folder / CALIBRATION_FILE).write_text(json.dumps(chosen + with_pictures))
+        positions = windows.calibration_windows(
+            calibration, range(len(seen.tokens)), [-1] * len(opening), [-1] * len(lead)
+        )
+        calibrated = CalibratedText(seen, positions)
+
+        held_out, about_pictures = HeldOut(), []
+        if evaluation.tokens:
+            held_out = read_held_out(config, chat_format, fields(), calibrated)
+            about_pictures = pictures.held_out(held_out.corpus.with_pictures) if tiling else []
+        task = read_questions(evaluation, chat_format, fields(), pictures, calibrated.questions)
+    if tiling:
+        pictures.save()
 
     def scored(tokens: list[int], opening: Window) -> list[Window]:
         return windows.cut(tokens, evaluation.sequence_length, opening, max(evaluation.tokens, 2))
 
-    pool = windows.calibration_pool(calibration)
-    seen = windows.read_corpus(calibration, "calibration.data", pool, chat_format, bool(tiling))
-    chosen = windows.calibration_windows(calibration, seen.tokens, opening, lead)
-    pictures = Seen(config, chat_format, tiling)
-    with_pictures = pictures.calibration(seen.with_pictures) if tiling else []
-    (folder / CALIBRATION_FILE).write_text(json.dumps(chosen + with_pictures))
-
-    held_out, context = Corpus(), config.target.context_lengths[-1]
-    if evaluation.tokens:
-        wanted = max(evaluation.tokens, context)
-        held_out = windows.read_corpus(
-            evaluation, "evaluation.data", wanted, chat_format, bool(tiling)
-        )
-    about_pictures = (
-        pictures.held_out(held_out.with_pictures) if tiling and evaluation.tokens else []
-    )
-    asked = Corpus(fields=Fields(takes_pictures=bool(tiling)))
-    prompts = _read_prompts(evaluation, chat_format, asked, pictures) if evaluation.prompts else []
-    if tiling:
-        pictures.save(folder)
-
-    corpora = {"calibration": seen, "evaluation": held_out, "prompts": asked}
+    corpora = {"calibration": seen, "evaluation": held_out.corpus, "prompts": task.corpus}
     _write_documents(corpora, folder)
-    seen_authors = windows.calibration_windows(
-        calibration, seen.authors, blank(opening), blank(lead)
-    )
-    scored_windows, authors = (
-        scored(held_out.tokens, opening),
-        scored(held_out.authors, blank(opening)),
-    )
+    authors = scored(held_out.corpus.authors, [TEMPLATE] * len(opening))
     first_turn, later_turn = chat_format.wrappings
     fixed = fixed_start(tokenizer, first_turn)
+    ending_fault = chat_format.ending_fault(config.target.stop_sequences)
     return Texts(
-        evaluation=scored_windows,
+        evaluation=scored(held_out.corpus.tokens, opening),
         assistant=[[at for at, author in enumerate(w) if author == ASSISTANT] for w in authors],
         first_turn=first_turn,
         later_turn=later_turn,
@@ -93,8 +85,9 @@ def prepare_texts(
         dates=chat_format.dates(),
         empty_prompt_tokens=len(tokenizer.encode(first_turn.before + first_turn.after)),
         adds_space=adds_space,
-        full_context=(opening + held_out.tokens)[:context] if evaluation.tokens else [],
-        prompts=prompts,
+        full_context=held_out.full_context,
+        filler_tokens=held_out.filler_tokens,
+        prompts=task.questions,
         pictures=about_pictures,
         picture_turn=pictures.first_turn() if tiling else [],
         sample_prompt=sample,
@@ -105,65 +98,12 @@ def prepare_texts(
         fixed_start=fixed,
         fixed_tokens=len(tokenizer.encode(fixed)),
         stop_tokens=chat_format.stop_tokens(),
+        stop_sequences=config.target.stop_sequences,
         calibration_tokens=sum(map(len, chosen)),
-        overlap=windows.overlap(
-            windows.own_text(chosen, seen_authors), windows.own_text(scored_windows, authors)
-        ),
+        overlap=held_out.overlap,
         warnings=[*chat_format.warnings(), *_unused_text(corpora)],
+        faults=[*filter(None, [ending_fault]), *pictures.faults, *task.faults],
     )
-
-
-def _read_prompts(
-    settings: Evaluation, chat_format: ChatFormat, asked: Corpus, pictures: Seen
-) -> list[Question]:
-    questions = []
-    for number, prompt in enumerate(read_prompts(settings, asked.fields), 1):
-        text = render_data(
-            chat_format, without_pictures(prompt.chat), "evaluation.prompts", ask=True
-        )
-        ids = chat_format.tokenizer.encode(text[: 32 * MAX_SEQUENCE])
-        if len(ids) > MAX_SEQUENCE or len(text) > 32 * MAX_SEQUENCE:
-            raise InputError(
-                f"evaluation.prompts: prompt {number} is too long. "
-                f"Shorten it to at most {MAX_SEQUENCE:,} tokens."
-            )
-        if shown := pictures_of(prompt.chat):
-            ids = pictures.ids(prompt.chat, f"evaluation.prompts: prompt {number}")
-        asked.documents.append((text, ids))
-        asked.left_out |= prompt.chat.missing_from(text)
-        expected = prompt.expected
-        tools = chat_format.with_preamble(prompt.chat).tools
-        if expected and (settings.match == "tool_call" or (tools and settings.match == "exact")):
-            expected = with_calls_read(expected, chat_format.call_format)
-        answer = expected, _fewest_tokens(expected, chat_format)
-        labels = prompt.id, prompt.category
-        questions.append(
-            Question(
-                prompt.last_question,
-                ids,
-                *answer,
-                *labels,
-                tools,
-                opened_by(text),
-                tuple(map(thumbnail, shown)),
-            )
-        )
-    return questions
-
-
-def _fewest_tokens(expected: Expected | None, chat_format: ChatFormat) -> int:
-    """Count a right answer's fewest tokens. Matching ignores white space, so layouts may differ."""
-    if not expected:
-        return 0
-    forms = set()
-    calls = "".join(f"{call.name}{json.dumps(call.arguments)}" for call in expected.calls)
-    marks = chat_format.call_format.opener + chat_format.call_format.closer
-    for text in expected.texts or [calls + marks]:
-        text = text.strip().replace("\ufffd", "")  # it may stand for a single byte
-        forms |= {text, " ".join(text.split())}
-        with contextlib.suppress(ValueError, RecursionError):
-            forms.add(json.dumps(json.loads(text), ensure_ascii=False, separators=(",", ":")))
-    return min(len(chat_format.tokenizer.encode(form)) for form in forms)
 
 
 def _write_documents(corpora: dict[str, Corpus], folder: Path) -> None:
@@ -182,7 +122,9 @@ def _unused_text(corpora: dict[str, Corpus]) -> Iterator[str]:
     keys = ("calibration.data", "evaluation.data", "evaluation.prompts")
     see = "`qexport data CONFIG` shows what the model gets"
     for key, corpus in zip(keys, corpora.values(), strict=True):
-        if unused := ", ".join(map(repr, sorted(corpus.fields.unused_text))):
+        if unused := ", ".join(
+            map(repr, sorted(corpus.fields.unused_text - corpus.fields.dropped.keys()))
+        ):
             yield f"{key}: the text in {unused} goes unused. {see}; docs/data.md lists the fields."
         if left_out := ", ".join(sorted(corpus.left_out)):
             yield f"{key}: the model's chat format leaves out the data's {left_out}. {see}."

@@ -1,6 +1,5 @@
 """The files that the load stage leaves for the others."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,26 +7,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from qexport.data.expected import Expected
-from qexport.model.tiling import Tiles, tile_keys
 from qexport.text.chat import Wrapping
 from qexport.text.grammar import Grammar
 from qexport.text.tool_calls import CallFormat
 
 CALIBRATION_FILE = "calibration.json"  # apart, so that its checksum can key the quantization
 DOCUMENTS_FILE = "documents.json"  # what `qexport data` shows
-TILES_FILE = "tiles.safetensors"
 PICTURE_FILES = "pictures.json"  # the identity of each picture's file, as it was read
 _FILE = "texts.json"
-
-
-def read_tiles(folder: Path, sequences: Iterable[Iterable[int]]) -> Tiles:
-    """Read the tiles that some sequences of ids have."""
-    from safetensors import safe_open
-
-    if not (keys := tile_keys(sequences)):
-        return {}
-    with safe_open(folder / TILES_FILE, "np") as stored:
-        return {key: stored.get_tensor(str(key)) for key in keys}
 
 
 @dataclass(frozen=True)
@@ -41,6 +28,7 @@ class Question:
     tools: list[dict[str, Any]] | None = None
     thinking: str = ""  # the mark that opens the model's thinking, if the prompt ends with it
     thumbnails: tuple[str, ...] = ()  # of its pictures, as data URLs
+    was_calibrated: bool = False  # calibration had this question, or one of its pictures
 
 
 @dataclass(frozen=True)
@@ -48,6 +36,7 @@ class Texts:
     evaluation: list[list[int]]
     assistant: list[list[int]]  # in each of those windows, the positions of the assistant's tokens
     full_context: list[int]
+    filler_tokens: int  # of those, how many come after the end of evaluation.data
     prompts: list[Question]
     pictures: list[list[int]]  # held-out prompts with pictures, whose answers are scored
     picture_turn: list[
@@ -61,6 +50,7 @@ class Texts:
     fixed_start: str  # of every first turn, which an app can run once and save
     fixed_tokens: int
     stop_tokens: list[int]
+    stop_sequences: list[str]  # texts at which Genie ends an answer too
     first_turn: Wrapping
     later_turn: Wrapping | None
     closing: str  # the stop token that stands between an answer and a later turn
@@ -70,8 +60,9 @@ class Texts:
     empty_prompt_tokens: int
     adds_space: bool  # whether the bundle's tokenizer decodes with a space before the text
     calibration_tokens: int
-    overlap: float  # the share of the evaluation text that calibration saw
+    overlap: float  # the share of the evaluation text that was left out, as calibration saw it
     warnings: list[str]  # about the template, and about text that goes unused
+    faults: list[str]  # that reading found, and that stop a run
 
     @property
     def windows_to_run(self) -> list[list[int]]:

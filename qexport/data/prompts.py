@@ -4,17 +4,22 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from qexport.config.loader import RECORD_SUFFIXES
 from qexport.config.schema import Evaluation
 from qexport.data.choices import Options, find_options, right_options
+from qexport.data.dropped import dropped_fields, without_field
 from qexport.data.expected import Expected, to_expected
 from qexport.data.formats import read_lines, refuse_binary
-from qexport.data.messages import cleaned, is_turn, parse_cell
+from qexport.data.messages import as_json, cleaned, is_turn, parse_cell, plain_name
+from qexport.data.picture_fields import Folders, holds_picture
+from qexport.data.pictures import WRITTEN_MARK
 from qexport.data.readers import (
     file_records,
+    folders_of,
     join_pictures,
     open_data,
     read_record,
@@ -76,13 +81,13 @@ class Prompt:
 
 def read_prompts(settings: Evaluation, fields: Fields) -> list[Prompt]:
     """Read a prompt from each record of a structured file, and from each line of a plain one."""
-    read = (_read(where, own, settings, fields) for where, own in _records(settings))
+    read = (_read(*row, settings, fields) for row in _records(settings))
     found = list(itertools.islice(filter(None, read), MAX_PROMPTS + 1))
     if not 0 < len(found) <= MAX_PROMPTS:
         raise InputError(f"{_KEY}: {settings.prompts} must hold from 1 to {MAX_PROMPTS:,} prompts.")
     prompts = _with_right_options(found)
-    unread = sorted(name for name in fields.ignored if not _NO_ANSWER.fullmatch(_plain(name)))
-    unread += sorted(name for name in fields.used if _plain(name) == "category")
+    unread = sorted(name for name in fields.ignored if not _NO_ANSWER.fullmatch(plain_name(name)))
+    unread += sorted(name for name in fields.used if plain_name(name) == "category")
     if unread and not settings.expected_column and not any(own.expected for own in prompts):
         raise InputError(
             f"{_KEY}: no expected answer was found, so nothing would be scored, yet the records "
@@ -93,18 +98,20 @@ def read_prompts(settings: Evaluation, fields: Fields) -> list[Prompt]:
 
 
 def _read(
-    where: str, record: Any, settings: Evaluation, fields: Fields
+    where: str, record: Any, folders: Folders, settings: Evaluation, fields: Fields
 ) -> tuple[Prompt, Options | None] | None:
     try:
-        return _Record(where, record, settings, fields).read()
+        return _Record(where, record, folders, settings, fields).read()
     except ValueError as error:
         raise InputError(f"{_KEY}: {where}: {error}.") from None
 
 
-def _records(settings: Evaluation) -> Iterator[tuple[str, Any]]:
+def _records(settings: Evaluation) -> Iterator[tuple[str, Any, Folders]]:
     for path in data_files(str(Path(settings.prompts or "").absolute()), _KEY):
         structured = file_format(path) in RECORD_SUFFIXES
-        yield from file_records(path, settings.prompt_column, _KEY) if structured else _lines(path)
+        rows = file_records(path, settings.prompt_column, _KEY) if structured else _lines(path)
+        folders = folders_of(path, settings.prompts or "")
+        yield from ((where, record, folders) for where, record in rows)
 
 
 def _lines(file: Path) -> Iterator[tuple[str, str]]:
@@ -112,10 +119,6 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
         for number, line in enumerate(read_lines(stream), 1):
             refuse_binary(line)
             yield f"{file}:{number}", line.strip()
-
-
-def _plain(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower()).lstrip("_")
 
 
 def _with_right_options(found: Sequence[tuple[Prompt, Options | None]]) -> list[Prompt]:
@@ -135,12 +138,23 @@ def _with_right_options(found: Sequence[tuple[Prompt, Options | None]]) -> list[
 class _Record:
     """Takes a record's answer, options and labels out of it. What is left is the question."""
 
-    def __init__(self, where: str, record: Any, settings: Evaluation, fields: Fields) -> None:
+    def __init__(
+        self, where: str, record: Any, folders: Folders, settings: Evaluation, fields: Fields
+    ) -> None:
         self._where, self._settings, self._fields = f"{_KEY}: {where}", settings, fields
-        record, self._pictures = split_record(record, settings.prompts or "", self._where, fields)
+        self._place, self._folders = where, folders
+        self._unread: dict[str, Any] = {}
+        record = reduce(without_field, settings.ignore_columns, record)
+        answers = [plain_name(settings.expected_column or ""), *itertools.chain(*_EXPECTED)]
+        record, self._pictures = split_record(record, folders, self._where, fields, answers)
         self._record, named = record, record if isinstance(record, Mapping) else {}
-        self._rest = {_plain(name): value for name, value in named.items()}
-        self._spelling = {_plain(name): str(name) for name in named}
+        if not fields.takes_pictures:  # it would be shown a picture's name, or nothing
+            others = {str(name): named[name] for name in named if plain_name(name) not in answers}
+            self._unread = {
+                name: own for name, own in others.items() if holds_picture(own, folders)
+            }
+        self._rest = {plain_name(name): value for name, value in named.items()}
+        self._spelling = {plain_name(name): str(name) for name in named}
 
     def read(self) -> tuple[Prompt, Options | None] | None:
         """Give the prompt, or None if the record is empty."""
@@ -149,10 +163,10 @@ class _Record:
         (expected, is_sure), options = self._expected(), self._options()
         labels = {kind: self._label(names) for kind, names in _LABELS.items()}
         source = self._question(question, asked_by) if self._spelling else self._record
-        document = read_record(source, None, self._where, self._fields)
+        document = read_record(source, None, self._where, self._fields, self._unread)
         chat = Chat.asking(document) if isinstance(document, str) else document
         if not chat or all(turn["role"] == "assistant" for turn in chat.messages):
-            if expected or any(text.strip() for text in strings(self._record)):
+            if expected or self._pictures or any(text.strip() for text in strings(self._record)):
                 raise InputError(
                     f"{self._where} has no question, so the score would leave it out. Give it one, "
                     "or remove it."
@@ -171,7 +185,19 @@ class _Record:
         if options:
             last = chat.messages[-1] | {"content": options.added_to(chat.messages[-1]["content"])}
             chat = Chat([*chat.messages[:-1], last], chat.tools)
-        return Prompt(join_pictures(chat, self._pictures, self._where), expected, **labels), options
+        chat = join_pictures(chat, self._pictures, self._where)
+        self._check_whole(chat)
+        return Prompt(chat, expected, **labels), options
+
+    def _check_whole(self, chat: Chat) -> None:
+        """Note each field that the prompt lacks, and refuse a prompt that has an empty place."""
+        if self._fields.takes_pictures and WRITTEN_MARK in "".join(strings(chat.messages)):
+            raise ValueError(
+                f"its text has {WRITTEN_MARK}, and the record has no picture. Give the picture's "
+                "file in a field called image"
+            )
+        for name in dropped_fields(self._unread, chat, self._folders):
+            self._fields.dropped.setdefault(name, self._place)
 
     def _take(self, name: str) -> Any:
         self._fields.used.add(self._spelling[name])
@@ -179,17 +205,20 @@ class _Record:
 
     def _column(self, key: str) -> str | None:
         name = getattr(self._settings, key)
-        if name is None or (_plain(name) == "none" and "none" not in self._rest):
+        if name is None or (plain_name(name) == "none" and "none" not in self._rest):
             return None
-        if _plain(name) not in self._rest:
+        if plain_name(name) not in self._rest:
             raise InputError(
                 f"{self._where} has no column {name!r}. Set evaluation.{key} to one of "
                 f"{list(self._spelling.values())}."
             )
-        return _plain(name)
+        return plain_name(name)
 
     def _label(self, names: Sequence[str]) -> str | None:
-        name = next((name for name in names if name in self._rest), None)
+        # Beside a body, a subject is that of an email, and not a category.
+        is_email = bool(self._spelling.keys() & {"body", "message", "content", "description"})
+        present = (name for name in names if name in self._rest)
+        name = next((name for name in present if not (is_email and name == "subject")), None)
         value = self._take(name) if name else None
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         return None if value in (None, "") or value != value else str(cleaned(value)).strip()
@@ -208,7 +237,9 @@ class _Record:
             return self._answer_in(name) if name else None, True
         for rank, names in enumerate(_EXPECTED):
             present = [n for n in names if n in self._rest and not _is_chat(self._rest[n])]
-            if rank and len(self._spelling) == 1:  # a lone column is the question
+            if (
+                rank and len(self._spelling) == 1 and not self._pictures
+            ):  # a lone column is the question
                 break
             found = {n: own for n in present if (own := self._answer_in(n))}
             if len(set(map(str, found.values()))) > 1:
@@ -225,7 +256,7 @@ class _Record:
         as_spelled = {self._spelling[name]: value for name, value in self._rest.items()}
         options, names = find_options(as_spelled) or (None, [])
         for name in names:
-            self._take(_plain(name))
+            self._take(plain_name(name))
         return options
 
     def _question(self, question: Any, asked_by: str | None) -> dict[str, Any]:
@@ -241,11 +272,14 @@ class _Record:
         elif asked_by:
             unused = [name for name in self._rest if name in (*_CHATS, *_ASKING, "text")]
             self._fields.ignored |= {self._spelling[name] for name in unused}
+            # A text that does not repeat the question is more likely the passage that it is about.
+            if "text" in unused and str(question) not in str(self._rest["text"]):
+                self._unread[self._spelling["text"]] = self._rest["text"]
             self._rest = {name: own for name, own in self._rest.items() if name not in unused}
         # A field called prompt holds its context already, and so does a chat.
         has_context = not asked_by and self._rest.keys() & {"prompt", *_CHATS}
         contexts = [name for name in _CONTEXTS if name in self._rest and not has_context]
-        context = "\n".join(text for name in contexts for text in strings(self._take(name)))
+        context = "\n".join(filter(None, (_as_text(self._take(name)) for name in contexts)))
         rest = {"context": context} if context else {}
         rest |= {self._spelling[name]: value for name, value in self._rest.items()}
         return {"question": question} | rest if asked_by else rest
@@ -255,6 +289,11 @@ class _Record:
         while len(asked) > 1 and asked[-1]["role"] == "assistant":
             asked.pop()
         closing = chat.messages[len(asked) :]
+        if (role := asked[-1]["role"]) not in ("user", "system", "tool", "ipython"):
+            raise ValueError(
+                f"a turn with the role {role!r} ends the question, and it may be a part of that or "
+                "the expected answer. Give it the role user, tool or assistant"
+            )
         try:
             calls = calls_in([call for turn in closing for call in turn.get("tool_calls", ())])
         except (ValueError, KeyError):
@@ -269,3 +308,10 @@ class _Record:
 def _is_chat(value: Any) -> bool:
     value = parse_cell(value)
     return is_turn(value) or (isinstance(value, list) and any(map(is_turn, value)))
+
+
+def _as_text(value: Any) -> str:
+    """Write out a context. Any but text becomes JSON, which keeps its keys and numbers."""
+    items = value if isinstance(value, list) else [value]
+    items = [item for item in items if item is not None and item == item]  # NaN is pandas' null
+    return "\n".join(items) if all(isinstance(item, str) for item in items) else as_json(value)

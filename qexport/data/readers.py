@@ -1,7 +1,7 @@
 """Read documents from files and Hub data sets, lazily and always in the same order."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,14 +11,15 @@ from qexport.config.schema import Data
 from qexport.data.formats import MAX_RECORD, RecordTooLarge, Rows, refuse_binary
 from qexport.data.formats.csv import csv_rows
 from qexport.data.formats.json import json_rows
-from qexport.data.pictures import take_pictures, with_pictures
+from qexport.data.picture_fields import Folders, take_pictures
+from qexport.data.pictures import QUESTIONS, with_pictures
 from qexport.data.records import Document, Fields, strings, to_document
 from qexport.data.sources import data_files, file_format, is_compressed, is_hub_dataset
 from qexport.errors import InputError
 from qexport.files import as_text, open_text
 from qexport.model.tensors import refuse_lfs_pointer
 from qexport.text.chat import Chat
-from qexport.text.pictures import Source
+from qexport.text.pictures import Embedded, Source
 
 
 def read_documents(
@@ -29,24 +30,37 @@ def read_documents(
     A plain text file is one document, of which at most `max_chars` are read.
     """
     fields = fields or Fields()
-    for where, record in _records(data, key, max_chars):
+    for where, record, folders in _records(data, key, max_chars):
         place = f"{key}: {where}"
-        record, pictures = split_record(record, data.data, place, fields)
-        if document := read_record(record, data.column, place, fields):
-            yield join_pictures(document, pictures, place) if pictures else document
+        record, pictures = split_record(record, folders, place, fields)
+        document = read_record(record, data.column, place, fields)
+        if pictures:
+            yield join_pictures(document or QUESTIONS[0], pictures, place)
+        elif document:
+            yield document
 
 
-def split_record(record: Any, data: str, where: str, fields: Fields) -> tuple[Any, list[Source]]:
-    """Take out a record's pictures, if the model takes any. Their paths start beside `data`."""
+def folders_of(file: Path, data: str) -> Folders:
+    """Say where the paths in a file's records start. `data` is the config's file or folder."""
+    return Folders(file.parent, Path(data) if Path(data).is_dir() else file.parent)
+
+
+def split_record(
+    record: Any, folders: Folders | None, where: str, fields: Fields, answers: Collection[str] = ()
+) -> tuple[Any, list[Source]]:
+    """Take out a record's pictures, if the model takes any. See `take_pictures`."""
     if not fields.takes_pictures:
         return record, []
-    folder = Path(data) if Path(data).is_dir() else Path(data).parent
     try:
-        rest, pictures = take_pictures(record, None if is_hub_dataset(data) else folder)
+        rest, pictures = take_pictures(record, folders, answers)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    fields.used |= set(map(str, record.keys() - rest.keys())) if pictures else set()
-    return rest, pictures
+    if pictures and isinstance(record, Mapping):
+        fields.used |= set(map(str, record.keys() - rest.keys()))
+    folder = fields.picture_folder
+    return rest, [
+        Embedded.save(own, folder) if folder and isinstance(own, bytes) else own for own in pictures
+    ]
 
 
 def join_pictures(document: Document, pictures: list[Source], where: str) -> Chat:
@@ -58,10 +72,16 @@ def join_pictures(document: Document, pictures: list[Source], where: str) -> Cha
         raise InputError(f"{where}: {error}") from None
 
 
-def read_record(record: Any, column: str | None, where: str, fields: Fields) -> Document | None:
+def read_record(
+    record: Any,
+    column: str | None,
+    where: str,
+    fields: Fields,
+    unread: dict[str, Any] | None = None,
+) -> Document | None:
     """Give the record's document, or None if it is empty."""
     try:
-        document = to_document(record, column, fields)
+        document = to_document(record, column, fields, unread)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{where}: {error}.") from None
     return None if isinstance(document, str) and not document.strip() else document
@@ -113,16 +133,17 @@ def reading(file: Path, key: str) -> Iterator[None]:
         raise InputError(f"{key}: {file}: {str(error).rstrip('.')}. Correct the file.") from None
 
 
-def _records(data: Data, key: str, max_chars: int) -> Rows:
+def _records(data: Data, key: str, max_chars: int) -> Iterator[tuple[str, Any, Folders | None]]:
     if is_hub_dataset(data.data):
-        yield from _hub_records(data, key)
+        yield from ((*row, None) for row in _hub_records(data, key))
     for file in data_files(data.data, key, data.split):
         if file_format(file) in RECORD_SUFFIXES:
-            yield from file_records(file, data.column, key)
+            folders = folders_of(file, data.data)
+            yield from ((*row, folders) for row in file_records(file, data.column, key))
             continue
         with reading(file, key), open_data(file) as stream:
             refuse_binary(text := stream.read(max_chars))
-        yield str(file), text.lstrip("\n").rstrip()
+        yield str(file), text.lstrip("\n").rstrip(), None
 
 
 def _hub_records(data: Data, key: str) -> Rows:

@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
-from qexport.data.messages import cleaned, is_turn, parse_cell, to_message, to_tools
+from qexport.data.messages import cleaned, is_turn, parse_cell, to_messages, to_tools
 from qexport.text.chat import Chat, Message
 
 Document = str | Chat
@@ -22,6 +23,8 @@ class Fields:
     ignored: set[str] = field(default_factory=set)
     unused_text: set[str] = field(default_factory=set)  # the ignored ones worth a warning
     takes_pictures: bool = False  # whether the model does, and so those fields are used
+    picture_folder: Path | None = None  # takes the pictures that records hold as bytes
+    dropped: dict[str, str] = field(default_factory=dict)  # from a prompt; with the first's place
 
 
 # Each list is in order of preference.
@@ -41,15 +44,24 @@ _NOT_PROSE = re.compile(r"rejected.*|.*_rejected|(.*[_ .-])?(u?u?id|url|date|tim
 _PROSE = re.compile(r"[^\W\d_]{2}[,.:;!?]?\s+\S|\S\s+[^\W\d_]{2}|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 
 
-def to_document(record: Any, column: str | None, fields: Fields) -> Document:
-    """Read a record, or raise ValueError with what is wrong. An empty document is one to skip."""
+def to_document(
+    record: Any, column: str | None, fields: Fields, unread: dict[str, Any] | None = None
+) -> Document:
+    """Read a record, or raise ValueError with what is wrong. An empty document is one to skip.
+
+    The fields that are no part of the document are added to `unread`.
+    """
+    unread = {} if unread is None else unread
     if not isinstance(record, Mapping):
-        said = _said(record, {})
+        left_out: dict[str, Any] = {}
+        said = _said(record, left_out)
+        unread |= {f"messages.{name}": value for name, value in left_out.items()}
         return said if isinstance(said, str) else Chat(said) if said else ""
     row = _Row(record)
     said = _body(row) if column is None else _column(row, column)
     document = _with_preamble(row, said, column) if said else ""
     row.report(fields, document)
+    unread |= row.unread()
     return document
 
 
@@ -71,6 +83,11 @@ def is_likely_field(name: str) -> bool:
     """Tell whether data sets often keep text under this name."""
     others = ("conversation", "chosen", "content", "body", "sentence", "document")
     return name.strip().lower() in _WHOLE + _QUESTIONS + others
+
+
+def is_prose(text: str) -> bool:
+    """Tell text of several words from a label."""
+    return bool(_PROSE.search(text))
 
 
 def strings(value: Any) -> Iterator[str]:
@@ -111,17 +128,20 @@ class _Row:
         self.left_out |= {f"{self.spelling[name]}.{key}": value for key, value in left_out.items()}
         return said
 
+    def unread(self) -> dict[str, Any]:
+        rest = {str(name): value for name, value in self.record.items() if name not in self.taken}
+        return rest | self.left_out
+
     def report(self, fields: Fields, document: Document) -> None:
         fields.used |= set(map(str, self.taken))
-        rest = {str(name): value for name, value in self.record.items() if name not in self.taken}
         used = document if isinstance(document, str) else "\n".join(strings(document.messages))
-        for name, value in (rest | self.left_out).items():
+        for name, value in self.unread().items():
             fields.ignored.add(name)
             plain = name.strip().lower()
             if name in fields.unused_text or _NOT_PROSE.fullmatch(plain):
                 continue
             meant_as_text = isinstance(value, str) and plain in _WHOLE + _QUESTIONS + _ANSWERS
-            texts = (text for text in strings(value) if meant_as_text or _PROSE.search(text))
+            texts = (text for text in strings(value) if meant_as_text or is_prose(text))
             if any(cleaned(text).strip() not in used for text in texts):
                 fields.unused_text.add(name)
         fields.ignored -= fields.used - fields.unused_text  # empty in one record, used in another
@@ -249,5 +269,5 @@ def _said(value: Any, left_out: dict[str, Any]) -> str | list[Message]:
             return _said([dict(zip(value, turn, strict=True)) for turn in turns], left_out)
         value = [value]
     if isinstance(value, list) and all(map(_is_object, value)):
-        return [to_message(parse_cell(turn), left_out) for turn in value]
+        return to_messages([parse_cell(turn) for turn in value], left_out)
     raise ValueError(f"{str(value)[:40]!r} is neither text nor a chat; set column to the text's")

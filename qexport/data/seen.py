@@ -1,66 +1,97 @@
 """Turns chats about pictures into the ids and the tiles that the later stages read."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from safetensors.numpy import save_file
+import numpy as np
+from numpy.typing import NDArray
 
 from qexport.cache.digests import identity
 from qexport.config.schema import BUILTIN, Config
 from qexport.data.pictures import asked_about, picture_files
-from qexport.data.prepared import PICTURE_FILES, TILES_FILE
+from qexport.data.prepared import PICTURE_FILES
+from qexport.data.tiles import TileWriter
 from qexport.data.windows import Window
 from qexport.errors import InputError
-from qexport.model.tiling import Tiles, Tiling
+from qexport.model.tiling import Tiling
 from qexport.text.chat import Chat, ChatFormat
-from qexport.text.pictures import MARK, Viewer, pictures_of
+from qexport.text.pictures import MARK, Viewer, pictures_of, small_copy
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # A tile costs as much as a thousand tokens of a small decoder, so these limit the work.
 _CALIBRATION_PICTURES = 12
 _QUESTION = "Qzqx7 asked"  # a text that no template holds
 _SCORED_PICTURES, _FEWEST_SCORED, _SCORED_TILES = 8, 2, 24
+# Pictures are the same if no level of their fingerprints differs by more, out of 255. Saving one
+# again or halving its size stays within that, and changing a word on a page does not.
+_SAME_PICTURE_LEVELS = 10
 
 
 class Seen:
-    """Keeps the tiles of all that it has been shown."""
+    """Writes the tiles of all that it has been shown to a folder."""
 
-    def __init__(self, config: Config, chat_format: ChatFormat, tiling: Tiling | None) -> None:
-        self._config, self._viewer = config, Viewer(chat_format, tiling)
-        self._at_a_glance = Viewer(chat_format, tiling and tiling.limited(1))
-        self._tiles: Tiles = {}
+    def __init__(
+        self, config: Config, chat_format: ChatFormat, tiling: Tiling | None, folder: Path
+    ) -> None:
+        self._config, self._folder = config, folder
+        self._viewer = Viewer(chat_format, tiling, cached=1)
+        self._at_a_glance = Viewer(chat_format, tiling and tiling.limited(1), cached=1)
+        self._tiles = TileWriter(folder)
         self._files: set[Path] = set()
+        self._calibrated: list[NDArray[np.int16]] = []  # the fingerprints of those pictures
+        self.faults: list[str] = []
 
     def ids(self, chat: Chat, key: str, ask: bool = True, whole: bool = True) -> Window:
         """Give a chat's ids. If not `whole`, each picture is a single tile."""
-        try:
+        with self._reading(chat, key):
             shown = (self._viewer if whole else self._at_a_glance).show(chat, ask)
-        except InputError as error:
-            raise InputError(f"{key}: {error}") from None
-        self._tiles |= shown.tiles
-        self._files |= {own for own in pictures_of(chat) if isinstance(own, Path)}
+        self._tiles.add(shown.tiles)
         return shown.ids
+
+    def small_copies(self, chat: Chat, key: str) -> list["Image"]:
+        with self._reading(chat, key):
+            return list(map(small_copy, pictures_of(chat)))
+
+    def was_calibrated_on(self, small: "Image") -> bool:
+        """Tell whether calibration had a picture, under any name and in any format or size."""
+        levels = _fingerprint(small)
+        return any(np.abs(levels - seen).max() <= _SAME_PICTURE_LEVELS for seen in self._calibrated)
 
     def calibration(self, of_records: Sequence[Chat]) -> list[Window]:
         """Give the windows to calibrate on. Only the first has all of its tiles."""
-        key, chats = self._chats("calibration", of_records, _CALIBRATION_PICTURES)
+        key, chats = self._chats("calibration", of_records)
+        chats = [chats[share[0]] for share in _even_shares(len(chats), _CALIBRATION_PICTURES)]
+        for chat in chats:
+            self._calibrated += map(_fingerprint, self.small_copies(chat, key))
         return [
             self.ids(chat, key, ask=chat.messages[-1]["role"] != "assistant", whole=not number)
             for number, chat in enumerate(chats)
         ]
 
     def held_out(self, of_records: Sequence[Chat]) -> list[Window]:
-        """Give the prompts whose answers are scored."""
-        (key, chats), before = (
-            self._chats("evaluation", of_records, _SCORED_PICTURES),
-            len(self._tiles),
-        )
+        """Give the prompts whose answers are scored. None has a picture that was calibrated on."""
+        (key, chats), before = self._chats("evaluation", of_records), len(self._tiles)
+
+        def is_new(chat: Chat) -> bool:
+            return not any(map(self.was_calibrated_on, self.small_copies(chat, key)))
+
         prompts: list[Window] = []
-        for chat in chats:
+        for share in _even_shares(len(chats), _SCORED_PICTURES):
             if len(prompts) >= _FEWEST_SCORED and len(self._tiles) - before >= _SCORED_TILES:
                 break
-            asked = next(n for n, turn in enumerate(chat.messages, 1) if turn.get("pictures"))
-            prompts.append(self.ids(Chat(chat.messages[:asked], chat.tools), key))
+            if chat := next(filter(is_new, (_up_to_a_picture(chats[n]) for n in share)), None):
+                prompts.append(self.ids(chat, key))
+        if len(prompts) < min(_FEWEST_SCORED, len(chats)):
+            self.faults.append(
+                f"{key} overlaps the calibration's pictures: too few of its {len(chats):,} were "
+                "not calibrated on, and the KL of the others would be too good. Give it at least "
+                f"{_FEWEST_SCORED} other pictures."
+            )
         return prompts
 
     def first_turn(self) -> list[str]:
@@ -69,17 +100,41 @@ class Seen:
         before, rest = self._viewer.around_pictures(Chat([turn]), ask=True)
         return [before, *rest.partition(_QUESTION)[::2]]
 
-    def _chats(self, section: str, of_records: Sequence[Chat], most: int) -> tuple[str, list[Chat]]:
-        """Choose evenly among the user's pictures or, if there are none, the built-in ones."""
+    def save(self) -> None:
+        assert self._viewer.tiling
+        self._tiles.finish(self._viewer.tiling.side)
+        read = {str(file): identity(file) for file in sorted(self._files)}
+        (self._folder / PICTURE_FILES).write_text(json.dumps(read))
+
+    def _chats(self, section: str, of_records: Sequence[Chat]) -> tuple[str, list[Chat]]:
+        """List the user's pictures or, if there are none, the built-in ones, with their key."""
         name, key = getattr(self._config, section).images, f"{section}.images"
         if of_records and name == BUILTIN:
-            key, chats = f"{section}.data", list(of_records)
-        else:
-            chats = [*of_records, *asked_about(picture_files(name, key))]
-        count = min(most, len(chats))
-        return key, [chats[number * len(chats) // count] for number in range(count)]
+            return f"{section}.data", list(of_records)
+        return key, [*of_records, *asked_about(picture_files(name, key))]
 
-    def save(self, folder: Path) -> None:
-        save_file({str(key): tile for key, tile in self._tiles.items()}, folder / TILES_FILE)
-        read = {str(file): identity(file) for file in sorted(self._files)}
-        (folder / PICTURE_FILES).write_text(json.dumps(read))
+    @contextlib.contextmanager
+    def _reading(self, chat: Chat, key: str) -> Iterator[None]:
+        """Note the files of a chat's pictures, and name `key` in any error about them."""
+        self._files |= {source for source in pictures_of(chat) if isinstance(source, Path)}
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+
+
+def _even_shares(total: int, most: int) -> list[range]:
+    """Divide range(total) into at most so many ranges of about one length."""
+    count = min(most, total)
+    return [range(n * total // count, (n + 1) * total // count) for n in range(count)]
+
+
+def _up_to_a_picture(chat: Chat) -> Chat:
+    asked = next(n for n, turn in enumerate(chat.messages, 1) if turn.get("pictures"))
+    return Chat(chat.messages[:asked], chat.tools)
+
+
+def _fingerprint(picture: "Image") -> NDArray[np.int16]:
+    """Give a picture's brightness at 64 by 64 pixels, and its colours at 8 by 8."""
+    parts = picture.convert("L").resize((64, 64)), picture.resize((8, 8))
+    return np.concatenate([np.asarray(part, np.int16).ravel() for part in parts])

@@ -8,6 +8,7 @@ from qexport.config.loader import COMPRESSED_SUFFIXES, RECORD_SUFFIXES, TEXT_SUF
 from qexport.config.schema import BUILTIN
 from qexport.errors import InputError
 from qexport.files import open_text, read_json_object
+from qexport.text.pictures import SUFFIXES
 
 _CORPUS = Path(__file__).parent / "corpus"
 _SUFFIXES = TEXT_SUFFIXES + RECORD_SUFFIXES
@@ -61,7 +62,7 @@ def data_files(data: str, key: str, split: str = "train") -> list[Path]:
             "folder, or at the working directory when it is given with --set."
         )
     files = list(_walk(path, key, split))
-    content = [file for file in files if not _PAPERWORK.fullmatch(file.name)]
+    content = [file for file in files if not _is_paperwork(file)]
     has_card = any(map(_is_card, files))
     if has_card or any(file_format(file) in RECORD_SUFFIXES for file in content):
         files = content
@@ -101,6 +102,13 @@ def _saved_shards(folder: Path, key: str) -> list[Path]:
         if not shard.is_file():
             raise InputError(f"{key}: {shard} is missing. Restore it, or save the data set again.")
     return shards
+
+
+def _is_paperwork(file: Path) -> bool:
+    """Tell whether a file only describes the data. An image folder's metadata is its records."""
+    if file.name.lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet"):
+        return not any(path.suffix.lower() in SUFFIXES for path in file.parent.rglob("*"))
+    return bool(_PAPERWORK.fullmatch(file.name))
 
 
 def _is_card(file: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qexport.config.schema import BUILTIN, Calibration, Evaluation
@@ -11,9 +11,11 @@ from qexport.data.records import Document, Fields
 from qexport.data.templated import render_data
 from qexport.errors import InputError
 from qexport.text.chat import Chat, ChatFormat
+from qexport.text.omissions import omitted_parts
 from qexport.text.pictures import pictures_of, without_pictures
 
 Window = list[int]
+Asked = tuple[str, ...]  # the text of each of a user's turns
 
 # Where a token comes from. A list of these is cut into windows just as the tokens are.
 TEMPLATE, USER, ASSISTANT = 0, 1, 2  # system prompts count as the template, plain text as a user's
@@ -24,7 +26,6 @@ _CHARS_PER_TOKEN = 12  # well above any tokenizer's mean, so that one read of a 
 _POOL = 8
 _MAX_POOL = 1 << 20
 _CHAT_EVERY = 8
-_OVERLAP_RUN = 24
 _SHORT_PREAMBLE, _PREAMBLE_SHARE = 48, 0.25  # tokens; and the most of the text that longer ones get
 
 
@@ -35,6 +36,8 @@ class Corpus:
     documents: list[tuple[str, list[int]]] = field(default_factory=list)  # text and ids
     tokens: list[int] = field(default_factory=list)  # the documents, end to end
     authors: list[int] = field(default_factory=list)  # of each of those
+    starts: dict[int, bool] = field(default_factory=dict)  # of the documents: whether it is a chat
+    questions: dict[int, Asked] = field(default_factory=dict)  # of the documents, by their starts
     fields: Fields = field(default_factory=Fields)
     left_out: set[str] = field(default_factory=set)  # parts of chats that the template skips
     with_pictures: list[Chat] = field(default_factory=list)  # their text is among the tokens too
@@ -67,6 +70,12 @@ class _Preambles:
         return slice(keep, length)
 
 
+def user_turns(document: Document) -> Asked:
+    """Give what a document asks. A plain text is a question as a whole."""
+    turns = (Chat.asking(document) if isinstance(document, str) else document).messages
+    return tuple(turn["content"].strip() for turn in turns if turn["role"] == "user")
+
+
 def _preamble_length(document: Document, text: str) -> int:
     turns = () if isinstance(document, str) else document.messages
     system = [turn["content"].strip() for turn in turns if turn["role"] == "system"][:1]
@@ -80,10 +89,10 @@ def read_corpus(
     key: str,
     count: int,
     chat_format: ChatFormat,
-    takes_pictures: bool = False,
+    fields: Fields,
 ) -> Corpus:
     """Read the first `count` tokens, or as many as there are."""
-    corpus, tokenizer = Corpus(fields=Fields(takes_pictures=takes_pictures)), chat_format.tokenizer
+    corpus, tokenizer = Corpus(fields=fields), chat_format.tokenizer
     gap, limit = tokenizer.encode("\n\n"), count * _CHARS_PER_TOKEN
     later_turn = chat_format.wrappings[1]
     preambles = _Preambles(
@@ -97,7 +106,8 @@ def read_corpus(
             read = without_pictures(read)
         document = read if isinstance(read, str) else chat_format.with_preamble(read)
         text = read if isinstance(read, str) else render_data(chat_format, read, key, ask=False)
-        corpus.left_out |= set() if isinstance(document, str) else document.missing_from(text)
+        if isinstance(document, Chat):
+            corpus.left_out |= omitted_parts(chat_format, document, ask=False)
         lead = _preamble_length(document, text)  # in characters, and so at least its tokens
         wanted = count + lead - len(corpus.tokens)
         ids, ends = tokenizer.encode_with_offsets(text[: lead + limit], wanted + 1)
@@ -109,6 +119,8 @@ def read_corpus(
         # A template's own opening token would otherwise stand in the middle of a window.
         start = len(tokenizer.opening) if ids[:1] == tokenizer.opening else 0
         before = gap if corpus.tokens else []
+        corpus.starts[len(corpus.tokens)] = isinstance(document, Chat)
+        corpus.questions[len(corpus.tokens)] = user_turns(document)
         corpus.tokens += before + ids[start:]
         corpus.authors += [TEMPLATE] * len(before) + authors[start:]
         if len(corpus.tokens) >= count:
@@ -189,24 +201,3 @@ def calibration_windows(
     for number in range(0, wanted if prompt else 0, _CHAT_EVERY):
         windows[number] = (prompt[: length // 2] + windows[number][len(opening) :])[:length]
     return _trimmed(windows, data.tokens)
-
-
-def own_text(windows: Sequence[Window], authors: Sequence[Window]) -> list[Window]:
-    """Give the windows less what the template put there."""
-    return [
-        [token for token, author in zip(*pair, strict=True) if author != TEMPLATE]
-        for pair in zip(windows, authors, strict=True)
-    ]
-
-
-def overlap(seen: Sequence[Window], scored: Sequence[Window]) -> float:
-    """Measure the share of the scored text that repeats long runs of the seen text."""
-
-    def runs(windows: Sequence[Window], step: int) -> Iterator[int]:
-        for window in windows:
-            for at in range(0, len(window) - _OVERLAP_RUN + 1, step):
-                yield hash(tuple(window[at : at + _OVERLAP_RUN]))
-
-    samples = list(runs(scored, _OVERLAP_RUN))
-    found = set(samples).intersection(runs(seen, 1))
-    return sum(run in found for run in samples) / max(len(samples), 1)

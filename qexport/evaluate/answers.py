@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from qexport.model.tiling import Tiles
 from qexport.runtimes.constraints import Constraint
 from qexport.runtimes.host import HostRuntime
 from qexport.runtimes.models import Resident, Streamed
@@ -32,11 +33,14 @@ def answer_all(
     constraint: Constraint | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
     on_choice: Callable[[Sequence[int], torch.Tensor], None] = lambda answer, logits: None,
+    tiles_of: Callable[[Sequence[Sequence[int]]], Tiles] | None = None,
 ) -> list[list[int]]:
     """Answer every prompt greedily.
 
     `spare_bytes` is for the KV caches and then, so that they are read once, for the layers.
     `on_choice` gets an answer so far, and the logits from which its next token is chosen.
+    `tiles_of` gives some prompts' tiles, so that the model holds only one batch's image features.
+    Without it, the model must have seen them all.
     """
     spec, columns = model.spec, zip(*(ids[:-1] for ids in prompts), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
@@ -52,6 +56,8 @@ def answer_all(
     runtime = HostRuntime(Resident(model, spare_bytes - room))
     prefix = runtime.start()
     if shared:
+        if tiles_of:
+            model.see(tiles_of([prompts[0][:shared]]))
         runtime.step([(prefix, prompts[0][:shared])])
 
     answers: list[list[int]] = [[] for _ in prompts]
@@ -67,6 +73,8 @@ def answer_all(
         return max(cache_bytes(pack) / room, len(pack) / _BATCH_PROMPTS)
 
     for batch in _runs(packs, weight, 1.001):
+        if tiles_of:
+            model.see(tiles_of([prompts[n][shared:] for pack in batch for n in pack]))
         feeds = {
             n: (conversation, prompts[n][shared:])
             for pack in batch

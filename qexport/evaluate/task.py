@@ -20,20 +20,21 @@ from qexport.report.results import (
     urgency,
 )
 from qexport.text.thinking import after_thinking, without_answer_tags
-from qexport.text.tool_calls import CallFormat
 
 _MOST_UNFINISHED = 0.1  # of the float answers may end before their thinking does
 _FORMULA = regex.compile(r"\A[(\[].*,|\d\^|\\(sqrt|pi|infty)")
 
 
 def judge(
-    question: Question, answer: str, match: str, call_format: CallFormat
+    question: Question, answer: str, match: str, texts: Texts
 ) -> tuple[bool | None, CallVerdict | None]:
     """Tell whether an answer is right and, if it should be a tool call, how far it got."""
     if not (expected := question.expected):
         return None, None
+    for sequence in texts.stop_sequences:  # the device stops there
+        answer = answer.partition(sequence)[0]
     spoken = after_thinking(question.thinking + answer) or ""
-    made = call_format.read(spoken, question.tools or ())
+    made = texts.call_format.read(spoken, question.tools or ())
     if not expected.calls:
         calls_instead = (
             made != [] and (match == "tool_call" or bool(question.tools)) and match != "json"
@@ -102,7 +103,7 @@ def check_float_answers(config: Config, texts: Texts, sides: Sequence[Sequence[s
     missed = {
         n + 1: question
         for n, question in scored.items()
-        if not any(judge(question, own[n], settings.match, texts.call_format)[0] for own in sides)
+        if not any(judge(question, own[n], settings.match, texts)[0] for own in sides)
     }
     if faults := list(unreachable_answers(config, missed)):
         raise InputError("\n".join(faults))
@@ -122,7 +123,7 @@ def mark(texts: Texts, floats: Sequence[str], quantized: Sequence[str], match: s
     for number, (question, *said) in enumerate(
         zip(texts.prompts, floats, quantized, strict=True), 1
     ):
-        original, ours = (judge(question, own, match, texts.call_format) for own in said)
+        original, ours = (judge(question, own, match, texts) for own in said)
         answer = Answer(
             prompt=question.asked,
             float=said[0],

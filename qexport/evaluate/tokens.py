@@ -56,7 +56,9 @@ def tokenize(text: str, is_expected: bool = False) -> list[Token]:
         word = match[0].casefold()
         is_code = re.match("0[0-9]", word)  # 007 is not 7
         value = None if is_code or match.start() in idioms else value_of(word)
-        is_version = bool(_DOTTED.fullmatch(word)) and _is_version(text, *match.span(), is_expected)
+        is_version = bool(_DOTTED.fullmatch(word)) and _is_version(
+            text, match.start(), match.end(), is_expected
+        )
         tokens.append(Token(word, value, is_version))
     return tokens
 

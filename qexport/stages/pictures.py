@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from qexport.cache.store import Entry
-from qexport.data.prepared import read_tiles
+from qexport.data.tiles import read_tiles
 from qexport.execution.events import VISION, Meter
 from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json

@@ -1,17 +1,20 @@
-"""Asks the stages' own tasks what is cached, without reading weights or running anything."""
+"""Finds out, without reading weights, what is cached and what a run would refuse in the text."""
 
 import contextlib
 from pathlib import Path
 
 from qexport.cache.digests import Digests, hash_file
 from qexport.cache.store import Entry
+from qexport.config.schema import BUILTIN
+from qexport.data.checks import data_faults, surely_unreachable_answers, unreachable_answers
 from qexport.errors import InputError
-from qexport.execution.session import Options
+from qexport.execution.session import Options, Session
 from qexport.execution.task import Result, Task
+from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan
 from qexport.stages.compile import CompileTask
 from qexport.stages.evaluate import evaluate_task, float_tasks
-from qexport.stages.load import LoadTask
+from qexport.stages.load import LoadTask, read_texts
 from qexport.stages.lower import LowerTask
 from qexport.stages.quantize import QuantizeTask
 from qexport.stages.tower import EncoderTask
@@ -57,3 +60,28 @@ def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
     if not plan.config.evaluation.tokens:
         del cached["evaluate"]
     return cached
+
+
+def check_texts(session: Session, plan: Plan) -> list[str]:
+    """Read the text as a run does, and list the faults for which that would stop.
+
+    This needs the tokenizer, so it is skipped for a config that has no text of its own.
+    """
+    config = plan.config
+    own_text = (
+        any(data.data != BUILTIN for data in config.data_sources().values())
+        or {config.calibration.images, config.evaluation.images} != {BUILTIN}
+        or config.chat.model_dump(exclude={"sampler"}, exclude_defaults=True)
+    )
+    if not own_text:
+        return []
+    try:
+        fetch_text(plan.repository)
+        texts = read_texts(session, plan, session.ensure(LoadTask.of(plan)))
+    except InputError as error:
+        return [str(error)]
+    unreachable = list(surely_unreachable_answers(config, texts.prompts))
+    if not unreachable:
+        for doubt in unreachable_answers(config, dict(enumerate(texts.prompts, 1))):
+            session.warn(f"A run may stop: {doubt}")
+    return [*data_faults(config, texts), *unreachable]

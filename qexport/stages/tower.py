@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
 from qexport.config.rules import tower_modules
-from qexport.data.prepared import read_tiles
+from qexport.data.tiles import read_tiles
 from qexport.execution.events import VISION, Meter
 from qexport.execution.task import FileDigest, Task
 from qexport.model.source import ModelFiles

@@ -186,16 +186,50 @@ class ChatFormat:
                 "it. Give a template that has a system turn as chat.template, or remove it."
             )
 
+    def ending_fault(self, stop_sequences: Sequence[str] = ()) -> str | None:
+        """Say so if nothing would stop the model where the template ends an answer.
+
+        An EOS token in `chat.stop_tokens` is the user's word that the model was trained to end so.
+        """
+        if not self.has_template or self._closing_token is not None:
+            return None
+        ending, stops = self._after_answer, self.stop_tokens()
+        eos = {*self._files.eos_tokens(), self.tokenizer.pretrained.eos_token_id}
+        if (
+            (not ending and (stops or stop_sequences))
+            or any(text.strip() in ending for text in stop_sequences)
+            or any(self.tokenizer.decode([token]).strip() in ending for token in stops)
+            or eos.intersection(map(self._stop_token, self._more_stops))
+        ):
+            return None
+        if not ending:
+            return (
+                "The model has no EOS token, and its chat template puts nothing after an answer, "
+                "so no answer would end. Set chat.stop_tokens to the token that ends one."
+            )
+        first_line = json.dumps(ending.splitlines()[0][:40], ensure_ascii=False)
+        is_one_token = self.tokenizer.token_id(ending.splitlines()[0]) is not None
+        setting = (
+            f"chat.stop_tokens: [{first_line}]"
+            if is_one_token
+            else f"target.genie: {{stop-sequence: [{first_line}]}}"
+        )
+        trained_with_eos = "".join(
+            f" If it was trained to end each answer with EOS, set chat.stop_tokens: [{token}]."
+            for token in stops[:1]
+            if token in eos
+        )
+        return (
+            f"The chat template ends an answer with {ending[:40]!r}, which is no stop token, so "
+            f"the model would run on past its answers. To stop it at that text, set {setting}."
+            f"{trained_with_eos}"
+        )
+
     def warnings(self) -> Iterator[str]:
         if not self.has_template:
             yield (
                 "The model has no chat template, so its prompts are plain text. If it was trained "
                 "to chat, give its template as chat.template."
-            )
-        elif self._after_answer and self._closing_token is None and not self._more_stops:
-            yield (
-                f"The chat template ends an answer with {self._after_answer[:40]!r}, which is not "
-                "a token of its own, so only an EOS token stops Genie. Set chat.stop_tokens."
             )
         if self._added_opening:
             yield (

@@ -5,6 +5,7 @@ In a chat, a turn's text has a `MARK` wherever a picture stands, and its `pictur
 
 import base64
 import binascii
+import contextlib
 import io
 import warnings
 from collections.abc import Callable
@@ -25,12 +26,37 @@ if TYPE_CHECKING:
 
 MARK = "\ufffc"  # Unicode's own for an object in a text
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+OTHER_SUFFIXES = (".heic", ".heif", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".jxl")  # not read
 MOST_PIXELS = 80_000_000
 NO_PICTURES = "This model takes no pictures: it has no image encoder, or model.vision is false."
 _MOST_ASPECT = 200  # the longer side over the shorter
 _THUMBNAIL = (256, 256)
+_ORIENTATION_TAG = 0x0112
+# What turns a picture upright, by its EXIF orientation.
+_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
-Source = Path | bytes
+
+@dataclass(frozen=True)
+class Embedded:
+    """A picture that a record held as bytes, which wait in a temporary file to save memory."""
+
+    file: Path
+
+    @classmethod
+    def save(cls, content: bytes, folder: Path) -> "Embedded":
+        (file := folder / blake3(content).hexdigest()).write_bytes(content)
+        return cls(file)
+
+
+Source = Path | bytes | Embedded
 
 
 @dataclass(frozen=True)
@@ -61,27 +87,37 @@ def from_data_url(url: str) -> bytes:
 
 def open_picture(source: Source) -> "Image":
     """Open a picture as it is meant to be seen: upright, in RGB, and on white."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     name = str(source) if isinstance(source, Path) else "The picture"
+    file = source.file if isinstance(source, Embedded) else source
     try:
-        with warnings.catch_warnings(action="ignore"):  # Pillow's own about sizes
-            file = source if isinstance(source, Path) else io.BytesIO(source)
-            picture: Image.Image = Image.open(file, formats=("PNG", "JPEG", "WEBP"))
-        width, height = picture.size
-        if width * height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        if max(width, height) > _MOST_ASPECT * min(width, height):
-            raise InputError(f"{name} is {width:,} by {height:,} pixels. Crop it nearer a square.")
-        # A phone's JPEG may hold a second frame for its depth or its highlights.
-        if getattr(picture, "is_animated", False) and picture.format != "MPO":
-            raise InputError(f"{name} is an animation. Give one frame of it.")
-        ImageOps.exif_transpose(picture, in_place=True)
+        with (
+            warnings.catch_warnings(action="ignore"),  # Pillow's own, about sizes and EXIF
+            io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream,
+        ):
+            picture: Image.Image = Image.open(stream, formats=("PNG", "JPEG", "WEBP"))
+            width, height = picture.size
+            if width * height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            if max(width, height) > _MOST_ASPECT * min(width, height):
+                raise InputError(
+                    f"{name} is {width:,} by {height:,} pixels. Crop it nearer a square."
+                )
+            # A phone's JPEG may hold a second frame for its depth or its highlights.
+            if getattr(picture, "is_animated", False) and picture.format != "MPO":
+                raise InputError(f"{name} is an animation. Give one frame of it.")
+            picture.load()
+            picture = _upright(picture)
+    except InputError:
+        raise
     except Image.DecompressionBombError:
         raise InputError(f"{name} has over {MOST_PIXELS:,} pixels. Make it smaller.") from None
     except UnidentifiedImageError:
         raise InputError(f"{name} is not a PNG, a JPEG or a WebP. Save it as one.") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many unrelated kinds
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{name} cannot be read: {reason}. Give a whole picture.") from None
     if picture.mode == "I;16":  # which a conversion would clip at 255
@@ -89,13 +125,32 @@ def open_picture(source: Source) -> "Image":
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+    picture.info.clear()  # so that no later step reads the metadata, or copies it
+    return picture
 
 
-def thumbnail(source: Source) -> str:
-    """Make a small copy, as a data URL."""
-    picture, stream = open_picture(source), io.BytesIO()
+def _upright(picture: "Image") -> "Image":
+    """Apply the EXIF orientation. As in a browser, one that cannot be read counts as none.
+
+    Pillow's `exif_transpose` also writes the other tags back, and fails on any of an odd type.
+    """
+    from PIL.Image import Transpose
+
+    method = None
+    with contextlib.suppress(Exception):  # damaged EXIF data raises many unrelated kinds
+        method = _UPRIGHT.get(picture.getexif().get(_ORIENTATION_TAG, 1))
+    return picture.transpose(Transpose[method]) if method else picture
+
+
+def small_copy(source: Source) -> "Image":
+    picture = open_picture(source)
     picture.thumbnail(_THUMBNAIL)
+    return picture
+
+
+def as_data_url(picture: "Image") -> str:
+    stream = io.BytesIO()
     picture.save(stream, "JPEG")
     return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
 
@@ -119,11 +174,14 @@ def _with_content(chat: Chat, content: Callable[[str], Any]) -> Chat:
 
 
 class Viewer:
-    """Makes prompts. Without a `tiling`, the model takes no pictures."""
+    """Makes prompts. Without a `tiling`, the model takes no pictures.
 
-    def __init__(self, chat_format: ChatFormat, tiling: Tiling | None) -> None:
+    The tiles of the last `cached` pictures are kept, since a chat shows them again at each turn.
+    """
+
+    def __init__(self, chat_format: ChatFormat, tiling: Tiling | None, cached: int = 16) -> None:
         self.chat_format, self.tiling = chat_format, tiling
-        self._cut = lru_cache(maxsize=16)(self._cut_anew)  # a chat shows them again at each turn
+        self._cut = lru_cache(cached)(self._cut_anew)
 
     def show(self, chat: Chat, ask: bool = True) -> Shown:
         """Render a chat. `ask` opens an assistant's turn at the end."""
@@ -141,7 +199,7 @@ class Viewer:
         placeholder = tokenizer.decode([self.tiling.placeholder])
         texts = self.around_pictures(chat, ask)
         text, keys = texts[0], []
-        tiles: Tiles = {}
+        tiles: dict[int, Any] = {}
         for source, after in zip(sources, texts[1:], strict=True):
             grid, own = self._cut(source)
             text += self.tiling.spelled(*grid, placeholder) + after

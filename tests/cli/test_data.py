@@ -3,7 +3,6 @@
 import json
 
 from tests.helpers import reference_tokenizer
-from tests.tiny_text import corpus_texts
 
 
 def write_records(file, records):
@@ -29,26 +28,31 @@ def test_it_shows_documents_tokens_and_fields(project, checkpoint):
     assert text in plain
 
 
-def test_only_the_users_own_text_counts_as_overlap(project):
-    system, *texts = (text[:500] for text in corpus_texts("evaluation")[:9])
+def test_plan_refuses_the_task_that_a_run_would(project):
+    good = {"prompt": "Hello", "expected": "no"}
+    file = write_records(project.folder / "task.jsonl", [good])
+    command = "plan", project.file, "--json", f"--set=evaluation.prompts={file}"
+    result = project.cli(*command)
+    assert (result.returncode, json.loads(result.stdout)["violations"]) == (0, [])
 
-    def warnings(*halves):
-        for name, half in zip(("calibration", "evaluation"), halves, strict=True):
-            chats = [{"system": system, "prompt": text, "answer": "Yes"} for text in half]
-            write_records(project.folder / f"{name}.jsonl", chats)
-        files = [
-            f"{name}.data={project.folder}/{name}.jsonl" for name in ("calibration", "evaluation")
-        ]
-        return "\n".join(project.run(*files, "evaluation.tokens=900", until="load").warnings)
-
-    assert "overlaps" not in warnings(texts[:4], texts[4:])
-    assert "overlaps" in warnings(texts[:2], texts[:3])
+    bad = [{"prompt": "a " * 45}, {"hint": "Say no"}, {"expected": "a " * 39}, {"expected": None}]
+    write_records(file, [good | change for change in bad])
+    result = project.cli(*command)
+    violations = "\n".join(json.loads(result.stdout)["violations"])
+    assert result.returncode == 2
+    for cause in (
+        "prompt 1 has too many tokens",
+        "never see what is in 'hint'",
+        "prompt 3 has an expected answer longer than",
+        "prompt 4 has no expected answer",
+    ):
+        assert cause in violations
 
 
 def test_what_the_template_leaves_out_is_said(project, checkpoint):
     tools = [{"type": "function", "function": {"name": "tide_table"}}]
     file = write_records(
-        project.folder / "a.jsonl", [{"prompt": "Hi", "answer": "No", "tools": tools}]
+        project.folder / "a.jsonl", [{"prompt": "Hi", "answer": "No", "tools": tools}] * 99
     )
     for family, is_said in (("llama", True), ("qwen3", False)):
         settings = f"model.id={checkpoint(family)}", f"calibration.data={file}"

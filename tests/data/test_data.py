@@ -106,17 +106,17 @@ def test_only_as_much_as_is_needed_is_read(project, name):
     assert report.warnings == []
 
 
-def test_too_little_and_overlapping_text_are_said(project):
-    text = corpus_texts("evaluation")[1][:900]
-    for name in "ab":
-        (project.folder / f"{name}.txt").write_text(name * 7 + text)
-    files = f"calibration.data={project.folder}/a.txt", f"evaluation.data={project.folder}/b.txt"
-    little, overlap = project.run(*files, until="load").warnings
-    assert "calibration.data: too little text" in little
-    assert "overlaps calibration.data" in overlap
-    (project.folder / "a.txt").write_text(" \n")
-    with pytest.raises(InputError, match="has no text"):
-        project.run(*files)
+def test_too_little_calibration_text_stops_the_run(project):
+    file, text = project.folder / "a.txt", corpus_texts("evaluation")[1]
+    file.write_text(text[:1500])
+    (warning,) = project.run(f"calibration.data={file}", until="load").warnings
+    assert "calibration.data: too little text" in warning
+    for content, cause in ((text[:300], "Give it at least 512"), (" \n", "has no text")):
+        file.write_text(content)
+        with pytest.raises(InputError, match=cause):
+            project.run(f"calibration.data={file}", "evaluation.tokens=0")
+    with pytest.raises(InputError, match=r"calibration\.tokens: 16 tokens are too few"):
+        project.run("calibration.tokens=16")
 
 
 def test_the_built_in_texts_share_and_repeat_nothing():

@@ -2,14 +2,16 @@
 
 import base64
 import json
+import struct
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from qexport.config import schema
-from qexport.data.pictures import picture_files, take_pictures, with_pictures
+from qexport.data.picture_fields import take_pictures
+from qexport.data.pictures import picture_files, with_pictures
 from qexport.data.records import Fields, to_document
 from qexport.errors import InputError
 from qexport.model.checkpoint import Checkpoint
@@ -193,3 +195,35 @@ def test_a_record_that_does_not_add_up_is_refused(tmp_path):
         take_pictures({"image": "https://example.invalid/a.png"}, tmp_path)
     with pytest.raises(InputError, match="places for 2 pictures, and 1"):
         with_pictures(Chat.asking("<image> or <image>?"), [b""])
+
+
+def exif_with(*entries):
+    """Write EXIF data whose tags may have any type. An entry is (tag, type, count, 4 bytes)."""
+    table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + table + bytes(4)
+
+
+TURNED = (0x0112, 3, 1, b"\6")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("exif", "size"),
+    [
+        (exif_with(TURNED, (0x011A, 2, 3, b"72")), (40, 60)),  # a resolution as text
+        (exif_with((0x0110, 11, 1, b"\0\0\x80?"), TURNED), (40, 60)),  # a model as a float
+        (exif_with(TURNED, (0x8825, 2, 2, b"N")), (40, 60)),  # the GPS table as text
+        (exif_with((0x0112, 3, 1, b"\x09")), (60, 40)),
+        (exif_with((0x0112, 2, 3, b"up")), (60, 40)),
+        (b"Exif\0\0not a table at all", (60, 40)),
+    ],
+)
+def test_odd_exif_tags_do_not_matter(tmp_path, kind, exif, size):
+    assert open_picture(save_picture(tmp_path / "a", 60, 40, format=kind, exif=exif)).size == size
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_applied_as_pillow_does(tmp_path, orientation):
+    exif = exif_with((0x0112, 3, 1, bytes([orientation])))
+    file = save_picture(tmp_path / "a.png", 60, 40, exif=exif)
+    assert open_picture(file).tobytes() == ImageOps.exif_transpose(Image.open(file)).tobytes()

@@ -9,11 +9,11 @@ from pyarrow import ipc, parquet
 
 from qexport.data.formats import MAX_RECORD, RecordTooLarge, Rows
 
-_BATCH_ROWS = 64
+_BATCH_ROWS, _BATCH_BYTES = 64, 8 << 20
 
 
 def parquet_rows(file: Path) -> Rows:
-    with parquet.ParquetFile(file, buffer_size=1 << 20) as source:
+    with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as source:
         yield from _rows(_parquet_batches(source))
 
 
@@ -50,14 +50,16 @@ def _parquet_batches(source: Any) -> Iterator[Any]:
         if text_bytes > MAX_RECORD * group.num_rows > 0:
             last = f" to {done + group.num_rows} (one of them)" if group.num_rows > 1 else ""
             raise RecordTooLarge(f", row {done + 1}{last}")
-        yield from source.iter_batches(_BATCH_ROWS, row_groups=[index])
+        # A row that holds a photo has megabytes.
+        rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+        yield from source.iter_batches(min(max(rows, 1), _BATCH_ROWS), row_groups=[index])
         done += group.num_rows
 
 
 def _rows(batches: Iterable[Any]) -> Rows:
     number = 0
     for batch in batches:
-        # Images and sound are never used, so they do not count towards the limit.
+        # The limit is on text, so pictures and sound do not count towards it.
         counted = [at for at, field in enumerate(batch.schema) if "binary" not in str(field.type)]
         for at in range(batch.num_rows):
             row, number = batch.slice(at, 1), number + 1
