@@ -20,7 +20,7 @@ PROCESSOR_FILE, _BOTH_PROCESSORS = "preprocessor_config.json", "processor_config
 PROCESSOR_FILES = (PROCESSOR_FILE, _BOTH_PROCESSORS)
 ROWS = 1 << 12  # ids for each tile
 
-Tiles = dict[int, "NDArray[Any]"]  # uint8 [3, side, side], by key
+Tiles = Mapping[int, "NDArray[Any]"]  # uint8 [3, side, side], by key
 Layout = Literal["idefics3", "internvl", "qwen"]
 
 # What transformers takes for the keys that a processor's file leaves out.

@@ -211,7 +211,7 @@ def size_faults(
             f"target.splits: with {asked}, one compile needs more memory than the budget of "
             f"{units.size(splitter.memory + PARENT_MEMORY)}. Use {len(enough)} or auto."
         )
-    if (reading := load_memory(config)) > splitter.memory:
+    if (reading := load_memory(splitter.spec, config)) > splitter.memory:
         yield (
             f"--max-memory: this much text needs {units.size(reading + PARENT_MEMORY)} as tokens, "
             f"and the budget is {units.size(splitter.memory + PARENT_MEMORY)}. Allow more, or "

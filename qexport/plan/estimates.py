@@ -26,6 +26,7 @@ _MEMORY_PER_TILE = 6000
 _HEAD_ROWS_PER_OP = 192  # the head is one op, but the compiler takes as long as for many
 _TORCH_MEMORY = 700 * MIB
 _TOKENIZER_MEMORY, _MEMORY_PER_TOKEN = 400 * MIB, 160
+_PHOTO_MEMORY, _MOST_PAGE_MEMORY, _MOST_PICTURE_TASK_TOKENS = 400 * MIB, 1024 * MIB, 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,12 +172,18 @@ def verify_seconds(
     return 2.1e-9 * products
 
 
-def load_memory(config: Config) -> int:
-    """Estimate the bytes of the tokenizer, and of the text as Python's lists of tokens."""
+def load_memory(spec: ModelSpec, config: Config) -> int:
+    """Estimate the bytes of the tokenizer, of the text as lists of tokens, and of one photo."""
     tokens = calibration_pool(config.calibration) + config.evaluation.tokens
     prompts = Path(config.evaluation.prompts or "")
-    tokens += prompts.stat().st_size // 3 if prompts.is_file() else 0
-    return _TOKENIZER_MEMORY + _MEMORY_PER_TOKEN * tokens
+    size = prompts.stat().st_size if prompts.is_file() else 0
+    if not spec.tower:
+        return _TOKENIZER_MEMORY + _MEMORY_PER_TOKEN * (tokens + size // 3)
+    # A large task file is mostly its pictures. Those are read one at a time, except that one
+    # page of a Parquet file may hold them all.
+    tokens += min(size // 3, _MOST_PICTURE_TASK_TOKENS)
+    page = min(2 * size, _MOST_PAGE_MEMORY) if prompts.suffix.lower() == ".parquet" else 0
+    return _TOKENIZER_MEMORY + _MEMORY_PER_TOKEN * tokens + _PHOTO_MEMORY + page
 
 
 def quantize_memory(spec: ModelSpec, config: Config) -> int:

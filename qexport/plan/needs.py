@@ -46,7 +46,7 @@ def needs(plan: Plan) -> Needs:
     # The cache has the weights as converted, as lowered, and in each binary.
     weights = sum(block.bytes for block in plan.sizes.values())
     cache = 2 * weights + bundles + estimates.activation_bytes(plan.spec, plan.config)
-    reading = estimates.load_memory(plan.config)
+    reading = estimates.load_memory(plan.spec, plan.config)
     return Needs(
         kv_cache_bytes=estimates.kv_cache_bytes(plan.spec, plan.config, plan.variants[-1]),
         host_memory_bytes=max(plan.quantize_memory, reading, *compiles) + PARENT_MEMORY,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from qexport.data.messages import cleaned, to_message
-from qexport.data.pictures import take_pictures, with_pictures
+from qexport.data.picture_fields import take_pictures
+from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
 from qexport.inference.speaker import Ask, Score, Speaker
 from qexport.server.generation import (

@@ -7,6 +7,7 @@ finds it in the cache.
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ from pydantic import TypeAdapter
 from qexport.bundle.reports import read_report
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
-from qexport.data.prepared import Texts, read_tiles
+from qexport.data.prepared import Texts
+from qexport.data.tiles import read_tiles
 from qexport.errors import QualityError
 from qexport.evaluate import gates, task
 from qexport.execution.events import Meter, Progress
@@ -74,6 +76,7 @@ class _Side(Task[Result]):
             "evaluate",
             "runtimes",
             "data.prepared",
+            "data.tiles",
             "text.grammar",
             "report.results",
         ),
@@ -120,14 +123,15 @@ class _Side(Task[Result]):
             return []
         progress(0)
         asked = [question.ids for question in texts.prompts]
-        model.see(read_tiles(self.texts.path, asked))
         limits = (self.answer_tokens, texts.stop_tokens, self.spare_bytes)
         tokenizer = Tokenizer.from_file(str(self.texts.path / TOKENIZER_FILE))
         constraint = None
         if texts.grammar:
             constraints = Constraints(tokenizer, self.spec.vocab_size, texts.stop_tokens)
             constraint = constraints.compile(texts.grammar)
-        answers = zip(asked, answer_all(model, asked, *limits, constraint, progress), strict=True)
+        tiles = partial(read_tiles, self.texts.path)
+        said = answer_all(model, asked, *limits, constraint, progress, tiles_of=tiles)
+        answers = zip(asked, said, strict=True)
         # The device stops where its context ends.
         decoded = tokenizer.decode_batch([a[: self.context - len(q)] for q, a in answers], False)
         return [text.removeprefix(" " * texts.adds_space) for text in decoded]
@@ -309,6 +313,10 @@ def score(
         report.evaluation_seconds = base.seconds
         report.scored_on["evaluation"] = digest_of(texts.evaluation)[:16]
     report.scored_on["weights"] = digest_of([loaded.sources[part] for part in WEIGHT_SOURCES])[:16]
+    if texts.pictures:
+        report.scored_on["pictures"] = digest_of(texts.pictures)[:16]
+    if task_pictures := compare.task_pictures_digest(report.answers):
+        report.scored_on["task_pictures"] = task_pictures
     if texts.prompts:
         asked = [(answer["prompt"], answer["expected"]) for answer in report.answers]
         report.scored_on["prompts"] = compare.task_digest(asked, settings.match)

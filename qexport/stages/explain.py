@@ -8,7 +8,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from qexport.cache.store import Entry
-from qexport.data.prepared import CALIBRATION_FILE, read_tiles
+from qexport.data.prepared import CALIBRATION_FILE
+from qexport.data.tiles import read_tiles
 from qexport.evaluate.advice import advise
 from qexport.execution.events import Meter
 from qexport.execution.session import Session

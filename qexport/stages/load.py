@@ -15,7 +15,7 @@ from qexport.cache.versions import package_version
 from qexport.cache.watch import changed
 from qexport.config import schema
 from qexport.config.sampling import sampler_warnings
-from qexport.config.schema import Config, Data
+from qexport.config.schema import BUILTIN, Config, Data
 from qexport.data.advice import data_warnings
 from qexport.data.checks import data_faults
 from qexport.data.pictures import picture_files
@@ -46,7 +46,7 @@ from qexport.text.tools import TOOLS_FILE, read_tools
 # More data than this is known by its files' identity, since only its start is ever read. That can
 # cost a second tokenizing, but not a calibration, whose key has the tokens themselves.
 _HASHED_DATA_BYTES = 64 << 20
-_READS_THE_TASK = {"match", "prompt_column", "expected_column"}
+_READS_THE_TASK = {"match", "prompt_column", "expected_column", "ignore_columns"}
 _WITH_IMAGES = ("calibration", "evaluation")
 WEIGHT_SOURCES = ("weights", "adapter", "adapters")  # the keys of `Loaded.sources` for the model
 
@@ -82,7 +82,7 @@ class LoadTask(Task[Entry]):
             vocab_size=plan.spec.vocab_size,
             tiling=plan.spec.tiling,
             revisions=revisions,
-            memory=load_memory(plan.config),
+            memory=load_memory(plan.spec, plan.config),
         )
 
     def _text_files(self) -> dict[str, Path]:
@@ -122,6 +122,8 @@ class LoadTask(Task[Entry]):
             {name: digest(file) for name, file in self._text_files().items()},
             {key: content(key, data) for key, data in config.data_sources().items()},
             config.evaluation.tokens and config.target.context_lengths[-1],
+            [digest(file) for file in data_files(BUILTIN, "evaluation.data")],  # fills the context
+            config.target.stop_sequences,
             config.evaluation.prompts and config.evaluation.model_dump(include=_READS_THE_TASK),
             config.chat.model_dump(
                 exclude={

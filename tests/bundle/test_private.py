@@ -18,7 +18,7 @@ QUICK = ["evaluation.tokens=0", "target.verify=false"]
 def test_no_file_holds_the_users_text_or_a_path_of_the_host(project, checkpoint, chips):
     folder = project.folder
     (folder / "task.jsonl").write_text(
-        json.dumps({"prompt": "Zanzibar?", "expected": "|Quetzal", "Xylophone": "is not used"})
+        json.dumps({"prompt": "Zanzibar?", "expected": "|Quetzal", "Xylophone_source": "not used"})
     )
     (folder / "held.txt").write_text("Kumquat jam is sold by the quay. " * 40)
     (folder / "seen.txt").write_text("Marzipan keeps for a year. " * 400)

@@ -84,7 +84,7 @@ def test_dead_channels_and_a_few_tokens_do_not_fail_a_run(project, checkpoint):
     tensors["model.layers.1.self_attn.k_proj.weight"][:24] = 0
     save_file(tensors, folder / "model.safetensors")
     report = project.run(
-        f"model.id={folder}", "quantizer.preset=w4a16-block", "calibration.tokens=32"
+        f"model.id={folder}", "quantizer.preset=w4a16-block", "calibration.tokens=128"
     )
     assert report.quality.kl < 1
     assert any("too few for GPTQ" in warning for warning in report.warnings)

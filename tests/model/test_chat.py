@@ -83,7 +83,7 @@ def test_a_turn_that_no_single_token_closes_is_said(bare):
         "{% for m in messages %}{{ m.content }}END{% endfor %}"
     )
     assert chat_format(bare).stop_tokens() == [1]
-    assert "'END'" in next(chat_format(bare).warnings())
+    assert "'END'" in chat_format(bare).ending_fault()
 
 
 @pytest.mark.parametrize(

@@ -137,11 +137,14 @@ def test_rules_and_explain_reach_the_tower(project, tower):
 def test_the_users_pictures_are_used_shown_and_watched(project, tower):
     data = project.folder / "data"
     data.mkdir()
+    (data / "seen").mkdir()
     for n in range(2):
         save_picture(data / f"{n}.jpg", 50, 40, n)
+        save_picture(data / "seen" / f"{n}.jpg", 50, 40, n + 2)
     records = [{"image": f"{n}.jpg", "question": "What is it?"} for n in range(2)]
     (data / "task.jsonl").write_text("\n".join(map(json.dumps, records)))
-    settings = [f"model.id={tower()}", ROOMY, f"calibration.images={data}", "evaluation.tokens=0"]
+    settings = [f"model.id={tower()}", ROOMY, f"calibration.images={data / 'seen'}"]
+    settings += ["evaluation.tokens=0"]
     settings += [f"evaluation.prompts={data / 'task.jsonl'}", "evaluation.answer_tokens=6"]
     report = project.run(*settings, until="evaluate")
     first, second = sorted(report.answers, key=lambda answer: answer["number"])
