@@ -1,6 +1,8 @@
 """Check published models' configs, templates and tokenizers against transformers.
 
 python scripts/check_published.py FOLDER    with configs/*.json, templates/*.jinja, tokenizers/*/
+
+Random tool calls are also rendered through each template, and must be read back unchanged.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from pathlib import Path
 import torch
 import transformers
 from measure import print_row
+from random_calls import check_round_trips
 from random_checkpoint import write_tokenizer
 
 from qexport.genie.text import check_text, for_genie
@@ -30,6 +33,7 @@ from qexport.text.chat import Chat, ChatFormat
 from qexport.text.tokenizer import Tokenizer
 
 _ANY_SIZE = 1 << 30
+_RANDOM_ANSWERS = 500
 _TURNS = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "When does the ferry leave?"},
@@ -113,7 +117,10 @@ def check_template(file: Path, scratch: Path) -> str:
             wanted = wanted.replace(datetime.now().strftime(form), day)
         if ours.prompt(chat) != wanted:
             raise ValueError(f"{ours.prompt(chat)!r} is not {wanted!r}")
-    return f"same text; stops at {reference.convert_ids_to_tokens(ours.stop_tokens())}"
+    stops = reference.convert_ids_to_tokens(ours.stop_tokens())
+    read_back = check_round_trips(ours, _RANDOM_ANSWERS)
+    calls = f"{read_back} random tool calls read back" if read_back else "renders no tool calls"
+    return f"same text; stops at {stops}; {calls}"
 
 
 def check_tokenizer(folder: Path, scratch: Path) -> str:

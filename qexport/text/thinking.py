@@ -8,6 +8,12 @@ _MARKS = {
     "<|channel>": "<channel|>",
     "<start_working_out>": "<end_working_out>",
 }
+_ANY_MARK = re.compile("|".join(map(re.escape, [*_MARKS, *_MARKS.values()])))
+# The start of a tool call or of JSON. A thinking mark after it is part of an argument.
+_DATA_START = re.compile(
+    r"""<[^<>\s]*(call|tool|function)[^<>\s]*>|\[\w*CALLS?\]|\{\s*"|\w\(\s*[\w-]+=["'\[{]"""
+    r"""|\A\s*(<[^<>\s]+>|\[?\s*[\w.-]+\(|\[\s*")"""
+)
 _ANSWER = re.compile(r"<(answer|solution)>(.*?)</\1>", re.S | re.I)
 
 
@@ -18,11 +24,15 @@ def opened_by(prompt: str) -> str:
 
 def after_thinking(text: str) -> str | None:
     """Give what follows the thinking, or None if the text ends in the middle of it."""
-    for opening, closing in _MARKS.items():
-        if closing in text:
-            text = text.rpartition(closing)[2].lstrip()
-        if opening in text:
-            return None
+    while mark := _ANY_MARK.search(text):
+        before, rest = text[: mark.start()], text[mark.end() :]
+        if _DATA_START.search(before):
+            break
+        if closing := _MARKS.get(mark[0]):
+            if closing not in rest:  # in the middle of a line, the mark is only mentioned
+                return text if before.rpartition("\n")[2].strip() else None
+            rest = rest.partition(closing)[2]
+        text = rest.lstrip()
     return text
 
 

@@ -1,17 +1,23 @@
 """Reads the tool calls in an answer, in the format that the model's own template writes them.
 
-The format is learned by having the template render a known call, so no family is named here.
+The format is learned by having the template render a known call, so no family is named here. An
+answer is scanned from left to right, so an argument may contain any of the format's marks. A call
+is read whole or reported as malformed, and never with fewer arguments than the model wrote.
 """
 
-import ast
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
-_NAME, _KEYS, _VALUES = "nzqx7", ("kzqx1", "kzqx2"), ("vzqx1", "vzqx2")
+from qexport.text.literals import Scanner, without_duplicates
+from qexport.text.parameters import Parameters, Tools
+
+_NAME, _KEYS = "nzqx7", ("kzqx1", "kzqx2")
+_VALUES = "vzqx1", "vzqx2\\vzqx3"  # the backslash shows whether the template escapes strings
+_PROBE_PARTS = "|".join([_NAME, *_KEYS, "vzqx1", r"vzqx2\\+vzqx3"])
 PROBE_CALL = {
     "type": "function",
     "id": "callzqx07",  # Mistral's templates want nine characters
@@ -27,11 +33,20 @@ PROBE_TOOL = {
 }
 
 _MARKUP = r"<[^<>\s]+>|\[/?[A-Z_]+\]|```(?:json)?"
-_AROUND = re.compile(rf"\A(\s*({_MARKUP}))*\s*|(\s*({_MARKUP})){{0,4}}\s*\Z")
-_FUNCTION_NAME = re.compile(r"\s*([\w.-]+)")
-_JSON_WORDS = {"true": True, "false": False, "null": None}
-
-Tools = Sequence[Mapping[str, Any]]
+# How models commonly open and close a call, for a template that does not show it.
+_CALL_WORD = r"(?i:(?:tool|function)_?calls?)"
+_COMMON_OPENER = rf"<\|?{_CALL_WORD}(?:_start|_begin)?\|?>|\[{_CALL_WORD}\]|functools(?=\[)"
+_COMMON_CLOSER = rf"<\|?/{_CALL_WORD}\|?>|<\|?{_CALL_WORD}_end\|?>|\[/{_CALL_WORD}\]"
+_LONGEST_COMMON_OPENER = len("<|function_calls_start|>")
+_IDENTIFIER = r"[\w.:/-]+"
+_PYTHON_KEY = r"""([^\s=,()\[\]{}'"*][^=,()'"\n]*?)\s*=(?!=)"""
+_BARE_STARTS = {
+    "object": r'[\[\s]*\{.*"name"',
+    "python": rf"\[?{_IDENTIFIER}\(",
+    "name and object": rf"{_IDENTIFIER}\s*(?:{_MARKUP})?\{{",
+}
+_ARGUMENT_KEYS = {"arguments", "parameters", "args", "input"}
+_LABEL_KEYS = {"name", "id", "type", "index"}
 
 
 @dataclass(frozen=True)
@@ -41,102 +56,211 @@ class Call:
 
 
 @dataclass(frozen=True)
+class ParsedAnswer:
+    text: str  # all that stands before, between and after the calls
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
 class CallFormat:
-    """The default is a bare JSON object, for a template that cannot render a call."""
+    """The default is for a template that renders no call, or one with no marks around it.
+
+    It reads bare JSON, and JSON or Python calls after one of the common opening marks.
+    """
 
     # {"name": NAME, "arguments": {...}}; NAME {...}; NAME(key=value); NAME <key>...<value>...
     style: Literal["object", "name and object", "python", "tags"] = "object"
     opener: str = ""
     closer: str = ""
-    quote: str = '"'  # around a string, in the second style
-    tags: tuple[str, ...] = ()  # before a key, between it and its value, and after that
+    quote: str = ""  # around a string, if the template writes it without escapes
+    # What follows the name, comes before a key, follows a key, follows a value, and ends the call.
+    tags: tuple[str, ...] = ()
 
     @classmethod
     def learn(cls, said: str) -> "CallFormat":
         """Work out the format from the turn in which a template has rendered PROBE_CALL."""
-        parts = re.split("|".join([_NAME, *_KEYS, *_VALUES]), said)
+        parts = re.split(_PROBE_PARTS, said)
         if len(parts) != 6:
             return cls()
         lead, after_name, after_key, after_value, _, trail = parts
-        closers = re.findall(_MARKUP, trail)
+        quote = re.split("[:=]", after_key, maxsplit=1)[-1].strip() if _VALUES[1] in said else ""
+        closer = "".join(re.findall(_MARKUP, trail.removeprefix(quote))[:1])
         if "{" in lead:
-            return cls(
-                "object", lead.partition("{")[0].rstrip(" \n[").lstrip(), "".join(closers[:1])
-            )
+            return cls("object", lead.partition("{")[0].rstrip(" \n[").lstrip(), closer)
         if after_name == "(":
-            return cls("python", lead.rstrip(" \n[").lstrip(), "".join(closers[:1]))
+            return cls("python", lead.rstrip(" \n[").lstrip(), closer, quote)
         if "{" in after_name:
-            quote = after_key.partition(":")[2].strip()
-            closers = re.findall(_MARKUP, trail.removeprefix(quote))
-            return cls("name and object", lead.strip(), "".join(closers[:1]), quote)
-        before_key = shared_start(after_name[::-1], after_value[::-1])[::-1]
-        tags = before_key, after_key, after_value.removesuffix(before_key)
-        return cls("tags", lead.strip(), "".join(closers[-1:]), tags=tags)
+            return cls("name and object", lead.strip(), closer, quote)
+        shared = shared_start(after_name[::-1], after_value[::-1])[::-1]
+        before_key = shared[max(shared.rfind("<"), 0) :]
+        name_end, value_end = (part.removesuffix(before_key) for part in (after_name, after_value))
+        ending = trail.removeprefix(value_end.rstrip()).strip()
+        closer = "".join(re.findall(_MARKUP, ending)[-1:])
+        tags = name_end, before_key, after_key, value_end.rstrip(), ending
+        return cls("tags", lead.strip(), closer, tags=tags)
 
     def read(self, answer: str, tools: Tools = ()) -> list[Call] | None:
         """Give the answer's calls, which may be none; or None if one is malformed."""
-        if self.opener:
-            bodies = answer.split(self.opener)[1:]
-            if not all(self.closer in body for body in bodies):
-                return None
-            bodies = [body.rpartition(self.closer)[0] if self.closer else body for body in bodies]
-        else:
-            body = _AROUND.sub("", answer)
-            begins = {"object": r'[\[\s]*\{.*"name"', "python": r"\[?[\w.]+\("}
-            bodies = [body] if re.match(begins.get(self.style, r"[\w.-]+\s*\{"), body, re.S) else []
+        parsed = self.parse(answer, tools)
+        return parsed.calls if parsed else None
+
+    def parse(self, answer: str, tools: Tools = ()) -> ParsedAnswer | None:
+        """Separate an answer's calls from its text. Gives None if a call is malformed."""
         try:
-            return [call for body in bodies for call in self._calls(body.strip(), tools)]
-        except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError):
+            return _Reader(self, answer, tools).answer()
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return None
 
-    def text_before(self, answer: str) -> str:
-        """Give what an answer says before its first call."""
-        return answer.partition(self.opener)[0] if self.opener else ""
+    @property
+    def first_mark(self) -> str:
+        """Give the part of the opener from which on an answer is a call, or a malformed one."""
+        markup = re.match(_MARKUP, self.opener)
+        return markup[0] if markup else self.opener
+
+    def is_bare(self, answer: str) -> bool:
+        """Tell whether an answer begins like a call that has no opening mark."""
+        start, scanner = _BARE_STARTS.get(self.style), Scanner(answer)
+        scanner.take(rf"(?:(?!{_COMMON_OPENER})(?:{_MARKUP})\s*)*")
+        return bool(not self.opener and start and scanner.peek(start))
 
     def certainly_words(self, start: str) -> int:
         """Count the characters of an unfinished answer that cannot turn out to be a call."""
-        if self.opener:
-            starts = (
-                at
-                for at in range(len(start))
-                if self.opener.startswith(start[at:][: len(self.opener)])
-            )
-            return next(starts, len(start))
-        is_words = self.style == "object" and re.match(r"\s*[^\s{\[<`]", start)
-        return len(start) if is_words else 0
+        if mark := self.first_mark:
+            places = range(len(start))
+            doubtful = (at for at in places if mark.startswith(start[at : at + len(mark)]))
+            return next(doubtful, len(start))
+        if self.style != "object" or not re.match(r"\s*[^\s{\[<`]", start):
+            return 0
+        unfinished = rf"(?:[<\[][^\s>\]]{{0,{_LONGEST_COMMON_OPENER}}}|f[unctols]{{0,8}})\Z"
+        found = re.search(f"{_COMMON_OPENER}|{unfinished}", start)
+        return found.start() if found else len(start)
 
-    def _calls(self, body: str, tools: Tools) -> Iterator[Call]:
-        if self.style == "object":
-            yield from calls_in(list(_json_values(body)))
-        elif self.style == "python":
-            yield from _python_calls(body)
-        elif not (name := _FUNCTION_NAME.match(body)):
-            raise ValueError("the call has no name")
-        elif self.style == "tags":
-            yield Call(name[1], dict(self._tagged(name[1], body, tools)))
-        else:
-            yield Call(name[1], dict(json.loads(self._as_json(body[body.index("{") :]))))
 
-    def _as_json(self, text: str) -> str:
-        if self.quote == '"':
-            return text
-        return "".join(
-            json.dumps(part) if number % 2 else re.sub(r"([\w.-]+)\s*:", r'"\1":', part)
-            for number, part in enumerate(text.split(self.quote))
-        )
+class _Reader:
+    """Reads one answer. Raises ValueError at a malformed call."""
 
-    def _tagged(self, name: str, body: str, tools: Tools) -> Iterator[tuple[str, Any]]:
-        """Yield the arguments. Tags hold only text, so the tool's schema tells each one's type."""
-        functions = (tool.get("function", tool) for tool in tools)
-        own: Mapping[str, Any] = next((f for f in functions if f.get("name") == name), {})
-        schemas = (own.get("parameters") or {}).get("properties") or {}
-        pattern = "{}(.+?){}(.*?){}".format(*map(re.escape, self.tags))
-        for key, text in re.findall(pattern, body, re.S):
-            try:
-                is_text = "string" in schemas.get(key, {}).get("type", "")
-                yield key, text if is_text else _literal(ast.parse(text.strip(), mode="eval").body)
-            except (ValueError, SyntaxError):
-                yield key, text
+    def __init__(self, call_format: CallFormat, answer: str, tools: Tools) -> None:
+        self._format, self._tools = call_format, tools
+        quote = call_format.quote if call_format.style == "name and object" else ""
+        self._scanner = Scanner(answer, quote=quote)
+        self._opener = _any_spacing(call_format.opener) or _COMMON_OPENER
+        self._closer = re.escape(call_format.closer) or _COMMON_CLOSER
+
+    def answer(self) -> ParsedAnswer:
+        scanner, texts = self._scanner, []
+        calls = list(self._bare_calls()) if self._format.is_bare(scanner.text) else []
+        mark = re.compile(re.escape(self._format.first_mark) or _COMMON_OPENER)
+        while found := mark.search(scanner.text, scanner.position):
+            texts.append(scanner.text[scanner.position : found.start()])
+            scanner.position = found.start()
+            scanner.expect(self._opener)
+            calls += self._marked_calls()
+        if not calls:
+            return ParsedAnswer(scanner.text, [])
+        if not re.fullmatch(rf"(?:\s|{_MARKUP})*", scanner.rest):  # such as a stop token
+            texts.append(scanner.rest)
+        if any(re.search(self._closer, text) for text in texts):
+            raise ValueError("a call has no opening mark")
+        return ParsedAnswer("".join(texts), calls)
+
+    def _bare_calls(self) -> Iterator[Call]:
+        between = rf"(?:[\s;,]|{_MARKUP})*"
+        while self._scanner.take(between + f"(?={_BARE_STARTS[self._format.style]})"):
+            yield from self._calls()
+        self._end_without_closer()
+
+    def _marked_calls(self) -> Iterator[Call]:
+        scanner, style = self._scanner, self._format.style
+        if style == "tags":
+            yield self._tagged_call()
+            return
+        scanner.take("```(?:json|python)?")
+        yield from self._calls()
+        following = _BARE_STARTS["python" if style == "python" else "object"]
+        while scanner.take(rf"[;,]?\s*(?={following})"):
+            yield from self._calls()
+        scanner.take("```(?!json)" if self._format.closer != "```" else "")
+        if self._format.closer:
+            scanner.expect(self._closer)
+        elif not scanner.take(self._closer):
+            self._end_without_closer()
+
+    def _end_without_closer(self) -> None:
+        """Check that what follows is words or a mark, and not more of the call."""
+        if not self._scanner.peek(rf";?\s*\Z|{_MARKUP}|{self._opener}|[^\W\d]"):
+            raise ValueError("the call goes on after its end")
+
+    def _calls(self) -> list[Call]:
+        """Read one call, or a list of them."""
+        scanner, style = self._scanner, self._format.style
+        if scanner.take(r"\["):
+            return [call for calls in scanner.items(self._calls, "]") for call in calls]
+        if style == "object" and (self._format.opener or scanner.peek(r"\{")):
+            return calls_in(scanner.value(), strict=True)
+        name = scanner.expect(f"({_IDENTIFIER})")[1]
+        if style != "name and object" and scanner.take(r"\("):
+            return [self._python_call(name)]
+        scanner.expect(r"[^{\"]*?(?=\{)" if style == "name and object" else r"\[ARGS\]")
+        return [Call(name, dict(scanner.value()))]
+
+    def _python_call(self, name: str) -> Call:
+        scanner, declared = self._scanner, Parameters.of(name, self._tools).names
+        quote, unescaped = self._format.quote, []
+
+        def argument() -> tuple[str, Any]:
+            key = scanner.expect(_PYTHON_KEY)[1]
+            if not (quote and scanner.take(re.escape(quote))):
+                return key, scanner.value()
+            unescaped.append(self._unescaped_string(declared))
+            return key, unescaped[-1]
+
+        arguments = without_duplicates(scanner.items(argument, ")"))
+        for key in declared - arguments.keys():
+            swallowed = rf"[\s,]{re.escape(key)}\s*=\s*{re.escape(quote)}[^{re.escape(quote)}]*\Z"
+            if any(re.search(swallowed, text) for text in unescaped):
+                raise ValueError(f"the string before {key} is not closed")
+        return Call(name, arguments)
+
+    def _unescaped_string(self, declared: set[str]) -> str:
+        """Read up to the quote that the next argument, or the end of the call, follows."""
+        scanner, quote = self._scanner, self._format.quote
+        next_call = rf",\s*{_IDENTIFIER}\(\s*(?:\)|{_PYTHON_KEY})"
+        call_end = rf",?\s*\)\s*(?:{next_call}|\]?\s*(?:{self._closer}|\Z))"
+        endings = rf"{re.escape(quote)}(?=\s*(?:,\s*{_PYTHON_KEY}|{call_end}))"
+        for found in re.compile(endings).finditer(scanner.text, scanner.position):
+            text, next_key = scanner.text[scanner.position : found.start()], found[1]
+            closes_inner_quote = text.count(quote) % 2 and declared and next_key not in declared
+            if not (
+                next_key and closes_inner_quote and re.search(rf"=\s*{re.escape(quote)}", text)
+            ):
+                scanner.position = found.end()
+                return text
+        raise ValueError("a string is not closed")
+
+    def _tagged_call(self) -> Call:
+        scanner, tags = self._scanner, self._format.tags
+        name_end, before_key, after_key, value_end, ending = map(_any_spacing, tags)
+        name = scanner.expect(rf"({_IDENTIFIER})\s*{name_end}")[1]
+        parameters, texts = Parameters.of(name, self._tools), []
+        # The template's own line breaks around a value are not part of it. Other white space is.
+        first = re.escape(tags[2][len(tags[2].rstrip()) :])
+        last = re.escape(tags[3][: -len(tags[3].lstrip())])
+        key_tag = rf"{before_key}\s*([^<>\n]+?)\s*{after_key}"
+        value = rf"(?:{first})?(.*?)(?:{last})?{value_end}(?=\s*(?:{before_key}|{ending}))"
+        while not scanner.take(ending):
+            texts.append(scanner.expect(key_tag + value).groups())
+        arguments = without_duplicates((key, parameters.typed(key, text)) for key, text in texts)
+        for _, text in texts:
+            # A tag inside a value is text, unless it stands where a missing tag would leave it.
+            misplaced = rf"(?ms)^\s*(?:{key_tag}|{value_end})|{ending}.*{self._opener}"
+            if re.search(misplaced, text) or set(re.findall(key_tag, text)) & parameters.names:
+                raise ValueError("a tag is missing")
+        return Call(name, arguments)
+
+
+def _any_spacing(marks: str) -> str:
+    """Make a regular expression for these marks, with any white space between them."""
+    return r"\s*".join(map(re.escape, re.sub(">(?=<)", "> ", marks).split()))
 
 
 def shared_start(first: str, second: str) -> str:
@@ -144,48 +268,24 @@ def shared_start(first: str, second: str) -> str:
     return first[: len(list(pairs))]
 
 
-def calls_in(value: Any) -> list[Call]:
-    """Read calls from JSON's values, bare or in OpenAI's wrapping. Raises if they are no calls."""
+def calls_in(value: Any, strict: bool = False) -> list[Call]:
+    """Read calls from JSON's values, bare or in OpenAI's wrapping. Raises if they are no calls.
+
+    With `strict`, a call may have no other field, since that could be a misplaced argument.
+    """
     if isinstance(value, list):
-        return [call for inner in value for call in calls_in(inner)]
+        return [call for inner in value for call in calls_in(inner, strict)]
     if "tool_calls" in value:
-        return calls_in(value["tool_calls"])
+        return calls_in(value["tool_calls"], strict)
     function = value["function"] if isinstance(value.get("function"), Mapping) else value
-    keys = function.keys() & {"arguments", "parameters", "args", "input"}
-    if not keys and function.keys() - {"name", "id", "type"}:
+    key = min(function.keys() & _ARGUMENT_KEYS, default=None)
+    if (strict or not key) and function.keys() - _LABEL_KEYS - {key}:
         raise ValueError("the arguments have an unknown name")
-    arguments = function[min(keys)] if keys else {}
-    arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    if strict and function is not value and value.keys() - _LABEL_KEYS - {"function"}:
+        raise ValueError("the arguments are outside the function")
+    arguments = function[key] if key else {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments or "{}", object_pairs_hook=without_duplicates)
     if not (isinstance(function["name"], str) and isinstance(arguments, dict)):
         raise ValueError("a call has a name, and an object of arguments")
     return [Call(function["name"], arguments)]
-
-
-def _json_values(text: str) -> Iterator[Any]:
-    while text := re.sub(rf"\A(?:[\s;,]|{_MARKUP})*", "", text):
-        value, end = json.JSONDecoder().raw_decode(text)
-        yield value
-        text = text[end:]
-
-
-def _python_calls(body: str) -> Iterator[Call]:
-    for statement in ast.parse(body).body:
-        value = statement.value if isinstance(statement, ast.Expr) else None
-        for node in value.elts if isinstance(value, ast.List | ast.Tuple) else [value]:
-            if not isinstance(node, ast.Call) or node.args:
-                raise ValueError("a call names each of its arguments")
-            arguments = {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
-            yield Call(ast.unparse(node.func), arguments)
-
-
-class _JsonWords(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
-
-
-def _literal(node: ast.AST) -> Any:
-    """Evaluate a literal of Python's or of JSON's, to JSON's types."""
-    try:
-        return json.loads(json.dumps(ast.literal_eval(_JsonWords().visit(node))))
-    except TypeError:
-        raise ValueError("JSON has no such value") from None
