@@ -4,10 +4,11 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from qexport.errors import InputError
 from qexport.files import read_json_object
+from qexport.text.json_schema import enforceable
 
 GRAMMAR_FILES = {"json-schema": "grammar.json", "regex": "grammar.regex"}  # in a bundle
 _CONSTRAINING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
@@ -32,8 +33,9 @@ class Grammar:
         }  # less ranges
 
     @classmethod
-    def of_schema(cls, schema: object) -> "Grammar":
-        return cls("json-schema", json.dumps(schema, ensure_ascii=False))
+    def of_schema(cls, schema: dict[str, Any]) -> "Grammar":
+        """Make the grammar that enforces a schema, or raise an InputError that names a keyword."""
+        return cls("json-schema", json.dumps(enforceable(schema), ensure_ascii=False))
 
 
 def read_grammar(json_schema: str | None, regex: str | None) -> Grammar:
@@ -45,10 +47,13 @@ def read_grammar(json_schema: str | None, regex: str | None) -> Grammar:
         raise InputError(f"chat.grammar.json_schema: {error}") from None
     # OpenAI's response_format has the schema inside, and as a schema it would allow anything.
     schema = schema.get("json_schema", schema)
-    schema = schema.get("schema", schema)
+    schema = schema.get("schema", schema) if isinstance(schema, dict) else schema
     if not (isinstance(schema, dict) and schema.keys() & _CONSTRAINING):
         raise InputError(
             f"chat.grammar.json_schema: {json_schema} has no type, properties or the like, so it "
             "would allow any JSON. Give the schema itself, such as a function's parameters."
         )
-    return Grammar.of_schema(schema)
+    try:
+        return Grammar.of_schema(schema)
+    except InputError as error:
+        raise InputError(f"chat.grammar.json_schema: {error}") from None
