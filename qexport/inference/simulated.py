@@ -1,7 +1,8 @@
 """Answers with the simulated quantized model, or the float one, in this process."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
@@ -78,6 +79,7 @@ class SimulatedSpeaker:
             allowed = matcher.allowed(logits) if matcher else logits.cpu()
             token = sample(allowed, ask.sampler, generator)
             if ended := token in self._stops:
+                hear(Heard("", score(logits, token), is_stop=True))
                 break
             jumped = matcher.accept(token) if matcher else []
             certain = (Score(forced, 0.0, [(forced, 0.0)]) for forced in jumped)
@@ -101,9 +103,11 @@ def sample(logits: Tensor, sampler: Sampler, generator: torch.Generator) -> int:
     return int(best.indices[torch.multinomial(probabilities, 1, generator=generator)])
 
 
+@contextlib.contextmanager
 def open_simulated(
     subject: Subject, options: Options, quantized: bool, adapter: str | None
-) -> SimulatedSpeaker:
+) -> Iterator[SimulatedSpeaker]:
+    """Open the model. It reads its layers as it needs them, so the cache stays leased meanwhile."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(host.threads())
     with ungated(subject, options, "convert") as run:
@@ -115,7 +119,8 @@ def open_simulated(
         model: Streamed = FloatModel(checkpoint)
         if quantized:
             model = SimulatedModel(run.quantize().open(applied), checkpoint)
-        return SimulatedSpeaker(
+        run.session.recorder.close()  # or it would sample the memory for as long as a server runs
+        yield SimulatedSpeaker(
             Resident(model, options.memory * 3 // 4 - evaluate_memory(plan.spec, config)),
             open_chat_format(plan.text_files, plan.spec.vocab_size, config.chat),
             resolve_sampler(config.chat, plan.text_files.generation_config()),

@@ -47,6 +47,7 @@ class Heard:
     text: str  # empty for the prompt's, and while a character is incomplete
     score: Score | None = None  # Genie gives none
     of_prompt: bool = False
+    is_stop: bool = False  # it is the stop token that ended the answer, and has no text
 
 
 class Speaker(Protocol):
@@ -81,4 +82,5 @@ def open_speaker(
     else:
         from qexport.inference.simulated import open_simulated
 
-        yield open_simulated(subject, options, form == "simulated", adapter)
+        with open_simulated(subject, options, form == "simulated", adapter) as simulated:
+            yield simulated

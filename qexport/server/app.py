@@ -31,8 +31,9 @@ from qexport import errors
 from qexport.errors import InputError
 from qexport.inference.speaker import Speaker
 from qexport.server.chat_completions import complete_chat
+from qexport.server.chat_request import ChatRequest
 from qexport.server.replies import Exchange, Json
-from qexport.server.requests import ApiError, ChatRequest, CompletionRequest, Request
+from qexport.server.requests import ApiError, CompletionRequest, Request
 from qexport.server.text_completions import complete_text
 
 MAX_BODY_BYTES, _WITH_PICTURES_BYTES = 2 << 20, 48 << 20
@@ -186,7 +187,8 @@ def _parse(body: bytes, kind: type[Request]) -> Request:
     except ValidationError as error:
         fault = error.errors()[0]
         param = str(fault["loc"][0]) if fault["loc"] else None
-        raise ApiError(f"{param or 'The request'}: {fault['msg']}.", param) from None
+        place = ".".join(map(str, fault["loc"]))[:200] or "The request"
+        raise ApiError(f"{place}: {fault['msg']}.", param) from None
     request.refuse_unknown_fields()
     return request
 

@@ -1,6 +1,7 @@
 """Answers /v1/chat/completions, with the tool calls read from the template's own format."""
 
 import json
+import re
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from qexport.data.messages import cleaned, to_message
 from qexport.data.pictures import take_pictures, with_pictures
 from qexport.errors import InputError
 from qexport.inference.speaker import Ask, Score, Speaker
+from qexport.server.chat_request import ChatRequest
 from qexport.server.generation import (
     Generated,
     encode_prompt,
@@ -18,12 +20,11 @@ from qexport.server.generation import (
     sampler_for,
 )
 from qexport.server.replies import Exchange, Json, usage
-from qexport.server.requests import ApiError, ChatRequest
-from qexport.text.chat import Chat, Message
-from qexport.text.pictures import Shown, pictures_of
+from qexport.server.requests import ApiError
+from qexport.text.chat import Chat, ChatFormat, Message
+from qexport.text.pictures import Shown, Viewer, pictures_of
 from qexport.text.thinking import after_thinking, opened_by
-from qexport.text.tool_calls import Call
-from qexport.text.tools import is_tool
+from qexport.text.tool_calls import Call, CallFormat
 
 _ROLES = ("system", "user", "assistant", "tool")
 _CHUNK = "chat.completion.chunk"
@@ -33,14 +34,15 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     speaker = exchange.speaker
     if request.logprobs:
         exchange.require_logprobs()
-    chat, shown = speaker.chat_format.with_preamble(_chat(request, speaker)), None
+    viewer = _viewer(request, speaker)
+    chat, shown = viewer.chat_format.with_preamble(_chat(request, speaker)), None
     if pictures_of(chat):
-        shown = _shown(chat, speaker)
+        shown = _shown(chat, speaker, viewer)
         prompt, ids = shown.text, fitting(speaker, shown.ids, "messages")
     else:
-        prompt = speaker.chat_format.prompt(chat)
+        prompt = viewer.chat_format.prompt(chat)
         ids = encode_prompt(speaker, prompt, "messages")
-    if missing := chat.missing_from(prompt):
+    if missing := chat.missing_from(prompt) | _missing_names(chat, viewer.chat_format):
         raise ApiError(
             f"The model's chat template leaves out the request's {', '.join(sorted(missing))}, so "
             "the model would never see them. Leave them out, or set chat.template.",
@@ -48,9 +50,9 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
         )
     room = speaker.target.context_lengths[-1] - len(ids)
     length = min(request.max_completion_tokens or request.max_tokens or room, room)
-    choices, made = [], []
+    grammar, choices, made = grammar_for(speaker, request), [], []
     for index in range(request.n):
-        settings = sampler_for(speaker, request, index), grammar_for(speaker, request)
+        settings = sampler_for(speaker, request, index), grammar
         ask = Ask(prompt, ids, length, *settings, shown=shown, check=exchange.check)
         choice, generated = _choice(request, exchange, index, ask, chat.tools)
         choices.append(choice)
@@ -59,23 +61,50 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     exchange.finish(request, kind, choices, usage(len(ids), made))
 
 
+def _viewer(request: ChatRequest, speaker: Speaker) -> Viewer:
+    """Give what renders the prompt, with the request's `chat_template_kwargs` applied."""
+    if not (options := request.chat_template_kwargs):
+        return speaker.viewer
+    words = set(re.findall(r"\w+", speaker.chat_format.template or ""))
+    for name in options:
+        if name not in words:
+            raise ApiError(
+                f"The model's chat template has no option {name[:80]!r}. Leave it out.",
+                f"chat_template_kwargs.{name[:80]}",
+                "unsupported_parameter",
+            )
+    return Viewer(speaker.chat_format.with_options(options), speaker.viewer.tiling)
+
+
+def _missing_names(chat: Chat, chat_format: ChatFormat) -> set[str]:
+    """Report the speakers' names if the template ignores them. A tool's only labels its result."""
+    unnamed = [
+        {key: value for key, value in turn.items() if key != "name" or turn["role"] == "tool"}
+        for turn in chat.messages
+    ]
+    is_ignored = unnamed != chat.messages and (
+        chat_format.prompt(Chat(unnamed, chat.tools)) == chat_format.prompt(chat)
+    )
+    return {"`name` fields"} if is_ignored else set()
+
+
 def _chat(request: ChatRequest, speaker: Speaker) -> Chat:
-    tools = _tools(request, speaker)
+    tools, turns = _tools(request), [turn.as_sent for turn in request.messages]
     if not speaker.viewer.tiling:
-        return Chat(_messages(request.messages), tools)
+        return Chat(_messages(turns), tools)
     try:
-        record, pictures = take_pictures({"messages": request.messages}, folder=None)
+        record, pictures = take_pictures({"messages": turns}, folder=None)
         return with_pictures(Chat(_messages(record["messages"]), tools), pictures)
     except InputError as error:
         raise ApiError(str(error), "messages") from None
 
 
-def _shown(chat: Chat, speaker: Speaker) -> Shown:
+def _shown(chat: Chat, speaker: Speaker, viewer: Viewer) -> Shown:
     assert speaker.viewer.tiling
     # Each picture takes one tile at least, and opening it takes time.
     fitting(speaker, [0] * len(pictures_of(chat)) * speaker.viewer.tiling.tokens, "messages")
     try:
-        return speaker.viewer.show(chat)
+        return viewer.show(chat)
     except InputError as error:
         raise ApiError(str(error), "messages") from None
 
@@ -97,7 +126,7 @@ def _messages(turns: Sequence[Message]) -> list[Message]:
     return messages
 
 
-def _tools(request: ChatRequest, speaker: Speaker) -> list[Json] | None:
+def _tools(request: ChatRequest) -> list[Json] | None:
     """Give the request's tools; None leaves the config's in place."""
     if request.tool_choice not in ("auto", "none"):
         raise ApiError(
@@ -106,9 +135,9 @@ def _tools(request: ChatRequest, speaker: Speaker) -> list[Json] | None:
             "tool_choice",
             "unsupported_value",
         )
-    if not all(map(is_tool, request.tools or ())):
-        raise ApiError("Each tool needs a function with a name.", "tools")
-    return [] if request.tool_choice == "none" else cleaned(request.tools)
+    if request.tool_choice == "none":
+        return []
+    return None if request.tools is None else [cleaned(tool.as_sent) for tool in request.tools]
 
 
 def _choice(
@@ -128,19 +157,14 @@ def _choice(
     def on_text(new: str, scores: list[Score]) -> None:
         nonlocal text, shown
         text += new if text else new.removeprefix(speaker.chat_format.tokenizer.own_space)
-        certain = call_format.certainly_words(text) if tools else len(text)
+        certain = _certain_length(call_format, ask.prompt, text) if tools else len(text)
         if certain > shown or (scores and request.logprobs):
             chunk({"content": text[shown:certain]}, scores)
             shown = max(certain, shown)
 
     made = generate(speaker, ask, request.stop, on_text)
-    spoken = after_thinking(opened_by(ask.prompt) + text) or ""
-    calls = (call_format.read(spoken, tools) if tools else None) or []
-    offered = {tool.get("function", tool)["name"] for tool in tools or ()}
-    if not call_format.opener and not {call.name for call in calls} <= offered:
-        calls = []  # with no marks around it, that is only JSON which has a name
+    content, calls = _separate_calls(call_format, ask.prompt, text, tools or [])
     listed = list(map(_tool_call, calls if request.parallel_tool_calls else calls[:1]))
-    content = text.removesuffix(spoken) + call_format.text_before(spoken) if calls else text
     if content[shown:] or not started:
         chunk({"content": content[shown:]})
     if listed:
@@ -153,6 +177,26 @@ def _choice(
     logprobs = _logprobs(speaker, request, made.scores)
     choice = {"index": index, "message": message, "logprobs": logprobs}
     return choice | {"finish_reason": finish_reason}, made
+
+
+def _certain_length(call_format: CallFormat, prompt: str, start: str) -> int:
+    """Count the characters of an unfinished answer that are thinking or words, and no call."""
+    spoken = after_thinking(opened_by(prompt) + start) or ""
+    return len(start) - len(spoken) + call_format.certainly_words(spoken)
+
+
+def _separate_calls(
+    call_format: CallFormat, prompt: str, text: str, tools: list[Json]
+) -> tuple[str, list[Call]]:
+    """Give an answer's content and its calls. A malformed call stays in the content."""
+    spoken = after_thinking(opened_by(prompt) + text) or ""
+    parsed = call_format.parse(spoken, tools) if tools else None
+    if not (parsed and parsed.calls):
+        return text, []
+    offered = {tool.get("function", tool)["name"] for tool in tools}
+    if call_format.is_bare(spoken) and not {call.name for call in parsed.calls} <= offered:
+        return text, []  # with no marks around it, that is only JSON which has a name
+    return text.removesuffix(spoken) + parsed.text, parsed.calls
 
 
 def _tool_call(call: Call) -> Json:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from qexport.config.schema import Sampler
 from qexport.data.checks import prompt_limit
+from qexport.errors import InputError
 from qexport.inference.speaker import Ask, Heard, Score, Speaker
 from qexport.server.requests import ApiError, Request
 from qexport.text.grammar import Grammar
@@ -23,6 +24,7 @@ class Generated:
     tokens: int = 0
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
+    stop_score: Score | None = None  # of the stop token, if one ended the answer
     finish_reason: str = "length"
 
 
@@ -30,12 +32,10 @@ class _AtStopString(BaseException):
     """Ends an answer. It is no Exception, since it is no failure to report."""
 
 
-def encode_prompt(
-    speaker: Speaker, text: str, param: str, opening: Sequence[int] = ()
-) -> list[int]:
+def encode_prompt(speaker: Speaker, text: str, param: str) -> list[int]:
     tokenizer, most = speaker.chat_format.tokenizer, speaker.target.longest_prompt
     ids = tokenizer.encode_with_offsets(text[: _MOST_CHARACTERS_A_TOKEN * (most + 1)], most + 1)[0]
-    return checked_prompt(speaker, ids if ids[:1] == list(opening) else [*opening, *ids], param)
+    return checked_prompt(speaker, ids, param)
 
 
 def fitting(speaker: Speaker, ids: list[int], param: str) -> list[int]:
@@ -72,9 +72,11 @@ def grammar_for(speaker: Speaker, request: Request) -> Grammar | None:
         return speaker.grammar
     if wanted.type == "text":
         return None
-    return Grammar.of_schema(
-        wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
-    )
+    schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
+    try:
+        return Grammar.of_schema(schema)
+    except InputError as error:
+        raise ApiError(str(error), "response_format", "unsupported_value") from None
 
 
 def generate(speaker: Speaker, ask: Ask, stops: Sequence[str], on_text: OnText) -> Generated:
@@ -89,6 +91,9 @@ def generate(speaker: Speaker, ask: Ask, stops: Sequence[str], on_text: OnText) 
 
     def hear(heard: Heard) -> None:
         ask.check()
+        if heard.is_stop:
+            made.stop_score = heard.score
+            return
         (made.prompt_scores if heard.of_prompt else made.scores).extend(filter(None, [heard.score]))
         if heard.of_prompt:
             return

@@ -1,30 +1,15 @@
 """Defines the requests of OpenAI's completions API, and its form of error.
 
-A field that would change the answer is either obeyed or refused by name, never ignored.
+A field that would change the answer is either obeyed or refused by name, at any depth.
 """
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from qexport.inference.speaker import MOST_ALTERNATIVES
 
-# Fields that say nothing about the answer, and those that do unless they have these values.
-_BOOKKEEPING = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-}
-_NEUTRAL = {
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), 0),
-    **dict.fromkeys(("best_of", "repetition_penalty"), 1),
-    "logit_bias": {},
-    "suffix": "",
-    "modalities": ["text"],
-}
 _MOST_PROMPTS = 256
 
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
@@ -41,15 +26,56 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class StreamOptions(BaseModel):
+class Fields(BaseModel):
+    """An object in a request. A field that it does not declare is refused, unless it is null."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    # Fields that say nothing about the answer, and those that do unless they have these values.
+    bookkeeping: ClassVar[tuple[str, ...]] = ()
+    neutral: ClassVar[Mapping[str, Any]] = {}
+    advice: ClassVar[Mapping[str, str]] = {}  # for a refused field
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None}
+
+    def refuse_unknown_fields(self, path: str = "") -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name not in self.bookkeeping and value != self.neutral.get(name):
+                param = path + name[:80]
+                message = (
+                    f"qexport does not support {param}. {self.advice.get(name, 'Leave it out.')}"
+                )
+                raise ApiError(message, param, "unsupported_parameter")
+        for name, inner in self._inner_objects():
+            inner.refuse_unknown_fields(f"{path}{name}.")
+
+    def _inner_objects(self) -> Iterator[tuple[str, "Fields"]]:
+        for name, value in self:
+            if isinstance(value, Fields):
+                yield name, value
+            elif isinstance(value, list):
+                listed = ((f"{name}[{index}]", item) for index, item in enumerate(value))
+                yield from ((at, item) for at, item in listed if isinstance(item, Fields))
+
+
+class StreamOptions(Fields):
+    bookkeeping = ("include_obfuscation",)
+
     include_usage: bool = False
 
 
-class JsonSchema(BaseModel):
+class JsonSchema(Fields):
+    bookkeeping = ("name", "description", "strict")  # a schema is enforced with or without `strict`
+
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -57,13 +83,29 @@ class ResponseFormat(BaseModel):
     def _has_its_schema(self) -> Self:
         if self.type == "json_schema" and not self.json_schema:
             raise ValueError("the type json_schema needs json_schema.schema")
+        if self.type == "text" and self.json_schema:
+            raise ValueError("json_schema needs the type json_schema")
         return self
 
 
-class Request(BaseModel):
+class Request(Fields):
     """Holds what both endpoints take. Any `model` is taken to mean the one that is served."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    bookkeeping = (
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+    )
+    neutral: ClassVar[Mapping[str, Any]] = {
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), 0),
+        **dict.fromkeys(("best_of", "repetition_penalty"), 1),
+        "logit_bias": {},
+        "suffix": "",
+        "modalities": ["text"],
+    }
 
     model: str = ""
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -76,22 +118,10 @@ class Request(BaseModel):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
 
-    @model_validator(mode="before")
+    @field_validator("stop", mode="before")
     @classmethod
-    def _as_clients_send_it(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        stop = {"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else {}
-        return {key: value for key, value in (given | stop).items() if value is not None}
-
-    def refuse_unknown_fields(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name not in _BOOKKEEPING and value != _NEUTRAL.get(name):
-                raise ApiError(
-                    f"qexport does not support {name[:80]}. Leave it out.",
-                    name[:80],
-                    "unsupported_parameter",
-                )
+    def _as_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
 
 class CompletionRequest(Request):
@@ -105,14 +135,4 @@ class CompletionRequest(Request):
     max_tokens: Annotated[int, Field(ge=0)] = 16
     logprobs: Alternatives | None = None
     echo: bool = False
-
-
-class ChatRequest(Request):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
+    add_special_tokens: bool = True  # whether a prompt gets the tokenizer's BOS token

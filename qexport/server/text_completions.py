@@ -1,7 +1,7 @@
 """Answers /v1/completions: raw text or tokens in, with no chat template."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, product
 from typing import cast
 
@@ -10,6 +10,7 @@ from qexport.server.generation import (
     Generated,
     checked_prompt,
     encode_prompt,
+    fitting,
     generate,
     grammar_for,
     sampler_for,
@@ -20,35 +21,51 @@ from qexport.server.requests import CompletionRequest
 _KIND = "text_completion"
 
 
+@dataclass(frozen=True)
+class _Prompt:
+    text: str
+    ids: list[int]  # as the model gets them
+    has_added_bos: bool
+
+
 def complete_text(request: CompletionRequest, exchange: Exchange) -> None:
     speaker, given = exchange.speaker, request.prompt
     if request.logprobs is not None:
         exchange.require_logprobs()
     is_one = isinstance(given, str) or isinstance(given[0], int)
     prompts = cast(Sequence[str | list[int]], [given] if is_one else given)
-    encoded = [_encoded(speaker, prompt) for prompt in prompts]
-    choices, made = [], []
-    for index, (number, repeat) in enumerate(product(range(len(prompts)), range(request.n))):
-        ids, decode = encoded[number], speaker.chat_format.tokenizer.decode
+    encoded = [_encoded(speaker, prompt, request.add_special_tokens) for prompt in prompts]
+    grammar, choices, made = grammar_for(speaker, request), [], []
+    for index, (prompt, repeat) in enumerate(product(encoded, range(request.n))):
+        ids, decode = prompt.ids, speaker.chat_format.tokenizer.decode
         length = min(request.max_tokens, speaker.target.context_lengths[-1] - len(ids))
-        settings = sampler_for(speaker, request, repeat), grammar_for(speaker, request)
-        ask = Ask(decode(ids), ids, length, *settings, check=exchange.check)
-        prompt = prompts[number]
-        echoed = (prompt if isinstance(prompt, str) else ask.prompt) * request.echo
-        choice, generated = _choice(request, exchange, index, ask, echoed)
+        sampler = sampler_for(speaker, request, repeat)
+        ask = Ask(decode(ids), ids, length, sampler, grammar, check=exchange.check)
+        choice, generated = _choice(request, exchange, index, ask, prompt)
         choices.append(choice)
         made.append(generated)
-    exchange.finish(request, _KIND, choices, usage(sum(map(len, encoded)), made))
+    prompt_tokens = sum(len(prompt.ids) for prompt in encoded)
+    exchange.finish(request, _KIND, choices, usage(prompt_tokens, made))
 
 
-def _encoded(speaker: Speaker, prompt: str | list[int]) -> list[int]:
+def _encoded(speaker: Speaker, prompt: str | list[int], add_bos: bool) -> _Prompt:
+    """Open a prompt with the BOS token if the tokenizer does, whether it is text or token ids.
+
+    lm-evaluation-harness sends ids without one, though its own `hf` backend adds it.
+    """
+    tokenizer = speaker.chat_format.tokenizer
     if isinstance(prompt, str):
-        return encode_prompt(speaker, prompt, "prompt", speaker.chat_format.tokenizer.opening)
-    return checked_prompt(speaker, prompt, "prompt")
+        only_bos = not prompt and add_bos and tokenizer.opening
+        text, ids = prompt, [] if only_bos else encode_prompt(speaker, prompt, "prompt")
+    else:
+        ids = checked_prompt(speaker, prompt, "prompt")
+        text = tokenizer.decode(ids)
+    added = tokenizer.opening if add_bos and ids[:1] != tokenizer.opening else []
+    return _Prompt(text, fitting(speaker, [*added, *ids], "prompt"), bool(added))
 
 
 def _choice(
-    request: CompletionRequest, exchange: Exchange, index: int, ask: Ask, echoed: str
+    request: CompletionRequest, exchange: Exchange, index: int, ask: Ask, prompt: _Prompt
 ) -> tuple[Json, Generated]:
     speaker, offset = exchange.speaker, 0
 
@@ -68,10 +85,17 @@ def _choice(
 
     scores_prompt = request.echo and request.logprobs is not None
     made = generate(speaker, replace(ask, scores_prompt=scores_prompt), request.stop, on_text)
-    scores: list[Score | int] = [*ask.ids[: int(request.echo)], *made.prompt_scores, *made.scores]
-    choice = part(
-        "" if streams else echoed + made.text, [] if streams else scores, made.finish_reason
-    )
+    # Every generated token has an entry, even a stop token. lm-evaluation-harness asks for one
+    # token and drops the last entry, which would otherwise be that of the answer that it scores.
+    stop = [made.stop_score] if made.stop_score else []
+    made.tokens += len(stop)
+    if streams:
+        choice = part("", stop, made.finish_reason)
+    else:
+        # An added BOS token has no entry, since a client counts the tokens that it has sent.
+        first = ask.ids[:1] if request.echo and not prompt.has_added_bos else []
+        scores: list[Score | int] = [*first, *made.prompt_scores, *made.scores, *stop]
+        choice = part(prompt.text * request.echo + made.text, scores, made.finish_reason)
     if request.stream:
         exchange.reply(_KIND, [choice])
     return choice, made

@@ -23,7 +23,7 @@ def read_tools(file: Path) -> list[dict[str, Any]]:
     tools = (
         value.get("tools", value.get("functions", [value])) if isinstance(value, dict) else value
     )
-    if not (tools and isinstance(tools, list) and all(map(is_tool, tools))):
+    if not (tools and isinstance(tools, list) and all(map(_is_tool, tools))):
         raise InputError(
             f"chat.tools: {file} is not a list of functions. Give each as "
             '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
@@ -31,6 +31,6 @@ def read_tools(file: Path) -> list[dict[str, Any]]:
     return tools
 
 
-def is_tool(tool: Any) -> bool:
+def _is_tool(tool: Any) -> bool:
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     return isinstance(function, dict) and isinstance(function.get("name"), str)

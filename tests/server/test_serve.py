@@ -24,6 +24,14 @@ FAMILY, ASKED = "qwen3", [{"role": "user", "content": "Where is the pier?"}]
 TOOL = {"type": "function", "function": {"name": "tides", "parameters": {"type": "object"}}}
 
 
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": schema}}
+
+
+def with_strict(strict):
+    return TOOL | {"function": TOOL["function"] | {"strict": strict}}
+
+
 @contextlib.contextmanager
 def serving(project, *arguments):
     process = project.start(
@@ -80,6 +88,19 @@ def test_a_chat_is_transformers_own_whole_or_streamed(client, reference):
     )
     assert last.usage == reply.usage
     assert [own.id for own in client.models.list()] == [reply.model]
+
+
+def test_template_options_and_tools_reach_the_template_as_they_are_sent(client, reference):
+    def prompt_tokens(**options):
+        ids = reference[1].apply_chat_template(ASKED, add_generation_prompt=True, **options)
+        return len(ids["input_ids"])
+
+    options = {"enable_thinking": False}
+    reply = chat(client, extra_body={"chat_template_kwargs": options})
+    assert reply.usage.prompt_tokens == prompt_tokens(**options) > prompt_tokens()
+    assert chat(client).usage.prompt_tokens == prompt_tokens()
+    for tools in ([with_strict(False)], [TOOL["function"]]):
+        assert chat(client, tools=tools).usage.prompt_tokens == prompt_tokens(tools=tools)
 
 
 def test_a_stop_string_across_tokens_is_never_sent(client):
@@ -166,10 +187,25 @@ def test_response_format_and_tools(client):
         ({"temperature": -1}, "temperature"),
         ({"frequency_penalty": 1}, "frequency_penalty"),
         ({"tools": [TOOL], "tool_choice": "required", "stream": True}, "tool_choice"),
+        ({"response_format": schema_format({"type": "x"})}, "response_format"),
+        ({"response_format": schema_format({"allOf": [{}, {}]})}, "response_format"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        ({"tools": [TOOL, with_strict(True)]}, "tools[1].function.strict"),
+        ({"tools": [TOOL["function"] | {"strict": True}]}, "tools[0].function.strict"),
+        ({"tools": [TOOL | {"strict": True}]}, "tools[0].strict"),
+        ({"tools": [{"type": "web_search", "name": "search"}]}, "tools"),
+        ({"messages": [ASKED[0] | {"prefix": True}]}, "messages[0].prefix"),
+        ({"messages": [ASKED[0] | {"name": "Ann"}]}, "messages"),
         (
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
-            None,
+            {"stream_options": {"continuous_usage_stats": True}},
+            "stream_options.continuous_usage_stats",
         ),
+        (
+            {"extra_body": {"chat_template_kwargs": {"thinks": False}}},
+            "chat_template_kwargs.thinks",
+        ),
+        ({"extra_body": {"chat_template_kwargs": {"tools": []}}}, "chat_template_kwargs"),
+        ({"top_logprobs": 2}, None),
     ],
 )
 def test_errors_are_openais(client, options, param):

@@ -1,0 +1,79 @@
+"""What the server's handlers reply, without HTTP: scores for an evaluation harness, and calls."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from qexport.execution.session import Options
+from qexport.inference.speaker import open_speaker
+from qexport.inference.subject import Subject
+from qexport.server.chat_completions import complete_chat
+from qexport.server.chat_request import ChatRequest
+from qexport.server.replies import Exchange
+from qexport.server.requests import CompletionRequest
+from qexport.server.text_completions import complete_text
+from tests import tiny
+from tests.helpers import reference_model, reference_tokenizer
+
+BOS, EOS = 0, 1
+ASKED = [{"role": "user", "content": "What is 2 + 2?"}]
+
+
+def replies(speaker, **request):
+    kind, handler = ChatRequest, complete_chat
+    if "prompt" in request:
+        kind, handler = CompletionRequest, complete_text
+    sent = []
+    handler(kind(**request), Exchange(speaker, "any", True, sent.append, lambda: None))
+    return [reply["choices"][0] for reply in sent]
+
+
+def test_an_evaluation_harness_gets_the_scores_of_transformers(project):
+    """As lm-evaluation-harness does: send context and answer, generate one token, and drop it."""
+    model = tiny.make_model("llama3")
+    model.lm_head.weight[EOS] *= 100  # so that it often comes next
+    folder = tiny.save(model, project.folder / "model")
+    model, tokenizer, endings = reference_model(folder), reference_tokenizer(folder), set()
+    in_template = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, tokenize=False)
+    config = project.config(f"model.id={folder}", "target.context_length=128")
+    options = {"max_tokens": 1, "logprobs": 1, "echo": True}
+
+    def expected(ids, count):
+        scores = model(torch.tensor([ids])).logits[0, -count - 1 : -1].log_softmax(1)
+        return pytest.approx(scores[range(count), ids[-count:]].tolist(), abs=5e-3)
+
+    with open_speaker(Subject(config), Options(), "float") as speaker:
+        for context in (in_template, "What is 2 + 2?"):  # only the first begins with the BOS token
+            for answer in (f" 2 + 2 = {digit}" for digit in "1479"):
+                before, sent = (
+                    tokenizer.encode(text, add_special_tokens=False)
+                    for text in (context, context + answer)
+                )
+                wanted = expected(sent if sent[0] == BOS else [BOS, *sent], len(sent) - len(before))
+                for prompt in (sent, context + answer):
+                    (choice,) = replies(speaker, prompt=prompt, **options)
+                    assert choice["logprobs"]["token_logprobs"][len(before) : -1] == wanted
+                    assert choice["text"].startswith(context + answer)
+                    endings.add(choice["finish_reason"])
+        (bare,) = replies(speaker, prompt=sent, add_special_tokens=False, **options)
+    assert endings == {"stop", "length"}
+    found = bare["logprobs"]["token_logprobs"][len(before) : -1]
+    assert found == expected(sent, len(found))
+    assert found != wanted
+
+
+def test_the_words_around_a_call_are_the_content_whole_or_streamed(project, checkpoint):
+    call = {"name": "note", "arguments": {"text": "<think>"}}
+    answer = f"<think>Hm.</think>One moment.<tool_call>{json.dumps(call)}</tool_call>Done."
+    pattern = json.dumps(re.escape(answer).replace("\\ ", " "))
+    settings = [f"model.id={checkpoint('qwen3')}", "target.context_length=256"]
+    config = project.config(*settings, f"chat.grammar.regex={pattern}")
+    request = {"messages": ASKED, "tools": [{"name": "note"}]}
+    with open_speaker(Subject(config), Options(), "float") as speaker:
+        (choice,), chunks = replies(speaker, **request), replies(speaker, stream=True, **request)
+    (made,) = choice["message"]["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) == call["arguments"]
+    streamed = "".join(chunk["delta"].get("content", "") for chunk in chunks)
+    assert choice["message"]["content"] == streamed == "<think>Hm.</think>One moment.Done."
