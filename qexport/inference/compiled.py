@@ -1,6 +1,7 @@
 """Answers with the compiled model, through Genie on this host's emulator."""
 
 import contextlib
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from qexport.bundle.contents import lay_out
-from qexport.bundle.manifest import TOKENIZER_SETTINGS_FILE
 from qexport.config.schema import Sampler, Target
 from qexport.errors import InputError
 from qexport.execution.events import Event, Meter, Piece
@@ -31,13 +31,14 @@ from qexport.inference.ungated import ungated
 from qexport.model.text_files import TextFiles
 from qexport.model.tiling import Tiling
 from qexport.pipeline import session_for
-from qexport.qairt import is_newer
-from qexport.qnn.backends import local
 from qexport.stages.load import check_grammar, open_chat_format
 from qexport.stages.runtime_files import runtime_files
 from qexport.text.chat import ChatFormat
 from qexport.text.grammar import Grammar
+from qexport.text.json_schema import enforceable
 from qexport.text.pictures import Viewer
+
+_UNENFORCED = "The bundle's grammar may allow answers that its JSON Schema does not."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,16 @@ class CompiledSpeaker:
         if own := dialog["context"].get("grammar"):
             text = (self.folder / own["file"]).read_text(encoding="utf-8")
             self.grammar = Grammar(own["type"], text)
+            if self.grammar.kind == "json-schema":
+                self._warn_if_unenforced(json.loads(text))
+
+    def _warn_if_unenforced(self, schema: dict[str, Any]) -> None:
+        """An earlier release shipped any schema as it was. Such a bundle answers as on a device."""
+        try:
+            if enforceable(schema) != schema:
+                self.session.warn(f"{_UNENFORCED} Export the bundle again.")
+        except InputError as error:
+            self.session.warn(f"{_UNENFORCED} {error}")
 
     def answer(self, ask: Ask, hear: Callable[[Heard], None]) -> bool:
         if not ask.max_tokens:
@@ -149,7 +160,7 @@ def open_compiled(
 ) -> Iterator[CompiledSpeaker]:
     config, bundle = subject.config, subject.bundle
     chips = config.target.soc
-    if bundle and not subject.changed and _runs_as_it_is(subject):
+    if bundle and not subject.changed and subject.runs_as_it_is():
         settings = read_json_object(bundle / GENIE_CONFIG)["dialog"]["context"]
         stops = settings["eos-token"] if isinstance(settings["eos-token"], list) else []
         chat = config.chat.model_copy(update={"stop_tokens": stops})
@@ -181,16 +192,3 @@ def open_compiled(
         yield CompiledSpeaker(
             run.session, Path(folder), chat_format, config.target, adapter, tiling
         )
-
-
-def _runs_as_it_is(subject: Subject) -> bool:
-    """Tell whether Genie can run the bundle here.
-
-    An x86 host cannot load weight-shared binaries, nor those of a newer compiler than its own, and
-    the first bundles have no template.
-    """
-    manifest, target = subject.manifest or {}, subject.config.target
-    has_template = TOKENIZER_SETTINGS_FILE in manifest["files"]
-    loads = not is_newer(manifest["qairt_version"] or "", local.qairt_version() or "")
-    has_genie = bool(manifest.get("runtimes", target.runtime))
-    return has_genie and not target.weight_sharing and has_template and loads

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 
 from qexport.execution.events import Meter
 from qexport.execution.session import Options
 from qexport.execution.task import Job
+from qexport.genie.config import TOKENIZER_FILE
 from qexport.inference.conversation import check_fits
 from qexport.inference.speaker import check_adapter
 from qexport.inference.subject import Subject
@@ -17,6 +19,7 @@ from qexport.stages.evaluate import answering_memory
 from qexport.stages.explain import advice_for, rank_tensors
 from qexport.stages.load import open_chat_format
 from qexport.stages.quantize import Quantized
+from qexport.text.grammar import Grammar
 
 _CHOICES = 5
 # A lead in nats below which sound 8-bit rounding turns choices too: a ratio of 1.35.
@@ -61,6 +64,8 @@ class _AnswerBoth(Job[Answers]):
 
     plan: Plan
     model: Quantized
+    grammar: Grammar | None
+    tokenizer_file: Path  # the bundle's, with which a grammar is compiled
     adapter: int | None
     question: str
     max_tokens: int
@@ -69,9 +74,11 @@ class _AnswerBoth(Job[Answers]):
 
     def run(self, meter: Meter) -> Answers:
         import torch
+        from tokenizers import Tokenizer
 
         from qexport.evaluate.answers import answer_all
         from qexport.quantize.device import open_on_device
+        from qexport.runtimes.constraints import Constraints
         from qexport.runtimes.host import HostRuntime
         from qexport.runtimes.models import FloatModel, SimulatedModel, Streamed
         from qexport.text.chat import Chat
@@ -88,19 +95,26 @@ class _AnswerBoth(Job[Answers]):
             "float": FloatModel(checkpoint),
             "quantized": SimulatedModel(self.model.open(self.adapter), checkpoint),
         }
+        constraint = None
+        if self.grammar:
+            shipped = Tokenizer.from_file(str(self.tokenizer_file))
+            constraint = Constraints(shipped, plan.spec.vocab_size, stops).compile(self.grammar)
         with torch.no_grad():
             said = [
-                answer_all(m, [ids], length, stops, self.spare_bytes)[0] for m in sides.values()
+                answer_all(model, [ids], length, stops, self.spare_bytes, constraint)[0]
+                for model in sides.values()
             ]
             answers = dict(zip(sides, map(decode, said), strict=True))
             if (position := _first_difference(*said)) is None:
                 return Answers(answers, None)
             shared, scores, choices = said[0][:position], {}, {}
+            matcher = constraint.start() if constraint else None
+            fed = matcher.replay(shared) if matcher else shared
             for side, model in sides.items():
                 runtime = HostRuntime(model)
-                logits = runtime.step([(runtime.start(), ids + shared)])[0]
-                scores[side] = logits.log_softmax(0)
-                best = scores[side].topk(_CHOICES)
+                logits = runtime.step([(runtime.start(), ids + fed)])[0]
+                scores[side] = (matcher.allowed(logits) if matcher else logits).log_softmax(0)
+                best = scores[side].topk(min(_CHOICES, int(scores[side].isfinite().sum())))
                 pairs = zip(best.indices.tolist(), best.values.exp().tolist(), strict=True)
                 choices[side] = [Choice(decode([token]), token, share) for token, share in pairs]
         # An answer that has ended chose a stop token there.
@@ -128,6 +142,8 @@ def explain(
             job = _AnswerBoth(
                 plan=plan,
                 model=model,
+                grammar=run.loaded.texts.grammar,
+                tokenizer_file=run.loaded.entry.path / TOKENIZER_FILE,
                 adapter=applied,
                 question=question,
                 max_tokens=max_tokens,

@@ -1,12 +1,17 @@
 """What `generate`, `chat` and `profile` work on: a config, or the config that made a bundle."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qexport.bundle.manifest import MANIFEST_FILE, TEMPLATE_FILE, read_manifest
+from qexport.bundle.manifest import (
+    MANIFEST_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_SETTINGS_FILE,
+    read_manifest,
+)
 from qexport.bundle.private import HIDDEN, path_places
 from qexport.bundle.reports import read_host_paths
 from qexport.config.loader import config_from, load_config
@@ -14,6 +19,8 @@ from qexport.config.schema import BUILTIN, GENIE, Config
 from qexport.errors import InputError
 from qexport.model.source import locate, read_config
 from qexport.model.tower import has_tower
+from qexport.qairt import is_newer
+from qexport.qnn.backends import local
 from qexport.report.compare import flattened
 from qexport.text.grammar import GRAMMAR_FILES
 from qexport.text.tools import TOOLS_FILE
@@ -29,37 +36,6 @@ class Subject:
     manifest: dict[str, Any] | None = None
     changed: frozenset[str] = frozenset()  # the dotted keys in which overrides make it differ
 
-    def check_sources(self, sources: dict[str, Any], warn: Callable[[str], None]) -> None:
-        """A bundle is made again from its sources, so those that no override names must be the
-        same. One that only says where a source is now is no change."""
-        if self.manifest and "sources" not in self.manifest:
-            warn(
-                f"{self.bundle} is from an earlier release, which lists no sources. Its config is "
-                "exported anew, and that model may differ from the bundle's."
-            )
-        made_from = (self.manifest or {}).get("sources", sources)
-
-        def calibration_text(of: dict[str, Any]) -> object:
-            return of.get("data", {}).get("calibration.data")
-
-        def same(part: str) -> bool:
-            return bool(made_from.get(part) == sources.get(part))
-
-        holds = {
-            "weights": same("weights") or self._changes("model.id", "model.revision"),
-            "adapter": same("adapter") or self._changes("model.adapter"),
-            "adapters": same("adapters") or self._changes("model.adapters"),
-            "calibration tokens": same("calibration_tokens") or self._changes(*_SHAPES_CALIBRATION),
-            "calibration text": same("calibration_tokens")
-            or calibration_text(made_from) == calibration_text(sources)
-            or self._changes("calibration.data", "calibration.split", "calibration.subset"),
-        }
-        for part in (part for part, is_held in holds.items() if not is_held):
-            raise InputError(
-                f"{self.bundle} was made from other {part} than its config gives now, so this "
-                "would not be its model. Restore them, or give a config."
-            )
-
     def takes_pictures(self) -> bool:
         model = self.config.model
         if self.manifest and not self.changed:
@@ -68,7 +44,22 @@ class Subject:
             read_config(locate(model.id, "model.id", model.revision))
         )
 
-    def _changes(self, *keys: str) -> bool:
+    def runs_as_it_is(self) -> bool:
+        """Tell whether Genie can run the bundle's own binaries here.
+
+        An x86 host cannot load weight-shared binaries, nor those of a newer compiler than its own,
+        and the first bundles have no template.
+        """
+        if not (manifest := self.manifest):
+            return False
+        has_template = TOKENIZER_SETTINGS_FILE in manifest["files"]
+        loads = not is_newer(manifest["qairt_version"] or "", local.qairt_version() or "")
+        has_genie = bool(manifest.get("runtimes", self.config.target.runtime))
+        is_shared = manifest["config"]["target"]["weight_sharing"]
+        return has_genie and not is_shared and has_template and loads
+
+    def changes(self, *keys: str) -> bool:
+        """Tell whether an override changes one of these dotted keys, or a key below one."""
         return any(f"{own}.".startswith(f"{key}.") for own in self.changed for key in keys)
 
     def require_sources(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from qexport.config.schema import Evaluation
 from qexport.execution.session import Options, Session
 from qexport.genie.interface import Split
+from qexport.inference.provenance import check_quantized, check_sources
 from qexport.inference.subject import Subject
 from qexport.pipeline import session_for
 from qexport.plan.planner import Plan
@@ -25,10 +26,12 @@ class Ungated:
     plan: Plan
     targets: Targets
     loaded: Loaded
+    subject: Subject
 
     def quantize(self) -> Quantized:
         model = start_quantize(self.session, self.plan, self.loaded, self.targets).result()
         assert model is not None
+        check_quantized(self.subject, self.loaded, model, self.session.warn)
         return model
 
     def lower(self, model: Quantized) -> dict[Split, Lowered]:
@@ -65,5 +68,5 @@ def ungated(subject: Subject, options: Options, until: str, **target: object) ->
         else:
             plan, targets = plan_stage(session, config)
         loaded = load(session, plan)
-        subject.check_sources(loaded.sources, session.warn)
-        yield Ungated(session, plan, targets, loaded)
+        check_sources(subject, loaded, session.warn)
+        yield Ungated(session, plan, targets, loaded, subject)

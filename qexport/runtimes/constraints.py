@@ -56,6 +56,16 @@ class Matcher:
         ids = self._tokenizer.encode(forced, add_special_tokens=False).ids
         return list(takewhile(self._matcher.accept_token, ids[:-1] if len(ids) >= _JUMP else []))
 
+    def replay(self, answer: Sequence[int]) -> list[int]:
+        """Take the start of an answer, and give the tokens that the model was fed for it."""
+        fed: list[int] = []
+        position = 0
+        while position < len(answer):
+            jumped = self.accept(answer[position])
+            fed += jumped or [answer[position]]
+            position += 1 + len(jumped)
+        return fed
+
 
 @dataclass(frozen=True)
 class Constraint:
