@@ -124,7 +124,7 @@ class Sampler(Section):
     """Of the random choices."""
 
 
-def _template_variables(options: dict[str, Any]) -> dict[str, Any]:
+def template_variables(options: dict[str, Any]) -> dict[str, Any]:
     if taken := sorted(options.keys() & _RENDERING_ARGUMENTS):
         raise ValueError(f"qexport sets {', '.join(taken)} itself; remove it")
     return options
@@ -154,7 +154,7 @@ class Chat(Section):
     """The question of the bundle's acceptance test, which ships with the simulation's answer."""
     template: Text | None = None
     """A Jinja file, in place of the checkpoint's chat template."""
-    template_options: Annotated[PassedOn, AfterValidator(_template_variables)] = Field(
+    template_options: Annotated[PassedOn, AfterValidator(template_variables)] = Field(
         default_factory=dict
     )
     """Variables for the template, such as enable_thinking."""

@@ -12,6 +12,7 @@ from typing import Any
 from qexport.data.messages import as_json, cleaned, parse_cell
 from qexport.data.numbers import last_boxed
 from qexport.data.records import strings
+from qexport.text.parameters import Tools
 from qexport.text.thinking import after_thinking, without_answer_tags
 from qexport.text.tool_calls import Call, CallFormat, calls_in
 
@@ -63,10 +64,10 @@ def to_expected(value: Any, match: str, is_cell: bool = False) -> Expected | Non
     return Expected(list(dict.fromkeys(texts))) if texts else None
 
 
-def with_calls_read(expected: Expected, call_format: CallFormat) -> Expected:
+def with_calls_read(expected: Expected, call_format: CallFormat, tools: Tools = ()) -> Expected:
     """Read an expected answer that spells out its tool calls as text."""
     formats = (call_format, CallFormat(), CallFormat("python"))
-    found = (own.read(text) for text in expected.texts for own in formats)
+    found = (own.read(text, tools) for text in expected.texts for own in formats)
     return Expected(calls=calls) if (calls := next(filter(None, found), None)) else expected
 
 

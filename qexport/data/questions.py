@@ -54,7 +54,7 @@ def read_questions(
         corpus.documents.append((text, ids))
         expected, tools = prompt.expected, chat_format.with_preamble(chat).tools
         if expected and (settings.match == "tool_call" or (tools and settings.match == "exact")):
-            expected = with_calls_read(expected, chat_format.call_format)
+            expected = with_calls_read(expected, chat_format.call_format, tools or ())
         questions.append(
             Question(
                 asked=prompt.last_question,

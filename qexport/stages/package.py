@@ -180,6 +180,7 @@ def _manifest(
         **({"tiling": asdict(plan.spec.tower.tiling)} if plan.spec.tower else {}),
         "graphs": graphs,
         "sources": loaded.sources,
+        "quantized_checksum": model.checksum,
     }
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qexport.cache.digests import digest_of
-from qexport.cache.store import Entry
+from qexport.cache.store import CHECKSUMS_FILE, Entry
 from qexport.config.presets import preset_with
 from qexport.config.recipe import KvCache, Recipe, Rule
 from qexport.execution.child import Child
@@ -60,6 +60,13 @@ class Quantized:
     @property
     def whole_digest(self) -> str:
         return digest_of([self.digest, self.tower.digest]) if self.tower else self.digest
+
+    @property
+    def checksum(self) -> str:
+        """Identify the model by its graphs, integers and encodings alone, for the manifest."""
+        folders = [*self.folders, *(self.tower.folders if self.tower else ())]
+        listed = [json.loads((folder / CHECKSUMS_FILE).read_text()) for folder in folders]
+        return digest_of([files | {_ERRORS_FILE: None} for files in listed])
 
     @property
     def embedding(self) -> Entry:

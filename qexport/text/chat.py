@@ -1,5 +1,6 @@
 """How a conversation becomes the model's text, and which tokens end its answer."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -93,6 +94,12 @@ class ChatFormat:
     @property
     def template(self) -> str | None:
         return self._templates.get("default")
+
+    def with_options(self, options: Mapping[str, Any]) -> "ChatFormat":
+        """Give the same format, with these template variables in place of the config's."""
+        changed = copy.copy(self)
+        changed._options = self._options | dict(options)
+        return changed
 
     def with_preamble(self, chat: Chat) -> Chat:
         """Give a chat the config's system prompt and tools, where it has none of its own."""
