@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,7 @@ from qexport.model.layout import (
 )
 from qexport.model.names import model_name, unwrapped
 from qexport.model.spec import ModelSpec
-from qexport.model.tensors import FLOAT_BYTES, Stored, are_equal, is_zero, read_headers
-
-CHANGES_NOTHING = (
-    "model.adapter changes nothing: the text model is the same with it as without. "
-    "Check that it was saved after training, and that its lora_alpha is not 0."
-)
+from qexport.model.tensors import FLOAT_BYTES, Stored, are_equal, read_floats, read_headers
 
 # The values of init_lora_weights that leave the base alone. PiSSA, OLoRA, LoftQ and their like
 # take the adapter's starting value out of the base weights, so they fit another base.
@@ -51,6 +46,8 @@ _MLX_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[ab])")
 # These kinds of adapter add to the prompt or choose among experts, so they cannot be merged.
 _UNMERGEABLE = re.compile(r".*PROMPT.*|PREFIX_TUNING|P_TUNING|CPT|XLORA|POLY|CARTRIDGE")
 _TABLES = (EMBEDDING_TENSOR, HEAD_TENSOR)
+# Relative errors: of a QR decomposition in float32, and of factors that were rounded to 16 bits.
+_EPSILON, _EPSILON_16_BIT = 2**-20, {"bfloat16": 2**-7, "float16": 2**-10}
 
 
 @dataclass(frozen=True)
@@ -71,6 +68,18 @@ class LowRank:
         shape = (self.b.shape[0], self.a.shape[1])
         return shape[::-1] if self.transposed else shape
 
+    def is_zero(self) -> bool:
+        """Tell whether the change is zero, apart from the rounding of its factors.
+
+        Neither factor need be zero: PEFT's orthogonal initialization starts from two that cancel.
+        """
+        a, b = (read_floats(factor).astype("float64") for factor in (self.a, self.b))
+        terms = (b.T @ b) * (a @ a.T)  # their sum is |B @ A|², and their trace its size if random
+        # PEFT saves float32 even where it initialized the factors in a 16-bit model's type.
+        rounded = (eps for dtype, eps in _EPSILON_16_BIT.items() if (a.astype(dtype) == a).all())
+        epsilon = next(rounded, _EPSILON)
+        return not self.scale or bool(terms.sum() <= epsilon**2 * terms.trace() < math.inf)
+
 
 @dataclass(frozen=True)
 class Adapter:
@@ -84,10 +93,7 @@ class Adapter:
 
         A tensor that was saved whole counts as a change unless `base` has the same.
         """
-        return all(
-            not update.scale or is_zero(update.b) or is_zero(update.a)
-            for update in self.updates.values()
-        ) and all(
+        return all(update.is_zero() for update in self.updates.values()) and all(
             name in base and are_equal(tensor, base[name])
             for name, tensor in self.replacements.items()
         )
@@ -99,12 +105,15 @@ def read_adapter(folder: Path, spec: ModelSpec) -> Adapter:
     _refuse_variants(config)
     tensors = _text_tensors(adapter_weights(folder), spec)
     try:
-        updates = _read_updates(tensors, config) | _read_mlx_updates(tensors, config, spec)
+        updates = _read_updates(tensors, config)
+        for name, update in _read_mlx_updates(tensors, config, spec).items():
+            _add_update(updates, name, update)
         replacements = _read_replacements(tensors, config, spec)
     except (TypeError, ValueError, AttributeError, re.error) as error:
         raise InputError(
             f"model.adapter: {folder / ADAPTER_CONFIG} has a wrong value ({error}). Check its "
-            "lora_alpha, alpha_pattern and modules_to_save, or save it again with PEFT."
+            "lora_alpha, alpha_pattern, target_parameters and modules_to_save, or save it again "
+            "with PEFT."
         ) from None
     if spec.tie_word_embeddings and config.get("ensure_weight_tying"):
         _tie(updates)
@@ -140,24 +149,29 @@ def _refuse_variants(config: Mapping[str, Any]) -> None:
 
 
 def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
-    """Keep all tensors but those for the parts of a multimodal model that are left out."""
-    tensors = [t for t in read_headers([file]).values() if not is_harmless(t.name, spec)]
+    """Keep all tensors but those that are known to have no effect on the exported model."""
+    stored = read_headers([file]).values()
+    tensors = [tensor for tensor in stored if not is_harmless(tensor.name, spec)]
     empty = [tensor for tensor in tensors if 0 in tensor.shape]
-    if empty or not tensors:
+    if empty or not stored:
         fault = f"{empty[0].name} with the shape {list(empty[0].shape)}" if empty else "no tensors"
         raise InputError(
             f"model.adapter: {file} holds {fault}, so the trained weights were not saved. That "
             "happens under DeepSpeed ZeRO-3 or FSDP: gather the weights, and save it again."
         )
-    tensors = [
-        t for t in tensors if model_name(t.name, bool(spec.tower)) or not spec.multimodal_type
-    ]
     names = set()
     for tensor in tensors:
         if not model_name(tensor.name):
-            raise _does_not_fit(tensor)
+            raise InputError(
+                f"model.adapter holds {tensor.name}, which belongs to no module that qexport knows "
+                f"in a {spec.multimodal_type or spec.model_type} model, so it cannot be applied. "
+                "Check that model.id is the adapter's base. If it is, merge the adapter with the "
+                "tool that trained it, and point model.id at the result."
+            )
         if tensor.dtype not in FLOAT_BYTES:
             raise _cannot_merge(f"{tensor.name} is {tensor.dtype}, not fp32, fp16 or bf16")
+        if tensor.name.endswith(".bias") and ".lora_" in tensor.name:
+            raise _cannot_merge(f"{tensor.name} is a bias, and only plain LoRA is supported")
         if match := _FACTOR.fullmatch(tensor.name) or _WRAPPED.search(tensor.name):
             names.add(match["adapter"])
     if len(named := sorted(filter(None, names))) > 1:
@@ -173,8 +187,9 @@ def _read_updates(tensors: Iterable[Stored], config: Mapping[str, Any]) -> dict[
     for tensor in tensors:
         if match := _FACTOR.fullmatch(tensor.name):
             module = unwrapped(match["module"]).removeprefix("base_model.model.")
-            factors.setdefault((module, bool(match["embedding"])), {})[match["factor"]] = tensor
-    updates = {}
+            pair = factors.setdefault((module, bool(match["embedding"])), {})
+            _add_tensor(pair, match["factor"], tensor)
+    updates: dict[str, LowRank] = {}
     for (module, transposed), pair in factors.items():
         if len(pair) < 2:
             raise _cannot_merge(f"{next(iter(pair.values())).name} lacks its other half")
@@ -183,8 +198,20 @@ def _read_updates(tensors: Iterable[Stored], config: Mapping[str, Any]) -> dict[
             raise _cannot_merge(f"{a.name} and {b.name} are not matrices of one rank")
         rank = a.shape[0]
         scale = _alpha(module, config) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        updates[f"{model_name(module)}.weight"] = LowRank(a, b, scale, transposed)
+        _add_update(updates, f"{model_name(module)}.weight", LowRank(a, b, scale, transposed))
     return updates
+
+
+def _add_tensor(tensors: dict[str, Stored], name: str, tensor: Stored) -> None:
+    """Add a tensor. PEFT may save one under two names, and then the copies must be the same."""
+    other = tensors.setdefault(name, tensor)
+    if other is not tensor and not are_equal(other, tensor):
+        raise _saved_twice(other, tensor)
+
+
+def _add_update(updates: dict[str, LowRank], name: str, update: LowRank) -> None:
+    if (other := updates.setdefault(name, update)) is not update:
+        raise _saved_twice(other.a, update.a)
 
 
 def _read_mlx_updates(
@@ -195,7 +222,7 @@ def _read_mlx_updates(
     for tensor in tensors:
         if match := _MLX_FACTOR.fullmatch(tensor.name):
             name = f"{model_name(match['module'])}.weight"
-            factors.setdefault(name, {})[match["factor"]] = tensor
+            _add_tensor(factors.setdefault(name, {}), match["factor"], tensor)
     scale = (config.get("lora_parameters") or {}).get("scale")
     updates = {}
     for name, pair in factors.items():
@@ -212,8 +239,15 @@ def _read_mlx_updates(
 
 
 def _alpha(module: str, config: Mapping[str, Any]) -> float:
+    """Find a module's alpha as PEFT does.
+
+    PEFT matches `alpha_pattern` against the name by which it chose the module: that of the weight
+    for `target_parameters`, and that of the module otherwise.
+    """
+    weight, targets = f"{module}.weight", config.get("target_parameters") or ()
+    name = weight if any(f".{weight}".endswith(f".{target}") for target in targets) else module
     patterns = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
     alpha = float(next(own, config.get("lora_alpha", 8)))
     if not math.isfinite(alpha):
         raise ValueError(f"an alpha of {alpha}")
@@ -221,7 +255,7 @@ def _alpha(module: str, config: Mapping[str, Any]) -> float:
 
 
 def _read_replacements(
-    tensors: Iterable[Stored], config: Mapping[str, Any], spec: ModelSpec
+    tensors: Sequence[Stored], config: Mapping[str, Any], spec: ModelSpec
 ) -> dict[str, Stored]:
     """Read the tensors that an adapter saved whole.
 
@@ -229,6 +263,9 @@ def _read_replacements(
     if they were resized, and those two are one tensor in a tied model.
     """
     copied = tuple(f"{module}.weight" for module in config.get("modules_to_save") or ())
+    # With ensure_weight_tying it also copies a head that modules_to_save does not list.
+    originals = (unwrapped(t.name) for t in tensors if ".original_module." in t.name)
+    copied += tuple(name.replace(".original_module.", ".") for name in originals)
     trained: dict[str, Stored] = {}
     frozen: dict[str, Stored] = {}
     for tensor in tensors:
@@ -239,7 +276,7 @@ def _read_replacements(
             is_frozen = bool(wrapped["frozen"])
         else:
             is_frozen = name in _TABLES and not unwrapped(tensor.name).endswith(copied)
-        (frozen if is_frozen else trained)[name] = tensor
+        _add_tensor(frozen if is_frozen else trained, name, tensor)
     if spec.tie_word_embeddings:
         _tie(frozen)
     return frozen | trained
@@ -284,6 +321,13 @@ def _does_not_fit(tensor: Stored) -> InputError:
     return InputError(
         f"model.adapter: {tensor.name} does not fit this model. "
         "Set model.id to the model that the adapter was trained on."
+    )
+
+
+def _saved_twice(first: Stored, second: Stored) -> InputError:
+    return InputError(
+        f"model.adapter holds both {first.name} and {second.name}, which change the same weight, "
+        "and either could be meant. Save the adapter again with PEFT's save_pretrained."
     )
 
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qexport.model.tensors import Stored
+from qexport.model.tensors import EXPONENT_BIAS, Stored
 
 _FLOAT4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # E2M1's magnitudes; its fourth bit is the sign
-_EXPONENT_BIAS = 127  # of a scale that is stored as a power of two
 
 
 def dequantize(tensor: Stored, rows: slice | Tensor, read: Callable[[Stored], Tensor]) -> Tensor:
@@ -32,7 +31,7 @@ def dequantize(tensor: Stored, rows: slice | Tensor, read: Callable[[Stored], Te
         values -= spread(_unpacked(zero.T, scaling.bits).T if is_packed else zero.float())
     scale = read(scaling.scale)
     scale = (
-        torch.exp2(scale.float() - _EXPONENT_BIAS) if scale.dtype == torch.uint8 else scale.float()
+        torch.exp2(scale.float() - EXPONENT_BIAS) if scale.dtype == torch.uint8 else scale.float()
     )
     if scaling.divisor:
         scale = scale / read(scaling.divisor).float()

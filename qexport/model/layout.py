@@ -8,7 +8,7 @@ from pathlib import Path
 from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.model.folder import CONFIG
-from qexport.model.names import model_name, unwrapped
+from qexport.model.names import is_auxiliary, is_in_encoder, model_name, unwrapped
 from qexport.model.prequantized import with_scales
 from qexport.model.spec import ModelSpec
 from qexport.model.tensors import Stored, read_headers
@@ -20,12 +20,10 @@ TOKEN_ROWS_TENSOR = "model.embed_tokens_per_layer.weight"
 TOKEN_PROJECTION_TENSOR = "model.per_layer_model_projection.weight"
 TOKEN_NORM_TENSOR = "model.per_layer_projection_norm.weight"
 
-# What a checkpoint may hold that leaves its text as it is: a critic's or a draft model's weights,
-# tables that are computed anew, and the scales of activations and caches that qexport sets itself.
-_HARMLESS = re.compile(
-    r"(.*\.)?(v_head|value_head|value_model|mtp)\..*"
-    r"|.*\.(inv_freq|cos_cached|sin_cached|causal_mask|masked_bias|_extra_state)"
-    r"|.*\.(input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point|global_scale)"
+# Buffers that are computed anew, and the scales of a quantized KV cache, which qexport sets itself.
+_RECOMPUTED = re.compile(
+    r".*\.(inv_freq|cos_cached|sin_cached|causal_mask|masked_bias|_extra_state)"
+    r"|.*\.self_attn\.(\w+\.)?([qkv]|kv|prob)_(scale|zero_point|global_scale)"
 )
 # Gemma 4 is published with these for every layer, even those that read another layer's cache.
 _KEYS_AND_VALUES = re.compile(r"model\.layers\.(\d{1,4})\.self_attn\.[kv]_(proj|norm)\.")
@@ -89,11 +87,14 @@ def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 
 def is_harmless(name: str, spec: ModelSpec) -> bool:
+    """Tell whether a tensor is known to have no effect on the model that is exported."""
+    if spec.multimodal_type and not spec.tower and is_in_encoder(name):
+        return True
     if own := _KEYS_AND_VALUES.match(model_name(name) or ""):
         kinds = spec.layer_kinds[int(own[1]) :][:1]
         if any(tensor.lender is not None for kind in kinds for tensor in kind.tensors):
             return True
-    return bool(_HARMLESS.fullmatch(unwrapped(name)))
+    return is_auxiliary(name) or bool(_RECOMPUTED.fullmatch(unwrapped(name)))
 
 
 def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, Stored]:
@@ -103,8 +104,7 @@ def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, Stored]:
     """
     tensors: dict[str, Stored] = {}
     for stored in read_headers(files).values():
-        name = model_name(stored.name, with_tower=bool(spec.tower))
-        if (name is None and spec.multimodal_type) or is_harmless(stored.name, spec):
+        if is_harmless(stored.name, spec):
             continue
         if _PEFT_PART.search(stored.name):
             raise InputError(
@@ -113,7 +113,8 @@ def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, Stored]:
                 "merge_and_unload() and save the model that it returns; or save the adapter alone "
                 "with the PeftModel's save_pretrained, and give it as model.adapter."
             )
-        if (other := tensors.setdefault(name or stored.name, stored)) is not stored:
+        name = model_name(stored.name) or stored.name
+        if (other := tensors.setdefault(name, stored)) is not stored:
             raise InputError(
                 f"The checkpoint in {files[0].parent} holds both {other.name} and {stored.name}, "
                 "which name the same tensor. Save one model alone with save_pretrained."
@@ -143,5 +144,7 @@ def check_checkpoint(spec: ModelSpec, files: Sequence[Path]) -> None:
     for name in sorted(tensors.keys() - expected.keys()):
         raise InputError(
             f"The checkpoint holds {tensors[name].name}, which a {spec.model_type} model with "
-            "this config.json does not use. Use the config.json saved with these weights."
+            "this config.json does not use. Use the config.json saved with these weights. If the "
+            "tensor has no part in generating text, load the model with transformers and save it "
+            "again, which drops it."
         )

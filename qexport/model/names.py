@@ -21,18 +21,45 @@ _DECODER_MODULES = (
     "per_layer_model_projection",
     "per_layer_projection_norm",
 )
-
-
+_HEAD_MODULES = ("lm_head", "unembed_tokens")  # transformers' name, and Tinker's
 _TOWER_MODULES = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "visual")
+# The parts of multimodal models that turn images, video or audio into embeddings. They do not run
+# on a prompt of text alone.
+_ENCODER_MODULES = {
+    *_TOWER_MODULES,
+    *("vision_encoder", "vision_projection", "vision_resampler", "embed_vision", "vit", "vpm"),
+    *("image_tower", "image_newline", "video_tower", "audio_tower", "embed_audio"),
+    *("projector", "mm_projector", "layerwise_projectors", "spatial_projectors", "mlp1"),
+    *("aligner", "merger", "resampler", "density_router"),
+    *("qformer", "query_tokens", "language_projection"),
+}
+# A critic's head or model, and the draft layers of multi-token prediction.
+_AUXILIARY_MODULES = {"v_head", "value_head", "value_model", "mtp"}
 
 
 def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def model_name(name: str, with_tower: bool = True) -> str | None:
-    """Give the name as LlamaForCausalLM has it, or transformers' for a tower's; None for others."""
+def _split(name: str) -> tuple[str, list[str]]:
+    """Give the top-level module that a name lies in, and the rest of the name."""
     parts = list(itertools.dropwhile(_CONTAINERS.__contains__, unwrapped(name).split(".")))
-    if parts and parts[0] in _DECODER_MODULES + _TOWER_MODULES * with_tower:
-        return ".".join(["model", *parts])
-    return ".".join(parts) if parts[:1] == ["lm_head"] else None
+    return (parts[0], parts[1:]) if parts else ("", [])
+
+
+def model_name(name: str) -> str | None:
+    """Give the name as LlamaForCausalLM has it, or transformers' for a tower's; None for others."""
+    module, rest = _split(name)
+    if module in _DECODER_MODULES + _TOWER_MODULES:
+        return ".".join(["model", module, *rest])
+    return ".".join(["lm_head", *rest]) if module in _HEAD_MODULES else None
+
+
+def is_in_encoder(name: str) -> bool:
+    """Tell whether a tensor belongs to a known image, video or audio encoder."""
+    return _split(name)[0] in _ENCODER_MODULES
+
+
+def is_auxiliary(name: str) -> bool:
+    """Tell whether a tensor belongs to a module that generation does not run."""
+    return _split(name)[0] in _AUXILIARY_MODULES

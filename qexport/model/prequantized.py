@@ -6,18 +6,24 @@ The tensors decide, since a merged QLoRA has float weights and a leftover `quant
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from qexport.errors import InputError
-from qexport.model.tensors import FLOAT_BYTES, Scaling, Stored, read_integers
+from qexport.model.leftover_scales import needs_scale
+from qexport.model.tensors import FLOAT_BYTES, Scaling, Stored, read_integers, read_sample
 
-_READABLE = ("fp8", "fbgemm_fp8", "compressed-tensors")
 _ONE_VALUE_EACH = ("F8_E4M3", "F8_E5M2", "I8")
 _PACKED_BITS = (2, 4, 8)
 _FLOAT4_BITS = 4
 # What GPTQ, AWQ, bitsandbytes, HQQ and MLX store in place of a float weight, or beside one.
 _FOREIGN = re.compile(r".*\.(qweight|W_q|scales|SCB|absmax|quant_state\..*)")
+# The ranges of a linear's activations, which qexport calibrates itself.
+_ACTIVATION_RANGE = re.compile(
+    r"(input|output|activation)_(scale|scale_ub|zero_point|global_scale)"
+)
+_SCALES = ("weight_scale", "weight_scale_inv")
+_BESIDE_A_SCALE = ("weight_zero_point", "weight_g_idx", "weight_global_scale", "weight_shape")
 
 
 def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -48,69 +54,101 @@ def _refusal(config: Mapping[str, Any], evidence: str) -> InputError:
     )
 
 
-def refuse_by_config(config: Mapping[str, Any]) -> None:
-    """Refuse, before its weights are downloaded, a model whose config says they cannot be read."""
-    settings = _settings(config)
-    if settings and settings.get("quant_method") not in (*_READABLE, "bitsandbytes"):
-        raise _refusal(config, "see quantization_config in its config.json")
+def declares_quantization(config: Mapping[str, Any]) -> bool:
+    return bool(_settings(config))
+
+
+def declared_bits(config: Mapping[str, Any]) -> set[object]:
+    """Give the widths of weights that a compressed-tensors config lists."""
+    return {scheme.get("num_bits") for scheme in _weight_schemes(_settings(config))}
+
+
+def refuse_foreign_formats(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> None:
+    """Refuse a format that cannot be read. This needs only the tensors' names."""
+    if foreign := next(filter(_FOREIGN.fullmatch, tensors), None):
+        raise _refusal(config, f"it holds {tensors[foreign].name}")
 
 
 def with_scales(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Stored]:
     """Join each quantized weight and its scales into one tensor, of the float weight's shape."""
-    settings, rest = _settings(config), dict(tensors)
-    if foreign := next(filter(_FOREIGN.fullmatch, tensors), None):
-        raise _refusal(config, f"it holds {tensors[foreign].name}")
+    refuse_foreign_formats(tensors, config)
+    rest = dict(tensors)
     for name in tensors:
         module, _, part = name.rpartition(".")
-        if part not in ("weight_scale", "weight_scale_inv"):
+        matrices = [
+            tensor
+            for kind in ("weight_packed", "weight")
+            if (tensor := tensors.get(f"{module}.{kind}")) and len(tensor.shape) == 2
+        ]
+        if _ACTIVATION_RANGE.fullmatch(part) and matrices:
+            del rest[name]
+        if part not in _SCALES:
             continue
-        if settings.get("transform_config"):
-            raise _refusal(config, "its transform_config rotates the linears' inputs as they run")
-        scale, zero, groups, divisor, shape, packed = (
-            rest.pop(f"{module}.{own}", None)
-            for own in (
-                *(part, "weight_zero_point", "weight_g_idx"),
-                *("weight_global_scale", "weight_shape", "weight_packed"),
+        if not matrices:
+            raise _refusal(config, f"{tensors[name].name} scales no matrix")
+        scales = [tensors[key] for kind in _SCALES if (key := f"{module}.{kind}") in tensors]
+        for first, second in (pair for pair in (matrices, scales) if len(pair) > 1):
+            raise InputError(
+                f"The checkpoint holds both {first.name} and {second.name}, and either could be "
+                "meant. Save the model again, into an empty folder."
             )
-        )
-        values = packed or rest.get(f"{module}.weight")
-        assert scale
-        if values is None or len(values.shape) != 2:
-            raise _refusal(config, f"{scale.name} scales no matrix")
-        if values.dtype in FLOAT_BYTES:
-            if settings.get("quantization_status") == "compressed" or part == "weight_scale_inv":
-                raise InputError(
-                    f"{values.name} is {values.dtype}, yet has a scale in {scale.name}, which may "
-                    "or may not have been applied. Give the quantized checkpoint as it was "
-                    "published, or float weights without their scales."
-                )
-            continue  # calibrated, and saved before it was compressed
-        bits, columns = _layout(values, packed is not None, shape, settings)
-        if not bits:
-            raise _refusal(config, f"{values.name} is packed in an unknown way")
-        sizes = (values.shape[0], columns)
-        scaling = Scaling(bits, _block(sizes, scale, settings), scale, zero, groups, divisor)
-        rest[f"{module}.weight"] = replace(values, shape=sizes, scaling=scaling)
+        beside = [rest.pop(f"{module}.{kind}", None) for kind in _BESIDE_A_SCALE]
+        rest.pop(f"{module}.weight_packed", None)
+        rest[f"{module}.weight"] = _scaled(config, matrices[0], rest.pop(name), *beside)
     for name, tensor in rest.items():
         if name.endswith(".weight") and not (tensor.dtype in FLOAT_BYTES or tensor.scaling):
             raise _refusal(config, f"{tensor.name} is {tensor.dtype}, with no scale")
     return rest
 
 
-def _layout(
-    values: Stored, is_packed: bool, shape: Stored | None, settings: Mapping[str, Any]
-) -> tuple[int | None, int]:
+def _scaled(
+    config: Mapping[str, Any],
+    values: Stored,
+    scale: Stored,
+    zero_point: Stored | None,
+    groups: Stored | None,
+    divisor: Stored | None,
+    shape: Stored | None,
+) -> Stored:
+    """Describe how a matrix that has a scale becomes floats."""
+    settings = _settings(config)
+    if settings.get("transform_config"):
+        raise _refusal(config, "its transform_config rotates the linears' inputs as they run")
+    bits, columns = _layout(values, shape, declared_bits(config))
+    if not bits:
+        raise _refusal(config, f"{values.name} is packed in an unknown way")
+    if values.dtype in FLOAT_BYTES and not needs_scale(values, scale, divisor):
+        return values
+    if values.dtype == "I8" and declared_bits(config) == {4}:
+        _refuse_wider_than_four_bits(values)
+    sizes = (values.shape[0], columns)
+    scaling = Scaling(bits, _block(sizes, scale, settings), scale, zero_point, groups, divisor)
+    return replace(values, shape=sizes, scaling=scaling)
+
+
+def _refuse_wider_than_four_bits(values: Stored) -> None:
+    """An I8 tensor's header does not show its width, so a plan has taken the config's word."""
+    sample = read_sample(values)
+    if sample is not None and not -8 <= sample.min() <= sample.max() <= 7:
+        raise InputError(
+            f"{values.name} holds 8-bit integers, but config.json's quantization_config has "
+            "num_bits: 4. Use the config.json saved with these weights, or set num_bits to 8."
+        )
+
+
+def _layout(values: Stored, shape: Stored | None, declared: set[object]) -> tuple[int | None, int]:
     """Give the bits of one value, or None if that is unknown, and the values in a row."""
     stored = values.shape[1]
-    if not is_packed:
-        return (8 if values.dtype in _ONE_VALUE_EACH else None), stored
+    if not values.name.endswith("weight_packed"):
+        return (8 if values.dtype in (*_ONE_VALUE_EACH, *FLOAT_BYTES) else None), stored
     if values.dtype == "U8":
         return _FLOAT4_BITS, 2 * stored
     if values.dtype != "I32" or shape is None:
         return None, stored
     columns = read_integers(shape)[-1]
-    declared = {scheme.get("num_bits") for scheme in _weight_schemes(settings)} or _PACKED_BITS
-    fitting = (b for b in _PACKED_BITS if b in declared and math.ceil(columns * b / 32) == stored)
+    # An odd width that the config lists may fill as many words as one of these does.
+    widths = _PACKED_BITS if declared <= {*_PACKED_BITS} else declared & {*_PACKED_BITS}
+    fitting = (b for b in _PACKED_BITS if b in widths and math.ceil(columns * b / 32) == stored)
     return next(fitting, None), columns
 
 
@@ -124,7 +162,11 @@ def _block(shape: tuple[int, int], scale: Stored, settings: Mapping[str, Any]) -
     even = [
         size // count if size % count == 0 else 0 for size, count in zip(shape, counts, strict=True)
     ]
-    for block in (*declared, even):
+    # 960 rows with 8 scales may be blocks of 120, or of 128 with a short last one.
+    is_plain = all(
+        count == 1 or block.bit_count() == 1 for block, count in zip(even, counts, strict=True)
+    )
+    for block in (*declared, *[even] * is_plain):
         is_whole = isinstance(block, list) and all(isinstance(n, int) and n > 0 for n in block)
         if (
             is_whole
@@ -135,39 +177,3 @@ def _block(shape: tuple[int, int], scale: Stored, settings: Mapping[str, Any]) -
         f"{scale.name} has the shape {list(scale.shape)}, which fits no block size in "
         "config.json's quantization_config. Use the config.json saved with these weights."
     )
-
-
-@dataclass(frozen=True)
-class FourBitGrid:
-    """Describes a checkpoint whose linears are symmetric 4-bit integers, as the NPU's are."""
-
-    group_size: int | None  # None is one scale for each output channel
-    skipped: tuple[str, ...]  # modules that stayed float: names, or patterns after `re:`
-
-    @property
-    def preset(self) -> str:
-        return "w4a16-block" if self.group_size else "w4a16"
-
-    def skips(self, module: str) -> bool:
-        return any(
-            re.match(own[3:], module) if own.startswith("re:") else own == module
-            for own in self.skipped
-        )
-
-
-def four_bit_grid(config: Mapping[str, Any]) -> FourBitGrid | None:
-    settings = _settings(config)
-    schemes = _weight_schemes(settings)
-    if len(schemes) != 1 or settings.get("quantization_status", "compressed") != "compressed":
-        return None
-    (scheme,) = schemes
-    group = scheme.get("group_size") if scheme.get("strategy") == "group" else None
-    on_our_grid = (
-        (scheme.get("num_bits"), scheme.get("type", "int")) == (4, "int")
-        and scheme.get("symmetric", True)
-        and scheme.get("strategy") in ("channel", "group")
-        and scheme.get("actorder") not in ("group", "dynamic", True)  # those scatter a group
-        and not (group or 0) % 16
-        and all(own.get("targets") == ["Linear"] for own in settings["config_groups"].values())
-    )
-    return FourBitGrid(group, tuple(settings.get("ignore") or ())) if on_our_grid else None

@@ -54,5 +54,21 @@ def refuse_replacements(name: str, adapter: Adapter, base: Mapping[str, Stored])
             raise cannot_switch(name, _part(tensor))
 
 
+def unchanged_faults(
+    merged: Adapter | None, switchable: Mapping[str, Adapter], base: Mapping[str, Stored]
+) -> Iterator[str]:
+    """Name the adapters that change nothing. `base` is empty if the weights are not yet read."""
+    beneath = {**base, **merged.replacements} if merged and base else base
+    checked = [("model.adapter", merged, base)] if merged else []
+    checked += [(f"model.adapters.{name}", lora, beneath) for name, lora in switchable.items()]
+    for key, adapter, tensors in checked:
+        if adapter.changes_nothing(tensors):
+            yield (
+                f"{key} changes nothing: the exported model is the same with it as without. Check "
+                "that it was saved after training, that its lora_alpha is not 0, and that it does "
+                f"not train only an encoder that is left out. To export the base, remove {key}."
+            )
+
+
 def _part(tensor: str) -> str:
     return {EMBEDDING_TENSOR: "embedding", HEAD_TENSOR: "head"}.get(tensor, tensor)

@@ -9,9 +9,21 @@ from typing import Any
 from qexport.errors import InputError
 
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+EXPONENT_BIAS = 127  # of a scale that is stored as a power of two, in a U8
 
 _MAX_HEADER_BYTES = 100 << 20
 _CHUNK_VALUES = 1 << 16
+_NUMPY_TYPES = {  # ml_dtypes registers those that numpy lacks
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "I8": "int8",
+    "U8": "uint8",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +101,14 @@ def read_integers(tensor: Stored) -> list[int]:
     return list(stored.cast("i") if tensor.dtype == "I32" else stored.cast("q"))
 
 
-def is_zero(tensor: Stored) -> bool:
-    return not any(chunk.any() for chunk in _float32_chunks(tensor))
+def read_floats(tensor: Stored) -> Any:
+    """Read a small tensor whole, as a float32 array."""
+    return _mapped(tensor).astype("float32").reshape(tensor.shape)
+
+
+def read_sample(tensor: Stored) -> Any:
+    """Read the first chunk of a tensor that is not all zeros, as float32; None if there is none."""
+    return next((chunk for chunk in _float32_chunks(tensor) if chunk.any()), None)
 
 
 def are_equal(first: Stored, second: Stored) -> bool:
@@ -101,13 +119,20 @@ def are_equal(first: Stored, second: Stored) -> bool:
     return first.shape == second.shape and all((ours == theirs).all() for ours, theirs in pairs)
 
 
-def _float32_chunks(tensor: Stored) -> Iterator[Any]:
-    import ml_dtypes
+def _mapped(tensor: Stored) -> Any:
+    import ml_dtypes  # noqa: F401
     import numpy as np
 
-    dtype = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}[tensor.dtype]
-    count = len(tensor.span) // FLOAT_BYTES[tensor.dtype]
-    values: Any = np.memmap(tensor.file, dtype, "r", tensor.span.start, (count,))
-    return (
-        values[at : at + _CHUNK_VALUES].astype(np.float32) for at in range(0, count, _CHUNK_VALUES)
-    )
+    if tensor.dtype not in _NUMPY_TYPES:
+        raise InputError(
+            f"{tensor.name} in {tensor.file} is {tensor.dtype}, where floats belong. "
+            "Save the model again in fp32, fp16 or bf16."
+        )
+    stored = np.memmap(tensor.file, np.uint8, "r", tensor.span.start, (len(tensor.span),))
+    return stored.view(_NUMPY_TYPES[tensor.dtype])
+
+
+def _float32_chunks(tensor: Stored) -> Iterator[Any]:
+    values = _mapped(tensor)
+    starts = range(0, len(values), _CHUNK_VALUES)
+    return (values[start : start + _CHUNK_VALUES].astype("float32") for start in starts)

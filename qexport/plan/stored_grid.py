@@ -1,12 +1,9 @@
 """Fits the recipe to a checkpoint that is 4-bit already, so that it is not rounded twice."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from qexport.config.rules import linear_modules
 from qexport.config.schema import Config
+from qexport.model.four_bit import FourBitGrid
 from qexport.model.layout import stored_module
-from qexport.model.prequantized import FourBitGrid, four_bit_grid
 from qexport.model.spec import ModelSpec
 
 ROUNDED_TWICE = (
@@ -15,35 +12,33 @@ ROUNDED_TWICE = (
 )
 
 
-def with_stored_grid(
-    config: Config, spec: ModelSpec, model_config: Mapping[str, Any]
-) -> tuple[Config, FourBitGrid | None]:
-    """Default the recipe to the checkpoint's own grid, and give that grid if it has one.
+def with_stored_grid(config: Config, spec: ModelSpec, grid: FourBitGrid | None) -> Config:
+    """Default the recipe to the checkpoint's own grid, with 8 bits for linears that are not on it.
 
     Rotation and GPTQ would move the weights off it. So would a merged adapter, or another format.
     """
-    grid, recipe = four_bit_grid(model_config), config.quantizer
+    recipe = config.quantizer
     asks_for_format = "preset" in recipe.model_fields_set or recipe.weights.model_fields_set
     if not grid or config.model.adapter or (asks_for_format and recipe.weights.bits != 4):
-        return config, grid
+        return config
     asked = recipe.model_dump(exclude_unset=True)
-    in_float = [
+    off_grid = [
         {"match": spec.module_name(layer, linear), "weights": {"bits": 8}}
         for layer, kind in enumerate(spec.layer_kinds)
         for linear in kind.linears
-        if grid.skips(stored_module(spec, layer, linear)[0])
+        if stored_module(spec, layer, linear)[0] not in grid.modules
     ]
     preset = asked.get("preset", grid.preset)
     blocks = {"block_size": grid.group_size} if preset == "w4a16-block" and grid.group_size else {}
     stored = {"preset": preset, "rotate": False, "rounding": "nearest"}
     rules = asked.get("rules", [])
     named = {rule["match"] for rule in rules}
-    asked["rules"] = [*(rule for rule in in_float if rule["match"] not in named), *rules]
+    asked["rules"] = [*(rule for rule in off_grid if rule["match"] not in named), *rules]
     fitted = Config.model_validate(
         config.model_dump(exclude_unset=True)
         | {"quantizer": stored | asked | {"weights": blocks | asked.get("weights", {})}}
     )
-    return (fitted if keeps(fitted, spec, grid) else config), grid
+    return fitted if keeps(fitted, spec, grid) else config
 
 
 def keeps(config: Config, spec: ModelSpec, grid: FourBitGrid) -> bool:

@@ -4,7 +4,9 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from qexport.errors import InputError
 from qexport.model.reading import read_spec
@@ -57,6 +59,27 @@ def test_a_multimodal_checkpoints_text_model(tmp_path, kind, old_names):
         model.model.language_model.norm.weight += 0.1
         with pytest.raises(AssertionError):
             assert_same_logits(tmp_path, model)
+
+
+def test_only_tensors_that_are_known_to_be_unused_are_left_out(tmp_path):
+    model = save_multimodal("llava", tmp_path)
+    stored = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    attention = "model.language_model.layers.0.self_attn"
+
+    def add(*names):
+        save_file(stored | {name: torch.ones(4) for name in names}, tmp_path / "model.safetensors")
+
+    add("model.audio_tower.conv.weight", "model.image_newline", "mtp.fc.weight")
+    assert_same_logits(tmp_path, model)
+    add(f"{attention}.k_scale", f"{attention}.q_proj.input_scale")
+    assert_same_logits(tmp_path, model)
+    for unknown in (
+        *("model.language_model.steering", "logit_bias", "model.unembed_tokens.bias"),
+        *(f"{attention}.v_head.weight", f"{attention}.output_scale", "model.norm.input_scale"),
+    ):
+        add(unknown)
+        with pytest.raises(InputError, match=f"holds {unknown}, which"):
+            open_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -16,16 +16,21 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
+from qexport.config.rules import linear_modules
 from qexport.errors import InputError
-from qexport.model.prequantized import refuse_by_config
+from qexport.plan.planner import make_plan
 from qexport.plan.stored_grid import ROUNDED_TWICE
 from tests import tiny
 from tests.helpers import cached_model, open_checkpoint
+from tests.model.multimodal import save_multimodal
+from tests.model.test_files import edit_json, edit_tensors
 
+UP = "model.layers.0.mlp.up_proj.weight"
 FOUR = {"num_bits": 4, "type": "int"}
 SCHEMES = {
     "fp8 tensor": {"num_bits": 8, "type": "float", "strategy": "tensor"},
     "fp8 channel": {"num_bits": 8, "type": "float", "strategy": "channel"},
+    "fp8 block": {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [16, 32]},
     "int8 channel": {"num_bits": 8, "type": "int", "strategy": "channel"},
     "int4 channel": FOUR | {"strategy": "channel"},
     "int4 group": FOUR | {"strategy": "group", "group_size": 32},
@@ -35,17 +40,18 @@ SCHEMES = {
 }
 
 
-def save_compressed(folder, weights, ignore=()):
+def save_compressed(folder, weights, ignore=(), model=None, compress=True, **groups):
     """Returns the floats that the library says the weights stand for."""
-    model, floats = tiny.make_model(), {}
-    groups = {"group_0": QuantizationScheme(targets=["Linear"], weights=weights)}
+    model, floats = model or tiny.make_model(), {}
+    groups |= {"group_0": QuantizationScheme(targets=["Linear"], weights=weights)}
     apply_quantization_config(
         model, QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore])
     )
     for name, module in model.named_modules():
         if scheme := getattr(module, "quantization_scheme", None):
             args, weight, overall = scheme.weights, module.weight.data, None
-            blocks = weight.view(*(*module.weight_scale.shape, 1)[:2], -1)
+            rows, columns = (*module.weight_scale.shape, 1)[:2]
+            blocks = weight.view(rows, len(weight) // rows, columns, -1).transpose(1, 2).flatten(2)
             if hasattr(module, "weight_global_scale"):
                 overall = module.weight_global_scale.copy_(generate_gparam(*weight.aminmax()))
             scale, zero = calculate_qparams(*blocks.aminmax(dim=-1), args, global_scale=overall)
@@ -56,7 +62,8 @@ def save_compressed(folder, weights, ignore=()):
                 weight, scale, zero, args, global_scale=overall
             )
     compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+    if compress:
+        compressor.compress_model(model)
     tiny.save(model, folder)
     compressor.update_config(folder)
     return floats
@@ -87,10 +94,113 @@ def test_fp8_blocks_may_be_short_at_the_edges(tmp_path, checkpoint):
     wanted = torch.cat([stored[:128].float() * 0.01, stored[128:].float() * 0.5])
     assert open_checkpoint(folder).tensor(name).equal(wanted)
 
+    edit_json(folder / "config.json", quantization_config=None)  # two blocks of 80 would fit too
+    with pytest.raises(InputError, match="fits no block size"):
+        open_checkpoint(folder)
 
-def test_other_methods_are_refused_before_a_download():
-    with pytest.raises(InputError, match=r"already quantized .awq"):
-        refuse_by_config({"text_config": {"quantization_config": {"quant_method": "awq"}}})
+
+def unpack(tensors, floats):
+    """Store each integer in a byte of its own, as the format int-quantized does."""
+    for name in (name for name in floats if f"{name}_packed" in tensors):
+        scale = tensors[f"{name}_scale"]
+        codes = floats[name].unflatten(1, (scale.shape[1], -1)) / scale[..., None]
+        tensors[name] = codes.flatten(1).round().to(torch.int8)
+        del tensors[f"{name}_packed"], tensors[f"{name}_shape"]
+
+
+def cast_codes(tensors, dtype):
+    assert tensors[UP].element_size() == 1
+    tensors |= {name: t.to(dtype) for name, t in tensors.items() if t.element_size() == 1}
+
+
+@pytest.mark.parametrize("scheme", ["fp8 tensor", "fp8 channel", "fp8 block", "int8 channel"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_codes_that_were_cast_to_floats_still_get_their_scales(tmp_path, scheme, dtype):
+    floats = save_compressed(tmp_path, SCHEMES[scheme])
+    edit_tensors(tmp_path, lambda tensors: unpack(tensors, floats))
+    edit_tensors(tmp_path, lambda tensors: cast_codes(tensors, dtype))
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    for stated in (settings, settings | {"quantization_status": "frozen"}, None):
+        edit_json(tmp_path / "config.json", quantization_config=stated)
+        checkpoint = open_checkpoint(tmp_path)
+        for name, wanted in floats.items():
+            torch.testing.assert_close(checkpoint.tensor(name), wanted)
+
+
+@pytest.mark.parametrize("scheme", ["fp8 tensor", "int8 channel", "int4 group", "nvfp4", "mxfp4"])
+def test_floats_beside_their_scales_are_not_scaled_again(tmp_path, scheme):
+    dequantized = save_compressed(tmp_path, SCHEMES[scheme], compress=False)
+    for weights in (tiny.make_model().state_dict(), dequantized):
+        stored = {name: weights[name].bfloat16() for name in dequantized}
+        edit_tensors(tmp_path, lambda tensors, stored=stored: tensors.update(stored))
+        checkpoint = open_checkpoint(tmp_path)
+        assert all(checkpoint.tensor(name).equal(stored[name].float()) for name in stored)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {UP: t[UP] + 0.01}, "do not show whether"),  # a LoRA was merged into the codes
+        (lambda t: {f"{UP}_scale": 1 / t[f"{UP}_scale"]}, "do not show whether"),
+        (lambda t: {f"{UP}_scale_inv": t[f"{UP}_scale"] * 2}, "either could be meant"),
+        (lambda t: {f"{UP}_packed": t[UP].int()}, "either could be meant"),
+    ],
+)
+def test_scales_whose_meaning_is_unclear_are_refused(tmp_path, change, message):
+    save_compressed(tmp_path, SCHEMES["fp8 channel"])
+    edit_tensors(tmp_path, lambda tensors: cast_codes(tensors, torch.float32))
+    edit_tensors(tmp_path, lambda tensors: tensors.update(change(tensors)))
+    with pytest.raises(InputError, match=message):
+        open_checkpoint(tmp_path)
+
+
+def eight_bit_linears(project, folder):
+    """The decoder's linears that the default recipe gives 8 bits."""
+    plan = make_plan(project.config(f"model.id={folder}", "model.vision=false"), 1 << 34)
+    if plan.faults:
+        raise InputError("\n".join(plan.faults))
+    modules = linear_modules(plan.spec, plan.config.quantizer)
+    return {name for name, module in modules.items() if module.format.bits == 8} - {"lm_head"}
+
+
+def test_a_multimodal_models_float_linears_are_not_rounded_to_four_bits(project):
+    model = save_multimodal("llava", folder := project.folder / "model")
+    ignore = ["re:.*vision_tower.*", "re:.*projector.*", "re:model.language_model.layers.0.mlp.*"]
+    ignore.append("model.language_model.layers.1.self_attn.o_proj")
+    quantized = save_compressed(folder, SCHEMES["int4 group"], ignore, model)
+    in_float = {f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")}
+    in_float.add("model.layers.1.self_attn.o_proj")
+    assert len(quantized) == 14 - len(in_float)
+    assert eight_bit_linears(project, folder) == in_float
+
+
+def test_the_tensors_decide_which_linears_keep_four_bits(project, checkpoint):
+    wide = QuantizationScheme(targets=["re:.*down_proj"], weights=SCHEMES["int8 channel"])
+    shifted = QuantizationScheme(targets=["re:.*k_proj"], weights=SCHEMES["int4 asymmetric"])
+    folder = project.folder / "model"
+    save_compressed(folder, SCHEMES["int4 group"], wide=wide, shifted=shifted)
+    off_grid = {
+        f"model.layers.{n}.{m}" for n in (0, 1) for m in ("mlp.down_proj", "self_attn.k_proj")
+    }
+    assert eight_bit_linears(project, folder) == off_grid
+
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    settings["config_groups"] = {"all": {"targets": ["Linear"], "weights": SCHEMES["int4 group"]}}
+    edit_json(
+        folder / "config.json", quantization_config=settings
+    )  # now it says that all are 4-bit
+    assert eight_bit_linears(project, folder) == off_grid
+    shutil.copy(checkpoint() / "model.safetensors", folder)  # as after a merge
+    assert len(eight_bit_linears(project, folder)) == 14
+
+
+def test_unpacked_integers_keep_four_bits_only_if_their_values_fit(project):
+    floats = save_compressed(folder := project.folder / "model", SCHEMES["int4 group"])
+    edit_tensors(folder, lambda tensors: unpack(tensors, floats))
+    assert eight_bit_linears(project, folder) == set()
+    edit_tensors(folder, lambda tensors: tensors[UP].mul_(9))
+    with pytest.raises(InputError, match="holds 8-bit integers"):
+        eight_bit_linears(project, folder)
 
 
 @pytest.mark.parametrize("scheme", ["int4 channel", "int4 group"])
