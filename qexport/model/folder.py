@@ -31,6 +31,7 @@ _TRAINERS_FINAL_SAVE = ("training_args.bin", "trainer_state.json", "all_results.
 _STEP = re.compile(r"(?:checkpoint|global_step|step|epoch|iter)[-_]?(\d+)")
 _LAST_SAVE = re.compile("final|last|latest|best")
 _ADAPTER_FILE = re.compile(r"adapter_config\.json|adapter_model\.\w+|adapters\.safetensors")
+_WHOLE_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.\w+|consolidated.*")
 _DEPTH = 4  # verl's global_step_N/actor/lora_adapter/FILE
 _ONE_SAVE_SECONDS = 600  # files that one save or copy wrote are no further apart than this
 
@@ -161,8 +162,7 @@ def refuse_rival_models(folder: Path, shards: Sequence[Path]) -> None:
 def refuse_rival_adapters(folder: Path) -> None:
     """Refuse other weights beside an adapter, such as layers that its trainer saved apart."""
     used, names = adapter_weights(folder), listing(folder)
-    whole_model = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.\w+|consolidated.*")
-    others = [n for n in names if _holds_weights(n) and not whole_model.fullmatch(n.name)]
+    others = [n for n in names if _holds_weights(n) and not _WHOLE_MODEL.fullmatch(n.name)]
     last_step = max((_step(name.parent) for name in others), default=-1)
     for name in others:
         rivals = [folder / name]
@@ -170,6 +170,13 @@ def refuse_rival_adapters(folder: Path) -> None:
         is_rival = not name.parent.parts or (is_last and _is_later(folder, [used], rivals))
         if is_rival and folder / name != used:
             _refuse_if_different("model.adapter", folder, [used], rivals)
+
+
+def weights_beside_adapter(names: Iterable[PurePath]) -> list[PurePath]:
+    """Pick the top-level files of weights that are neither an adapter's nor a whole model's."""
+    known = (_ADAPTER_FILE, _WHOLE_MODEL)
+    top = (name for name in names if not name.parent.parts and _holds_weights(name))
+    return [name for name in top if not any(kind.fullmatch(name.name) for kind in known)]
 
 
 def _holds_weights(name: PurePath) -> bool:

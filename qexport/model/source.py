@@ -1,15 +1,15 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import contextlib
-import io
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Any
 
 from qexport.errors import InputError
 from qexport.files import read_json_object
+from qexport.model import hub
 from qexport.model.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -20,14 +20,15 @@ from qexport.model.folder import (
     indexed_shards,
     refuse_rival_adapters,
     shard_names,
+    surroundings,
+    weights_beside_adapter,
     where_to_look,
     why_no_weights,
 )
-from qexport.model.tensors import refuse_lfs_pointer
-from qexport.model.text_files import TEXT_FILE_PATTERNS
-from qexport.model.tiling import PROCESSOR_FILES
-
-OnBytes = Callable[[float, float], None]  # downloaded so far, and in all
+from qexport.model.prequantized import declares_quantization
+from qexport.model.tensors import Stored, read_headers, refuse_lfs_pointer
+from qexport.model.text_files import SUPERSEDED_BY, TEXT_FILE_PATTERNS
+from qexport.model.tiling import PROCESSOR_FILES, saved_processor
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ class Repository:
     folder: Path
     hub_id: str | None
     key: str  # in the YAML
+    hub_files: tuple[PurePath, ...] = ()  # all that the commit has, downloaded or not
 
     @property
     def commit(self) -> str | None:
         return self.folder.name if self.hub_id else None
+
+    def listing(self) -> list[PurePath]:
+        return list(self.hub_files) if self.hub_id else surroundings(self.folder)
 
 
 @dataclass(frozen=True)
@@ -82,22 +87,12 @@ def locate(name: str, key: str, revision: str = "main", first_file: str = CONFIG
         raise InputError(
             f"{key}: {folder} is not a folder. Give what save_pretrained wrote, or a Hub id."
         )
-    with _hub(name, key) as hub:
-
-        def cached(file: str) -> bool:
-            return isinstance(hub.try_to_load_from_cache(name, file, revision=revision), str)
-
-        # Without a copy on disk, a download would retry a dead network for half a minute.
-        offline = not cached(first_file) and not _answers(hub, hub.hf_hub_url(name, first_file))
-
-        def holds(file: str) -> bool:
-            url = hub.hf_hub_url(name, file, revision=revision)
-            return cached(file) or (not offline and _serves(hub, url))
-
-        if wants_model and not any(map(cached, (SINGLE, INDEX))) and _is_adapter(holds):
-            raise _adapter_as_model(key, name)
-        file = hub.hf_hub_download(name, first_file, revision=revision, local_files_only=offline)
-    return Repository(Path(file).parent, name, key)
+    # An adapter that is given as the model may have no config.json, and is found by its own.
+    snapshot = hub.fetch_first(name, key, revision, [*dict.fromkeys((first_file, ADAPTER_CONFIG))])
+    files = hub.list_files(name, key, snapshot, first_file)
+    if wants_model and _is_adapter(lambda file: PurePath(file) in files):
+        raise _adapter_as_model(key, name)
+    return Repository(snapshot, name, key, files)
 
 
 def _is_adapter(holds: Callable[[str], bool]) -> bool:
@@ -111,21 +106,6 @@ def _adapter_as_model(key: str, name: object) -> InputError:
     )
 
 
-def _serves(hub: Any, url: str) -> bool:
-    with contextlib.suppress(Exception):  # the download that follows names any failure
-        return bool(hub.get_hf_file_metadata(url))
-    return False
-
-
-def _answers(hub: Any, url: str) -> bool:
-    """Tell whether the Hub can be reached. A refusal is an answer too."""
-    try:
-        hub.get_hf_file_metadata(url)
-    except Exception as error:  # the HTTP library differs between versions of huggingface_hub
-        return getattr(error, "response", None) is not None
-    return True
-
-
 def read_config(repository: Repository) -> dict[str, Any]:
     refuse_lfs_pointer(repository.folder / CONFIG)
     return read_json_object(repository.folder / CONFIG)
@@ -134,7 +114,13 @@ def read_config(repository: Repository) -> dict[str, Any]:
 def fetch_adapter(name: str) -> Path:
     """Fetch the adapter's folder with its weights, whose shapes decide the vocabulary's size."""
     adapter = locate(name, "model.adapter", first_file=ADAPTER_CONFIG)
-    _download(adapter, [*ADAPTER_WEIGHTS, *TEXT_FILE_PATTERNS])
+    for other in weights_beside_adapter(adapter.hub_files):
+        raise InputError(
+            f"model.adapter: {name} has {other} beside the adapter, and those weights would not "
+            "be applied. Merge both with the tool that trained them, and point model.id at the "
+            "result. If they are stale, download the adapter without them and give that folder."
+        )
+    _download(adapter, [*ADAPTER_WEIGHTS, *TEXT_FILE_PATTERNS, *PROCESSOR_FILES])
     _require(adapter, adapter_weights(adapter.folder).name)
     refuse_rival_adapters(adapter.folder)
     return adapter.folder
@@ -145,25 +131,36 @@ def fetch_text(repository: Repository) -> None:
     _download(repository, TEXT_FILE_PATTERNS)
 
 
-def fetch_processor(repository: Repository) -> None:
+def fetch_processor(repository: Repository, adapter: Path | None) -> Path:
+    """Fetch the image processor's settings, and give their folder.
+
+    A LoRA learned the processor that was saved beside it, so that one wins over the base's.
+    """
+    if adapter and saved_processor(adapter):
+        return adapter
     _download(repository, PROCESSOR_FILES)
+    return repository.folder
 
 
-def hub_listing(repository: Repository) -> list[PurePath]:
-    """List a Hub model's files. Offline there are none, as nothing more will be downloaded."""
-    assert repository.hub_id
-    with _hub(repository.hub_id, repository.key) as hub, contextlib.suppress(Exception):
-        return list(
-            map(PurePath, hub.list_repo_files(repository.hub_id, revision=repository.commit))
-        )
-    return []
+def stored_headers(repository: Repository) -> dict[str, Stored]:
+    """Read the names, types and shapes of a model's tensors, to tell how it is quantized.
+
+    Of a Hub model that is not downloaded only the headers are fetched, and only if its config says
+    that it is quantized. A damaged checkpoint gives none: `check_checkpoint` names its fault.
+    """
+    if repository.hub_id and not declares_quantization(read_config(repository)):
+        return {}
+    if has_weights(repository):
+        with contextlib.suppress(InputError):
+            return read_headers(local_shards(repository))
+    elif repository.hub_id and {PurePath(SINGLE), PurePath(INDEX)} & {*repository.hub_files}:
+        return hub.fetch_headers(repository.hub_id, repository.key, repository.folder)
+    return {}
 
 
-def fetch_weights(repository: Repository, on_bytes: OnBytes) -> None:
+def fetch_weights(repository: Repository, on_bytes: hub.OnBytes) -> None:
     _download(repository, [SINGLE, INDEX], on_bytes)
-    folder = repository.folder
-    if missing := [name for name in indexed_shards(folder) if not (folder / name).exists()]:
-        _download(repository, missing, on_bytes)
+    _download(repository, indexed_shards(repository.folder), on_bytes)
 
 
 def has_weights(repository: Repository) -> bool:
@@ -189,68 +186,25 @@ def _require(repository: Repository, name: str) -> Path:
 
 
 def _download(
-    repository: Repository, patterns: Sequence[str], on_bytes: OnBytes | None = None
+    repository: Repository, patterns: Sequence[str], on_bytes: hub.OnBytes | None = None
 ) -> None:
-    if repository.hub_id is None:
+    """Download the repository's files that match. Each is on disk afterwards, or this raises."""
+    folder = repository.folder
+
+    def missing() -> list[str]:
+        names = map(str, repository.hub_files)
+        wanted = (name for name in names if any(fnmatchcase(name, glob) for glob in patterns))
+        return [
+            name
+            for name in wanted
+            if not any((folder / file).is_file() for file in (name, SUPERSEDED_BY.get(name, name)))
+        ]
+
+    if not (repository.hub_id and missing()):
         return
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.update(file=io.StringIO(), disable=False)
-            super().__init__(*args, **options)
-
-        def display(self, *_: Any, **__: Any) -> None:
-            if on_bytes and self.unit == "B" and self.total and self.n:
-                on_bytes(self.n, self.total)
-
-    # Offline, what is there may be all that is needed; `_require` says if it is not.
-    with (
-        _hub(repository.hub_id, repository.key) as hub,
-        contextlib.suppress(hub.errors.LocalEntryNotFoundError),
-    ):
-        hub.snapshot_download(
-            repository.hub_id,
-            revision=repository.commit,
-            allow_patterns=list(patterns),
-            tqdm_class=Bar,
+    cause = hub.download(repository.hub_id, repository.key, folder.name, missing(), on_bytes)
+    if failed := missing():
+        raise InputError(
+            f"{repository.key}: {repository.hub_id} has {', '.join(failed)}, which could not be "
+            f"downloaded ({cause}). Try again when the Hub can be reached, or give a folder."
         )
-
-
-@contextlib.contextmanager
-def _hub(name: str, key: str) -> Iterator[Any]:
-    """Yield huggingface_hub, and put its failures in plain words."""
-    import huggingface_hub
-    from huggingface_hub import errors
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    login = "run `hf auth login` or set HF_TOKEN"
-    missing = (
-        f"is neither a folder nor a model that the Hub will serve. Check the spelling; if it is "
-        f"private or gated, {login}"
-    )
-    unreachable = "is not on this machine, and the Hub cannot be reached. Connect once"
-    if os.environ.get("HF_HUB_OFFLINE", "0") != "0":
-        unreachable = "is not on this machine, and HF_HUB_OFFLINE is set. Unset it once"
-    try:
-        with disable_progress_bars():
-            yield huggingface_hub
-        return
-    except InputError:
-        raise
-    except errors.GatedRepoError:
-        fault = f"is gated. Accept its licence at https://huggingface.co/{name}, then {login}"
-    except errors.RevisionNotFoundError:
-        fault = "has no such revision. Set model.revision to a branch, tag or commit of it"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        fault = missing
-    except errors.LocalEntryNotFoundError as error:
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        fault = missing if status in (401, 403, 404) else f"{unreachable}, or give a folder"
-    except errors.EntryNotFoundError:
-        fault = f"{missing}; it must be a transformers model, with a config.json"
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise
-        fault = f"could not be downloaded ({str(error).strip()[:200]}). Try again, or give a folder"
-    raise InputError(f"{key}: {name} {fault}.")

@@ -21,7 +21,16 @@ _TOKENIZER_FILES = (
 )
 _JINJA, _JSON, _NAMED = "chat_template.jinja", "chat_template.json", "additional_chat_templates"
 _GENERATION, _CONFIG = "generation_config.json", "config.json"
-TEXT_FILE_PATTERNS = (*_TOKENIZER_FILES, _JINJA, _JSON, f"{_NAMED}/*.jinja", _GENERATION)
+_PROCESSOR = "processor_config.json"
+TEXT_FILE_PATTERNS = (
+    *_TOKENIZER_FILES,
+    *(_JINJA, _JSON, f"{_NAMED}/*.jinja", _PROCESSOR, _GENERATION),
+)
+# Files that are never read where another is present, and that other file.
+SUPERSEDED_BY = {
+    **dict.fromkeys(("tokenizer.model", "vocab.json", "merges.txt"), "tokenizer.json"),
+    _JSON: _JINJA,
+}
 
 
 @dataclass(frozen=True)
@@ -97,13 +106,13 @@ def read_template(file: Path) -> str:
 
 def _read_templates(folder: Path) -> dict[str, str]:
     """Read templates in transformers' order: Jinja files, the tokenizer's settings, a processor's
-    file.
+    files.
     """
     files = {file.stem: file for file in sorted(folder.glob(f"{_NAMED}/*.jinja"))}
     files |= {"default": folder / _JINJA} if (folder / _JINJA).is_file() else {}
     if found := {name: text for name, file in files.items() if (text := read_template(file))}:
         return found
-    for file in (folder / _SETTINGS, folder / _JSON):
+    for file in (folder / _SETTINGS, folder / _JSON, folder / _PROCESSOR):
         if not (saved := file.is_file() and read_json_object(file).get("chat_template")):
             continue
         if isinstance(saved, str):
