@@ -1,6 +1,7 @@
 """Reading a bundle's manifest, and checking the files against it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if manifest.get("format_version") not in range(1, BUNDLE_FORMAT + 1):
         raise InputError(f"{folder} was written by a newer qexport. Upgrade qexport.")
+    with contextlib.suppress(KeyError, TypeError, AttributeError):  # the earliest have no sources
+        for data in manifest["sources"]["data"].values():  # an earlier release keyed them by name
+            data["files"] = data["files"] and by_position(data["files"])
     return manifest
+
+
+def by_position(checksums: Mapping[str, str]) -> dict[str, str]:
+    """Key the checksums of data files by the order in which they are read, and not by name."""
+    return {str(position): checksum for position, checksum in enumerate(checksums.values(), 1)}
 
 
 def refuse_incomplete(folder: Path, manifest: dict[str, Any]) -> None:

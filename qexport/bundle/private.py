@@ -1,6 +1,7 @@
-"""What a bundle must not hold, since it goes into an app: the user's text, and this host's paths.
+"""What a bundle must not hold, since it goes into an app: the user's text, file names and paths.
 
-In a bundle, a path is its last part behind `HIDDEN`. The report beside the bundle has it whole.
+In a bundle, a path is `HIDDEN` and the config key that gave it, such as `.../calibration.data`.
+Only the model keeps its name, which apps show. The report beside the bundle has every path whole.
 """
 
 import copy
@@ -12,6 +13,7 @@ from pathlib import PurePath
 from typing import Any
 
 from qexport.config.loader import PATH_KEYS
+from qexport.config.schema import BUILTIN
 from qexport.report.results import Report, TaskScore
 
 HIDDEN = ".../"
@@ -20,6 +22,13 @@ HIDDEN = ".../"
 def hidden(name: str) -> str:
     """Hide a path of the host. A name on the Hub stays as it is."""
     return HIDDEN + PurePath(name).name if os.path.isabs(name) else name
+
+
+def _public_value(dotted: str, value: str) -> str:
+    """Hide a path, and the name of a data set or an adapter on the Hub, which may be private."""
+    if dotted == "model.id":
+        return hidden(value)
+    return value if value == BUILTIN else HIDDEN + dotted
 
 
 def path_places(config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -42,13 +51,13 @@ def path_places(config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], s
 def host_paths(config: dict[str, Any]) -> dict[str, str]:
     """Collect what `public_config` hides, by dotted key."""
     named = {dotted: section[key] for dotted, section, key in path_places(config)}
-    return {dotted: name for dotted, name in named.items() if hidden(name) != name}
+    return {dotted: name for dotted, name in named.items() if _public_value(dotted, name) != name}
 
 
 def public_config(config: Mapping[str, Any]) -> dict[str, Any]:
     public = copy.deepcopy(dict(config))
-    for _, section, key in path_places(public):
-        section[key] = hidden(section[key])
+    for dotted, section, key in path_places(public):
+        section[key] = _public_value(dotted, section[key])
     return public
 
 
@@ -64,7 +73,7 @@ def public_report(report: Report) -> Report:
         page=None,
         warnings=[],
         config=public_config(report.config),
-        bundles=[replace(bundle, output=hidden(bundle.output)) for bundle in report.bundles],
+        bundles=[replace(bundle, output=f"{HIDDEN}output") for bundle in report.bundles],
         predictions=[],
         answers=[],
         task=_without_categories(report.task),

@@ -1,19 +1,17 @@
-"""What a finished run says: on the terminal, and in a CI job's summary."""
+"""What a finished run says on the terminal."""
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Console
 
 from qexport import units
 from qexport.bundle.manifest import README_FILE, REPORT_HTML
 from qexport.bundle.platforms import PLATFORMS
-from qexport.cli.output import print_line, print_note, print_table
+from qexport.cli.output import print_line, print_table
 from qexport.execution.events import STAGES
-from qexport.execution.redact import redact
 from qexport.qairt import release
-from qexport.report import markdown, tables, verdict
+from qexport.report import tables, verdict
 from qexport.report.results import Bundle, Report
 
 _SHOWN_ANSWERS = 10
@@ -74,26 +72,3 @@ def _how_to_run(bundle: Bundle, qairt: str | None) -> Iterator[str]:
         runtimes = " and ".join(tables.RUNTIME_NAMES[name] for name in bundle.runtimes)
         yield f"It is for {runtimes}. To try it, add the SDK's files that {README_FILE} lists:"
         yield from (f"  {command}" for command in PLATFORMS[bundle.platform].commands)
-
-
-def append_markdown(file: Path, reports: list[tuple[str, Report]]) -> None:
-    def table(rows: tables.Table) -> str:
-        return markdown.table([[redact(cell) for cell in row] for row in rows])
-
-    parts = ["## qexport", table(tables.outcomes(reports))]
-    for name, report in reports:
-        parts.append(f"### {markdown.escaped(name)}: {verdict.headline(report)}")
-        notes = filter(None, (report.error, *report.warnings))
-        parts += [f"> {markdown.escaped(redact(note))}" for note in notes]
-        parts += [table(tables.checks(report))] if report.stages else []
-        parts += [table(rows)] if (rows := tables.task_parts(report)) else []
-        parts += [table(tables.answers(report, _SHOWN_ANSWERS))] if report.answers else []
-        parts += [table(tables.quality(report))] if report.quality else []
-        parts += [table(tables.stages(report))] if report.stages else []
-    try:
-        with file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
-            stream.write("\n\n".join(parts) + "\n\n")
-    except OSError as error:
-        print_note(
-            "Warning", f"GITHUB_STEP_SUMMARY: cannot write {file}: {error.strerror}.", "yellow"
-        )

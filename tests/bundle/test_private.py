@@ -5,7 +5,11 @@ import shutil
 
 import pytest
 
+from qexport.bundle.manifest import read_manifest
+from qexport.bundle.private import host_paths, public_config
 from qexport.errors import InputError
+from qexport.inference.subject import open_subject
+from qexport.model.tiling import read_tiling
 from tests.bundle.test_bundle import contents
 from tests.genie.test_adapters import save_adapters
 from tests.helpers import reference_model
@@ -17,31 +21,67 @@ QUICK = ["evaluation.tokens=0", "target.verify=false"]
 @pytest.mark.parametrize("chips", ["SM8750", "[SM8650, SM8750]"])
 def test_no_file_holds_the_users_text_or_a_path_of_the_host(project, checkpoint, chips):
     folder = project.folder
-    (folder / "task.jsonl").write_text(
+    (folder / "Tapir.jsonl").write_text(
         json.dumps({"prompt": "Zanzibar?", "expected": "|Quetzal", "Xylophone": "is not used"})
     )
-    (folder / "held.txt").write_text("Kumquat jam is sold by the quay. " * 40)
-    (folder / "seen.txt").write_text("Marzipan keeps for a year. " * 400)
+    (folder / "Heron.txt").write_text("Kumquat jam is sold by the quay. " * 40)
+    (folder / "Ocelot").mkdir()
+    (folder / "Ocelot" / "Pangolin.txt").write_text("Marzipan keeps for a year. " * 400)
     (folder / "mine.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")
-    save_lora(reference_model(checkpoint()), folder / "merged")
+    save_lora(reference_model(checkpoint()), folder / "Marmot")
     settings = [
-        f"evaluation={{prompts: {folder}/task.jsonl, data: {folder}/held.txt, match: regex}}",
+        f"evaluation={{prompts: {folder}/Tapir.jsonl, data: {folder}/Heron.txt, match: regex}}",
         *("evaluation.tokens=128", "evaluation.answer_tokens=2", "evaluation.max_kl=5"),
-        *(f"calibration.data={folder}/seen.txt", f"chat.template={folder}/mine.jinja"),
-        *(f"model.adapter={folder}/merged", *save_adapters(project, checkpoint())[0]),
+        *(f"calibration.data={folder}/Ocelot", f"chat.template={folder}/mine.jinja"),
+        *(f"model.adapter={folder}/Marmot", *save_adapters(project, checkpoint())[0]),
     ]
-    project.run(*settings, f"output={folder}/before", until="evaluate")
-    project.run(*settings, f"evaluation.baseline={folder}/before", f"target.soc={chips}")
+    project.run(*settings, f"output={folder}/Bittern", until="evaluate")
+    project.run(*settings, f"evaluation.baseline={folder}/Bittern", f"target.soc={chips}")
 
     secrets = ["Zanzibar", "Quetzal", "Xylophone", str(folder), str(checkpoint().parent)]
     private = b"".join(contents(folder / "out" / "tiny.report").values())
+    secrets += ["Ocelot", "Tapir", "Heron", "Marmot", "Bittern", "mine.jinja"]
     assert all(secret.encode() in private for secret in secrets)
     shipped = contents(project.output)
-    for secret in (*secrets, "Kumquat", "Marzipan"):
+    for secret in (*secrets, "Kumquat", "Marzipan", "Pangolin"):
         assert [name for name, data in shipped.items() if secret.encode() in data] == []
     for report in (json.loads(data) for name, data in shipped.items() if "report" in name):
         assert (report["predictions"], report["answers"]) == ([], [])
         assert report["verdict"]["passed"] and report["task"]["total"] == 1 and report["stages"]
+    bundle = next(project.output.rglob("manifest.json")).parent
+    assert open_subject(bundle, []).config.calibration.data == f"{folder}/Ocelot"
+
+
+def test_names_on_the_hub_are_hidden_too_except_the_models():
+    config = {
+        "model": {"id": "acme/model", "adapter": "acme/layoffs"},
+        "calibration": {"data": "acme/patients"},
+        "evaluation": {"data": "builtin"},
+    }
+    assert public_config(config) == {
+        "model": {"id": "acme/model", "adapter": ".../model.adapter"},
+        "calibration": {"data": ".../calibration.data"},
+        "evaluation": {"data": "builtin"},
+    }
+    assert host_paths(config) == {
+        "model.adapter": "acme/layoffs",
+        "calibration.data": "acme/patients",
+    }
+
+
+def test_a_processors_settings_ship_without_the_paths_in_them(tmp_path):
+    saved = {"_name_or_path": "Ocelot", "cache_dir": "/data/Ocelot", "max_patches": 3}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(saved))
+    settings = read_tiling(tmp_path, "internvl", 384, 4, 0).settings
+    assert settings["max_patches"] == 3 and "Ocelot" not in json.dumps(settings)
+
+
+def test_an_earlier_manifests_data_files_compare_equal_to_todays(tmp_path):
+    data = {"calibration.data": {"files": {"b.txt": "22", "a/c.txt": "11"}}}
+    manifest = {"generator": "qexport", "format_version": 1, "files": {}, "sources": {"data": data}}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    found = read_manifest(tmp_path)["sources"]["data"]
+    assert found == {"calibration.data": {"files": {"1": "22", "2": "11"}}}
 
 
 def test_a_chip_that_is_no_longer_listed_leaves_the_output(project):
