@@ -8,7 +8,6 @@ OUTPUT.tune/         that of the last `qexport tune`
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from qexport.report.results import Report
 
 FAILED, PRIVATE, TUNING = ".failed", ".report", ".tune"  # the endings of the folders beside it
 _PATHS_FILE = "paths.json"
+_WRITTEN = {REPORT_JSON, REPORT_HTML, _PATHS_FILE}
 _UNFINISHED = "The run has not finished: it is still going, or it was stopped."
 
 
@@ -66,8 +66,12 @@ def mark_unfinished(output: Path, report: Report) -> bool:
 
 
 def remove_beside(output: Path, ending: str) -> None:
+    """Remove our files from a folder beside the output, and the folder if nothing else is in it."""
     if folder := _beside(output, ending):
-        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for name in _WRITTEN:
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()
 
 
 def write_host_paths(output: Path, paths: Mapping[str, str]) -> None:
@@ -89,11 +93,22 @@ def _name(output: Path, ending: str) -> Path:
 
 def _beside(output: Path, ending: str) -> Path | None:
     """Name a folder beside the output; None if anything but our own reports has that name."""
-    folder, written = _name(output, ending), {REPORT_JSON, REPORT_HTML, _PATHS_FILE}
+    folder = _name(output, ending)
     if not folder.exists():
         return folder
-    shown = folder.is_dir() and {name for name in os.listdir(folder) if not name.startswith(".")}
-    return folder if shown is not False and shown <= written else None
+    if not folder.is_dir():
+        return None
+    names = {name for name in os.listdir(folder) if not name.startswith(".")}
+    if names & {REPORT_JSON, REPORT_HTML} and not _is_report(folder / REPORT_JSON):
+        return None
+    return folder if names <= _WRITTEN else None
+
+
+def _is_report(file: Path) -> bool:
+    try:
+        return {"preset", "stages"} <= read_json_object(file).keys()
+    except InputError:
+        return False
 
 
 def _outputs(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from qexport.cli.destinations import unclaimed_output
 from qexport.cli.output import print_line, print_note
 from qexport.config.editor import Starter
 from qexport.config.loader import HUB_ID
@@ -15,9 +16,16 @@ from qexport.config.section import not_one_of
 from qexport.errors import InputError
 from qexport.files import write_text
 from qexport.model.adapter import read_adapter
-from qexport.model.prequantized import four_bit_grid
+from qexport.model.four_bit import four_bit_grid
 from qexport.model.reading import read_spec
-from qexport.model.source import Repository, fetch_adapter, fetch_text, locate, read_config
+from qexport.model.source import (
+    Repository,
+    fetch_adapter,
+    fetch_text,
+    locate,
+    read_config,
+    stored_headers,
+)
 from qexport.model.text_files import TextFiles
 from qexport.model.tower import TOWERS, has_tower
 
@@ -42,7 +50,8 @@ def init(
     if file.exists() and not force:
         raise InputError(f"{file} exists. Choose another name with --output, or add --force.")
 
-    choices = Starter(model, adapter, socs, preset or "w8a16", f"out/{name}")
+    bundle = unclaimed_output(Path("out", name), file)
+    choices = Starter(model, adapter, socs, preset or "w8a16", str(bundle))
     try:
         repository = locate(model, "MODEL")
     except InputError as error:
@@ -51,8 +60,10 @@ def init(
         print_note("Warning", f"The model was not checked. {error}", "bold yellow")
     else:
         choices = _fitted(choices, repository)
-        if not (preset or adapter) and (grid := four_bit_grid(read_config(repository))):
-            choices = replace(choices, preset=grid.preset)
+        if not (preset or adapter):
+            config = read_config(repository)
+            grid = four_bit_grid(stored_headers(repository), read_spec(config), config)
+            choices = replace(choices, preset=grid.preset) if grid else choices
     file.parent.mkdir(parents=True, exist_ok=True)
     write_text(file, choices.render())
     print_line(f"Wrote {file}. Next: qexport run {shlex.quote(str(file))}")

@@ -8,11 +8,13 @@ from pathlib import Path
 from qexport import pipeline
 from qexport.bundle.reports import to_json
 from qexport.cli import output
+from qexport.cli.destinations import refuse_shared_output
 from qexport.cli.progress import show_progress
-from qexport.cli.summary import append_markdown, print_summary
+from qexport.cli.step_summary import append_step_summary
+from qexport.cli.summary import print_summary
 from qexport.config.loader import load_config
 from qexport.config.schema import Config
-from qexport.errors import InputError, QexportError
+from qexport.errors import QexportError
 from qexport.execution.session import Options
 from qexport.report import tables
 from qexport.report.results import Report
@@ -49,7 +51,7 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
     for position, file in enumerate(files):
         try:
             config = load_config(file, overrides)
-            _refuse_shared_output(config, {files[n]: other for n, other in configs.items()})
+            refuse_shared_output(config, {files[n]: other for n, other in configs.items()})
             configs[position] = config
         except QexportError as error:
             output.print_error(error)
@@ -71,14 +73,8 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
     if several or len(named[0][1].bundles) > 1:
         output.print_table(tables.outcomes(named), console, numbers=False)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        append_markdown(Path(summary), named)
+        append_step_summary(Path(summary), named)
     if as_json:
         values = [to_json(report) for _, report in named]
         output.print_json(values if several else values[0])
     return max(report.exit_code for _, report in named)
-
-
-def _refuse_shared_output(config: Config, earlier: dict[Path, Config]) -> None:
-    for file, other in earlier.items():
-        if other.output == config.output:
-            raise InputError(f"output: {file} writes to {config.output} too. Give each its own.")

@@ -1,6 +1,7 @@
 """Runs `qexport tune`."""
 
 import contextlib
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from qexport.bundle.reports import TUNING, write_beside
 from qexport.cli import output
+from qexport.cli.destinations import unclaimed_output
 from qexport.cli.progress import show_progress
 from qexport.config.loader import load_config
 from qexport.errors import QualityError
@@ -48,8 +50,12 @@ def tune(
     position = next(n for n, trial in enumerate(search.trials) if trial is shown)
     candidates[position] = replace(candidates[position], chosen=bool(search.chosen))
     page = write_beside(config.output, TUNING, replace(shown.report, candidates=candidates))
+    suffix = destination.stem.removeprefix(f"{file.stem}-")
+    wanted = config.output.with_name(f"{config.output.name}-{suffix}")
+    bundle = unclaimed_output(wanted, destination, config.evaluation.baseline)
     if search.chosen:
-        write_config(search.chosen.config, destination)
+        check_destination(destination, file)  # it may have been edited during the search
+        write_config(search.chosen.config.model_copy(update={"output": bundle}), destination)
     output.print_table(tables.candidates(candidates), console)
     if as_json:
         listed = list(map(asdict, candidates))
@@ -67,6 +73,7 @@ def tune(
     lines = (
         f"\nCandidate {position + 1} reads {share:.2f} of the first one's bytes a token.",
         f"Report: {page}",
+        f"Its bundle will go to {os.path.relpath(bundle)}.",
         f"Wrote {destination}. Next: qexport run {shlex.quote(str(destination))}",
     )
     output.print_line("\n".join(lines), console=console)

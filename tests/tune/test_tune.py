@@ -48,6 +48,7 @@ def test_the_winner_is_smaller_and_passes_afresh(project, tuned):
     assert len(list(project.cache.glob("entries/scan-*"))) <= 3
 
     config = qexport.load_config(project.folder / "tiny-tuned.yaml")
+    assert config.output == project.output.with_name("tiny-tuned")
     assert not recomputed(qexport.run(config, until="evaluate"))
     afresh = qexport.run(config, use_cache=False)
     assert (afresh.quality.kl, afresh.max_kl) == (chosen["kl"], limit)
@@ -56,6 +57,13 @@ def test_the_winner_is_smaller_and_passes_afresh(project, tuned):
     before = set(project.cache.glob("entries/*"))
     assert tuned(f"evaluation.max_kl={limit}") == found  # it resumes
     assert set(project.cache.glob("entries/*")) == before
+    result = project.folder / "tiny-tuned.yaml"
+    assert qexport.load_config(result).output == config.output and not project.output.exists()
+
+    result.write_text(edited := result.read_text() + "chat: {system_prompt: Be brief.}\n")
+    with pytest.raises(InputError, match="would be lost"):
+        tuned(f"evaluation.max_kl={limit}")
+    assert result.read_text() == edited
 
 
 def test_a_recipe_that_fails_on_the_unseen_half_is_not_chosen(project, monkeypatch):
@@ -81,6 +89,20 @@ def test_the_default_gate_does_not_loosen_with_the_recipe(project, tuned):
         tuned("target.soc=SA8295P")["chosen"]["kl"] <= 0.05
     )  # a chip with no blocks or wide cache
     assert "max_kl: 0.05" in (project.folder / "tiny-tuned.yaml").read_text()
+
+
+def test_a_file_that_is_saved_during_the_search_is_kept(project, tuned, monkeypatch):
+    real, result = search.run_trial, project.folder / "tiny-tuned.yaml"
+
+    def while_editing(config, options):
+        result.write_text("mine")
+        return real(config, options)
+
+    monkeypatch.setattr(search, "run_trial", while_editing)
+    monkeypatch.setattr(search, "_MOST_TRIALS", 1)
+    with pytest.raises(InputError, match="would be lost"):
+        tuned()
+    assert result.read_text() == "mine"
 
 
 def test_the_nearest_miss_is_named_and_nothing_is_overwritten(project, tuned):
