@@ -33,7 +33,7 @@ from qexport.genie.config import GENIE_CONFIG
 from qexport.report.results import Report
 
 _REPORTS = {REPORT_JSON, REPORT_HTML}  # an earlier release's bundle has the page too
-_EDITABLE = (".json", ".jinja", ".md", ".txt")
+_EDITABLE = (".json", ".jinja", ".md", ".regex", ".txt")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 

@@ -7,6 +7,7 @@ or a folder, since the disk may be out of inodes.
 import contextlib
 import errno
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ from qexport.cache.store import CHECKSUMS_FILE, PRUNE_LOCK, lock
 _FOLDERS = ("entries", "digests", "logs", "locks")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _DAY_S = 86_400
+# A run's log, and what is named after it. A trainer may keep its own logs in the same folder.
+_LOG = re.compile(r"\.?\d{8}-\d{6}-[0-9a-f]{6}\..+")
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ def _digests_of(root: Path, group: str) -> list[Path]:
 def _loose_files(root: Path, owned: set[Path]) -> Iterator[tuple[float, Path]]:
     """Yield the logs and digests that may go, each with the time of its last use."""
     running = any(map(_is_held, (root / "locks").glob("*.lease")))
-    for file in {*(root / "logs").glob("*"), *(root / "digests").glob("*")} - owned:
+    logs = (file for file in (root / "logs").glob("*") if _LOG.fullmatch(file.name))
+    for file in {*logs, *(root / "digests").glob("*")} - owned:
         with contextlib.suppress(FileNotFoundError):
             stat, is_log = file.lstat(), file.parent.name == "logs"
             # A log does not tell whose it is, and a hidden file is about to be renamed into place.

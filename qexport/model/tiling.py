@@ -142,15 +142,22 @@ class Tiling:
         return "\n".join([*lines, *[""] * bool(rows), f"{edge}<global-img>{tile}{edge}"])
 
 
-def read_tiling(folder: Path, layout: Layout, side: int, tokens: int, placeholder: int) -> Tiling:
+def saved_processor(folder: Path) -> dict[str, Any] | None:
+    """Read the image processor's settings, if the folder has any."""
     own, both = (folder / name for name in PROCESSOR_FILES)
     nested = read_json_object(both).get("image_processor") if both.is_file() else None
-    if not (nested or own.is_file()):
+    return nested or (read_json_object(own) if own.is_file() else None)
+
+
+def read_tiling(folder: Path, layout: Layout, side: int, tokens: int, placeholder: int) -> Tiling:
+    if (saved := saved_processor(folder)) is None:
         raise InputError(
             f"model.id has no {PROCESSOR_FILE}, which says how it resizes pictures. Save the "
             "processor there with its save_pretrained, or set model.vision: false."
         )
-    settings = _DEFAULTS[layout] | (nested or read_json_object(own))
+    # The settings ship in the bundle, so they lose any note of where they were loaded from.
+    public = {k: v for k, v in saved.items() if "name_or_path" not in k and "/" not in str(v)}
+    settings = _DEFAULTS[layout] | public
     tiling = Tiling(layout, settings, side, tokens, placeholder)
     try:
         key = {"internvl": "size", "idefics3": "max_image_size"}.get(layout)

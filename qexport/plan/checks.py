@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from qexport import units
@@ -16,12 +15,12 @@ from qexport.errors import InputError
 from qexport.execution.host import PARENT_MEMORY
 from qexport.genie.config import FIXED_KEYS, NO_GRAMMAR, touches
 from qexport.genie.interface import Split
-from qexport.model.adapter import CHANGES_NOTHING, Adapter
-from qexport.model.folder import refuse_rival_models, refuse_stray_adapters, surroundings
+from qexport.model.folder import refuse_rival_models, refuse_stray_adapters
 from qexport.model.layout import check_checkpoint
-from qexport.model.prequantized import refuse_by_config
-from qexport.model.source import Repository, has_weights, hub_listing, local_shards, read_config
+from qexport.model.prequantized import refuse_foreign_formats
+from qexport.model.source import Repository, has_weights, local_shards, read_config
 from qexport.model.spec import HEAD, ModelSpec
+from qexport.model.tensors import Stored
 from qexport.plan.estimates import load_memory
 from qexport.plan.splits import Splitter
 from qexport.qnn import socs
@@ -161,15 +160,16 @@ def table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
         yield f"target.prefill_length: Genie cannot load this model's table. Use at most {most}."
 
 
-def model_faults(config: Config, repository: Repository, spec: ModelSpec) -> Iterator[str]:
-    """Check the folder. A Hub model is judged by its list of files until it is downloaded."""
+def model_faults(
+    config: Config, repository: Repository, spec: ModelSpec, headers: Mapping[str, Stored]
+) -> Iterator[str]:
+    """Check the folder. Until it is downloaded, a Hub model has only its listing and headers."""
     model, is_here = config.model, has_weights(repository)
     try:
         if not is_here:
-            refuse_by_config(read_config(repository))
+            refuse_foreign_formats(headers, read_config(repository))
         if not model.adapter:
-            on_hub = repository.hub_id and not is_here
-            names = hub_listing(repository) if on_hub else surroundings(repository.folder)
+            names = repository.listing()
             # Whoever names switchable adapters has seen the subfolders, and chosen among them.
             refuse_stray_adapters(n for n in names if len(n.parts) == 1 or not model.adapters)
         if is_here:
@@ -268,14 +268,12 @@ def chip_faults(config: Config, spec: ModelSpec, soc: Soc) -> Iterator[str]:
     yield from BACKENDS[config.target.backend].chip_faults(soc)
 
 
-def model_warnings(config: Config, spec: ModelSpec, adapter: Adapter | None) -> Iterator[str]:
+def model_warnings(config: Config, spec: ModelSpec) -> Iterator[str]:
     if spec.multimodal_type and config.model.vision and not spec.tower:
         yield (
             f"model.id is a multimodal model ({spec.multimodal_type}). Only its text model "
             f"({spec.model_type}) is exported, so the bundle takes no images or audio."
         )
-    if adapter and adapter.changes_nothing(base={}):
-        yield CHANGES_NOTHING
 
 
 def table_warnings(config: Config, spec: ModelSpec) -> Iterator[str]:
@@ -285,12 +283,6 @@ def table_warnings(config: Config, spec: ModelSpec) -> Iterator[str]:
             "target.embedding: Genie cannot load a table when target.prefill_length is over the "
             f"hidden size, so the embedding stays in the graphs. Use at most {spec.hidden_size}."
         )
-
-
-def switchable_warnings(adapters: Mapping[str, Adapter]) -> Iterator[str]:
-    for name, adapter in adapters.items():
-        if replace(adapter, replacements={}).changes_nothing(base={}):
-            yield CHANGES_NOTHING.replace("model.adapter", f"model.adapters.{name}")
 
 
 def warnings(config: Config, chips: list[Soc], keeps_grid: bool) -> Iterator[str]:

@@ -21,6 +21,7 @@ from qexport.genie.interface import (
     graph_variants,
 )
 from qexport.model.adapter import Adapter, read_adapter
+from qexport.model.four_bit import four_bit_grid
 from qexport.model.reading import read_spec
 from qexport.model.source import (
     ModelFiles,
@@ -31,9 +32,10 @@ from qexport.model.source import (
     local_shards,
     locate,
     read_config,
+    stored_headers,
 )
 from qexport.model.spec import BlockKind, ModelSpec
-from qexport.model.switchable import about, with_room_for
+from qexport.model.switchable import about, unchanged_faults, with_room_for
 from qexport.model.text_files import TextFiles
 from qexport.model.tiling import PROCESSOR_FILES
 from qexport.model.tower import has_tower, read_tower
@@ -148,33 +150,38 @@ def make_plan(
     watch = watch or Watch()
     watch.add([repository.folder / "config.json"])
     base_spec = read_spec(model_config := read_config(repository))
+    adapter_folder, adapter_faults = None, []
+    try:
+        adapter_folder = fetch_adapter(config.model.adapter) if config.model.adapter else None
+    except InputError as error:
+        adapter_faults.append(str(error))
     if config.model.vision and has_tower(model_config):
-        fetch_processor(repository)
-        watch.add(file for name in PROCESSOR_FILES if (file := repository.folder / name).exists())
+        processor = fetch_processor(repository, adapter_folder)
+        watch.add(file for name in PROCESSOR_FILES if (file := processor / name).exists())
         tower = read_tower(
             model_config,
-            repository.folder,
+            processor,
             base_spec.hidden_size,
             config.model.max_tiles,
             config.model.image_size,
         )
         base_spec = base_spec.with_tower(tower)
-    config, grid = with_stored_grid(config, base_spec, model_config)
+    grid = four_bit_grid(headers := stored_headers(repository), base_spec, model_config)
+    config = with_stored_grid(config, base_spec, grid)
     keeps_grid = bool(grid and keeps(config, base_spec, grid))
 
-    def open_adapter(source: str, spec: ModelSpec) -> Adapter:
-        folder = fetch_adapter(source)
+    def open_adapter(folder: Path, spec: ModelSpec) -> Adapter:
         watch.add(adapter_files(folder))
         return read_adapter(folder, spec)
 
-    spec, adapter, switchable, adapter_faults = base_spec, None, {}, []
+    spec, adapter, switchable = base_spec, None, {}
     try:
-        if config.model.adapter:
-            adapter = open_adapter(config.model.adapter, spec)
+        if adapter_folder:
+            adapter = open_adapter(adapter_folder, spec)
             spec = adapter.spec
         for name, source in config.model.adapters.items():
             with about(name):
-                switchable[name] = open_adapter(source, spec)
+                switchable[name] = open_adapter(fetch_adapter(source), spec)
         spec = with_room_for(spec, switchable)
     except InputError as error:
         adapter_faults.append(str(error))
@@ -247,7 +254,8 @@ def make_plan(
     too_old = needs_newer_runtime(target, spec)
     faults = [
         *adapter_faults,
-        *checks.model_faults(config, repository, base_spec),
+        *unchanged_faults(adapter, switchable, base={}),
+        *checks.model_faults(config, repository, base_spec, headers),
         *checks.host_faults(config),
         *checks.genie_faults(config),
         *checks.state_faults(config, spec),
@@ -279,11 +287,10 @@ def make_plan(
         keeps_grid=keeps_grid,
         faults=faults,
         warnings=[
-            *checks.model_warnings(config, spec, adapter),
+            *checks.model_warnings(config, spec),
             *table_warnings,
             *([too_old] if too_old and not target.qairt else []),
             *([DROPPED] if contexts != wanted else []),
-            *checks.switchable_warnings(switchable),
             *checks.warnings(config, chips, keeps_grid),
             *([ROUNDED_TWICE] if grid and not keeps_grid else []),
         ],

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qexport.bundle.manifest import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE
+from qexport.bundle.manifest import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, by_position
 from qexport.cache.digests import Digests, identity
 from qexport.cache.store import Entry
 from qexport.cache.versions import package_version
@@ -28,10 +28,9 @@ from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json, write_text
 from qexport.genie.config import TOKENIZER_FILE
-from qexport.model.adapter import CHANGES_NOTHING
 from qexport.model.layout import read_tensors
 from qexport.model.source import ModelFiles, adapter_files, fetch_text, fetch_weights
-from qexport.model.switchable import about, cannot_switch, refuse_replacements
+from qexport.model.switchable import about, cannot_switch, refuse_replacements, unchanged_faults
 from qexport.model.text_files import TextFiles
 from qexport.model.tiling import Tiling
 from qexport.plan.checks import check_weights
@@ -240,7 +239,7 @@ def load(session: Session, plan: Plan) -> Loaded:
         files = plan.model_files()
         session.watch.add(files.weight_files)
         check_weights(plan.repository, plan.base_spec)
-        _check_whole_tensors(session, plan, files)
+        _check_whole_tensors(plan, files)
         _hash(session, files.weight_files)
         entry = pending.result()
     texts = read_texts(session, plan, entry)
@@ -250,14 +249,14 @@ def load(session: Session, plan: Plan) -> Loaded:
     return Loaded(files, entry, texts, _sources(task, files, entry, session.cache.digests))
 
 
-def _check_whole_tensors(session: Session, plan: Plan, files: ModelFiles) -> None:
+def _check_whole_tensors(plan: Plan, files: ModelFiles) -> None:
     """Compare the tensors that an adapter saved whole with the base's, which the plan lacked."""
     merged = plan.adapter.replacements if plan.adapter else {}
     if not merged and not plan.switchable:
         return
     base = read_tensors(plan.base_spec, files.shards)
-    if plan.adapter and merged and plan.adapter.changes_nothing(base):
-        session.warn(CHANGES_NOTHING)
+    if faults := list(unchanged_faults(plan.adapter, plan.switchable, base)):
+        raise InputError("\n".join(faults))
     for name, adapter in plan.switchable.items():
         refuse_replacements(name, adapter, base | merged)
 
@@ -273,7 +272,7 @@ def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digests: Digests) 
 
     def data(key: str, source: Data) -> dict[str, Any]:
         files = data_files(source.data, key, source.split)
-        hashed = by_name(files) if _is_small(files) else None
+        hashed = by_position(by_name(files)) if _is_small(files) else None
         return {"files": hashed, "revision": task.revisions.get(source.data)}
 
     return {

@@ -49,9 +49,10 @@ def test_the_manifest_has_the_checksums_of_what_made_it(project, checkpoint):
     for listed, file in (
         (sources["weights"], checkpoint() / "model.safetensors"),
         (sources["adapter"], lora / "adapter_model.safetensors"),
-        (sources["data"]["calibration.data"]["files"], text),
     ):
         assert listed[file.name] == hashlib.sha256(file.read_bytes()).hexdigest()
+    checksum = hashlib.sha256(text.read_bytes()).hexdigest()
+    assert sources["data"]["calibration.data"]["files"] == {"1": checksum}
 
 
 def test_the_chat_section_reaches_every_text_and_genie(project, checkpoint):

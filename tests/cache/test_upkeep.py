@@ -11,6 +11,8 @@ import pytest
 from qexport.cache import upkeep
 from qexport.cache.store import Cache, Entry
 
+LOG = "logs/20250115-093000-0a1b2c.log"
+
 # Run in a mount namespace of its own, on a small file system that it fills with empty files.
 OUT_OF_INODES = """
 import contextlib, itertools, shutil, sys
@@ -70,7 +72,7 @@ def test_the_total_and_the_limit_are_those_of_du(tmp_path):
     for name in own_digests:
         age(tmp_path / "digests" / name, 9)
     limit = du(tmp_path) + 100_000
-    litter(tmp_path, *(f"digests/{n:064x}" for n in range(200)), "logs/a.log", days_old=3)
+    litter(tmp_path, *(f"digests/{n:064x}" for n in range(200)), LOG, days_old=3)
     litter(tmp_path, "locks/killed.1.lease")
     assert upkeep.total_bytes(tmp_path) == pytest.approx(du(tmp_path), abs=8192)
     assert du(tmp_path) > limit
@@ -83,16 +85,16 @@ def test_the_total_and_the_limit_are_those_of_du(tmp_path):
 
 def test_a_limit_of_zero_leaves_only_what_is_not_the_caches(tmp_path):
     fill(tmp_path, "done")
-    litter(tmp_path, "entries/killed/result.partial/data", "locks/failed.build", "logs/a.log")
-    litter(tmp_path, "digests/abc", "mine/notes.txt")
+    litter(tmp_path, "entries/killed/result.partial/data", "locks/failed.build", LOG)
+    litter(tmp_path, "digests/abc", "mine/notes.txt", "logs/train.log")
     (tmp_path / "entries/killed/link").symlink_to(tmp_path / "mine")
     upkeep.prune(tmp_path, 0, None)
-    assert files(tmp_path) == {"locks/prune", "mine/notes.txt"}
+    assert files(tmp_path) == {"locks/prune", "mine/notes.txt", "logs/train.log"}
 
 
 def test_a_running_export_keeps_its_log_its_lease_and_its_unfinished_entry(tmp_path):
-    litter(tmp_path, "logs/running.log")
-    litter(tmp_path, "logs/old.log", days_old=2)
+    litter(tmp_path, LOG)
+    litter(tmp_path, "logs/20250101-080000-00ff00.log", days_old=2)
     with Cache(tmp_path) as running:
         entry = running.entry("new")
         upkeep.prune(tmp_path, 0, None)  # it has a lease, and no folder yet
@@ -100,7 +102,7 @@ def test_a_running_export_keeps_its_log_its_lease_and_its_unfinished_entry(tmp_p
             (folder / "data").write_text("data")
             upkeep.prune(tmp_path, 0, None)
         assert entry.is_whole()
-    assert files(tmp_path / "logs") == {"running.log"}
+    assert {f"logs/{name}" for name in files(tmp_path / "logs")} == {LOG}
 
 
 @pytest.mark.parametrize(("beside_a_run", "left"), [(True, "['busy'] True"), (False, "[] False")])

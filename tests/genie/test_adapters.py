@@ -116,11 +116,12 @@ def test_the_gate_the_task_and_chat_know_each_adapter(project, checkpoint):
 
 def test_an_adapter_that_leaves_the_config_leaves_the_bundle(project, checkpoint):
     settings, _ = save_adapters(project, checkpoint())
-    save_lora(
-        reference_model(checkpoint()), project.folder / "Support", trained=False, embeddings=True
-    )
-    report = project.run(*settings, "evaluation.tokens=0")
-    assert ["model.adapters.Support changes nothing" in text for text in report.warnings] == [True]
+    support = project.folder / "Support"
+    save_lora(reference_model(checkpoint()), support, trained=False, embeddings=True)
+    with pytest.raises(InputError, match=r"model\.adapters\.Support changes nothing"):
+        project.run(*settings, "evaluation.tokens=0")
+    save_lora(reference_model(checkpoint()), support, embeddings=True)
+    project.run(*settings, "evaluation.tokens=0")
     project.run(settings[1], "evaluation.tokens=0", "target.verify=false")
     assert [folder.name for folder in (project.output / "adapters").iterdir()] == ["legal"]
     assert project.cli("inspect", project.output).returncode == 0
