@@ -13,7 +13,6 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
-sys.modules["triton"] = None  # as in the child processes, whose jobs most tests run inline
 # The emulator's threads spin on every core that they may use, so each test process gets its own.
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
@@ -27,6 +26,8 @@ from qexport.quantize import stream
 from qexport.stages import sample
 from qexport.stages.compile import CompileTask
 from tests import forked, tiny
+
+sys.modules["triton"] = None  # as in the child processes, whose jobs most tests run inline
 
 CONFIG = """\
 model: {id: model}

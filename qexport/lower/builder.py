@@ -108,14 +108,18 @@ class GraphBuilder:
     def is_visible(self, mask: Value) -> str:
         """Add a boolean tensor that is true where an additive attention mask lets a token through.
 
-        It tests against the middle of the mask's range, and not for 0, because a runtime that
-        quantizes the mask may round 0 to a neighbouring integer.
+        A runtime that quantizes the mask may round 0 to a neighbouring integer. So the mask is
+        first narrowed to 8 bits, which takes that integer back to 0. A comparison with a threshold
+        would do the same, but slows a prefill step.
         """
         if self.is_new(name := f"{mask.name}.is_visible"):
             assert mask.encoding is not None
-            lowest = -mask.encoding.zero_point * mask.encoding.scale
-            threshold = self.constant(lowest / 2, mask.encoding)
-            self.node("Greater", [self.dequantized(mask), self.dequantized(threshold)], [name])
+            depth = mask.encoding.zero_point * mask.encoding.scale
+            encoding = Encoding(8, depth / 255, 255)
+            narrow = Value(f"{mask.name}.narrow", encoding)
+            self.quantize(self.dequantized(mask), narrow)
+            zero = self.constant(0, encoding)
+            self.node("Equal", [self.dequantized(narrow), self.dequantized(zero)], [name])
         return name
 
     def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **fields: Any) -> None:
