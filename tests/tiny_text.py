@@ -139,7 +139,7 @@ def corpus_texts(name):
 
 def _training_text():
     """Plain ASCII, so that any other character takes several tokens."""
-    return [text.encode("ascii", "ignore").decode() for text in corpus_texts("evaluation")[:6]]
+    return [text.encode("ascii", "ignore").decode() for text in corpus_texts("evaluation")[1:7]]
 
 
 def _specials(text):

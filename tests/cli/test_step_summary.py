@@ -17,7 +17,7 @@ SECRETS = ["Zanzibar", "Quetzal", "Xylophone", "Cormorant", "Tapir", "Ibex"]
 def test_only_the_terminal_shows_the_task(project, monkeypatch, capsys, match, code, shown):
     record = {"prompt": "Zanzibar?", "expected": "|Quetzal", "id": "Ibex", "category": "Cormorant"}
     (task := project.folder / "Tapir.jsonl").write_text(
-        json.dumps(record | {"Xylophone": "is not used"})
+        json.dumps(record | {"Xylophone_source": "is not used"})
     )
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary := project.folder / "summary.md"))
     settings = [f"evaluation={{prompts: {task}, match: {match}, answer_tokens: 12, tokens: 0}}"]

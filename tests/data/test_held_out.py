@@ -18,7 +18,7 @@ from tests.vision.tiny_towers import save_picture
 
 def sentences(numbers):
     """Each has words of its own, and a tag by which to find it again."""
-    words = " ".join(corpus_texts("evaluation")[:6]).encode("ascii", "ignore").decode().split()
+    words = " ".join(corpus_texts("evaluation")[1:7]).encode("ascii", "ignore").decode().split()
     return [f"Q{n}Q " + " ".join(random.Random(n).choices(words, k=12)) for n in numbers]
 
 
