@@ -27,8 +27,6 @@ from qexport.stages import sample
 from qexport.stages.compile import CompileTask
 from tests import forked, tiny
 
-sys.modules["triton"] = None  # as in the child processes, whose jobs most tests run inline
-
 CONFIG = """\
 model: {id: model}
 calibration: {tokens: 1024, sequence_length: 64}
@@ -44,6 +42,10 @@ def pytest_collection_modifyitems(items):
         if runs_natively or "probed_cache" in item.fixturenames:  # every project has probed it
             item.add_marker(pytest.mark.compiler)
     items.sort(key=lambda item: item.path.name != "test_smollm.py")  # the longest starts first
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or triton, which torch imports, reports the frozen objects as leaks
 
 
 class InlinePool(LocalPool):

@@ -1,6 +1,5 @@
 """qexport explain"""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from qexport.inference import explanation
 from qexport.inference.explanation import Answers
 from qexport.inference.subject import open_subject
 from qexport.report import tables
-from qexport.report.results import TensorError
 
 _SHOWN_TENSORS = 15
 
@@ -39,22 +37,12 @@ def explain(
     if as_json:
         print_json(asdict(found))
         return
-    _print_tensors(found.tensors)
+    print_line("The KL that each tensor's rounding causes by itself, to first order.", "bold")
+    print_table(tables.tensors(found.tensors[:_SHOWN_TENSORS]))
+    print_table(tables.kinds(found.kinds))
     print_line("\n".join(["", *found.advice]))
     if found.prompt:
         _print_answers(found.prompt)
-
-
-def _print_tensors(tensors: list[TensorError]) -> None:
-    total, kinds = max(sum(t.kl for t in tensors), 1e-30), defaultdict[str, float](float)
-    for tensor in tensors:
-        kinds[f"{tensor.bits}-bit {tensor.kind}s"] += tensor.kl
-    print_line("The KL that each tensor's rounding causes by itself, to first order.", "bold")
-    print_table(tables.tensors(tensors[:_SHOWN_TENSORS]))
-    sums = [*sorted(kinds.items(), key=lambda own: -own[1]), ("sum", total)]
-    print_table(
-        [["All", "KL", "Share"], *([k, f"{kl:.2g}", f"{kl / total:.0%}"] for k, kl in sums)]
-    )
 
 
 def _print_answers(found: Answers) -> None:

@@ -40,6 +40,6 @@ def calibration_tokens(rounding: str, effort: str = "normal") -> int:
 
 
 def preset_with(bits: int, block_size: int | None) -> Preset:
-    """Find the preset that has this format of weights."""
-    form = (bits, bits == 4 and bool(block_size))
+    """Find the preset that has this format of weights. 16-bit weights count as 8-bit ones."""
+    form = (min(bits, 8), bits == 4 and bool(block_size))
     return next(p for p in PRESETS.values() if (p.bits, bool(p.block_size)) == form)

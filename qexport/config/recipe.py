@@ -11,20 +11,20 @@ from pydantic import (
 from qexport.config.presets import EFFORTS, PRESETS
 from qexport.config.section import Section, Text, one_of
 
-WeightBits = Annotated[Literal[4, 8], one_of(4, 8)]
+WeightBits = Annotated[Literal[4, 8, 16], one_of(4, 8, 16)]
 TensorBits = Annotated[Literal[8, 16], one_of(8, 16)]
 BlockSize = Annotated[int, Field(ge=16, le=65_536, multiple_of=16)]
 
 
 class WeightFormat(Section):
     bits: WeightBits = 8
-    """4 or 8."""
+    """4, 8 or 16."""
     block_size: BlockSize | None = None
     """Inputs that share a scale, at 4 bits; null is one scale for each output channel."""
 
     @model_validator(mode="after")
     def _blocks_are_4_bit(self) -> Self:
-        if self.block_size and self.bits == 8 and "bits" in self.model_fields_set:
+        if self.block_size and self.bits != 4 and "bits" in self.model_fields_set:
             raise ValueError("block_size needs 4-bit weights; set bits: 4 or block_size: null")
         return self
 
@@ -40,7 +40,7 @@ class Table(Section):
 
 class Head(Section):
     bits: WeightBits = 8
-    """4 or 8."""
+    """4, 8 or 16."""
 
 
 class Activations(Section):
@@ -48,6 +48,10 @@ class Activations(Section):
     """Always 16."""
     observer: Annotated[Literal["minmax", "mse"], one_of("minmax", "mse")] = "minmax"
     """minmax covers all that calibration saw; mse clips where that lowers the squared error."""
+    headroom: Annotated[float, Field(ge=1, le=16)] = 1.25
+    """A range is this many times what calibration saw. More clips less, but rounds coarser."""
+    shrink_sink: bool = True
+    """Store an attention sink smaller in the middle layers, if its range costs much precision."""
 
 
 class KvCache(Section):

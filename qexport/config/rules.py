@@ -41,8 +41,9 @@ def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     delicate = {
         name for kind in spec.layer_kinds for own in kind.sublayers for name in own.delicate
     }
+    fine = Format(max(decoder.bits, 8))
     modules = [
-        module(names, shape, Format(8) if names[0].rpartition(".")[2] in delicate else decoder)
+        module(names, shape, fine if names[0].rpartition(".")[2] in delicate else decoder)
         for shape, names in _decoder_linears(spec)
     ]
     head = Format(recipe.head.bits, recipe.weights.block_size)
@@ -113,7 +114,7 @@ def _match_globs(names: frozenset[str], globs: tuple[str, ...]) -> _Matches:
     containing = cache(lambda text: frozenset([name for name in names if text in name]))
     matches, undecided = _Matches({}, []), set(names)
     for position, written in reversed(list(enumerate(globs))):
-        glob = written.lower()
+        glob = written.lower().removesuffix(".weight")  # as `explain` names a linear
         # A name can match only if it holds all the plain text between the glob's wildcards.
         plain = re.split(r"(?s)\[.*\]|[*?]", glob)
         candidates = frozenset.intersection(*sorted(map(containing, plain), key=len))

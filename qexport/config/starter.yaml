@@ -27,7 +27,7 @@ quantizer:
   # weights: {bits: $bits, block_size: $block_size}
   # embedding: {bits: $embedding_bits}
   # head: {bits: 8}
-  # activations: {observer: minmax}   # mse clips outliers
+  # activations: {observer: minmax, headroom: 1.25, shrink_sink: true}
   # kv_cache: {bits: auto}            # 8, or 16 if calibration finds that 8 lose too much
   # rotate: true                      # flattens outliers; folded into the weights
   # rounding: $rounding

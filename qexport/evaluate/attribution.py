@@ -158,6 +158,8 @@ class _Layer:
             for name, weight in block.weights.items()
         }
         self._exact = self._rounded | weights  # a switchable adapter's 16 bits count as exact
+        if "mix.weight" in self._rounded:  # a Hadamard matrix, which 8 bits hold exactly
+            self._exact["mix.weight"] = self._rounded["mix.weight"]
         self._costs: dict[tuple[str, TensorKind, int], float] = defaultdict(float)
         self._clipping: dict[str, float] = defaultdict(float)
 

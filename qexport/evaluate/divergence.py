@@ -70,7 +70,7 @@ def compare(
     spec, device, lengths = original.spec, original.device, [len(ids) for ids in windows]
     probe_lengths = [min(lengths[0], _PROBE_TOKENS)] * (spec.num_hidden_layers + 1)
     stored = Windows.open(float_folder / _PROBES_FILE, probe_lengths, spec.hidden_size, device)
-    probes = [rotation.hidden(probe) for probe in stored]
+    probes = [rotation.entering(layer, probe) for layer, probe in enumerate(stored)]
 
     hidden = Windows.spool(quantized.embed(windows), scratch, device)
     layer_errors, running_errors = [], []

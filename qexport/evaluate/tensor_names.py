@@ -6,6 +6,7 @@ from qexport.ir.block import MOVES, QuantizedBlock
 from qexport.model.spec import ModelSpec
 from qexport.model.tower import QKV, TowerSpec
 from qexport.report.results import TensorKind
+from qexport.sublayers.modules import COMPANDER
 
 
 def weight_name(spec: ModelSpec, layer: int, parameter: str) -> str:
@@ -31,6 +32,8 @@ def activation_names(
 
     names: dict[str, str] = {}
     linear, residual = next(iter(kind.linears)), "hidden"  # the last of each so far
+    has_compander = any(name.startswith(COMPANDER) for name in block.weights)
+    compander_output = block.outputs[0] if has_compander else None
     for op in block.ops:
         result, owners = op.outputs[0], {name.partition(".")[0] for name in op.inputs}
         own = next((name for name in kind.linears if name in owners), None)
@@ -42,7 +45,7 @@ def activation_names(
         sublayer = kind.owner(linear)
         if op.target == "add" and residual in op.inputs:
             residual, names[result] = result, f"{prefix}.residual"
-        elif sublayer.stream_gain in owners:
+        elif owners & {sublayer.stream_gain, COMPANDER} or result == compander_output:
             names[result] = f"{prefix}.residual"
         elif op.target == "masked_softmax":
             names[op.inputs[0]] = names[result] = f"{prefix}.{sublayer.module}.scores"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
+from qexport.evaluate.advice import by_kind
 from qexport.execution.events import Meter
 from qexport.execution.session import Options
 from qexport.execution.task import Job
@@ -14,7 +15,7 @@ from qexport.inference.speaker import check_adapter
 from qexport.inference.subject import Subject
 from qexport.inference.ungated import ungated
 from qexport.plan.planner import Plan
-from qexport.report.results import TensorError
+from qexport.report.results import KindError, TensorError
 from qexport.stages.evaluate import answering_memory
 from qexport.stages.explain import advice_for, rank_tensors
 from qexport.stages.load import open_chat_format
@@ -54,6 +55,7 @@ class Answers:
 @dataclass(frozen=True)
 class Explanation:
     tensors: list[TensorError]
+    kinds: list[KindError]
     advice: list[str]
     prompt: Answers | None
 
@@ -153,4 +155,4 @@ def explain(
             )
             answers = run.session.submit(job).result()
         tensors = rank_tensors(run.session, plan, run.loaded, model, applied)
-        return Explanation(tensors, advice_for(plan, model, tensors), answers)
+        return Explanation(tensors, by_kind(tensors), advice_for(plan, model, tensors), answers)

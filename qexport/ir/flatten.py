@@ -109,6 +109,6 @@ def _constant(converted: GraphModule, node: Node) -> tuple[Weight, Encoding | No
     if target == "quantize_per_tensor":
         encoding = _encoding(node)
         return Weight(integers, encoding.bits), encoding
-    bits = 4 if target == "quantize_affine" or args[5] == 7 else 8
+    bits = 4 if target == "quantize_affine" or args[5] == 7 else 8 * integers.itemsize
     scales = np.asarray(attrgetter(str(node.all_input_nodes[1].target))(converted).cpu())
     return Weight.signed(integers, bits, scales.reshape(len(integers), -1)), None

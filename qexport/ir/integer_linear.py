@@ -15,7 +15,7 @@ _MOST_INPUTS = 1 << 16  # beyond this, a sum of products of bytes could overflow
 
 
 def suits(weight: Weight, device: torch.device) -> bool:
-    if not multiplies_bytes(device) or weight.scales is None:
+    if not multiplies_bytes(device) or weight.scales is None or weight.bits == 16:
         return False
     rows, inputs = weight.shape
     return rows * inputs >= _FEWEST_WEIGHTS and inputs <= _MOST_INPUTS

@@ -23,6 +23,7 @@ _HEAD_WISE = ".mix.weight"
 # The NPU drops the lowest 8 bits of a linear's sums. Among many terms that is nothing, but a side
 # linear may have a single one, which is then off by several steps of the residual stream.
 _SIDE, _SIDE_REPEATS = ".side.weight", 16
+_WEIGHT_TYPES = {4: TensorProto.INT4, 8: TensorProto.INT8, 16: TensorProto.INT16}
 _STRIP = 128  # bytes of each row that are transposed at a time
 
 
@@ -90,7 +91,7 @@ def _kernel(
 ) -> str:
     """Add the dequantized weights, [outputs, inputs] or transposed."""
     name, weight = matrix.name, matrix.weight
-    kind = TensorProto.INT4 if weight.bits == 4 else TensorProto.INT8
+    kind = _WEIGHT_TYPES[weight.bits]
     # Without explicit zero points, int4 weights compile and then compute garbage.
     zeros = np.zeros((scales.size * weight.bits + 7) // 8, np.uint8)
     data = (lambda: _transposed(weight)) if transpose else weight.data

@@ -13,7 +13,15 @@ from torch import Tensor, nn
 
 from qexport.model.spec import LayerKind, ModelSpec
 from qexport.sublayers.declarations import Sublayer
-from qexport.sublayers.modules import Gain, Linear, ScaledNorm, SoftCap, Weights
+from qexport.sublayers.modules import (
+    COMPANDER,
+    Compander,
+    Gain,
+    Linear,
+    ScaledNorm,
+    SoftCap,
+    Weights,
+)
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -41,6 +49,8 @@ class Block(nn.Module):
                 parts[name] = Linear(shape[0], shape[1], bias, ranks.get(name, 0), side)
             for name, module in (parts | sublayer.modules(mix_keys)).items():
                 self.add_module(name, module)
+        if kind.has_compander:
+            self.add_module(COMPANDER, Compander(spec.hidden_size))
 
     def forward(self, hidden: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """From `kind.tensors`, compute the new hidden state and each carried tensor's output."""
@@ -55,6 +65,8 @@ class Block(nn.Module):
         """Give the stream after a sublayer, from its writer's output."""
         out_norm, gain = map(self.get_submodule, (sublayer.out_norm, sublayer.stream_gain))
         stream: Tensor = gain(hidden + out_norm(written))
+        if self.kind.has_compander and sublayer is self.kind.sublayers[-1]:
+            stream = self.get_submodule(COMPANDER)(stream)
         return stream
 
     def inner(
@@ -98,7 +110,10 @@ def with_weights(module: ModuleT, weights: Mapping[str, Tensor]) -> ModuleT:
 def float_block(spec: ModelSpec, layer: int, weights: Weights) -> Block:
     """Build one layer in float from its weights, with no switchable adapter applied."""
     sides = tuple(name.partition(".")[0] for name in weights if name.endswith(".side.weight"))
-    kind = replace(spec.layer_kinds[layer], lora_ranks=(), side_linears=sides)
+    compands = any(name.startswith(COMPANDER) for name in weights)
+    kind = replace(
+        spec.layer_kinds[layer], lora_ranks=(), side_linears=sides, has_compander=compands
+    )
     with torch.device("meta"):
         scaled = any(name.endswith("_norm.scales") for name in weights)
         block = Block(spec, kind, "mix.weight" in weights, scaled)

@@ -14,7 +14,13 @@ from qexport.sublayers.modules import MASKED
 BlockFunction = Callable[..., Sequence[Tensor]]
 Past = tuple[Tensor, ...]  # a layer's carried tensors
 
+_MOST_POSITIONS = 32_768
 _STEP = 512  # tokens a call; it bounds the memory of the attention scores
+
+
+def calibrated_positions(spec: ModelSpec) -> int:
+    """Give the number of positions over which the calibration's windows are spread."""
+    return min(spec.max_position_embeddings, _MOST_POSITIONS)
 
 
 def attention_mask(behind: Tensor, window: int | None) -> Tensor:

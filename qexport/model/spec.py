@@ -33,6 +33,7 @@ class LayerKind:
     sublayers: tuple[Sublayer, ...]
     lora_ranks: tuple[tuple[str, int], ...] = ()  # of the linears that a switchable adapter changes
     side_linears: tuple[str, ...] = ()  # the linears that have one; only calibration can tell
+    has_compander: bool = False  # after its last sublayer; only calibration can tell that too
     added_features: int = 0  # the width of a tower's rows that are added after it, if any are
 
     @property

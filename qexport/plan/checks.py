@@ -29,6 +29,15 @@ from qexport.qnn.socs import Soc
 from qexport.text.grammar import read_grammar
 from qexport.text.tools import read_tools
 
+# The keys that reach the other tensors that `explain` names, by the last part of their names.
+_NOT_WEIGHTS = {
+    **dict.fromkeys(("key_cache", "value_cache"), "quantizer.kv_cache.bits"),
+    **dict.fromkeys(
+        ("residual", "scores", "activations", "input", "output"), "quantizer.activations"
+    ),
+    "embed_tokens": "quantizer.embedding.bits",
+}
+
 
 def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
     recipe = config.quantizer
@@ -69,6 +78,8 @@ def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
 
 
 def _naming_advice(glob: str, spec: ModelSpec) -> str:
+    if key := _NOT_WEIGHTS.get(glob.removesuffix(".weight").rpartition(".")[2].strip("*")):
+        return f"A rule sets the format of a linear's weights. For that tensor, set {key}."
     first_layers: dict[str, int] = {}
     for layer, kind in enumerate(spec.layer_kinds):
         first_layers |= {name: layer for name in kind.linears if name not in first_layers}
@@ -250,6 +261,9 @@ def chip_faults(config: Config, spec: ModelSpec, soc: Soc) -> Iterator[str]:
                 )
     if soc.htp_arch < socs.WIDE_MATMUL_ARCH and recipe.kv_cache.bits == 16:
         yield f"quantizer.kv_cache.bits: a 16-bit cache needs HTP v73, and {chip}. Use 8."
+    has_wide_weights = 16 in (recipe.head.bits, *(form.bits for form in recipe.formats))
+    if soc.htp_arch < socs.WIDE_MATMUL_ARCH and has_wide_weights:
+        yield f"quantizer: 16-bit weights need HTP v73, and {chip}. Use 8."
     if soc.htp_arch < socs.WIDE_MATMUL_ARCH and config.model.adapters:
         yield f"model.adapters: switching needs HTP v73, and {chip}. Merge one with model.adapter."
     if spec.needs_float16 and soc.soc_model in socs.WITHOUT_FLOAT16:

@@ -100,6 +100,11 @@ class Plan:
         return self.config.target.embedding == "table"
 
     @property
+    def has_wide_matmul(self) -> bool:
+        """Tell whether every chip can have 16-bit weights and a 16-bit KV cache."""
+        return all(target.soc.htp_arch >= WIDE_MATMUL_ARCH for target in self.targets)
+
+    @property
     def text_files(self) -> TextFiles:
         template = self.config.chat.template
         return TextFiles(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 # The first HTP generation that has each feature.
 BLOCK_WEIGHTS_ARCH = 69
-WIDE_MATMUL_ARCH = 73  # 16-bit by 16-bit, which a 16-bit KV cache needs
+WIDE_MATMUL_ARCH = 73  # 16-bit by 16-bit, for 16-bit weights or a 16-bit KV cache
 _GENIE_ARCH = 73  # which shares weights between graphs, too
 _OLDER_WITH_GENIE = (39,)  # SA8295P, though it is v68
 WITHOUT_FLOAT16 = (68, 86, 93)  # the soc_models for which the compiler refuses it

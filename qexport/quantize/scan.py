@@ -4,30 +4,45 @@ block is calibrated.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qexport.config.recipe import Recipe
-from qexport.ir.block import Encoding
 from qexport.ir.simulate import fake_quantize_
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Block, float_block, float_head
-from qexport.model.inputs import attention_mask, empty_past, layer_inputs, rope_tables
+from qexport.model.inputs import (
+    attention_mask,
+    calibrated_positions,
+    empty_past,
+    layer_inputs,
+    rope_tables,
+)
 from qexport.model.products import FastLinears, linear
 from qexport.model.relay import Relay
 from qexport.model.softmax import SlicedSoftmax
 from qexport.model.spec import ModelSpec
+from qexport.quantize.pt2e.observers import CacheObserver
 from qexport.quantize.weights import balance, sink
+from qexport.quantize.weights.compander import LayerOutput, choose_compander
 from qexport.quantize.weights.outliers import Outliers
-from qexport.quantize.weights.rotation import even_cache, mixes_keys, rotate_values
+from qexport.quantize.weights.rotation import (
+    even_cache,
+    mixes_keys,
+    rotate_values,
+    rotates_residual,
+)
 from qexport.sublayers.attention import Attention
 from qexport.sublayers.gated_mlp import GatedMlp
 from qexport.sublayers.modules import Weights
 
-# A sink stands near the start, so many short windows show more than one long one.
+# A sink stands near the start, so many short windows show more outliers than one long one.
 _WINDOWS, _LENGTH = 8, 64
+# A cache does its harm where a token is looked up among many, so its cost needs a long window.
+_LONG_WINDOW = 512
 
 
 def scan(
@@ -43,59 +58,70 @@ def scan(
     spec, found, measures = checkpoint.spec, Outliers(), recipe.kv_cache.bits == "auto"
     if not (recipe.rotate or measures):
         return found, None
-    sample = _Sample(spec, windows, needs_variety=recipe.kv_cache.width == 8)
-    hidden = rounded = checkpoint.embed(sample.ids)
-    sinks = [sink.sink_states(hidden[0, 0])]
-    relay, rounded_relay = (Relay(checkpoint, sample.ids.tolist()) for _ in range(2))
+    sample = _Sample(checkpoint, _starts(windows, needs_variety=recipe.kv_cache.width == 8))
+    long = list(islice(chain.from_iterable(windows), _LONG_WINDOW))
+    exact, rounded = (_Sample(checkpoint, [long]) for _ in range(2))
+    sinks, outputs = [sink.sink_states(sample.hidden[0, 0])], []
     for layer in range(spec.num_hidden_layers):
         kind, weights = spec.layer_kinds[layer], checkpoint.layer(layer)
         attention, mlp = kind.find(Attention), kind.find(GatedMlp)
         writers = {own.writer: weights[f"{own.writer}.weight"] for own in kind.sublayers}
         with FastLinears(linear, writers) as record:
             if attention and mixes_keys(recipe):
-                _even_out(spec, attention, layer, weights, hidden, found)
+                _even_out(spec, attention, layer, weights, sample.hidden, found)
             block = float_block(spec, layer, weights)
-            hidden, *cached = sample.run(block, layer, hidden, relay)
-            if not hidden.sum().isfinite():
-                raise FloatingPointError("an activation is NaN or infinite")
+            sample.advance(block, layer)
             gains = sink.dominant_neuron_gains(record.inputs[mlp.writer][0, 0]) if mlp else None
-            if measures and attention:
-                _round_cache(block, *cached)
-            rounded = sample.run(block, layer, rounded, rounded_relay)[0] if measures else hidden
+            if measures:
+                cached = exact.advance(block, layer)
+                if attention:
+                    _round_cache(block, *cached)
+                rounded.advance(block, layer)
         if recipe.rotate and gains is not None:
             found.neuron_gains[layer] = gains
-        sinks.append(sink.sink_states(hidden[0, 0]))
+        sinks.append(sink.sink_states(sample.hidden[0, 0]))
+        outputs.append(LayerOutput.of(sample.hidden[0, 0]))
         step()
     found.sink = sink.sink_direction(sinks)
-    return found, _kl(checkpoint, hidden, rounded) if measures else None
+    # A picture's rows can be as large as the knee, and the sample has too few of them to tell.
+    if rotates_residual(spec, recipe) and not spec.tower:
+        found.compander = choose_compander(outputs)
+    return found, _kl(checkpoint, exact.hidden, rounded.hidden) if measures else None
+
+
+def _starts(windows: Sequence[Sequence[int]], needs_variety: bool) -> list[Sequence[int]]:
+    """Cut the starts of some windows. The cache's statistics need their tokens even from a few."""
+    chosen = windows[:: max(len(windows) // _WINDOWS, 1)][:_WINDOWS]
+    length = _LENGTH * (_WINDOWS // len(chosen) if needs_variety else 1)
+    return [window[:length] for window in chosen]
 
 
 class _Sample:
-    """The starts of some windows, side by side in one row. None attends to another.
+    """Takes some windows through the layers, side by side in one row. None attends to another.
 
     A state does run on from one into the next, which leaves these statistics much the same.
     """
 
-    def __init__(self, spec: ModelSpec, windows: Sequence[Sequence[int]], needs_variety: bool):
-        """The cache's statistics need their tokens even if there are few windows."""
-        chosen = windows[:: max(len(windows) // _WINDOWS, 1)][:_WINDOWS]
-        length = _LENGTH * (_WINDOWS // len(chosen) if needs_variety else 1)
-        starts = [window[:length] for window in chosen]
-        self._spec, self.ids = spec, torch.tensor([token for ids in starts for token in ids])
-        self._positions = torch.cat([torch.arange(len(ids)) for ids in starts])
+    def __init__(self, checkpoint: Checkpoint, windows: Sequence[Sequence[int]]) -> None:
+        ids = list(chain.from_iterable(windows))
+        self.hidden = checkpoint.embed(torch.tensor(ids))  # [1, 1, T, C]
+        self._spec, self._relay = checkpoint.spec, Relay(checkpoint, ids)
+        self._positions = torch.cat([torch.arange(len(window)) for window in windows])
         owners = (self._positions == 0).cumsum(0)
         distances = self._positions[:, None] - self._positions
         self._behind = distances.where(owners[:, None] == owners, -1)
 
-    def run(self, block: Block, layer: int, hidden: Tensor, relay: Relay) -> Sequence[Tensor]:
-        spec, past = self._spec, empty_past(self._spec, layer, hidden)
+    def advance(self, block: Block, layer: int) -> list[Tensor]:
+        """Run the next layer, and give its outputs other than the hidden state."""
+        spec, hidden = self._spec, self.hidden
         mask = attention_mask(self._behind, spec.sliding_windows[layer])
-        tables, given = rope_tables(spec, self._positions), relay.inputs(layer)
-        outputs: Sequence[Tensor] = block(
-            hidden, *layer_inputs(spec, layer, mask, tables, past, hidden, given)
-        )
-        relay.keep(layer, outputs[1:])
-        return outputs
+        tables, past = rope_tables(spec, self._positions), empty_past(spec, layer, hidden)
+        inputs = layer_inputs(spec, layer, mask, tables, past, hidden, self._relay.inputs(layer))
+        self.hidden, *carried = block(hidden, *inputs)
+        if not self.hidden.sum().isfinite():
+            raise FloatingPointError("an activation is NaN or infinite")
+        self._relay.keep(layer, carried)
+        return list(carried)
 
 
 def _even_out(
@@ -115,7 +141,9 @@ def _even_out(
     block = float_block(spec, layer, weights)
     x = block.get_submodule(attention.norm)(hidden)
     queries, keys = (attention.project(block, side, x) for side in "qk")
-    found.key_gains[layer] = balance.key_gains(attention, queries, keys)
+    mean = balance.mean_keys(attention, keys, _mean_rope_tables(spec)) * attention.centres_keys
+    found.mean_keys[layer] = mean
+    found.key_gains[layer] = balance.key_gains(attention, queries, keys, mean)
     values = attention.values(block, x)[0].transpose(0, 1)
     if not values.sum().isfinite():
         raise FloatingPointError("an activation is NaN or infinite")
@@ -126,14 +154,27 @@ def _even_out(
     even_cache(attention, layer, weights, found)
 
 
+def _mean_rope_tables(spec: ModelSpec) -> list[Tensor]:
+    """Average cos and sin, [pairs], over the positions that calibration covers."""
+    frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
+    half = torch.tensor(frequencies, dtype=torch.float64) * calibrated_positions(spec) / 2
+    size = torch.sinc(half / torch.pi)  # the mean of exp(i x) over [0, 2h] is exp(i h) sin(h) / h
+    return [size * half.cos(), size * half.sin()]
+
+
 def _round_cache(block: Block, keys: Tensor, values: Tensor) -> None:
-    """From now on the block rounds its keys and values to 8 bits that cover these."""
-    steps = [max(float(seen.abs().max()), 1e-12) / 127 for seen in (keys, values)]
+    """From now on the block rounds its keys and values to 8 bits, with ranges that suit these.
+
+    `keys` are [H, 1, D, T], and `values` [H, 1, T, D].
+    """
+    observers = [CacheObserver(torch.uint8, token_axis) for token_axis in (3, 2)]
+    for observer, seen in zip(observers, (keys, values), strict=True):
+        observer(seen)
 
     def rounded(_: object, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         query, key, value, *rest = inputs
-        for new, step in zip((key, value), steps, strict=True):
-            fake_quantize_(new, Encoding(8, step, 128))
+        for new, observer in zip((key, value), observers, strict=True):
+            fake_quantize_(new, observer.encoding())
         return query, key, value, *rest
 
     block.get_submodule("attention").register_forward_pre_hook(rounded)

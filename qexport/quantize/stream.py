@@ -22,7 +22,7 @@ from qexport.ir.simulate import embed
 from qexport.ir.token_table import TokenTable
 from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import float_head
-from qexport.model.inputs import side_inputs
+from qexport.model.inputs import calibrated_positions, side_inputs
 from qexport.model.products import FastLinears, Kernel, rough_kernel, rough_linear
 from qexport.model.relay import Relay
 from qexport.model.spec import ADDED_FEATURES, HEAD, LayerKind, ModelSpec
@@ -38,6 +38,7 @@ from qexport.quantize.weights.fit import LayerFit, fit_after_norm, paired
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, mixes_keys, scales_channels
 from qexport.quantize.weights.rounding import Grid, round_nearest_
+from qexport.quantize.weights.single_pass import round_layer_
 from qexport.sublayers.declarations import TOKEN_INPUT
 from qexport.sublayers.modules import Weights
 
@@ -47,8 +48,6 @@ _LENT = "lent.safetensors"  # the keys and values that later layers read
 # With GPTQ, how much of the quantized stream the observers see: the start of a window that opens
 # with the chat template, and of one that does not.
 _OBSERVED_WINDOWS, _OBSERVED_TOKENS = 2, 256
-_POSITIONS = 32_768
-_SMALL_LINEARS = ("mix", "down_proj.side")  # which a rotation may add; always 8-bit
 # The head can be a fifth of a model's work, all to learn one range, so it sees a sample of tokens.
 _LOGIT_TOKENS = 1024
 
@@ -185,9 +184,11 @@ class Stream:
         self, layer: int, weights: Weights, observed: ObservedBlock, before: Path, after: Path
     ) -> dict[str, Grid]:
         """Round the linears, and let the observers watch the quantized stream pass."""
-        formats = self._formats(layer).items()
-        grids = {name: round_nearest_(weights[f"{name}.weight"], form) for name, form in formats}
-        observed.load(weights, grids | _round_small_linears(weights))
+        formats, inputs = self._formats(layer), self._quantized(before)
+        sides = partial(self._side_inputs, layer, self._relays[_QUANTIZED], 0)
+        rotated = self.rotation.residual
+        grids = round_layer_(self.spec, layer, weights, formats, inputs, sides, rotated)
+        observed.load(weights, grids | _round_small_linears(weights, formats))
         self._observe(layer, observed, before, after, _QUANTIZED)
         return grids
 
@@ -196,7 +197,7 @@ class Stream:
     ) -> dict[str, Grid]:
         """Fit the linears to the float stream. The observers watch its pass, which is run anyway,
         and then a few quantized windows: rounding moves a range by far less than its headroom."""
-        small, inputs = _round_small_linears(weights), self._quantized(before)
+        small, inputs = _round_small_linears(weights, self._formats(layer)), self._quantized(before)
         observed.load(weights, small)
         if layer in self.spec.lenders:  # both streams borrow the float one's keys and values
             lend = partial(self._run, layer, observed, _FLOAT, rough_kernel())
@@ -289,14 +290,16 @@ class Stream:
                 observed(x)
                 samples.append(x[:, :, ::every].clone())
             sample = torch.cat(samples, 2)
-            # Each slice waits as bytes until the logits' encoding has seen them all.
+            # Each slice waits as integers until the logits' encoding has seen them all.
             waiting: list[tuple[Tensor, Grid]] = []
             for weights, grid in self._rounded_head(before):
                 observed.load(weights, {HEAD: grid})
                 with FastLinears(rough_linear):
                     observed(sample)
                 blocks = weights[f"{HEAD}.weight"].view(*grid.scales.shape, -1)
-                waiting.append(((blocks / grid.scales[..., None]).round_().to(torch.int8), grid))
+                integers = (blocks / grid.scales[..., None]).round_()
+                kind = torch.int16 if grid.format.bits == 16 else torch.int8
+                waiting.append((integers.to(kind), grid))
         with self.meter.stage("convert"):
             block = observed.convert_slices(
                 (
@@ -344,11 +347,8 @@ class Stream:
     ) -> tuple[Tensor, ...]:
         # Attention depends only on distances, but the keys' range depends on where they stand. So
         # windows start all over the model's positions, and one calibration fits every context.
-        span = min(self.spec.max_position_embeddings, _POSITIONS)
-        offset, given = (
-            int(window * 0.618034 % 1 * span),
-            relays[window].inputs(layer, 0, hidden.shape[2]),
-        )
+        offset = int(window * 0.618034 % 1 * calibrated_positions(self.spec))
+        given = relays[window].inputs(layer, 0, hidden.shape[2])
         return side_inputs(self.spec, layer, hidden, offset=offset, given=given)
 
 
@@ -358,6 +358,11 @@ def _with_added(layer: int, hidden: Tensor, relay: Relay) -> Tensor:
     return hidden if added is None else hidden + added.to(hidden)
 
 
-def _round_small_linears(weights: Weights) -> dict[str, Grid]:
-    present = (name for name in _SMALL_LINEARS if f"{name}.weight" in weights)
-    return {name: round_nearest_(weights[f"{name}.weight"], Format(8)) for name in present}
+def _round_small_linears(weights: Weights, formats: Mapping[str, Format]) -> dict[str, Grid]:
+    """Round those that a rotation may add. A side linear has at least its main one's bits."""
+    small = {f"{name}.side": Format(max(form.bits, 8)) for name, form in formats.items()}
+    return {
+        name: round_nearest_(weights[f"{name}.weight"], form)
+        for name, form in (small | {"mix": Format(8)}).items()
+        if f"{name}.weight" in weights
+    }

@@ -189,6 +189,15 @@ class TensorError:
 
 
 @dataclass(frozen=True)
+class KindError:
+    """The sum of those costs over all tensors of one kind, such as the key cache."""
+
+    name: str
+    bits: int
+    kl: float
+
+
+@dataclass(frozen=True)
 class Candidate:
     """Describes one recipe that `tune` tried."""
 
@@ -244,6 +253,7 @@ class Report:
     min_correct: float | None = None  # as a share of the task
     max_fall: float | None = None  # of right answers from float's, as a share of the task
     tensors: list[TensorError] = field(default_factory=list)  # the worst, if a gate failed
+    kinds: list[KindError] = field(default_factory=list)  # and the sums over all tensors
     adapters: dict[str, Scores] = field(default_factory=dict)
     regressions: list[str] | None = None  # against evaluation.baseline; None without one
     speed: list[Speed] = field(default_factory=list)  # for the chips with published figures

@@ -10,6 +10,7 @@ from qexport.report import verdict
 from qexport.report.results import (
     Answer,
     Candidate,
+    KindError,
     Quality,
     Rate,
     Report,
@@ -90,6 +91,12 @@ def checks(report: Report) -> Table:
 def tensors(errors: Sequence[TensorError]) -> Table:
     rows = [[e.name + " (clipped)" * e.clipped, str(e.bits), f"{e.kl:.2g}"] for e in errors]
     return [["Tensor", "Bits", "KL"], *rows]
+
+
+def kinds(errors: Sequence[KindError]) -> Table:
+    total = max(sum(error.kl for error in errors), 1e-30)
+    rows = [[e.name, str(e.bits), f"{e.kl:.2g}", f"{e.kl / total:.0%}"] for e in errors]
+    return [["Kind", "Bits", "KL", "Share"], *rows, ["sum", "", f"{total:.2g}", "100%"]]
 
 
 def labelled_answers(report: Report) -> list[tuple[str, Answer]]:

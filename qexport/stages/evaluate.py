@@ -20,6 +20,7 @@ from qexport.data.prepared import Texts
 from qexport.data.tiles import read_tiles
 from qexport.errors import QualityError
 from qexport.evaluate import gates, task
+from qexport.evaluate.advice import by_kind
 from qexport.execution.events import Meter, Progress
 from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Options, Pending, Session
@@ -362,5 +363,5 @@ def _advice(session: Session, plan: Plan, loaded: Loaded, model: Quantized) -> l
     name = gates.failing_adapter(report)
     adapter = None if name is None else list(plan.switchable).index(name)
     tensors = rank_tensors(session, plan, loaded, model, adapter)
-    report.tensors = tensors[:_REPORTED_TENSORS]
+    report.tensors, report.kinds = tensors[:_REPORTED_TENSORS], by_kind(tensors)
     return [*advice_for(plan, model, tensors), "`qexport explain CONFIG [PROMPT]` shows more."]

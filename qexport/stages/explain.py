@@ -16,13 +16,12 @@ from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.plan.estimates import explain_memory
 from qexport.plan.planner import Plan
-from qexport.qnn.socs import WIDE_MATMUL_ARCH
 from qexport.report.results import TensorError
 from qexport.stages.load import Loaded
 from qexport.stages.quantize import Quantized
 
 _FILE = "tensors.json"
-_TOKENS, _LENGTH = 1024, 256  # in all, and of a window
+_TOKENS, _LENGTH = 1024, 512  # in all, and of a window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +96,5 @@ def rank_tensors(
 
 
 def advice_for(plan: Plan, model: Quantized, tensors: list[TensorError]) -> list[str]:
-    wide_cache = all(target.soc.htp_arch >= WIDE_MATMUL_ARCH for target in plan.targets)
     config = plan.config.model_copy(update={"quantizer": model.recipe})
-    return list(advise(config, tensors, wide_cache))
+    return list(advise(config, tensors, plan.has_wide_matmul))

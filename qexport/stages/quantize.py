@@ -218,6 +218,8 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         checkpoint = self.checkpoint(meter)
         outliers = Outliers.load(self.scan.entry.path, checkpoint.device)
         outliers = with_bands(outliers, checkpoint, self.recipe)
+        if not self.recipe.activations.shrink_sink:
+            outliers.compander = None
         outliers.save(folder)
         if self.recipe.average_bits:
             recipe = _with_cache_for(self.recipe, cache_kl)

@@ -66,6 +66,12 @@ class Attention(Sublayer):
         return self.value_norm_eps is not None and self.lender is None
 
     @property
+    def centres_keys(self) -> bool:
+        """Tell whether a constant may be added to all keys. A softmax ignores what that adds to a
+        query's scores, but a soft cap does not."""
+        return not self.score_cap and self.lender is None
+
+    @property
     def turns_values(self) -> bool:
         """Tell whether o_proj can undo a change of the values' basis."""
         return not self.gated
@@ -101,12 +107,12 @@ class Attention(Sublayer):
 
     @property
     def ops(self) -> int:
-        return 36 + 4 * self.heads + 2 * self.kv_heads
+        return 37 + 4 * self.heads + 2 * self.kv_heads
 
     def modules(self, mix_keys: bool) -> dict[str, Any]:
         from torch import nn
 
-        from qexport.sublayers.modules import GroupedAttention, Linear, Rotary
+        from qexport.sublayers.modules import GroupedAttention, Linear, Offset, Rotary
 
         return {
             "rotary": Rotary(),
@@ -115,6 +121,9 @@ class Attention(Sublayer):
             else nn.Identity(),
             # A Hadamard on Q and K leaves the scores alone, and flattens the keys for 8 bits.
             "mix": Linear(self.head_dim, self.head_dim) if mix_keys else nn.Identity(),
+            "key_offset": Offset(self.kv_heads, 1, self.head_dim)
+            if mix_keys and self.centres_keys
+            else nn.Identity(),
             "attention": GroupedAttention(capped=bool(self.score_cap)),
         }
 
@@ -135,7 +144,8 @@ class Attention(Sublayer):
             cos, sin = cos[..., own], sin[..., own]
         query = turned("q")
         if self.lender is None:
-            key, value = turned("k").permute(1, 0, 3, 2), self.values(block, x).permute(2, 0, 1, 3)
+            key = block.get_submodule("key_offset")(turned("k")).permute(1, 0, 3, 2)
+            value = self.values(block, x).permute(2, 0, 1, 3)
         else:
             key, value = tensors["new_key"], tensors["new_value"]
         past = tensors["past_key"], tensors["past_value"]

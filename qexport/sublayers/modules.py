@@ -13,6 +13,7 @@ Weights = dict[str, Tensor]
 
 MASKED = -1e9  # in a mask, a token that may not be seen; one that may is 0
 SIDE_NEURONS = 32  # the first inputs of a linear, which its side linear reads
+COMPANDER = "compander"  # its name in a block
 _CHUNK_SCORES = 256  # rows of scores in a chunk, over a group's heads; fewer cost more in calls
 _CHUNK_TOKENS = 128  # but at least so many tokens
 
@@ -121,6 +122,29 @@ class Gain(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight
+
+
+class Offset(nn.Module):
+    """Adds a constant."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.empty(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+
+class Compander(nn.Module):
+    """Scales the tokens that are far larger than a knee. quantize/weights/compander.py says why."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.slope, self.to_knee, self.limit = Gain(1), Gain(1), nn.RMSNorm(size, eps=1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scaled: Tensor = self.slope(x) + self.limit(self.to_knee(x))
+        return scaled
 
 
 class SoftCap(nn.Module):

@@ -14,7 +14,7 @@ from qexport.config.rules import Format, linear_modules
 from qexport.model.spec import HEAD
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
-from qexport.qnn.socs import BLOCK_WEIGHTS_ARCH, WIDE_MATMUL_ARCH
+from qexport.qnn.socs import BLOCK_WEIGHTS_ARCH
 from qexport.stages.sensitivity import Sensitivities
 
 _WIDE, _CHANNELS = Format(8), Format(4)
@@ -52,10 +52,6 @@ def four_bit_formats(plan: Plan) -> dict[str, list[Format]]:
         elif not module.rules and not inputs % 2:
             formats[name] = [*(Format(4, size) for size in sizes[:1]), _CHANNELS]
     return formats
-
-
-def has_wide_cache(plan: Plan) -> bool:
-    return all(target.soc.htp_arch >= WIDE_MATMUL_ARCH for target in plan.targets)
 
 
 def recipe_for(plan: Plan, formats: Mapping[str, Format], cache_bits: int | str) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from qexport.plan.planner import make_plan
 from qexport.plan.speed import bytes_per_token
 from qexport.report.compare import has_comparable_kl
 from qexport.stages.sensitivity import SensitivityTask
-from qexport.tune.ladder import Ladder, Rung, four_bit_formats, has_wide_cache, recipe_for
+from qexport.tune.ladder import Ladder, Rung, four_bit_formats, recipe_for
 from qexport.tune.trial import CONFIRMING, SEARCHING, Trial, run_trial, with_recipe
 
 _AIM = 0.93  # of the limit on KL, which leaves room for the prediction's error
@@ -67,7 +67,7 @@ class Search:
                 self.chosen = own
 
     def _descend(self) -> Iterator[Trial]:
-        has_choice = has_wide_cache(self._plan)
+        has_choice = self._plan.has_wide_matmul
         yield (first := self._try(recipe_for(self._plan, {}, "auto" if has_choice else 8)))
         if not (first.report.quality or first.report.task):
             raise InputError(

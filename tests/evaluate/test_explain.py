@@ -1,14 +1,15 @@
 """Which tensor loses most, against rounding each one alone; and where two answers part."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 from qexport.config.recipe import Recipe
-from qexport.errors import QualityError
-from qexport.evaluate.advice import advise
+from qexport.errors import InputError, QualityError
+from qexport.evaluate.advice import advise, kind_of
 from qexport.evaluate.attribution import attribute
 from qexport.ir import simulate
 from qexport.quantize.weights.outliers import Outliers
@@ -87,7 +88,7 @@ WEIGHT = TensorError("model.layers.1.mlp.up_proj.weight", 1, 1.0, "weight", 4)
     ("settings", "tensor", "wanted"),
     [
         (COARSE, WEIGHT, "rounding: gptq"),
-        ([*COARSE[:1], "calibration.tokens=16384"], WEIGHT, '"model.layers.1.mlp.up_proj"'),
+        ([*COARSE[:1], "calibration.tokens=16384"], WEIGHT, '"model.layers.*.mlp.up_proj"'),
         (
             ["quantizer.head.bits=4"],
             replace(WEIGHT, name="lm_head.weight", layer=None),
@@ -95,13 +96,68 @@ WEIGHT = TensorError("model.layers.1.mlp.up_proj.weight", 1, 1.0, "weight", 4)
         ),
         (COARSE, replace(WEIGHT, name="model.embed_tokens.weight", bits=8), "embedding.bits: 16"),
         (COARSE, replace(WEIGHT, kind="cache", bits=8), "kv_cache.bits: 16"),
-        (COARSE, replace(WEIGHT, kind="activation", bits=16), "No setting"),
-        ([], replace(WEIGHT, kind="cache", bits=8, clipped=True), "calibration.tokens"),
+        ([], replace(WEIGHT, bits=8), "rounding: gptq"),
+        (["quantizer.rounding=gptq"], replace(WEIGHT, bits=8), "weights: {bits: 16}"),
+        (COARSE, replace(WEIGHT, kind="activation", bits=16), "headroom: 1.05"),
+        ([], replace(WEIGHT, kind="activation", bits=16, clipped=True), "calibration.tokens"),
     ],
 )
 def test_the_advice_reaches_the_worst_tensor(project, settings, tensor, wanted):
-    _, advice = advise(project.config(*settings), [tensor], wide_cache=True)
+    *_, advice = advise(project.config(*settings), [tensor], has_wide_matmul=True)
     assert wanted in advice
+
+
+def test_the_advice_is_for_the_largest_kind_and_not_the_worst_tensor(project):
+    keys = [
+        TensorError(f"model.layers.{n}.self_attn.key_cache", n, 0.5, "cache", 8) for n in range(6)
+    ]
+    sums, worst, advice = advise(project.config(), [WEIGHT, *keys], has_wide_matmul=True)
+    assert "key cache 3 (75%), up_proj weights 1 (25%)" in sums
+    assert WEIGHT.name in worst
+    assert advice.endswith("key cache: quantizer.kv_cache.bits: 16")
+    *_, limit, advice = advise(project.config(), [WEIGHT, *keys], has_wide_matmul=False)
+    assert "no finer format for the key cache" in limit and "up_proj weights" in advice
+
+
+def test_the_advised_settings_lower_the_loss_of_every_kind(project):
+    """The last advice for each kind is followed at once, and each kind is then measured again."""
+
+    def explained(*settings):
+        with pytest.raises(QualityError) as failure:
+            project.run("evaluation.max_kl=1e-9", *settings, until="evaluate")
+        return failure.value.report.kinds
+
+    start = ["quantizer.rounding=gptq", "quantizer.embedding.bits=8", EIGHT_BITS]
+    before, config = explained(*start), project.config(*start)
+    (file,) = project.cache.glob("entries/*/*/tensors.json")
+    tensors = [TensorError(**fields) for fields in json.loads(file.read_text())]
+    settings, rules = {}, []
+    for kind in before:
+        own = [replace(t, clipped=False) for t in tensors if kind_of(t) == kind.name]
+        if found := re.search(r": (quantizer\S+): (.*)", [*advise(config, own, True)][-1]):
+            settings[found[1]] = found[2]
+            rules += [found[2][1:-1]] * (found[1] == "quantizer.rules")
+        else:
+            assert (kind.name, kind.bits) == ("16-bit weights, norms and biases", 16)
+    settings["quantizer.rules"] = f"[{', '.join(rules)}]"
+    after = explained(*start, *(f"{key}={value}" for key, value in settings.items()))
+    left = {kind.name: kind.kl for kind in after}
+    assert len(before) > 10
+    for kind in (own for own in before if own.bits == 8):
+        assert left.get(kind.name, 0) < kind.kl / 10, kind
+    assert sum(own.kl for own in after) < sum(own.kl for own in before) / 10
+
+
+def test_a_rule_takes_a_name_from_explain_or_says_which_key_does(project):
+    def rule(name):
+        return f"quantizer.rules=[{{match: {name}, weights: {{bits: 16}}}}]"
+
+    project.run(rule(WEIGHT.name), until="convert")
+    assert cached_model(project.cache).block(2).weights["up_proj.weight"].bits == 16
+    with pytest.raises(InputError, match=r"set quantizer\.kv_cache\.bits"):
+        project.run(rule("model.layers.1.self_attn.key_cache"))
+    with pytest.raises(InputError, match="16-bit weights need HTP v73"):
+        project.run(rule(WEIGHT.name), "target.soc=SM8450")
 
 
 def test_the_command_shows_where_the_answers_part(project, checkpoint):

@@ -79,10 +79,10 @@ def one_op(target, args, operands):
     for seed, (name, shape) in enumerate(operands.items()):
         if name == "input_ids":
             inputs[name] = torch.tensor([[8, 0, 3, 3]], dtype=torch.int32)
-        elif name == "mask":  # not causal, and just one step deep
+        elif name == "mask":  # not causal, and just one 8-bit step deep
             inputs[name] = (torch.block_diag(torch.ones(2, 2), torch.ones(4, 4)) - 1).view(
                 shape
-            ) / 512
+            ) / 2
         elif name not in weights:
             inputs[name] = random(*shape, seed=seed)
     outputs = ("out", "rest") if target == "split_with_sizes" else ("out",)

@@ -158,6 +158,7 @@ def test_gptq_beats_nearest_rounding_behind_norms_with_dead_channels(project, fa
             rows[1::2] = 0.003 * rows[::2]
             layer.self_attn.get_submodule(f"{side}_norm").weight[1::2] = 0
     settings = saved(project, model), "quantizer.preset=w4a16-block", EIGHT_BITS
+    settings += "calibration.tokens=2048", "evaluation.tokens=2048"  # fewer are too noisy
     gptq = project.run(*settings, until="evaluate")
     nearest = project.run(*settings, "quantizer.rounding=nearest", until="evaluate")
     assert gptq.quality.kl < nearest.quality.kl

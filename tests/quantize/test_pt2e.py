@@ -262,10 +262,14 @@ def test_a_simulated_step_is_freed_without_the_garbage_collector(checkpoint):
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "gptq"])
-def test_only_gptq_gets_bands_and_even_neurons(uneven_gains, rounding):
-    plain, four_bit = (
+def test_nearest_rounding_to_4_bits_gets_neither_bands_nor_even_neurons(uneven_gains, rounding):
+    eight_bit, four_bit = (
         rotation_of(uneven_gains, recipe).layer(0, uneven_gains.layer(0))
         for recipe in (Recipe(preset="w8a16"), Recipe(preset="w4a16", rounding=rounding))
     )
-    for name in ("q_proj.weight", "down_proj.weight"):
-        assert torch.equal(plain[name], four_bit[name]) == (rounding == "nearest")
+    has_bands = not torch.equal(eight_bit["q_proj.weight"], four_bit["q_proj.weight"])
+    assert has_bands == (rounding == "gptq")
+    stored = uneven_gains.layer(0)["down_proj.weight"].norm(dim=0)
+    for weights, is_evened in ((eight_bit, True), (four_bit, rounding == "gptq")):
+        columns = weights["down_proj.weight"].norm(dim=0)
+        assert torch.allclose(columns, stored, rtol=1e-3) != is_evened

@@ -12,6 +12,8 @@ from qexport.ir.block import Encoding
 
 _TAIL = 4096  # how many of the largest values the clipping observer keeps on each side
 _SMALLEST_RANGE = 1e-12
+_BIN_SHIFT = 17  # of a float32's bits, which leaves 64 bins for each power of two
+_FIRST_TOKENS = 2
 _UPDATING = threading.Lock()  # windows run side by side; no result depends on their order
 
 
@@ -128,6 +130,41 @@ class ClippingObserver(MinMaxObserver):
         return -below, above
 
 
+class CacheObserver(MinMaxObserver):
+    """Finds the symmetric range of an 8-bit KV cache with the least squared error.
+
+    The largest value grows with the amount of text, and would make all others coarser. A window's
+    first tokens are never clipped, since one of them is the attention sink.
+    """
+
+    def __init__(self, dtype: torch.dtype, token_axis: int, **_: object) -> None:
+        super().__init__(dtype, symmetric=True)
+        self.token_axis, self.first_tokens_peak = token_axis, 0.0
+        self.counts = torch.zeros(1 << 31 - _BIN_SHIFT, dtype=torch.int64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.numel():
+            super().forward(x)
+            sizes = x.abs().float()
+            first = float(sizes.movedim(self.token_axis, 0)[:_FIRST_TOKENS].max())
+            # A float's leading bits are a logarithmic bin, so no range need be known in advance.
+            bins = sizes.view(torch.int32).flatten() >> _BIN_SHIFT
+            counts = bins.bincount(minlength=len(self.counts)).cpu()
+            with _UPDATING:
+                self.counts += counts
+                self.first_tokens_peak = max(self.first_tokens_peak, first)
+        return x
+
+    def bounds(self) -> tuple[float, float]:
+        peak, (bins,) = max(-self.low, self.high), self.counts.nonzero(as_tuple=True)
+        middles = ((bins.int() << _BIN_SHIFT) + (1 << _BIN_SHIFT - 1)).view(torch.float32).double()
+        limits = torch.linspace(peak, self.first_tokens_peak, 128, dtype=torch.float64)
+        clipping = (middles - limits[:, None]).clamp_(min=0).square_() @ self.counts[bins].double()
+        rounding = self.counts.sum() * (limits / (self.quant_max // 2)) ** 2 / 12
+        limit = float(limits[(clipping + rounding).argmin()])
+        return -limit, limit
+
+
 ACTIVATION_OBSERVERS = {"minmax": MinMaxObserver, "mse": ClippingObserver}
 
 
@@ -135,7 +172,7 @@ class ChannelScales(ObserverBase):  # type: ignore[misc]
     """Gives PT2E the per-channel scales that rounding chose, so that its integers are the same."""
 
     def __init__(self, scales: Tensor | None = None, bits: int = 8, **_: object) -> None:
-        super().__init__(torch.int8)
+        super().__init__(torch.int16 if bits == 16 else torch.int8)
         self.qscheme, self.ch_axis = torch.per_channel_symmetric, 0
         self.quant_min, self.quant_max = -(1 << bits - 1), (1 << bits - 1) - 1
         self.scales = scales

@@ -27,6 +27,7 @@ from qexport.ir.flatten import op_name
 from qexport.model.spec import ADDED_FEATURES, HEAD, LORA_STRENGTH
 from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
+    CacheObserver,
     ChannelScales,
     FixedObserver,
     MinMaxObserver,
@@ -37,7 +38,7 @@ from qexport.sublayers.declarations import TOKEN_INPUT, Carry
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
 TOWER_HEADROOM = 2.0  # a few patches of an unseen picture go far past what a dozen pictures showed
-_LOGIT_HEADROOM = 2.0  # their range comes from a sample of the tokens
+_MORE_FOR_LOGITS = 1.6  # times the headroom, since their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 _SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
 DECLARED = "qexport_tensor"  # in the `meta` of a layer's input, its TensorSpec
@@ -46,13 +47,15 @@ DECLARED = "qexport_tensor"  # in the `meta` of a layer's input, its TensorSpec
 class HtpQuantizer(Quantizer):  # type: ignore[misc]
     """Annotates the embedding, a decoder block or the head, as the YAML's `quantizer` says."""
 
-    # Text unlike the calibration's goes past its range, and at 16 bits clipping costs far more than
-    # a slightly wider step does.
-    headroom = 1.25
-
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         self.recipe = recipe
+
+    @property
+    def headroom(self) -> float:
+        """Text unlike the calibration's goes past its range, and at 16 bits clipping costs far
+        more than a slightly wider step does."""
+        return self.recipe.activations.headroom
 
     def annotate(self, model: GraphModule) -> GraphModule:
         for node in model.graph.nodes:
@@ -109,7 +112,7 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             return _spec(MinMaxObserver) if by_row else SharedQuantizationSpec(table)
         constants = [str(read.target) for read in node.all_input_nodes if read.op == "get_attr"]
         if constants in ([f"{HEAD}.weight"], ["soft_cap.span"], ["soft_cap.cap"]):
-            return self._observed(headroom=_LOGIT_HEADROOM)
+            return self._observed(headroom=_MORE_FOR_LOGITS * self.headroom)
         if any(".lora_" in constant for constant in constants):
             return self._observed(below=_SMALLEST_LORA_RANGE)
         if name in ("masked_softmax", "softmax", "sigmoid"):
@@ -142,15 +145,17 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         inputs = {node.name: node for node in model.graph.find_nodes(op="placeholder")}
         _, key, value = model.graph.output_node().all_input_nodes
         bits = self.recipe.kv_cache.width
-        caches = (key, inputs["past_key"]), (value, inputs["past_value"])
-        for new, past in caches if inputs["past_key"].meta[DECLARED].lender is None else ():
+        # The observer sees new keys as [1, H, T, D], and new values as [1, T, H, D].
+        caches = (key, inputs["past_key"], 2), (value, inputs["past_value"], 1)
+        for new, past, token_axis in caches if caches[0][1].meta[DECLARED].lender is None else ():
             # One observer for the past, the new tokens and so their concatenation.
             producer = new.all_input_nodes[0]
-            headroom = 1 if bits == 8 else _ROTARY_HEADROOM
-            annotate_output_qspec(past, self._observed(bits, symmetric=True, headroom=headroom))
             if bits == 8:
+                annotate_output_qspec(past, _spec(CacheObserver, bits, token_axis=token_axis))
                 annotate_input_qspec_map(new, producer, SharedQuantizationSpec(past))
             else:
+                wide = self._observed(symmetric=True, headroom=_ROTARY_HEADROOM)
+                annotate_output_qspec(past, wide)
                 source = _computed_by(producer)
                 source = _turned_by(source) if op_name(source) == "cat" else source
                 annotate_output_qspec(source, SharedQuantizationSpec(past))

@@ -7,13 +7,16 @@ from torchao.quantization.pt2e.quantizer import (
     annotate_output_qspec,
 )
 
+from qexport.config.recipe import Activations
 from qexport.ir.block import MASK_MARGIN
 from qexport.ir.flatten import op_name
 from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM, HtpQuantizer
 
 
 class TowerQuantizer(HtpQuantizer):
-    headroom = TOWER_HEADROOM
+    @property
+    def headroom(self) -> float:
+        return super().headroom * TOWER_HEADROOM / Activations().headroom
 
     def annotate(self, model: GraphModule) -> GraphModule:
         super().annotate(model)

@@ -1,17 +1,22 @@
 """Evens out keys and values, so that the one scale of an 8-bit cache rounds them all finely.
 
 What is taken from the keys is given to the queries, and what is taken from the values to o_proj,
-so attention computes the same.
+so attention computes the same. The keys also lose their mean, which is about half of their power
+and adds the same to all of a query's scores.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from qexport.sublayers.attention import Attention
-from qexport.sublayers.modules import Weights, by_input, by_output
+from qexport.sublayers.modules import Rotary, Weights, by_input, by_output
 
 _MOST_KEY_GAIN = 256.0
+# Of the mean key. A sink's key is near zero, so without all of the mean it would set the range.
+_REMOVED_SHARE = 0.75
 _LEAST_POWER = 1e-3  # of the median channel's, so that one which the sample left silent is no issue
 # o_proj's weights grow as the values shrink, and then round worse. So the values are left alone
 # unless their range falls by this factor, and no part of them moves by more than the other two.
@@ -19,10 +24,25 @@ _WORTHWHILE, _MOST_SHRINK, _MOST_GROWTH = 2.0, 8.0, 2.0
 _WIDER = 1.25  # how far a range may grow for the sake of a sink's values
 
 
-def key_gains(attention: Attention, queries: Tensor, keys: Tensor) -> Tensor:
+def mean_keys(attention: Attention, keys: Tensor, tables: Sequence[Tensor]) -> Tensor:
+    """Find what to subtract from each head's keys after RoPE, [heads, D]: most of their mean.
+
+    `keys` are those before RoPE, [1, T, heads, D]. `tables` are the means of its cos and sin over
+    all positions. They are near 0 for the channels that turn quickly, so only slow ones
+    keep a mean.
+    """
+    mean = keys.mean((0, 1)) * _REMOVED_SHARE
+    if attention.rope_start is None:
+        return mean
+    pairs = slice(attention.rope_start, attention.rope_start + attention.head_dim // 2)
+    turned: Tensor = Rotary()(mean, *(table[pairs].to(mean) for table in tables))
+    return turned
+
+
+def key_gains(attention: Attention, queries: Tensor, keys: Tensor, removed: Tensor) -> Tensor:
     """Find the keys' gains: [heads, D], or [1, D] where they share a norm.
 
-    The arguments are [1, T, heads, D].
+    `queries` and `keys` are [1, T, heads, D]. `removed` is the mean that the keys will lose.
 
     A score's error is the keys' step times the queries' length, which is least when a channel is
     as large in both. The two channels that RoPE turns into each other share a gain, so the scores
@@ -31,14 +51,15 @@ def key_gains(attention: Attention, queries: Tensor, keys: Tensor) -> Tensor:
     size = attention.head_dim
     groups = 1 if attention.qk_norm == "each head" else attention.kv_heads
 
-    def power(heads: Tensor) -> Tensor:
-        mean = heads.view(heads.shape[1], groups, -1, size).square().mean((0, 2))
+    def power(squares: Tensor) -> Tensor:
+        mean = squares.view(groups, -1, size).mean(1)
         turned = mean.view(groups, 2, -1)[..., : attention.turned_pairs]
         turned[:] = turned.mean(1, keepdim=True)
-        return mean + _LEAST_POWER * mean.median() + 1e-20
+        return mean.clamp(min=0) + _LEAST_POWER * mean.median().abs() + 1e-20
 
-    key_power = power(keys)
-    gains = (key_power / power(queries)) ** 0.25
+    # Subtracting s times a mean m takes (2 s - s^2) m^2 from the power.
+    key_power = power(keys.square().mean((0, 1)) - (2 / _REMOVED_SHARE - 1) * removed.square())
+    gains = (key_power / power(queries.square().mean((0, 1)))) ** 0.25
     gains *= (key_power / gains.square()).mean(1, keepdim=True).sqrt()  # the heads share a scale
     return (gains / gains.median()).clamp_(1 / _MOST_KEY_GAIN, _MOST_KEY_GAIN)
 

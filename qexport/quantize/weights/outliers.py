@@ -1,6 +1,6 @@
 """What a sample of the calibration text showed of a model, and its changes of basis follow."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -8,31 +8,41 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qexport.model.spec import LayerKind, ModelSpec
+from qexport.quantize.weights.compander import Compander
 from qexport.sublayers.gated_mlp import GatedMlp
 
 _FILE = "outliers.safetensors"
 _WHOLE = ("sink", "bands")
-_BY_LAYER = ("neuron_gains", "key_gains", "value_mixing")
+_BY_LAYER = ("neuron_gains", "key_gains", "mean_keys", "value_mixing")
 
 
 @dataclass
 class Outliers:
-    """Holds the cures of sink.py and balance.py. A layer that needs none has no entry."""
+    """Holds the outlier transforms. A layer that needs none has no entry."""
 
     sink: Tensor | None = None  # its direction, in the checkpoint's own basis
     bands: Tensor | None = None  # the basis of bands.py, if the recipe has one
+    compander: Compander | None = None
     neuron_gains: dict[int, Tensor] = field(default_factory=dict)
     key_gains: dict[int, Tensor] = field(default_factory=dict)
+    mean_keys: dict[int, Tensor] = field(default_factory=dict)
     value_mixing: dict[int, Tensor] = field(default_factory=dict)
 
     def layer_kinds(self, spec: ModelSpec) -> list[LayerKind]:
+        ends = (own.compressed_after, own.expanded_after) if (own := self.compander) else ()
         return [
-            replace(kind, side_linears=(GatedMlp.writer,) * (layer in self.neuron_gains))
+            replace(
+                kind,
+                side_linears=(GatedMlp.writer,) * (layer in self.neuron_gains),
+                has_compander=layer in ends,
+            )
             for layer, kind in enumerate(spec.layer_kinds)
         ]
 
     def save(self, folder: Path) -> None:
         tensors = {name: own for name in _WHOLE if (own := getattr(self, name)) is not None}
+        if self.compander:
+            tensors["compander"] = torch.tensor(astuple(self.compander), dtype=torch.float64)
         for kind in _BY_LAYER:
             tensors |= {f"{kind}.{layer}": own for layer, own in getattr(self, kind).items()}
         save_file({name: own.cpu().contiguous() for name, own in tensors.items()}, folder / _FILE)
@@ -43,6 +53,9 @@ class Outliers:
         found = cls()
         for name in _WHOLE:
             setattr(found, name, tensors.pop(name, None))
+        if "compander" in tensors:
+            first, last, gain, knee = tensors.pop("compander").tolist()
+            found.compander = Compander(int(first), int(last), gain, knee)
         for name, tensor in tensors.items():
             kind, layer = name.split(".")
             getattr(found, kind)[int(layer)] = tensor

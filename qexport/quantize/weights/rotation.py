@@ -92,7 +92,10 @@ def even_cache(attention: Attention, layer: int, weights: Weights, outliers: Out
     # This matrix is itself quantized to 8 bits, and only a Hadamard's entries survive that.
     twos = attention.head_dim & -attention.head_dim
     mix = torch.block_diag(*[hadamard(twos)] * (attention.head_dim // twos))
-    weights["mix.weight"] = mix.to(weights["q_proj.weight"].device)
+    weights["mix.weight"] = mix = mix.to(weights["q_proj.weight"].device)
+    if attention.centres_keys:
+        mean = outliers.mean_keys.get(layer, mix.new_zeros(attention.kv_heads, attention.head_dim))
+        weights["key_offset.bias"] = -(mean / outliers.key_gains.get(layer, 1) @ mix.T)[:, None]
 
 
 def scales_channels(spec: ModelSpec, recipe: Recipe) -> bool:
@@ -107,12 +110,13 @@ def rotates_residual(spec: ModelSpec, recipe: Recipe) -> bool:
 
 
 def is_coarse_gptq(recipe: Recipe) -> bool:
-    """Tell whether even neurons and bands pay.
-
-    At 8 bits, the activations lose more by them than the weights gain. Nearest rounding loses by
-    them too: half as much KL again with a scale for each channel.
-    """
+    """Tell whether bands pay. At 8 bits, activations lose more by them than weights gain."""
     return recipe.weights.bits == 4 and recipe.rounding == "gptq"
+
+
+def balances_neurons(recipe: Recipe) -> bool:
+    """Nearest rounding to 4 bits loses by it: half as much KL again, with a scale for each row."""
+    return recipe.rotate and (recipe.weights.bits > 4 or recipe.rounding == "gptq")
 
 
 class Rotation:
@@ -122,7 +126,7 @@ class Rotation:
         self.spec = spec = checkpoint.spec
         self.outliers = outliers
         self.values = recipe.rotate
-        self.neurons = recipe.rotate and is_coarse_gptq(recipe)
+        self.neurons = balances_neurons(recipe)
         self.residual = rotates_residual(spec, recipe)
         self.scales = channel_scales(checkpoint) if scales_channels(spec, recipe) else None
         self.keys = mixes_keys(recipe)
@@ -143,6 +147,11 @@ class Rotation:
         if self._mirror is not None:
             x.addcmul_((x @ self._mirror)[..., None], self._mirror, value=-2)
         return x
+
+    def entering(self, layer: int, x: Tensor) -> Tensor:
+        """Bring a hidden state of the checkpoint into the form in which it enters a layer."""
+        compander = self.outliers.compander
+        return compander.entering(layer, self.hidden(x)) if compander else self.hidden(x)
 
     def _rotated(self, x: Tensor, kernel: Kernel = linear) -> Tensor:
         return rotate(x) if self.bands is None else kernel(x, self.bands)
@@ -188,6 +197,8 @@ class Rotation:
                 rotate_values(attention, weights)
             if self.keys:
                 even_cache(attention, layer, weights, self.outliers)
+        if compander := self.outliers.compander:
+            weights |= compander.weights(layer, weights[f"{kind.sublayers[0].norm}.weight"])
         return weights
 
     def _fold(self, weights: Weights, norm: str, readers: tuple[str, ...]) -> None:

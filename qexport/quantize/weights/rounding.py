@@ -23,7 +23,9 @@ class Grid:
 
 
 def limits(bits: int) -> tuple[int, int]:
-    return -(1 << bits - 1), (1 << bits - 1) - 1
+    """Give the lowest and the highest integer. The NPU multiplies a 16-bit weight as two signed
+    bytes, which reach no higher than 0x7F7F."""
+    return -(1 << bits - 1), min((1 << bits - 1) - 1, 0x7F7F)
 
 
 def covering_scale(weight: Tensor, bits: int, dim: int = -1) -> Tensor:
@@ -43,7 +45,7 @@ def search_scales(weight: Tensor, form: Format, importance: Tensor | None = None
     """
     blocks = weight.view(len(weight), -1, form.block_size or weight.shape[1])
     widest = covering_scale(blocks, form.bits)
-    if form.bits == 8:
+    if form.bits > 4:
         return widest
     ratios = weight.new_tensor(_BLOCK_RATIOS if form.block_size else _CHANNEL_RATIOS)
     errors = []

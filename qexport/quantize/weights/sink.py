@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 
 from qexport.sublayers.modules import SIDE_NEURONS, Weights, by_input, by_output
 
-_SINK_SIZE = 20.0  # a token's length over the median token's, from which it is a sink
+SINK_SIZE = 20.0  # a token's length over the median token's, from which it is a sink
 _SINKS_A_LAYER = 8
 # A neuron's peak over the median token's RMS, from which the others are left under 35 dB.
 _DOMINANT_PEAK = 1500.0
@@ -29,7 +29,7 @@ def sink_tokens(hidden: Tensor) -> Tensor:
     """Give the numbers of the longest rows of [T, C] that are sinks."""
     lengths = hidden.norm(dim=1)
     longest = lengths.topk(min(_SINKS_A_LAYER, len(lengths)))
-    tokens: Tensor = longest.indices[longest.values > _SINK_SIZE * lengths.median()]
+    tokens: Tensor = longest.indices[longest.values > SINK_SIZE * lengths.median()]
     return tokens
 
 
