@@ -18,6 +18,7 @@ from qexport.bundle.reports import (
     remove_beside,
     write_beside,
 )
+from qexport.checkpoint.source import fetch_text
 from qexport.config.schema import Config
 from qexport.data.checks import data_faults
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE
@@ -25,7 +26,6 @@ from qexport.errors import InputError, QexportError, QualityError
 from qexport.evaluate.gates import check_float
 from qexport.execution.events import STAGES
 from qexport.execution.session import Options, Session, open_session
-from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
 from qexport.stages.compile import finish_compiles, start_compiles

@@ -24,9 +24,9 @@ from random_checkpoint import SHAPES, write_checkpoint
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from qexport.model.layout import expected_shapes
+from qexport.checkpoint.layout import expected_shapes
+from qexport.checkpoint.source import fetch_text, fetch_weights, locate
 from qexport.model.reading import read_spec
-from qexport.model.source import fetch_text, fetch_weights, locate
 
 _UNCHECKED = {"evaluation.tokens": 0, "target.verify": "false"}
 _LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

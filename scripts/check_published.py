@@ -22,13 +22,13 @@ from measure import print_row
 from random_calls import check_round_trips
 from random_checkpoint import write_tokenizer
 
+from qexport.checkpoint.reader import Checkpoint
+from qexport.checkpoint.text_files import TextFiles
 from qexport.genie.text import check_text, for_genie
-from qexport.model.checkpoint import Checkpoint
-from qexport.model.inputs import advance
 from qexport.model.reading import read_spec, text_config
-from qexport.model.relay import Relay
-from qexport.model.text_files import TextFiles
-from qexport.runtimes.models import FloatModel, logits
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import advance
+from qexport.runtime.models import FloatModel, logits
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.tokenizer import Tokenizer
 

@@ -21,7 +21,7 @@ from measure import export, print_row
 from torch import Tensor
 
 from qexport.data.prepared import Texts
-from qexport.model.products import linear
+from qexport.kernels.matmul import linear
 
 FORMATS = ("Q8_0", "Q4_K_M", "Q4_0")
 # llama-quantize picks a tensor's format by its name and layer. Granite fuses its gate and up.

@@ -14,8 +14,8 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
+from qexport.checkpoint.layout import expected_shapes
 from qexport.data.sources import data_files
-from qexport.model.layout import expected_shapes
 from qexport.model.reading import read_spec, text_config
 
 _SHARD_WEIGHTS = 1 << 28

@@ -22,7 +22,7 @@ import qexport
 from qexport.execution import session
 from qexport.execution.events import Meter
 from qexport.execution.pool import LocalPool
-from qexport.quantize import stream
+from qexport.quantize import layerwise as stream
 from qexport.stages import sample
 from qexport.stages.compile import CompileTask
 from tests import forked, tiny

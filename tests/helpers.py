@@ -11,13 +11,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from qexport.checkpoint.layout import check_checkpoint
+from qexport.checkpoint.reader import Checkpoint
 from qexport.ir.block import QuantizedModel
-from qexport.model.checkpoint import Checkpoint
-from qexport.model.inputs import advance
-from qexport.model.layout import check_checkpoint
 from qexport.model.reading import read_spec
-from qexport.model.relay import Relay
-from qexport.runtimes.models import FloatModel, SimulatedModel, logits
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import advance
+from qexport.runtime.models import FloatModel, SimulatedModel, logits
 from tests.tiny_text import TEXTS
 
 LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from qexport.checkpoint.reader import Checkpoint
+from qexport.commands.generator import open_speaker
+from qexport.commands.model_source import Subject
 from qexport.evaluate.sample import simulate_steps
 from qexport.execution.session import Options
 from qexport.genie.interface import Role, Variant
-from qexport.inference.speaker import open_speaker
-from qexport.inference.subject import Subject
-from qexport.model.checkpoint import Checkpoint
 from qexport.qnn.reference import steps
-from qexport.runtimes.models import SimulatedModel
+from qexport.runtime.models import SimulatedModel
 from tests import tiny
 from tests.evaluate.test_task import task  # noqa: F401
 from tests.genie.test_adapters import save_adapters

@@ -7,33 +7,10 @@ import pytest
 from qexport.cache import code
 
 # Each may import only from those after it.
-LAYERS = [
-    *(
-        "__main__",
-        "cli",
-        "server",
-        "tune",
-        "inference",
-        "pipeline",
-        "stages",
-        "plan",
-        "bundle",
-        "evaluate",
-    ),
-    *(
-        "runtimes",
-        "quantize",
-        "execution",
-        "report",
-        "data",
-        "config",
-        "qnn",
-        "lower",
-        "genie",
-        "ir",
-    ),
-    *("text", "model", "sublayers", "cache", "qairt", "units", "files", "errors"),
-]
+LAYERS = """
+    __main__ cli commands pipeline stages plan bundle evaluate quantize runtime execution report
+    data config qnn lower genie ir text checkpoint model kernels cache host qairt units files errors
+""".split()  # noqa: SIM905
 
 
 def reversed_imports(sources, monkeypatch):

@@ -10,10 +10,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from qexport import __version__, errors
+from qexport import __version__, errors, host
 from qexport.cli.streams import guard_streams
 from qexport.errors import InputError
-from qexport.execution import host
 
 app = typer.Typer(
     help="Take a Hugging Face LLM to Qualcomm's NPU.",

@@ -11,12 +11,12 @@ from typing import cast
 from qexport.cli.output import print_error, print_line, print_note, stderr
 from qexport.cli.progress import show_progress
 from qexport.cli.streams import stdout_has_reader
+from qexport.commands.conversation import Conversation
+from qexport.commands.generator import Form, open_speaker
+from qexport.commands.model_source import open_subject
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.files import as_text
-from qexport.inference.conversation import Conversation
-from qexport.inference.speaker import Form, open_speaker
-from qexport.inference.subject import open_subject
 from qexport.report.markdown import printable
 from qexport.text.pictures import NO_PICTURES, open_picture
 

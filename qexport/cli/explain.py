@@ -6,11 +6,11 @@ from pathlib import Path
 
 from qexport.cli.output import print_json, print_line, print_table
 from qexport.cli.progress import show_progress
+from qexport.commands import explanation
+from qexport.commands.explanation import Answers
+from qexport.commands.model_source import open_subject
 from qexport.errors import InputError
 from qexport.execution.session import Options
-from qexport.inference import explanation
-from qexport.inference.explanation import Answers
-from qexport.inference.subject import open_subject
 from qexport.report import tables
 
 _SHOWN_TENSORS = 15

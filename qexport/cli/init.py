@@ -6,6 +6,17 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from qexport.checkpoint.adapter import read_adapter
+from qexport.checkpoint.four_bit import four_bit_grid
+from qexport.checkpoint.source import (
+    Repository,
+    fetch_adapter,
+    fetch_text,
+    locate,
+    read_config,
+    stored_headers,
+)
+from qexport.checkpoint.text_files import TextFiles
 from qexport.cli.destinations import unclaimed_output
 from qexport.cli.output import print_line, print_note
 from qexport.config.editor import Starter
@@ -15,18 +26,7 @@ from qexport.config.schema import known_soc
 from qexport.config.section import not_one_of
 from qexport.errors import InputError
 from qexport.files import write_text
-from qexport.model.adapter import read_adapter
-from qexport.model.four_bit import four_bit_grid
 from qexport.model.reading import read_spec
-from qexport.model.source import (
-    Repository,
-    fetch_adapter,
-    fetch_text,
-    locate,
-    read_config,
-    stored_headers,
-)
-from qexport.model.text_files import TextFiles
 from qexport.model.tower import TOWERS, has_tower
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from qexport import units
 from qexport.cli.output import print_json, print_line, print_table
 from qexport.cli.progress import show_progress
+from qexport.commands.model_source import open_subject
+from qexport.commands.simulated_timing import SimulatedSpeed, on_simulator
+from qexport.commands.timing import on_device
 from qexport.execution.session import Options
-from qexport.inference.simulated_timing import SimulatedSpeed, on_simulator
-from qexport.inference.subject import open_subject
-from qexport.inference.timing import on_device
 
 
 def simulate(path: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:

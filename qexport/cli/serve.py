@@ -8,10 +8,10 @@ from pathlib import Path
 from qexport.bundle.private import HIDDEN, hidden
 from qexport.cli.output import print_line, stderr
 from qexport.cli.progress import show_progress
+from qexport.commands.generator import Form, open_speaker
+from qexport.commands.model_source import open_subject
+from qexport.commands.server.app import Server, listen
 from qexport.execution.session import Options
-from qexport.inference.speaker import Form, open_speaker
-from qexport.inference.subject import open_subject
-from qexport.server.app import Server, listen
 
 
 def serve(

@@ -11,14 +11,14 @@ from qexport.bundle.reports import TUNING, write_beside
 from qexport.cli import output
 from qexport.cli.destinations import unclaimed_output
 from qexport.cli.progress import show_progress
+from qexport.commands.tune.search import Search
+from qexport.commands.tune.trial import Trial
+from qexport.commands.tune.winner import check_destination, write_config
 from qexport.config.loader import load_config
 from qexport.errors import QualityError
 from qexport.execution.events import Event, Listener, Notice
 from qexport.execution.session import Options
 from qexport.report import tables
-from qexport.tune.search import Search
-from qexport.tune.trial import Trial
-from qexport.tune.winner import check_destination, write_config
 
 
 def tune(

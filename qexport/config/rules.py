@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 
+from qexport.checkpoint.layout import stored_module
 from qexport.config.presets import preset_with
 from qexport.config.recipe import Recipe
-from qexport.model.layout import stored_module
 from qexport.model.spec import HEAD, ModelSpec
 
 _TOWER_WORDS = re.compile(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from qexport.checkpoint.tensors import refuse_lfs_pointer
 from qexport.config.loader import RECORD_SUFFIXES
 from qexport.config.schema import Data
 from qexport.data.formats import MAX_RECORD, RecordTooLarge, Rows, refuse_binary
@@ -17,7 +18,6 @@ from qexport.data.records import Document, Fields, strings, to_document
 from qexport.data.sources import data_files, file_format, is_compressed, is_hub_dataset
 from qexport.errors import InputError
 from qexport.files import as_text, open_text
-from qexport.model.tensors import refuse_lfs_pointer
 from qexport.text.chat import Chat
 from qexport.text.pictures import Embedded, Source
 

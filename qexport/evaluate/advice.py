@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from qexport.checkpoint.layout import EMBEDDING_TENSOR, HEAD_TENSOR
 from qexport.config.presets import calibration_tokens
 from qexport.config.schema import Config
-from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR
 from qexport.report.results import KindError, TensorError
 
 _LISTED_KINDS = 4

@@ -9,10 +9,10 @@ from typing import TypeVar
 import torch
 
 from qexport.model.tiling import Tiles
-from qexport.runtimes.constraints import Constraint
-from qexport.runtimes.host import HostRuntime
-from qexport.runtimes.models import Resident, Streamed
-from qexport.runtimes.packs import SPARE_SLOTS
+from qexport.runtime.constraints import Constraint
+from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.models import Resident, Streamed
+from qexport.runtime.packed_batch import SPARE_SLOTS
 
 Item = TypeVar("Item")
 

@@ -14,23 +14,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qexport.checkpoint.layout import EMBEDDING_TENSOR, HEAD_TENSOR
+from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
 from qexport.evaluate.tensor_names import activation_names, tower_names, weight_name
 from qexport.ir import simulate
 from qexport.ir.block import MOVES, Encoding, Op, QuantizedBlock, QuantizedModel
-from qexport.model.checkpoint import Checkpoint
+from qexport.kernels.softmax import SlicedSoftmax
 from qexport.model.decoder import float_head
-from qexport.model.inputs import advance
-from qexport.model.layout import EMBEDDING_TENSOR, HEAD_TENSOR
-from qexport.model.relay import Relay
-from qexport.model.softmax import SlicedSoftmax
+from qexport.model.sublayers.modules import Weights
 from qexport.model.tiling import Tiles, tile_ids
 from qexport.quantize.fisher import carry_back, head_gradients
-from qexport.quantize.spool import Windows
 from qexport.quantize.tower import rotated_weights
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError, TensorKind
-from qexport.sublayers.modules import Weights
+from qexport.runtime.activation_store import Windows
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import advance
 
 
 def attribute(

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qexport.execution.host import windows_at_once
-from qexport.model.inputs import BlockFunction, advance
-from qexport.model.relay import Relay
-from qexport.model.softmax import SlicedSoftmax
-from qexport.quantize.parallel import map_windows
-from qexport.quantize.spool import Windows, write_windows
+from qexport.host import windows_at_once
+from qexport.kernels.parallel import map_windows
+from qexport.kernels.softmax import SlicedSoftmax
 from qexport.quantize.weights.rotation import Rotation
-from qexport.runtimes.models import FloatModel, SimulatedModel, Streamed
+from qexport.runtime.activation_store import Windows, write_windows
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import BlockFunction, advance
+from qexport.runtime.models import FloatModel, SimulatedModel, Streamed
 
 _PROBE_TOKENS = 128  # on which each layer's own error is measured
 _LOGIT_ROWS = 128  # tokens at a time, so that a slice of logits stays in the processor's cache

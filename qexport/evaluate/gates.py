@@ -9,7 +9,7 @@ from qexport.genie.interface import Split, Variant, block_ports
 from qexport.model.spec import ModelSpec
 from qexport.report import compare, verdict
 from qexport.report.results import FloatCheck, GenieCheck, GraphCheck, Report, decibels
-from qexport.runtimes.genie_replay import Heard
+from qexport.runtime.genie_replay import Heard
 
 # The lowest signal-to-noise ratio of a compiled graph's output against the simulation's, in dB.
 # The two round a few values differently and that grows from layer to layer, so the limit falls with

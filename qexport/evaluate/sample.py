@@ -9,13 +9,13 @@ from torch import Tensor
 
 from qexport.ir.block import Array, QuantizedBlock
 from qexport.ir.simulate import Simulation
-from qexport.model.inputs import empty_past, layer_inputs, side_inputs, updated
-from qexport.model.relay import Relay
 from qexport.model.spec import LORA_STRENGTH, ModelSpec
+from qexport.model.sublayers.declarations import Carry
+from qexport.model.sublayers.modules import MASKED
 from qexport.qnn.reference import Reference, Step
-from qexport.runtimes.models import SimulatedModel, logits
-from qexport.sublayers.declarations import Carry
-from qexport.sublayers.modules import MASKED
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import empty_past, layer_inputs, side_inputs, updated
+from qexport.runtime.models import SimulatedModel, logits
 
 _PROMPT_TOKENS = 48
 

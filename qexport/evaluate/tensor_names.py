@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from qexport.ir.block import MOVES, QuantizedBlock
 from qexport.model.spec import ModelSpec
+from qexport.model.sublayers.modules import COMPANDER
 from qexport.model.tower import QKV, TowerSpec
 from qexport.report.results import TensorKind
-from qexport.sublayers.modules import COMPANDER
 
 
 def weight_name(spec: ModelSpec, layer: int, parameter: str) -> str:

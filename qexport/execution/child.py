@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any, cast
 
 import qexport
+from qexport import host
 from qexport.cache.code import sources
 from qexport.cache.versions import fingerprint
 from qexport.errors import CompilerError, InputError, QexportError
-from qexport.execution import host, worker
+from qexport.execution import worker
 from qexport.execution.events import Listener
 from qexport.execution.redact import redact
 from qexport.execution.task import Job, Result

@@ -10,10 +10,10 @@ from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
 
+from qexport import host
 from qexport.cache.code import sources
 from qexport.cache.versions import differences, fingerprint
 from qexport.errors import CompilerError, InputError, QexportError
-from qexport.execution import host
 from qexport.execution.events import Event, Listener
 from qexport.execution.pool import LocalPool
 from qexport.execution.task import Job, Result

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic
 
+from qexport import host
 from qexport.cache.store import Cache, Entry, cache_root
 from qexport.cache.versions import all_versions
 from qexport.cache.watch import Watch
 from qexport.errors import InputError, explain
-from qexport.execution import host
 from qexport.execution.events import STAGES, Listener, Meter, Notice
 from qexport.execution.pool import Executor, LocalPool
 from qexport.execution.recorder import Recorder

@@ -13,7 +13,7 @@ from qexport.model.spec import (
     BlockSpec,
     ModelSpec,
 )
-from qexport.sublayers.declarations import TOKEN_INPUT, Carry, TensorSpec
+from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry, TensorSpec
 
 LORA_ALPHA = "lora_alpha"
 # Genie fails on an image encoder whose tensors have other names, and GenieX looks for this file.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qexport.ir.block import Encoding, Weight
-from qexport.model.products import byte_linear, multiplies_bytes
+from qexport.kernels.matmul import byte_linear, multiplies_bytes
 
 _FEWEST_WEIGHTS = 1 << 16  # below this, taking the activations apart costs more than it saves
 _MOST_INPUTS = 1 << 16  # beyond this, a sum of products of bytes could overflow 32 bits

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from qexport.ir import integer_linear
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
-from qexport.model.products import linear, matmul
+from qexport.kernels.matmul import linear, matmul
+from qexport.model.sublayers.delta_rule import delta_rule
+from qexport.model.sublayers.modules import attend_in_chunks, masked_softmax
 from qexport.model.tower_blocks import patch_linear
-from qexport.sublayers.delta_rule import delta_rule
-from qexport.sublayers.modules import attend_in_chunks, masked_softmax
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

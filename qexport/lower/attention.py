@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qexport.ir.block import Op, QuantizedBlock
-from qexport.sublayers.attention import Attention
+from qexport.model.sublayers.attention import Attention
 
 
 @dataclass(frozen=True)

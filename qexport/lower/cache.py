@@ -12,7 +12,7 @@ from qexport.genie.interface import FULL, Variant, layer_cache
 from qexport.ir.block import Op, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value
 from qexport.model.spec import ModelSpec
-from qexport.sublayers.declarations import Carry
+from qexport.model.sublayers.declarations import Carry
 
 SCATTER, WINDOW = "scatter", "window"
 

@@ -12,8 +12,8 @@ from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
 from qexport.model.spec import ADDED_FEATURES, BlockSpec, ModelSpec
-from qexport.sublayers.attention import Attention
-from qexport.sublayers.declarations import TOKEN_INPUT
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.declarations import TOKEN_INPUT
 
 
 def lower_split(

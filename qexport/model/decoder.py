@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from qexport.model.spec import LayerKind, ModelSpec
-from qexport.sublayers.declarations import Sublayer
-from qexport.sublayers.modules import (
+from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.modules import (
     COMPANDER,
     Compander,
     Gain,

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from qexport.model import dialects
 from qexport.model.dialects import Config
-from qexport.sublayers import short_conv
-from qexport.sublayers.attention import GATE
-from qexport.sublayers.declarations import Sublayer
-from qexport.sublayers.delta_net import DeltaNet
+from qexport.model.sublayers import short_conv
+from qexport.model.sublayers.attention import GATE
+from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.delta_net import DeltaNet
 
 SIZE_KEYS = (
     "vocab_size",

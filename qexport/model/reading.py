@@ -10,10 +10,10 @@ from qexport.model.dialects import size
 from qexport.model.families import COMMON_DEFAULTS, FAMILIES, MULTIMODAL, SIZE_KEYS, Family, Windows
 from qexport.model.rope import Rope, read_rope
 from qexport.model.spec import LayerKind, ModelSpec
-from qexport.sublayers.attention import Attention
-from qexport.sublayers.declarations import Sublayer
-from qexport.sublayers.gated_mlp import ACTIVATIONS, GatedMlp
-from qexport.sublayers.token_gate import TokenGate
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.gated_mlp import ACTIVATIONS, GatedMlp
+from qexport.model.sublayers.token_gate import TokenGate
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SOFTCAP_KEYS = ("attn_logit_softcapping", "final_logit_softcapping")

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from qexport.errors import InputError
 from qexport.model.families import FAMILIES, Family
 from qexport.model.rope import Rope
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.declarations import Axis, Carry, Sublayer, TensorSpec
 from qexport.model.tiling import Tiling
 from qexport.model.tower import TowerSpec
-from qexport.sublayers.attention import Attention
-from qexport.sublayers.declarations import Axis, Carry, Sublayer, TensorSpec
 
 SublayerT = TypeVar("SublayerT", bound=Sublayer)
 

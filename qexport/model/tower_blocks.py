@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qexport.kernels.matmul import FastLinears, linear
 from qexport.model.decoder import with_weights
-from qexport.model.products import FastLinears, linear
+from qexport.model.sublayers.modules import Linear, Rotary, masked_softmax
 from qexport.model.tiling import ROWS, Tiles
 from qexport.model.tower import TowerSpec
 from qexport.model.tower_weights import tower_weights
-from qexport.sublayers.modules import Linear, Rotary, masked_softmax
 
 _WIDE_NORM_EPS = 1e-5  # torch's default, which transformers leaves InternVL's at
 _TILES_AT_ONCE = 16  # through each block, before the next is read

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from qexport.model.rope import plain_frequencies
+from qexport.model.sublayers.modules import Weights
 from qexport.model.tower import QKV, TowerSpec
-from qexport.sublayers.modules import Weights
 
 
 def tower_weights(tower: TowerSpec, block: int, read: Callable[[str], Tensor]) -> Weights:

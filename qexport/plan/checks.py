@@ -6,21 +6,21 @@ from pathlib import Path
 
 from qexport import units
 from qexport.bundle.reports import read_report
+from qexport.checkpoint.folder import refuse_rival_models, refuse_stray_adapters
+from qexport.checkpoint.layout import check_checkpoint
+from qexport.checkpoint.prequantized import refuse_foreign_formats
+from qexport.checkpoint.source import Repository, has_weights, local_shards, read_config
+from qexport.checkpoint.tensors import Stored
 from qexport.config.presets import PRESETS
 from qexport.config.rules import linear_modules, tower_modules, unmatched_rules
 from qexport.config.schema import Config
 from qexport.config.section import nearest
 from qexport.data.sources import data_files
 from qexport.errors import InputError
-from qexport.execution.host import PARENT_MEMORY
 from qexport.genie.config import FIXED_KEYS, NO_GRAMMAR, touches
 from qexport.genie.interface import Split
-from qexport.model.folder import refuse_rival_models, refuse_stray_adapters
-from qexport.model.layout import check_checkpoint
-from qexport.model.prequantized import refuse_foreign_formats
-from qexport.model.source import Repository, has_weights, local_shards, read_config
+from qexport.host import PARENT_MEMORY
 from qexport.model.spec import HEAD, ModelSpec
-from qexport.model.tensors import Stored
 from qexport.plan.estimates import load_memory
 from qexport.plan.splits import Splitter
 from qexport.qnn import socs

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from qexport import host
 from qexport.config.presets import EFFORTS
-from qexport.execution import host
 from qexport.execution.events import VISION
 from qexport.plan.planner import Plan
 

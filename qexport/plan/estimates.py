@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from qexport import host
 from qexport.config.recipe import Recipe
 from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config
 from qexport.data.windows import calibration_pool
-from qexport.execution import host
 from qexport.genie.interface import Role, Variant, layer_cache
 from qexport.model.spec import HEAD, BlockKind, BlockSpec, ModelSpec
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qexport import units
-from qexport.execution.host import PARENT_MEMORY
+from qexport.host import PARENT_MEMORY
 from qexport.plan import estimates
 from qexport.plan.planner import Plan, Target
 

@@ -8,22 +8,9 @@ from pathlib import Path
 from qexport.bundle.index import index_faults
 from qexport.bundle.publish import output_faults
 from qexport.cache.watch import Watch
-from qexport.config.rules import default_max_kl
-from qexport.config.schema import Chip, Config
-from qexport.errors import InputError
-from qexport.execution.host import PARENT_MEMORY
-from qexport.genie.interface import (
-    ENCODER_FILE,
-    ENCODER_GRAPH,
-    NO_SPLIT,
-    Split,
-    Variant,
-    graph_variants,
-)
-from qexport.model.adapter import Adapter, read_adapter
-from qexport.model.four_bit import four_bit_grid
-from qexport.model.reading import read_spec
-from qexport.model.source import (
+from qexport.checkpoint.adapter import Adapter, read_adapter
+from qexport.checkpoint.four_bit import four_bit_grid
+from qexport.checkpoint.source import (
     ModelFiles,
     Repository,
     adapter_files,
@@ -34,9 +21,22 @@ from qexport.model.source import (
     read_config,
     stored_headers,
 )
+from qexport.checkpoint.switchable import about, unchanged_faults, with_room_for
+from qexport.checkpoint.text_files import TextFiles
+from qexport.config.rules import default_max_kl
+from qexport.config.schema import Chip, Config
+from qexport.errors import InputError
+from qexport.genie.interface import (
+    ENCODER_FILE,
+    ENCODER_GRAPH,
+    NO_SPLIT,
+    Split,
+    Variant,
+    graph_variants,
+)
+from qexport.host import PARENT_MEMORY
+from qexport.model.reading import read_spec
 from qexport.model.spec import BlockKind, ModelSpec
-from qexport.model.switchable import about, unchanged_faults, with_room_for
-from qexport.model.text_files import TextFiles
 from qexport.model.tiling import PROCESSOR_FILES
 from qexport.model.tower import has_tower, read_tower
 from qexport.plan import checks, estimates, runtimes, towers

@@ -4,7 +4,7 @@ from qexport.model.spec import BlockKind
 from qexport.plan import estimates
 from qexport.plan.needs import device_memory
 from qexport.plan.planner import Plan, Target
-from qexport.qnn.paces import PACES
+from qexport.qnn.throughput import PACES
 from qexport.report.results import Rate, Speed
 
 

@@ -1,9 +1,9 @@
 """Fits the recipe to a checkpoint that is 4-bit already, so that it is not rounded twice."""
 
+from qexport.checkpoint.four_bit import FourBitGrid
+from qexport.checkpoint.layout import stored_module
 from qexport.config.rules import linear_modules
 from qexport.config.schema import Config
-from qexport.model.four_bit import FourBitGrid
-from qexport.model.layout import stored_module
 from qexport.model.spec import ModelSpec
 
 ROUNDED_TWICE = (

@@ -9,7 +9,7 @@ from qexport.config.schema import Config
 from qexport.data.checks import prompt_limit
 from qexport.data.pictures import picture_files
 from qexport.errors import InputError
-from qexport.execution.host import PARENT_MEMORY
+from qexport.host import PARENT_MEMORY
 from qexport.model.spec import ModelSpec
 from qexport.model.tower import TEXT_ALONE
 from qexport.plan.estimates import MIB, stored_bytes

@@ -11,8 +11,8 @@ import numpy as np
 from qexport.genie.interface import Port, Split, Variant, block_ports, layer_cache
 from qexport.ir.block import Array, Encoding
 from qexport.model.spec import BlockSpec, ModelSpec
+from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry
 from qexport.qnn.reference import Reference, Step
-from qexport.sublayers.declarations import TOKEN_INPUT, Carry
 
 _FLOAT16_STEP = 2.0**-14  # the least normal number
 

@@ -3,7 +3,7 @@
 import torch
 
 from qexport.model.spec import LORA_STRENGTH, ModelSpec
-from qexport.sublayers.modules import Weights
+from qexport.model.sublayers.modules import Weights
 
 
 def take_adapters(spec: ModelSpec, layer: int, weights: Weights, count: int) -> list[Weights]:

@@ -5,19 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from qexport.checkpoint.reader import Checkpoint, open_checkpoint
+from qexport.checkpoint.source import ModelFiles
 from qexport.config.recipe import Recipe
 from qexport.config.rules import Format
 from qexport.errors import InputError
-from qexport.model.checkpoint import Checkpoint, open_checkpoint
+from qexport.kernels.matmul import FastLinears, linear
 from qexport.model.decoder import float_block
-from qexport.model.inputs import advance
-from qexport.model.products import FastLinears, linear
-from qexport.model.relay import Relay
-from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
 from qexport.quantize.weights.rounding import round_nearest_
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import advance
 
 _TOKENS = 32
 _MOST_ERROR = 1e-5  # noise over signal. A few weights round the other way, and that is far less.

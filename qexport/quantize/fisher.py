@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from qexport.model.checkpoint import Checkpoint
+from qexport.checkpoint.reader import Checkpoint
 from qexport.model.decoder import float_head
-from qexport.model.inputs import BlockFunction, side_inputs
-from qexport.model.relay import Relay
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.rotation import Rotation
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import BlockFunction, side_inputs
 
 
 def head_gradients(

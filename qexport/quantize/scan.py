@@ -10,21 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
 from qexport.ir.simulate import fake_quantize_
-from qexport.model.checkpoint import Checkpoint
+from qexport.kernels.matmul import FastLinears, linear
+from qexport.kernels.softmax import SlicedSoftmax
 from qexport.model.decoder import Block, float_block, float_head
-from qexport.model.inputs import (
-    attention_mask,
-    calibrated_positions,
-    empty_past,
-    layer_inputs,
-    rope_tables,
-)
-from qexport.model.products import FastLinears, linear
-from qexport.model.relay import Relay
-from qexport.model.softmax import SlicedSoftmax
 from qexport.model.spec import ModelSpec
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.gated_mlp import GatedMlp
+from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import CacheObserver
 from qexport.quantize.weights import balance, sink
 from qexport.quantize.weights.compander import LayerOutput, choose_compander
@@ -35,9 +30,14 @@ from qexport.quantize.weights.rotation import (
     rotate_values,
     rotates_residual,
 )
-from qexport.sublayers.attention import Attention
-from qexport.sublayers.gated_mlp import GatedMlp
-from qexport.sublayers.modules import Weights
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import (
+    attention_mask,
+    calibrated_positions,
+    empty_past,
+    layer_inputs,
+    rope_tables,
+)
 
 # A sink stands near the start, so many short windows show more outliers than one long one.
 _WINDOWS, _LENGTH = 8, 64

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
 from qexport.config.rules import tower_modules
 from qexport.ir.block import Encoding, QuantizedBlock
-from qexport.model.checkpoint import Checkpoint
-from qexport.model.products import FastLinears, rough_linear
+from qexport.kernels.matmul import FastLinears, rough_linear
+from qexport.kernels.parallel import map_windows
+from qexport.model.sublayers.modules import Weights, by_output
 from qexport.model.tower import QKV, TowerSpec
 from qexport.model.tower_blocks import tower_module
 from qexport.model.tower_weights import tower_weights
-from qexport.quantize.parallel import map_windows
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.observers import covering
 from qexport.quantize.pt2e.tower_quantizer import TowerQuantizer
-from qexport.quantize.spool import Windows
 from qexport.quantize.weights.rotation import Rotation, rotate, rotate_outputs
 from qexport.quantize.weights.rounding import round_nearest_
-from qexport.sublayers.modules import Weights, by_output
+from qexport.runtime.activation_store import Windows
 
 
 def pixel_encoding(tower: TowerSpec) -> Encoding:

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from qexport import units
-from qexport.qnn.paces import BEST_PUBLISHED
+from qexport.qnn.throughput import BEST_PUBLISHED
 from qexport.report import verdict
 from qexport.report.results import (
     Answer,

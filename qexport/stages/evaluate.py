@@ -16,17 +16,17 @@ from pydantic import TypeAdapter
 from qexport.bundle.reports import read_report
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
+from qexport.checkpoint.source import ModelFiles
 from qexport.data.prepared import Texts
 from qexport.data.tiles import read_tiles
 from qexport.errors import QualityError
 from qexport.evaluate import gates, task
 from qexport.evaluate.advice import by_kind
 from qexport.execution.events import Meter, Progress
-from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Options, Pending, Session
 from qexport.execution.task import FileDigest, Result, Task
 from qexport.genie.config import TOKENIZER_FILE
-from qexport.model.source import ModelFiles
+from qexport.host import PARENT_MEMORY
 from qexport.model.spec import ModelSpec
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
@@ -39,7 +39,7 @@ from qexport.stages.quantize import Quantized
 from qexport.stages.scan import QUANTIZING_CODE
 
 if TYPE_CHECKING:
-    from qexport.runtimes.models import FloatModel, SimulatedModel, Streamed
+    from qexport.runtime.models import FloatModel, SimulatedModel, Streamed
 
 _FILE = "evaluation.json"
 _REPORTED_TENSORS = 20
@@ -75,7 +75,7 @@ class _Side(Task[Result]):
         *(
             "stages.quantize",
             "evaluate",
-            "runtimes",
+            "runtime",
             "data.prepared",
             "data.tiles",
             "text.grammar",
@@ -105,7 +105,7 @@ class _Side(Task[Result]):
 
     def _float_model(self, meter: Meter) -> "FloatModel":
         from qexport.quantize.device import open_on_device
-        from qexport.runtimes.models import FloatModel
+        from qexport.runtime.models import FloatModel
 
         return FloatModel(
             open_on_device(self.files, self.spec, self.device, meter.warn, self.adapter)
@@ -115,7 +115,7 @@ class _Side(Task[Result]):
         from tokenizers import Tokenizer
 
         from qexport.evaluate.answers import answer_all
-        from qexport.runtimes.constraints import Constraints
+        from qexport.runtime.constraints import Constraints
 
         def progress(share: float) -> None:
             meter.send(Progress(f"{side} answers", share, 1))
@@ -174,7 +174,7 @@ class EvaluateTask(_Side[Evaluation]):
         return {"evaluate": len(self.spec.layers)}
 
     def build(self, folder: Path, meter: Meter) -> None:
-        from qexport.runtimes.models import SimulatedModel
+        from qexport.runtime.models import SimulatedModel
 
         original, texts = self._float_model(meter), Texts.load(self.texts.path)
         stored = self.model.open(self.adapter)

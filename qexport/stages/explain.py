@@ -50,7 +50,7 @@ class ExplainTask(Task[list[TensorError]]):
 
         from qexport.evaluate.attribution import TowerErrors, attribute
         from qexport.quantize.device import open_on_device
-        from qexport.runtimes.models import FloatModel
+        from qexport.runtime.models import FloatModel
 
         model = self.model
         checkpoint = open_on_device(model.files, model.spec, self.device, meter.warn)

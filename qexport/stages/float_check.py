@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qexport.cache.store import Entry
+from qexport.checkpoint.source import ModelFiles
 from qexport.evaluate import gates
 from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json
-from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 from qexport.plan.estimates import float_check_memory
 from qexport.plan.planner import Plan
@@ -43,8 +43,8 @@ class FloatCheckTask(Task[FloatCheck]):
     def build(self, folder: Path, meter: Meter) -> None:
         import torch
 
-        from qexport.model.checkpoint import open_checkpoint
-        from qexport.model.reference import reference_errors
+        from qexport.checkpoint.reader import open_checkpoint
+        from qexport.evaluate.float_check import reference_errors
 
         checkpoint = open_checkpoint(self.files, self.spec, "cpu")
         config = read_json_object(self.files.config)

@@ -22,7 +22,7 @@ from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.genie.interface import Split
 from qexport.plan.planner import Binary, Plan, Target
 from qexport.qnn.backends import local
-from qexport.runtimes.genie_replay import Heard, Turn
+from qexport.runtime.genie_replay import Heard, Turn
 from qexport.stages.compile import Compiled, CompileTask
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
@@ -54,7 +54,7 @@ class ConversationTask(AnswersSample[Entry]):
         import torch
         from tokenizers import Tokenizer
 
-        from qexport.runtimes.host import HostRuntime
+        from qexport.runtime.conversation import HostRuntime
 
         texts, runtime = self.texts, HostRuntime(self.simulated(meter))
         tokenizer = Tokenizer.from_file(str(self.load_entry.path / TOKENIZER_FILE))
@@ -105,7 +105,7 @@ class ReplayTask(Task[list[Heard]]):
     def build(self, folder: Path, meter: Meter) -> None:
         import numpy as np
 
-        from qexport.runtimes.genie_replay import replay
+        from qexport.runtime.genie_replay import replay
 
         simulated = self.conversation.path
         turns = [Turn(**own) for own in json.loads((simulated / _TURNS_FILE).read_text())]

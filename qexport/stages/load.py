@@ -13,6 +13,15 @@ from qexport.cache.digests import Digests, identity
 from qexport.cache.store import Entry
 from qexport.cache.versions import package_version
 from qexport.cache.watch import changed
+from qexport.checkpoint.layout import read_tensors
+from qexport.checkpoint.source import ModelFiles, adapter_files, fetch_text, fetch_weights
+from qexport.checkpoint.switchable import (
+    about,
+    cannot_switch,
+    refuse_replacements,
+    unchanged_faults,
+)
+from qexport.checkpoint.text_files import TextFiles
 from qexport.config import schema
 from qexport.config.sampling import sampler_warnings
 from qexport.config.schema import BUILTIN, Config, Data
@@ -28,10 +37,6 @@ from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json, write_text
 from qexport.genie.config import TOKENIZER_FILE
-from qexport.model.layout import read_tensors
-from qexport.model.source import ModelFiles, adapter_files, fetch_text, fetch_weights
-from qexport.model.switchable import about, cannot_switch, refuse_replacements, unchanged_faults
-from qexport.model.text_files import TextFiles
 from qexport.model.tiling import Tiling
 from qexport.plan.checks import check_weights
 from qexport.plan.estimates import load_memory
@@ -218,7 +223,7 @@ def check_grammar(grammar: Grammar, shipped_json: str, chat_format: ChatFormat) 
     import tokenizers
 
     from qexport.genie.text import check_forced_text
-    from qexport.runtimes.constraints import Constraints
+    from qexport.runtime.constraints import Constraints
 
     shipped = tokenizers.Tokenizer.from_str(shipped_json)
     Constraints(shipped, chat_format.tokenizer.vocab_size, chat_format.stop_tokens()).compile(

@@ -40,7 +40,7 @@ class PicturesTask(Task[Quality]):
         from qexport.evaluate import divergence, scores
         from qexport.evaluate.answers import answer_all
         from qexport.quantize.device import open_on_device
-        from qexport.runtimes.models import FloatModel, SimulatedModel
+        from qexport.runtime.models import FloatModel, SimulatedModel
 
         checkpoint = open_on_device(self.model.files, self.model.spec, self.device, meter.warn)
         sides = FloatModel(checkpoint), SimulatedModel(self.model.open(), checkpoint)

@@ -13,17 +13,18 @@ from typing import TYPE_CHECKING
 
 from qexport.cache.digests import digest_of
 from qexport.cache.store import CHECKSUMS_FILE, Entry
+from qexport.checkpoint.source import ModelFiles
 from qexport.config.presets import preset_with
 from qexport.config.recipe import KvCache, Recipe, Rule
 from qexport.execution.child import Child
 from qexport.execution.events import Meter
-from qexport.execution.host import PARENT_MEMORY
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Job, Make
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
-from qexport.model.source import ModelFiles
+from qexport.host import PARENT_MEMORY
 from qexport.model.spec import BlockKind, BlockSpec, ModelSpec
+from qexport.model.sublayers.declarations import TOKEN_INPUT
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
 from qexport.qnn.socs import Soc
@@ -31,12 +32,11 @@ from qexport.stages.load import Loaded
 from qexport.stages.scan import CalibrationTask, ScanTask
 from qexport.stages.targets import Targets
 from qexport.stages.tower import EncoderTask, ProjectorTask, QuantizedTower
-from qexport.sublayers.declarations import TOKEN_INPUT
 
 if TYPE_CHECKING:
+    from qexport.checkpoint.reader import Checkpoint
     from qexport.ir.block import QuantizedModel
-    from qexport.model.checkpoint import Checkpoint
-    from qexport.quantize.stream import Converted, Graphs, Stream
+    from qexport.quantize.layerwise import Converted, Graphs, Stream
     from qexport.quantize.weights.rotation import Rotation
 
 _CHOICES_FILE, _ERRORS_FILE = "choices.json", "errors.json"
@@ -172,7 +172,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         with meter.stage("export"):
             import torch
 
-            from qexport.quantize import stream
+            from qexport.quantize import layerwise as stream
             from qexport.quantize.weights.outliers import Outliers
 
             checkpoint = self.checkpoint(meter)
@@ -302,7 +302,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
     def _try_one_layer(
         self, trial: Trial, checkpoint: "Checkpoint", entry: Entry, meter: Meter, prepared: "Graphs"
     ) -> None:
-        from qexport.quantize.stream import Stream
+        from qexport.quantize.layerwise import Stream
         from qexport.quantize.weights.outliers import Outliers
 
         step = meter.progress("compile one block", 1)

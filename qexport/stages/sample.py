@@ -20,7 +20,7 @@ from qexport.stages.quantize import Quantized
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qexport.runtimes.models import Resident
+    from qexport.runtime.models import Resident
 
 _FILE = "answer.json"
 _MOST_TOKENS = 32
@@ -76,9 +76,9 @@ class AnswersSample(Task[Result]):
         return {}
 
     def simulated(self, meter: Meter) -> "Resident":
+        from qexport.kernels.parallel import leave_room_for_compiles
         from qexport.quantize.device import open_on_device
-        from qexport.quantize.parallel import leave_room_for_compiles
-        from qexport.runtimes.models import Resident, SimulatedModel
+        from qexport.runtime.models import Resident, SimulatedModel
 
         leave_room_for_compiles()
         checkpoint = open_on_device(self.model.files, self.model.spec, self.device, meter.warn)
@@ -93,7 +93,7 @@ class SampleTask(AnswersSample[SampleAnswer]):
         from tokenizers import Tokenizer
 
         from qexport.evaluate.answers import answer_all
-        from qexport.runtimes.constraints import Constraints
+        from qexport.runtime.constraints import Constraints
 
         texts, model = self.texts, self.simulated(meter)
         prompt, stops = texts.sample_ids, texts.stop_tokens

@@ -6,18 +6,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from qexport.cache.store import Entry
+from qexport.checkpoint.source import ModelFiles
 from qexport.config.recipe import Recipe
 from qexport.data.prepared import CALIBRATION_FILE
 from qexport.execution.events import Meter
 from qexport.execution.task import FileDigest, Result, Task
 from qexport.files import write_json
-from qexport.model.source import ModelFiles
 from qexport.model.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from qexport.model.checkpoint import Checkpoint
+    from qexport.checkpoint.reader import Checkpoint
 
-QUANTIZING_CODE = ("quantize", "ir", "model", "sublayers", "config", "files", "stages.scan")
+QUANTIZING_CODE = (
+    *("quantize", "ir", "checkpoint", "model", "kernels", "config", "files", "stages.scan"),
+    *("runtime.inputs", "runtime.context", "runtime.activation_store"),
+)
 FEATURES_FILE = "features.safetensors"
 _FILE = "scan.json"
 

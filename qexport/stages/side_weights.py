@@ -12,10 +12,10 @@ from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
 from qexport.genie.config import TOKEN_TABLE, adapter_folder, lora_settings
+from qexport.model.sublayers.declarations import TOKEN_INPUT
 from qexport.plan.estimates import MIB
 from qexport.plan.planner import Plan
 from qexport.stages.quantize import Quantized
-from qexport.sublayers.declarations import TOKEN_INPUT
 
 _SETTINGS_FILE = "settings.json"
 _SLASH = "+"  # an entry has no folders in it

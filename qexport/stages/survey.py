@@ -5,12 +5,12 @@ from pathlib import Path
 
 from qexport.cache.digests import Digests, hash_file
 from qexport.cache.store import Entry
+from qexport.checkpoint.source import fetch_text
 from qexport.config.schema import BUILTIN
 from qexport.data.checks import data_faults, surely_unreachable_answers, unreachable_answers
 from qexport.errors import InputError
 from qexport.execution.session import Options, Session
 from qexport.execution.task import Result, Task
-from qexport.model.source import fetch_text
 from qexport.plan.planner import Plan
 from qexport.stages.compile import CompileTask
 from qexport.stages.evaluate import evaluate_task, float_tasks

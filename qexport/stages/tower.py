@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
+from qexport.checkpoint.source import ModelFiles
 from qexport.config.rules import tower_modules
 from qexport.data.tiles import read_tiles
 from qexport.execution.events import VISION, Meter
 from qexport.execution.task import FileDigest, Task
-from qexport.model.source import ModelFiles
 from qexport.model.tiling import tile_keys
 from qexport.model.tower import TowerSpec
 from qexport.plan.planner import Plan
@@ -116,8 +116,8 @@ class EncoderTask(_TowerTask):
         from safetensors.torch import save_file
 
         from qexport.model.tower_blocks import float_block
-        from qexport.quantize.spool import Windows, write_windows
         from qexport.quantize.tower import TowerStream, pixel_encoding
+        from qexport.runtime.activation_store import Windows, write_windows
 
         tower, checkpoint = self.tower, self.checkpoint(meter)
         tiles = read_tiles(self.texts.path, self.windows())
@@ -167,10 +167,10 @@ class ProjectorTask(_TowerTask):
         from qexport.ir.block import QuantizedBlock, save_arrays
         from qexport.ir.simulate import Simulation
         from qexport.model.tower_blocks import through_tower
-        from qexport.quantize.spool import Windows
         from qexport.quantize.tower import TowerStream
         from qexport.quantize.weights.outliers import Outliers
         from qexport.quantize.weights.rotation import Rotation
+        from qexport.runtime.activation_store import Windows
 
         assert self.entry
         tower, checkpoint = self.tower, self.checkpoint(meter)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from qexport.checkpoint.text_files import TextFiles
 from qexport.errors import InputError
-from qexport.model.text_files import TextFiles
 from qexport.text import template
 from qexport.text.thinking import after_thinking
 from qexport.text.tokenizer import Tokenizer

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from qexport.checkpoint.tensors import refuse_lfs_pointer
+from qexport.checkpoint.text_files import TEKKEN_FILE, VOCABULARY_FILES, TextFiles
 from qexport.errors import InputError
-from qexport.model.tensors import refuse_lfs_pointer
-from qexport.model.text_files import TEKKEN_FILE, VOCABULARY_FILES, TextFiles
 
 # Characters to encode at once, since the library takes hundreds of bytes for each; and how many at
 # a piece's ends serve only as the context of the tokens between.

@@ -15,12 +15,12 @@ import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from qexport.bundle.chat_app import chat_app_template
+from qexport.checkpoint.text_files import TextFiles
 from qexport.config.schema import Chat
 from qexport.data.prepared import Texts
 from qexport.errors import InputError
 from qexport.genie.config import _positional_encoding
 from qexport.model.reading import read_spec
-from qexport.model.text_files import TextFiles
 from qexport.plan.planner import make_plan
 from qexport.stages.load import open_chat_format
 from tests.helpers import reference_model, reference_tokenizer

@@ -8,7 +8,7 @@ import shutil
 import jinja2
 import pytest
 
-from qexport.model.text_files import TextFiles
+from qexport.checkpoint.text_files import TextFiles
 from qexport.text import minja
 from qexport.text.chat import ChatFormat
 from qexport.text.geniex import geniex_template

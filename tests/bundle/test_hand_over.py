@@ -10,7 +10,7 @@ import pytest
 
 from qexport import load_config
 from qexport.bundle.reports import read_report
-from qexport.inference.subject import open_subject
+from qexport.commands.model_source import open_subject
 from tests.helpers import genie_tokens, in_genie, random_ids, reference_model, reference_tokenizer
 from tests.model.test_adapter import save_lora
 

@@ -7,8 +7,8 @@ import pytest
 
 from qexport.bundle.manifest import read_manifest
 from qexport.bundle.private import host_paths, public_config
+from qexport.commands.model_source import open_subject
 from qexport.errors import InputError
-from qexport.inference.subject import open_subject
 from qexport.model.tiling import read_tiling
 from tests.bundle.test_bundle import contents
 from tests.genie.test_adapters import save_adapters

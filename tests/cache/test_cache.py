@@ -158,7 +158,7 @@ def test_a_narrowed_key_covers_all_that_runs_but_the_plumbing(project, monkeypat
     covered = code.covered_modules(kind.__module__, kind.code_within)
     outside = {name.split(".")[1] for name in ran & code.sources().keys() - covered}
     assert outside == {"cache", "execution"}
-    assert "qexport.model.checkpoint" in ran
+    assert "qexport.checkpoint.reader" in ran
     if kind is QuantizeTask:
         folders = {name.split(".")[1] for name in covered}
         assert folders.isdisjoint({"report", "bundle", "cli", "plan", "lower", "qnn", "data"})

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
+from qexport import host
 from qexport.cli.inspect import inspect
 from qexport.errors import InputError
-from qexport.execution import host
 from qexport.qnn.backends import local
 
 QEXPORT = [sys.executable, "-m", "qexport"]

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from qexport.checkpoint.text_files import TextFiles
 from qexport.config.schema import Config
 from qexport.data.checks import data_faults
 from qexport.data.prepare import prepare_texts
-from qexport.model.text_files import TextFiles
 from qexport.model.tower import read_tower
 from qexport.stages.load import open_chat_format
 from tests.vision.conftest import tower  # noqa: F401

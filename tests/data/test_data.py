@@ -6,10 +6,10 @@ import random
 import pyarrow.parquet
 import pytest
 
+from qexport.checkpoint.text_files import TextFiles
 from qexport.config.schema import Data
 from qexport.data.readers import read_documents
 from qexport.errors import InputError
-from qexport.model.text_files import TextFiles
 from qexport.text import tokenizer as tokenizing
 from qexport.text.chat import Chat
 from tests.helpers import reference_tokenizer

@@ -26,7 +26,7 @@ FILES = {"README.md": f"---\nconfigs: {json.dumps(CONFIGS)}\n---\n"} | {
 }
 READER = f"""
 import pathlib, sys
-from qexport.model.text_files import TextFiles
+from qexport.checkpoint.text_files import TextFiles
 from qexport.text.tokenizer import Tokenizer
 
 Tokenizer(TextFiles(pathlib.Path(sys.argv[1])), 512)  # as in a run, where it hides torch a while

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from qexport.checkpoint import reader as checkpoint_module
 from qexport.errors import InputError, QualityError
-from qexport.model import checkpoint as checkpoint_module
 from qexport.quantize.weights import channels
-from qexport.runtimes.models import SimulatedModel
+from qexport.runtime.models import SimulatedModel
 from tests import tiny
 from tests.helpers import (
     cached_model,

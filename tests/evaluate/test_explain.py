@@ -15,7 +15,7 @@ from qexport.ir import simulate
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError
-from qexport.runtimes.models import SimulatedModel
+from qexport.runtime.models import SimulatedModel
 from tests import tiny
 from tests.evaluate.test_task import greedy, last_logits
 from tests.helpers import (

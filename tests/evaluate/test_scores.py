@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from qexport.checkpoint.text_files import TextFiles
 from qexport.config.schema import Config
 from qexport.data.expected import Expected
 from qexport.data.prepare import prepare_texts
 from qexport.errors import InputError
 from qexport.evaluate import task
 from qexport.evaluate.matching import is_right, stated_number
-from qexport.model.text_files import TextFiles
 from qexport.stages.load import open_chat_format
 from tests.helpers import reference_tokenizer
 

@@ -8,8 +8,8 @@ import torch
 
 from qexport.errors import InputError, QualityError
 from qexport.evaluate import answers
-from qexport.runtimes.host import HostRuntime
-from qexport.runtimes.models import FloatModel, SimulatedModel
+from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.models import FloatModel, SimulatedModel
 from tests.helpers import (
     cached_model,
     open_checkpoint,

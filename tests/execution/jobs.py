@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from qexport import host
 from qexport.errors import InputError
-from qexport.execution import host
 from qexport.execution.task import Job
 
 

@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 
+from qexport.commands.generator import open_speaker
+from qexport.commands.model_source import Subject
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
-from qexport.inference.speaker import open_speaker
-from qexport.inference.subject import Subject
 from tests import tiny_text
 from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import decibels, in_genie, random_ids, reference_model, reference_tokenizer

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 
 from qexport.errors import InputError
-from qexport.runtimes.constraints import Constraints
+from qexport.runtime.constraints import Constraints
 from qexport.text.grammar import Grammar
 from tests.genie.test_logits import RIGHT_DB, UNSHARED
 from tests.helpers import decibels, in_genie, reference_model

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from qexport.commands.generator import Ask, open_speaker
+from qexport.commands.model_source import open_subject
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.genie import interface
-from qexport.inference.speaker import Ask, open_speaker
-from qexport.inference.subject import open_subject
 from qexport.ir.block import Encoding, Op, QuantizedModel
+from qexport.model.sublayers.declarations import Carry, TensorSpec
 from qexport.plan.planner import make_plan
 from qexport.plan.splits import Splitter
-from qexport.sublayers.declarations import Carry, TensorSpec
 from qexport.text.grammar import Grammar
 from tests.genie.test_logits import UNSHARED
 from tests.helpers import decibels, in_genie, random_ids, reference_model, worst_turn

@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 
+from qexport.commands.conversation import Conversation
+from qexport.commands.generator import Ask, open_speaker
+from qexport.commands.model_source import Subject, open_subject
+from qexport.commands.simulated import sample
 from qexport.config.schema import Sampler
 from qexport.errors import InputError
 from qexport.execution.session import Options
-from qexport.inference.conversation import Conversation
-from qexport.inference.simulated import sample
-from qexport.inference.speaker import Ask, open_speaker
-from qexport.inference.subject import Subject, open_subject
 from qexport.text.grammar import Grammar
 from tests import tiny
 from tests.evaluate.test_task import greedy, last_logits

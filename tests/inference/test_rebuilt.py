@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from qexport.cache import upkeep
+from qexport.commands.conversation import Conversation
+from qexport.commands.explanation import explain
+from qexport.commands.generator import open_speaker
+from qexport.commands.model_source import Subject, open_subject
 from qexport.execution.events import Notice
 from qexport.execution.session import Options
-from qexport.inference.conversation import Conversation
-from qexport.inference.explanation import explain
-from qexport.inference.speaker import open_speaker
-from qexport.inference.subject import Subject, open_subject
 from qexport.ir.block import QuantizedBlock
 from tests import tiny
 from tests.inference.test_chat import QUICK

@@ -17,9 +17,9 @@ from qexport.genie.interface import Role, Split, Variant
 from qexport.ir.block import MASK_MARGIN, Encoding
 from qexport.ir.simulate import Simulation
 from qexport.lower import ops, split
-from qexport.model.inputs import advance, side_inputs
 from qexport.qnn.compiler import session_options
 from qexport.qnn.cycles import simulate_step
+from qexport.runtime.inputs import advance, side_inputs
 from tests.helpers import no_relay
 from tests.lower.runtime import CPU, run_onnx
 from tests.quantize.test_pt2e import convert_first_layer

@@ -12,9 +12,9 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from qexport.checkpoint.layout import read_tensors
+from qexport.checkpoint.source import locate
 from qexport.errors import InputError
-from qexport.model.layout import read_tensors
-from qexport.model.source import locate
 from qexport.plan.planner import make_plan
 from tests import tiny
 from tests.helpers import (

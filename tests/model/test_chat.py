@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from qexport.checkpoint.text_files import TextFiles
 from qexport.errors import InputError
 from qexport.genie.text import check_text, for_genie
-from qexport.model.text_files import TextFiles
 from qexport.text import template
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ import torch
 
 from qexport.errors import InputError
 from qexport.model.reading import read_spec
-from qexport.sublayers import modules
+from qexport.model.sublayers import modules
 from tests import tiny
 from tests.helpers import assert_same_logits, random_ids, reference_model
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qexport
+from qexport.checkpoint.reader import open_checkpoint
+from qexport.checkpoint.text_files import TextFiles
 from qexport.errors import InputError
-from qexport.model.checkpoint import open_checkpoint
-from qexport.model.text_files import TextFiles
 from qexport.plan.planner import make_plan
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.tokenizer import Tokenizer

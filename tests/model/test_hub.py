@@ -28,7 +28,7 @@ import json, sys, time
 from huggingface_hub import constants
 from qexport import load_config
 from qexport.errors import InputError
-from qexport.model.source import fetch_text, fetch_weights
+from qexport.checkpoint.source import fetch_text, fetch_weights
 from qexport.plan.planner import make_plan
 
 time.sleep = lambda seconds: None  # between retries

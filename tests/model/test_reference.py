@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from qexport.checkpoint.reader import Checkpoint
+from qexport.checkpoint.source import ModelFiles
 from qexport.errors import InputError, QualityError
+from qexport.evaluate.float_check import reference_errors
 from qexport.model import families
-from qexport.model.checkpoint import Checkpoint
-from qexport.model.reference import reference_errors
-from qexport.model.source import ModelFiles
 from qexport.quantize import device
 from tests import tiny
 from tests.helpers import assert_same_logits, open_checkpoint, random_ids, reference_model

@@ -13,7 +13,7 @@ from qexport.evaluate.attribution import attribute
 from qexport.model.reading import read_spec
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
-from qexport.runtimes.models import FloatModel
+from qexport.runtime.models import FloatModel
 from tests.helpers import (
     assert_same_logits,
     cached_model,

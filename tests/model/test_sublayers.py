@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from qexport.model import families, reference
-from qexport.sublayers.declarations import Sublayer
+from qexport.evaluate import float_check as reference
+from qexport.model import families
+from qexport.model.sublayers.declarations import Sublayer
 from tests import tiny
 from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import decibels, forced_logits, random_ids, rename_tensors

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from qexport.checkpoint.text_files import TextFiles
 from qexport.errors import InputError
-from qexport.model.text_files import TextFiles
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.thinking import after_thinking
 from qexport.text.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ import platform
 
 import pytest
 
-from qexport.execution import host
+from qexport import host
 from qexport.plan.durations import stage_seconds, ways_to_shorten
 from qexport.plan.planner import make_plan
 from qexport.plan.speed import speeds

@@ -9,8 +9,8 @@ import pytest
 
 from qexport.errors import QualityError
 from qexport.lower.builder import GraphBuilder
+from qexport.model.sublayers.attention import _MASK
 from qexport.stages import verify
-from qexport.sublayers.attention import _MASK
 from tests.helpers import reference_model
 from tests.model.test_adapter import save_lora
 from tests.qnn.roundings import WorstOfAllRoundings

@@ -9,14 +9,14 @@ from qexport.config.recipe import Recipe
 from qexport.config.rules import Format
 from qexport.data.prepared import Texts
 from qexport.model.decoder import float_block, with_weights
-from qexport.model.inputs import side_inputs
+from qexport.model.sublayers import modules
 from qexport.quantize import scan as scanning
 from qexport.quantize.pt2e.observers import CacheObserver
 from qexport.quantize.weights.compander import Compander, LayerOutput, choose_compander
 from qexport.quantize.weights.rotation import Rotation
 from qexport.quantize.weights.rounding import round_nearest_
 from qexport.quantize.weights.unbiased import constant_inputs, round_unbiased_
-from qexport.sublayers import modules
+from qexport.runtime.inputs import side_inputs
 from tests import tiny
 from tests.genie.test_logits import RIGHT_DB, UNSHARED
 from tests.helpers import decibels, forced_logits, open_checkpoint, random_ids

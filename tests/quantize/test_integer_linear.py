@@ -47,6 +47,6 @@ def test_it_equals_the_float_product(bits, blocks, zero_point):
     ],
 )
 def test_it_is_used_only_where_it_is_quick_and_exact(monkeypatch, has_vnni, shape, device, suits):
-    monkeypatch.setattr("qexport.model.products._HAS_VNNI", has_vnni)
+    monkeypatch.setattr("qexport.kernels.matmul._HAS_VNNI", has_vnni)
     weight = Weight(np.zeros(shape, np.int8), 8, np.ones((shape[0], 1), np.float32))
     assert integer_linear.suits(weight, torch.device(device)) == suits

@@ -8,12 +8,12 @@ import torch
 from qexport.config.recipe import Recipe
 from qexport.errors import QualityError
 from qexport.model.decoder import float_block, float_head
-from qexport.model.inputs import side_inputs
 from qexport.quantize import scan as scanning
 from qexport.quantize.weights import sink
 from qexport.quantize.weights.bands import with_bands
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
+from qexport.runtime.inputs import side_inputs
 from tests import tiny
 from tests.genie.test_adapters import save_adapters
 from tests.genie.test_logits import RIGHT_DB, UNSHARED

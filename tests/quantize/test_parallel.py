@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qexport.quantize.parallel import map_parts, map_windows
+from qexport.kernels.parallel import map_parts, map_windows
 from tests.helpers import cached_model
 
 
@@ -52,6 +52,6 @@ def test_slices_of_the_vocabulary_side_by_side_give_the_same_weights(
         return [w.data for block in blocks for w in block.weights.values() if w.data.ndim == 2]
 
     whole = ends("whole")
-    monkeypatch.setattr("qexport.model.checkpoint._SLICE_WEIGHTS", 4096)
+    monkeypatch.setattr("qexport.checkpoint.reader._SLICE_WEIGHTS", 4096)
     for sliced, wanted in zip(ends("sliced"), whole, strict=True):
         assert (sliced == wanted).mean() > 0.98

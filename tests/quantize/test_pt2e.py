@@ -15,8 +15,7 @@ from qexport.ir.block import QuantizedBlock
 from qexport.ir.flatten import flatten
 from qexport.ir.simulate import Simulation, dequantize, fake_quantize_
 from qexport.model.decoder import float_block, float_head
-from qexport.model.inputs import advance, side_inputs
-from qexport.model.relay import Relay
+from qexport.model.sublayers import modules
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.observers import ClippingObserver, MinMaxObserver, covering
 from qexport.quantize.scan import scan
@@ -24,7 +23,8 @@ from qexport.quantize.weights.bands import with_bands
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, rotate
 from qexport.quantize.weights.rounding import round_nearest_
-from qexport.sublayers import modules
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import advance, side_inputs
 from tests import tiny
 from tests.helpers import LINEARS, no_relay, open_checkpoint, random_ids, reference_model
 
@@ -175,7 +175,7 @@ def test_the_simulation_has_the_bits_of_torchaos_converted_graph(
 )
 def test_integer_linears_and_chunks_change_only_the_rounding(checkpoint, monkeypatch, family, form):
     spec, _, hidden, block, stock = convert_first_layer(checkpoint(family), form, 16)
-    monkeypatch.setattr("qexport.model.products._HAS_VNNI", True)
+    monkeypatch.setattr("qexport.kernels.matmul._HAS_VNNI", True)
     monkeypatch.setattr(integer_linear, "_FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(modules, "_CHUNK_SCORES", 0)
     monkeypatch.setattr(modules, "_CHUNK_TOKENS", 5)

@@ -3,10 +3,10 @@ import torch
 from torch.nn import functional
 
 from qexport.config.rules import Format
-from qexport.model import products
+from qexport.kernels import matmul as products
+from qexport.kernels.matmul import FastLinears
 from qexport.model.decoder import float_block
-from qexport.model.inputs import side_inputs
-from qexport.model.products import FastLinears
+from qexport.model.sublayers.attention import Attention
 from qexport.quantize.weights import gptq
 from qexport.quantize.weights.fit import LayerFit, paired
 from qexport.quantize.weights.gptq import Hessian, round_gptq
@@ -14,7 +14,7 @@ from qexport.quantize.weights.heads import head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.rounding import round_nearest_
-from qexport.sublayers.attention import Attention
+from qexport.runtime.inputs import side_inputs
 from tests.helpers import LINEARS, decibels, open_checkpoint
 
 FORMATS = [Format(8), Format(4), Format(4, 16), Format(4, 48)]

@@ -11,7 +11,7 @@ from qexport.ir import simulate
 from qexport.lower import ops
 from qexport.lower.attention import regroup_attention
 from qexport.lower.split import lower_split
-from qexport.quantize import stream
+from qexport.quantize import layerwise as stream
 from qexport.quantize.pt2e import graphs
 from tests.helpers import cached_model, open_checkpoint
 

@@ -6,14 +6,14 @@ import re
 import pytest
 import torch
 
+from qexport.commands.generator import open_speaker
+from qexport.commands.model_source import Subject
+from qexport.commands.server.chat_completions import complete_chat
+from qexport.commands.server.chat_request import ChatRequest
+from qexport.commands.server.replies import Exchange
+from qexport.commands.server.requests import CompletionRequest
+from qexport.commands.server.text_completions import complete_text
 from qexport.execution.session import Options
-from qexport.inference.speaker import open_speaker
-from qexport.inference.subject import Subject
-from qexport.server.chat_completions import complete_chat
-from qexport.server.chat_request import ChatRequest
-from qexport.server.replies import Exchange
-from qexport.server.requests import CompletionRequest
-from qexport.server.text_completions import complete_text
 from tests import tiny
 from tests.helpers import reference_model, reference_tokenizer
 

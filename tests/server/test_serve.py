@@ -12,10 +12,10 @@ import openai
 import pytest
 import torch
 
-from qexport.inference.prefixes import Prefixes
-from qexport.runtimes.host import HostRuntime
-from qexport.runtimes.models import FloatModel
-from qexport.server.app import MAX_BODY_BYTES
+from qexport.commands.prefixes import Prefixes
+from qexport.commands.server.app import MAX_BODY_BYTES
+from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.models import FloatModel
 from tests.conftest import Project
 from tests.evaluate.test_task import greedy, last_logits
 from tests.helpers import open_checkpoint, random_ids, reference_model, reference_tokenizer

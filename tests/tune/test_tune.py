@@ -8,9 +8,9 @@ import pytest
 
 import qexport
 from qexport.cli.tune import tune
+from qexport.commands.tune import search
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
-from qexport.tune import search
 from tests.helpers import recomputed
 from tests.model.test_prequantized import SCHEMES, save_compressed
 

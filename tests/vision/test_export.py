@@ -15,12 +15,12 @@ import openai
 import pytest
 import torch
 
+from qexport.commands.conversation import Conversation
+from qexport.commands.explanation import explain
+from qexport.commands.generator import open_speaker
+from qexport.commands.model_source import Subject, open_subject
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
-from qexport.inference.conversation import Conversation
-from qexport.inference.explanation import explain
-from qexport.inference.speaker import open_speaker
-from qexport.inference.subject import Subject, open_subject
 from qexport.lower import tower as lowering
 from qexport.plan.planner import make_plan
 from qexport.quantize.weights.rotation import Rotation

@@ -9,17 +9,17 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+from qexport.checkpoint.reader import Checkpoint
+from qexport.checkpoint.text_files import TextFiles
 from qexport.config import schema
 from qexport.data.picture_fields import take_pictures
 from qexport.data.pictures import picture_files, with_pictures
 from qexport.data.records import Fields, to_document
 from qexport.errors import InputError
-from qexport.model.checkpoint import Checkpoint
 from qexport.model.reading import read_spec
-from qexport.model.text_files import TextFiles
 from qexport.model.tower import read_tower
-from qexport.runtimes.host import HostRuntime
-from qexport.runtimes.models import FloatModel
+from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.models import FloatModel
 from qexport.stages.load import open_chat_format
 from qexport.text import pictures
 from qexport.text.chat import Chat

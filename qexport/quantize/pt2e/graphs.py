@@ -16,10 +16,10 @@ from qexport.ir.block import Encoding, QuantizedBlock, Weight
 from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, with_weights
 from qexport.model.spec import LayerKind, ModelSpec
+from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
 from qexport.quantize.pt2e.quantizer import DECLARED, HtpQuantizer
 from qexport.quantize.weights.rounding import Grid
-from qexport.sublayers.modules import Weights
 
 # Example sizes only. No op of the decoder names them, so the exported graphs take any number of new
 # and past tokens. Symbolic sizes would give the same graphs, and take twice as long.

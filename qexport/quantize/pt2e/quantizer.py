@@ -25,6 +25,7 @@ from qexport.config.recipe import Recipe
 from qexport.ir.block import MASK_MARGIN, MOVES, WITH_FLOAT16_STATE, Encoding
 from qexport.ir.flatten import op_name
 from qexport.model.spec import ADDED_FEATURES, HEAD, LORA_STRENGTH
+from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry
 from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
     CacheObserver,
@@ -33,7 +34,6 @@ from qexport.quantize.pt2e.observers import (
     MinMaxObserver,
     qparams,
 )
-from qexport.sublayers.declarations import TOKEN_INPUT, Carry
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 

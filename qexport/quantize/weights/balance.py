@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from qexport.sublayers.attention import Attention
-from qexport.sublayers.modules import Rotary, Weights, by_input, by_output
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.modules import Rotary, Weights, by_input, by_output
 
 _MOST_KEY_GAIN = 256.0
 # Of the mean key. A sink's key is near zero, so without all of the mean it would set the range.

@@ -11,12 +11,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
-from qexport.model.checkpoint import Checkpoint
+from qexport.model.sublayers.gated_mlp import GatedMlp
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import is_coarse_gptq, rotate, rotates_residual
-from qexport.sublayers.gated_mlp import GatedMlp
 
 _WIDTH = 32
 _MLP_WEIGHT = 3  # against another sublayer's readers, by the KL that they cause

@@ -7,9 +7,9 @@ channels, and every sum in every layer would round the others to a few steps of 
 import torch
 from torch import Tensor
 
-from qexport.model.checkpoint import Checkpoint
-from qexport.sublayers.declarations import Sublayer
-from qexport.sublayers.modules import Weights
+from qexport.checkpoint.reader import Checkpoint
+from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.modules import Weights
 
 # A channel may be ordinary in the first layers, where shrinking it costs precision. So it is left
 # this many times the others' size, and shrunk no more than so much.

@@ -23,8 +23,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from qexport.model.sublayers.modules import COMPANDER, Weights
 from qexport.quantize.weights.sink import SINK_SIZE
-from qexport.sublayers.modules import COMPANDER, Weights
 
 _GAINS = (2.0, 3.0, 4.0, 6.0)
 _SMALLEST_SINK = 0.1  # of the largest token

@@ -17,8 +17,7 @@ from typing import TypeVar, cast
 from torch import Tensor, nn
 
 from qexport.config.rules import Format
-from qexport.model.decoder import Block, float_block
-from qexport.model.products import (
+from qexport.kernels.matmul import (
     FastLinears,
     Kernel,
     byte_kernel,
@@ -26,16 +25,17 @@ from qexport.model.products import (
     rough_linear,
     rough_operand,
 )
+from qexport.kernels.parallel import map_windows
+from qexport.model.decoder import Block, float_block
 from qexport.model.spec import ModelSpec
-from qexport.quantize.parallel import map_windows
-from qexport.quantize.spool import Windows
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.modules import Linear, Weights
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.heads import HEAD_LINEARS, head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.rounding import Grid
-from qexport.sublayers.attention import Attention
-from qexport.sublayers.declarations import Sublayer
-from qexport.sublayers.modules import Linear, Weights
+from qexport.runtime.activation_store import Windows
 
 SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
 T = TypeVar("T")

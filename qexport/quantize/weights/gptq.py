@@ -13,8 +13,8 @@ from torch import Tensor
 
 from qexport.config.rules import Format
 from qexport.ir.block import LPBQ_LEVELS
-from qexport.model.products import linear, rough_linear, rough_operand
-from qexport.quantize.parallel import map_windows
+from qexport.kernels.matmul import linear, rough_linear, rough_operand
+from qexport.kernels.parallel import map_windows
 from qexport.quantize.weights.rounding import Grid, covering_scale, limits, search_scales
 
 # Shares of the Hessian's diagonal. The fewer tokens there are for each input, the more of the

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from qexport.config.rules import Format
+from qexport.kernels.matmul import FastLinears, rough_kernel
 from qexport.model.decoder import Block
-from qexport.model.products import FastLinears, rough_kernel
+from qexport.model.sublayers.attention import Attention
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.rounding import Grid
-from qexport.sublayers.attention import Attention
 
 HEAD_LINEARS = ("q_proj", "k_proj")
 _PASSES = 4  # a head's rows are rounded in so many groups; eight would gain a tenth more

@@ -11,18 +11,18 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe, Rule, WeightFormat
 from qexport.config.rules import Format, linear_modules
-from qexport.model.checkpoint import Checkpoint
 from qexport.model.decoder import Block, Head, float_block, float_head
-from qexport.model.inputs import advance
-from qexport.model.relay import Relay
 from qexport.model.spec import HEAD
 from qexport.quantize.fisher import carry_back, head_gradients
-from qexport.quantize.spool import Windows
 from qexport.quantize.weights.gptq import Hessian
 from qexport.quantize.weights.rotation import Rotation
 from qexport.quantize.weights.rounding import search_scales
+from qexport.runtime.activation_store import Windows
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import advance
 
 _WINDOWS, _LENGTH = 8, 256  # the sample that gradients are taken on
 

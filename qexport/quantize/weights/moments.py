@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qexport.model.products import (
+from qexport.kernels.matmul import (
     as_bytes,
     byte_linear,
     multiplies_bytes,
@@ -11,7 +11,7 @@ from qexport.model.products import (
     rough_linear,
     rough_operand,
 )
-from qexport.quantize.parallel import map_windows
+from qexport.kernels.parallel import map_windows
 
 _BATCH = 4096  # tokens in one product; with few, adding it to the sum costs as much again
 _STRIPS, _NARROWEST_STRIP = 16, 192

@@ -1,6 +1,6 @@
 """Evens out the columns of down_proj, the one linear whose inputs no rotation reaches."""
 
-from qexport.sublayers.modules import Weights, by_input, by_output
+from qexport.model.sublayers.modules import Weights, by_input, by_output
 
 _MOST = 2.0  # a neuron's activations grow by its gain, and all neurons share one encoding
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qexport.model.spec import LayerKind, ModelSpec
+from qexport.model.sublayers.gated_mlp import GatedMlp
 from qexport.quantize.weights.compander import Compander
-from qexport.sublayers.gated_mlp import GatedMlp
 
 _FILE = "outliers.safetensors"
 _WHOLE = ("sink", "bands")

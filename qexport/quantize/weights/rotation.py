@@ -12,18 +12,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
-from qexport.model.checkpoint import Checkpoint
-from qexport.model.products import Kernel, linear, rough_linear
+from qexport.kernels.matmul import Kernel, linear, rough_linear
 from qexport.model.spec import ModelSpec
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.gated_mlp import GatedMlp
+from qexport.model.sublayers.modules import Weights, by_input, by_output
 from qexport.quantize.weights.balance import balance_keys, balance_values
 from qexport.quantize.weights.channels import channel_scales, shrink_channels
 from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.sink import levelling_mirror, shrink_neurons
-from qexport.sublayers.attention import Attention
-from qexport.sublayers.gated_mlp import GatedMlp
-from qexport.sublayers.modules import Weights, by_input, by_output
 
 _LEAST_GAIN = 1 / 8
 

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from qexport.config.rules import Format
+from qexport.kernels.matmul import FastLinears, rough_linear
 from qexport.model.decoder import float_block
-from qexport.model.products import FastLinears, rough_linear
 from qexport.model.spec import ModelSpec
+from qexport.model.sublayers.modules import Weights
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.rounding import Grid, round_nearest_
 from qexport.quantize.weights.unbiased import constant_inputs, round_unbiased_
-from qexport.sublayers.modules import Weights
 
 _SAMPLE_TOKENS = 128
 _FIRST_TOKEN_WEIGHT = 12.0  # in the Hessian, since all later tokens attend to it

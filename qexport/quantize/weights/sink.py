@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from qexport.sublayers.modules import SIDE_NEURONS, Weights, by_input, by_output
+from qexport.model.sublayers.modules import SIDE_NEURONS, Weights, by_input, by_output
 
 SINK_SIZE = 20.0  # a token's length over the median token's, from which it is a sink
 _SINKS_A_LAYER = 8

@@ -1,0 +1,43 @@
+"""Tells from samples of their bytes whether two sets of files hold the same weights."""
+
+import contextlib
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from qexport.checkpoint.tensors import Stored, read_headers
+from qexport.errors import InputError
+
+_SAMPLE_BYTES = 4096
+
+
+def hold_the_same(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
+    """Tell whether each of our tensors is among theirs, under any name."""
+    tensors = list(read_headers(ours).values())
+    if theirs[0].name.startswith("consolidated"):  # which orders the queries' and keys' rows anew
+        tensors = [own for own in tensors if not re.search(r"\.[qk]_proj\.weight", own.name)]
+    with contextlib.suppress(InputError, zipfile.BadZipFile, OSError):
+        if theirs[0].suffix == ".safetensors":
+            return set(map(_ends, tensors)) <= set(map(_ends, read_headers(theirs).values()))
+        starts = {start for file in theirs for start in _starts(file)}
+        return all(_ends(own)[0] in starts for own in tensors)
+    return False
+
+
+def _ends(tensor: Stored) -> tuple[bytes, bytes]:
+    """Read a tensor's first and last bytes. New tokens' rows are among the last."""
+    size = min(len(tensor.span), _SAMPLE_BYTES)
+    with tensor.file.open("rb") as stream:
+        stream.seek(tensor.span.start)
+        first = stream.read(size)
+        stream.seek(tensor.span.stop - size)
+        return first, stream.read(size)
+
+
+def _starts(file: Path) -> Iterator[bytes]:
+    """Yield each tensor's first bytes. torch.save's file is read as a zip, and never unpickled."""
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as stream:
+                yield stream.read(_SAMPLE_BYTES)

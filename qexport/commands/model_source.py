@@ -1,0 +1,141 @@
+"""What `generate`, `chat` and `profile` work on: a config, or the config that made a bundle."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qexport.bundle.manifest import (
+    MANIFEST_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_SETTINGS_FILE,
+    read_manifest,
+)
+from qexport.bundle.private import HIDDEN, path_places
+from qexport.bundle.reports import read_host_paths
+from qexport.checkpoint.source import locate, read_config
+from qexport.config.loader import config_from, load_config
+from qexport.config.schema import BUILTIN, GENIE, Config
+from qexport.errors import InputError
+from qexport.model.tower import has_tower
+from qexport.qairt import is_newer
+from qexport.qnn.backends import local
+from qexport.report.compare import flattened
+from qexport.text.grammar import GRAMMAR_FILES
+from qexport.text.tools import TOOLS_FILE
+
+# The settings that, beside the data's files, decide the calibration's tokens.
+_SHAPES_CALIBRATION = ("calibration", "chat", "model")
+
+
+@dataclass(frozen=True)
+class Subject:
+    config: Config
+    bundle: Path | None = None
+    manifest: dict[str, Any] | None = None
+    changed: frozenset[str] = frozenset()  # the dotted keys in which overrides make it differ
+
+    def takes_pictures(self) -> bool:
+        model = self.config.model
+        if self.manifest and not self.changed:
+            return "tiling" in self.manifest
+        return bool(model.vision) and has_tower(
+            read_config(locate(model.id, "model.id", model.revision))
+        )
+
+    def runs_as_it_is(self) -> bool:
+        """Tell whether Genie can run the bundle's own binaries here.
+
+        An x86 host cannot load weight-shared binaries, nor those of a newer compiler than its own,
+        and the first bundles have no template.
+        """
+        if not (manifest := self.manifest):
+            return False
+        has_template = TOKENIZER_SETTINGS_FILE in manifest["files"]
+        loads = not is_newer(manifest["qairt_version"] or "", local.qairt_version() or "")
+        has_genie = bool(manifest.get("runtimes", self.config.target.runtime))
+        is_shared = manifest["config"]["target"]["weight_sharing"]
+        return has_genie and not is_shared and has_template and loads
+
+    def changes(self, *keys: str) -> bool:
+        """Tell whether an override changes one of these dotted keys, or a key below one."""
+        return any(f"{own}.".startswith(f"{key}.") for own in self.changed for key in keys)
+
+    def require_sources(self) -> None:
+        """Raise an InputError if the bundle came without the paths that it was made from."""
+        for dotted, section, key in path_places(self.config.model_dump(mode="json")):
+            if dotted.startswith(_SHAPES_CALIBRATION) and _is_unknown(section[key]):
+                raise InputError(
+                    f"{self.bundle} is exported anew for this, but holds no path of the host that "
+                    f"made it, and its .report folder is not beside it. Say where "
+                    f"{Path(section[key]).name} is, with --set {dotted}=PATH."
+                )
+
+
+def _is_unknown(path: str) -> bool:
+    return f"/{HIDDEN}" in path
+
+
+def open_subject(path: Path, overrides: Sequence[str]) -> Subject:
+    path = path.expanduser().absolute()
+    if not path.is_dir():
+        return Subject(load_config(path, overrides))
+    chips = sorted(file.parent.name for file in path.glob(f"[!.]*/{MANIFEST_FILE}"))
+    if chips and not (path / MANIFEST_FILE).exists():
+        raise InputError(f"{path} holds several bundles. Give one of them: {', '.join(chips)}.")
+    manifest = read_manifest(path)
+    try:
+        values = _as_asked(manifest, path)
+    except (KeyError, TypeError, AttributeError, StopIteration):
+        raise InputError(f"{path / MANIFEST_FILE} is damaged. Export or copy it again.") from None
+    made, config = (
+        config_from(copy.deepcopy(values), own, path / MANIFEST_FILE) for own in ((), overrides)
+    )
+    before, after = (dict(flattened(own.model_dump(mode="json"))) for own in (made, config))
+    for own, dumped in ((before, made), (after, config)):
+        own |= {f"model.adapters.{name}": at for name, at in dumped.model.adapters.items()}
+        del own["model.adapters"]
+    changed = {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
+    changed -= {key for key in changed if _is_unknown(str(before.get(key)))}
+    return Subject(config, path, manifest, frozenset(changed))
+
+
+def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:
+    """Give the bundle's config as its run began with it, for its own chip, commit and template."""
+    config = copy.deepcopy(dict(manifest["config"]))
+    recipe, target, chat = config["quantizer"], config["target"], config.get("chat", {})
+    recipe["rules"] = recipe["rules"][: len(recipe["rules"]) - len(manifest["chosen_rules"])]
+    config["model"].setdefault("vision", False)  # an earlier release exported no tower
+    if manifest.get("chosen_kv_bits"):
+        recipe["kv_cache"]["bits"] = "auto"
+    if manifest.get("chosen_runtimes"):
+        target["runtime"] = None
+    elif (
+        "runtime" not in target
+    ):  # an earlier release's, which knew Genie alone and added no graphs
+        target["runtime"] = [GENIE] if int(manifest["htp_arch"].lstrip("v")) >= 73 else []
+        if not isinstance(target["context_length"], list):
+            target["context_length"] = [target["context_length"]]
+    paths = read_host_paths(bundle)
+    for dotted, section, key in path_places(config):
+        if section[key].startswith(HIDDEN):
+            section[key] = paths.get(dotted, section[key])
+    if isinstance(chips := target["soc"], list):
+        target["soc"] = next(
+            chip
+            for chip in chips
+            if manifest["soc"] == (chip if isinstance(chip, str) else chip["id"])
+        )
+    if "evaluation" in config and config["evaluation"].get("data", "").startswith(HIDDEN):
+        config["evaluation"]["data"] = BUILTIN
+    if "evaluation" in config and config["evaluation"].get("images", "").startswith(HIDDEN):
+        config["evaluation"]["images"] = BUILTIN
+    if chat.get("template"):
+        chat["template"] = str(bundle / TEMPLATE_FILE)
+    if chat.get("tools"):
+        chat["tools"] = str(bundle / TOOLS_FILE)
+    if (chat.get("grammar") or {}).get("json_schema"):
+        chat["grammar"]["json_schema"] = str(bundle / GRAMMAR_FILES["json-schema"])
+    config["model"]["revision"] = manifest["model_revision"] or config["model"]["revision"]
+    return config

@@ -1,0 +1,164 @@
+"""Checks a model that was rebuilt from a bundle's config against what the bundle records.
+
+A source of the user's that has changed is refused, since restoring it gives the bundle's model.
+Any other difference gets a warning: it comes from an override, another release or another machine.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from qexport.bundle.manifest import FIRST_TURN_FILE, PLACEHOLDER, TEMPLATE_FILE
+from qexport.cache.versions import all_versions
+from qexport.commands.model_source import Subject
+from qexport.config.schema import BUILTIN
+from qexport.errors import InputError
+from qexport.files import read_json_object
+from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
+from qexport.stages.load import Loaded
+from qexport.stages.quantize import Quantized
+
+Warn = Callable[[str], None]
+
+_QUANTIZING_PACKAGES = ("qexport", "torch", "torchao")
+
+
+def check_sources(subject: Subject, loaded: Loaded, warn: Warn) -> None:
+    """Check the user's files, other than those that an override names, and the chat format.
+
+    An override that only says where a source is now does not excuse it.
+    """
+    if not (subject.manifest and subject.bundle):
+        return
+    if "sources" not in subject.manifest:
+        warn(
+            f"{subject.bundle} is from an earlier release, which lists no sources, so its "
+            "checkpoint and its data cannot be checked for changes."
+        )
+    elif changed := next(_changed_sources(subject, loaded.sources), None):
+        raise InputError(
+            f"{subject.bundle} was made from other {changed} than its config gives now, so this "
+            "would not be its model. Restore them, or give a config."
+        )
+    if parts := list(_changed_chat_format(subject, subject.bundle, loaded)):
+        warn(
+            f"{subject.bundle} has another {' and '.join(parts)} than its config gives now, so "
+            f"answers here may differ from the bundle's. {_advice(subject)}"
+        )
+
+
+def check_quantized(subject: Subject, loaded: Loaded, model: Quantized, warn: Warn) -> None:
+    """Warn unless the model has the integers and encodings that the bundle was compiled from."""
+    if not subject.manifest:
+        return
+    recorded = subject.manifest.get("quantized_checksum")
+    if recorded == model.checksum:
+        return
+    if recorded:
+        verdict = "the result is not the bundle's model"
+    else:
+        verdict = (
+            "the result may not be the bundle's model, since the earlier release that exported it "
+            "recorded no checksum of that model"
+        )
+    causes = "; ".join(_causes(subject, subject.manifest, loaded, model))
+    if recorded and not causes:
+        causes = (
+            "qexport's code, the calibration pictures, or this machine's floating-point results"
+        )
+    warn(
+        f"{subject.bundle} was quantized again from its config, and {verdict}. Answers and scores "
+        f"here may differ from the device's. {f'What differs: {causes}. ' * bool(causes)}"
+        f"{_advice(subject)}"
+    )
+
+
+def _changed_sources(subject: Subject, sources: dict[str, Any]) -> Iterator[str]:
+    recorded = (subject.manifest or {})["sources"]
+    overrides = {
+        "weights": ("model.id", "model.revision"),
+        "adapter": ("model.adapter",),
+        "adapters": ("model.adapters",),
+    }
+    for part, keys in overrides.items():
+        if recorded.get(part) != sources.get(part) and not subject.changes(*keys):
+            yield part
+    # The built-in text, and how any text is cut into windows, belong to the release.
+    is_the_users = subject.config.calibration.data != BUILTIN and not subject.changes(
+        "calibration.data", "calibration.split", "calibration.subset"
+    )
+    same_tokens = recorded.get("calibration_tokens") == sources["calibration_tokens"]
+    if is_the_users and not same_tokens and _text_checksums(recorded) != _text_checksums(sources):
+        yield "calibration text"
+
+
+def _text_checksums(sources: dict[str, Any]) -> tuple[list[str], str | None]:
+    """Identify the calibration's files by their contents alone, and a data set by its revision."""
+    text = sources.get("data", {}).get("calibration.data", {})
+    files = text.get("files") or []
+    return sorted(files.values() if isinstance(files, dict) else files), text.get("revision")
+
+
+def _changed_chat_format(subject: Subject, bundle: Path, loaded: Loaded) -> Iterator[str]:
+    def shipped(name: str) -> str | None:
+        file = bundle / name
+        return file.read_bytes().decode(errors="replace") if file.is_file() else None
+
+    if subject.changes("model.id", "model.revision", "model.adapter"):
+        return
+    rebuilt, texts = loaded.entry.path, loaded.texts
+    if (bundle / TOKENIZER_FILE).is_file():
+        before, now = (_vocabulary(folder / TOKENIZER_FILE) for folder in (bundle, rebuilt))
+        if before != now:
+            yield "tokenizer"
+    if not subject.changes(
+        "chat.template", "chat.template_options", "chat.system_prompt", "chat.tools"
+    ):
+        now_made = {FIRST_TURN_FILE: texts.first_turn.before + PLACEHOLDER + texts.first_turn.after}
+        if (template := rebuilt / TEMPLATE_FILE).is_file():
+            now_made[TEMPLATE_FILE] = template.read_bytes().decode()
+        if any(shipped(name) not in (None, text) for name, text in now_made.items()):
+            yield "chat template"
+    if (bundle / GENIE_CONFIG).is_file() and not subject.changes(
+        "chat.stop_tokens", "chat.template"
+    ):
+        stops = read_json_object(bundle / GENIE_CONFIG)["dialog"]["context"]["eos-token"]
+        if set(stops if isinstance(stops, list) else [stops]) != set(texts.stop_tokens):
+            yield "list of stop tokens"
+    grammar = None if subject.changes("chat.grammar") else texts.grammar
+    if grammar and shipped(grammar.file_name) not in (None, grammar.text):
+        yield "grammar"
+
+
+def _vocabulary(file: Path) -> str:
+    saved = read_json_object(file)
+    added = sorted((token["id"], token["content"]) for token in saved.get("added_tokens", ()))
+    return json.dumps([saved.get("model", {}).get("vocab"), added], sort_keys=True)
+
+
+def _causes(
+    subject: Subject, manifest: dict[str, Any], loaded: Loaded, model: Quantized
+) -> Iterator[str]:
+    if subject.changed:
+        yield f"--set changes {', '.join(sorted(subject.changed))}"
+    tokens = loaded.sources["calibration_tokens"]
+    if manifest.get("sources", {}).get("calibration_tokens", tokens) != tokens:
+        yield "the calibration tokens"
+    recipe, now = manifest["config"]["quantizer"], model.recipe.model_dump(mode="json")
+    if (bits := recipe["kv_cache"]["bits"]) != now["kv_cache"]["bits"]:
+        yield f"the KV cache has {now['kv_cache']['bits']} bits, not {bits}"
+    versions = all_versions()
+    for package in _QUANTIZING_PACKAGES:
+        if (version := manifest.get("versions", {}).get(package)) not in (None, versions[package]):
+            yield f"{package} is {versions[package]}, not {version}"
+
+
+def _advice(subject: Subject) -> str:
+    if subject.runs_as_it_is():
+        without = " and no --set" if subject.changed else ""
+        return f"`chat` and `serve` with --compiled{without} run the bundle's own binaries."
+    return (
+        "This host cannot run the bundle's own binaries, even with --compiled. To try the model "
+        "that ships, export it again."
+    )

@@ -1,0 +1,222 @@
+"""Answers /v1/chat/completions, with the tool calls read from the template's own format."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from qexport.commands.generator import Ask, Score, Speaker
+from qexport.commands.server.chat_request import ChatRequest
+from qexport.commands.server.generation import (
+    Generated,
+    encode_prompt,
+    fitting,
+    generate,
+    grammar_for,
+    sampler_for,
+)
+from qexport.commands.server.replies import Exchange, Json, usage
+from qexport.commands.server.requests import ApiError
+from qexport.data.messages import cleaned, to_message
+from qexport.data.picture_fields import take_pictures
+from qexport.data.pictures import with_pictures
+from qexport.errors import InputError
+from qexport.text.chat import Chat, ChatFormat, Message
+from qexport.text.pictures import Shown, Viewer, pictures_of
+from qexport.text.thinking import after_thinking, opened_by
+from qexport.text.tool_calls import Call, CallFormat
+
+_ROLES = ("system", "user", "assistant", "tool")
+_CHUNK = "chat.completion.chunk"
+
+
+def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
+    speaker = exchange.speaker
+    if request.logprobs:
+        exchange.require_logprobs()
+    viewer = _viewer(request, speaker)
+    chat, shown = viewer.chat_format.with_preamble(_chat(request, speaker)), None
+    if pictures_of(chat):
+        shown = _shown(chat, speaker, viewer)
+        prompt, ids = shown.text, fitting(speaker, shown.ids, "messages")
+    else:
+        prompt = viewer.chat_format.prompt(chat)
+        ids = encode_prompt(speaker, prompt, "messages")
+    if missing := chat.missing_from(prompt) | _missing_names(chat, viewer.chat_format):
+        raise ApiError(
+            f"The model's chat template leaves out the request's {', '.join(sorted(missing))}, so "
+            "the model would never see them. Leave them out, or set chat.template.",
+            "tools" if "tools" in missing else "messages",
+        )
+    room = speaker.target.context_lengths[-1] - len(ids)
+    length = min(request.max_completion_tokens or request.max_tokens or room, room)
+    grammar, choices, made = grammar_for(speaker, request), [], []
+    for index in range(request.n):
+        settings = sampler_for(speaker, request, index), grammar
+        ask = Ask(prompt, ids, length, *settings, shown=shown, check=exchange.check)
+        choice, generated = _choice(request, exchange, index, ask, chat.tools)
+        choices.append(choice)
+        made.append(generated)
+    kind = _CHUNK if request.stream else "chat.completion"
+    exchange.finish(request, kind, choices, usage(len(ids), made))
+
+
+def _viewer(request: ChatRequest, speaker: Speaker) -> Viewer:
+    """Give what renders the prompt, with the request's `chat_template_kwargs` applied."""
+    if not (options := request.chat_template_kwargs):
+        return speaker.viewer
+    words = set(re.findall(r"\w+", speaker.chat_format.template or ""))
+    for name in options:
+        if name not in words:
+            raise ApiError(
+                f"The model's chat template has no option {name[:80]!r}. Leave it out.",
+                f"chat_template_kwargs.{name[:80]}",
+                "unsupported_parameter",
+            )
+    return Viewer(speaker.chat_format.with_options(options), speaker.viewer.tiling)
+
+
+def _missing_names(chat: Chat, chat_format: ChatFormat) -> set[str]:
+    """Report the speakers' names if the template ignores them. A tool's only labels its result."""
+    unnamed = [
+        {key: value for key, value in turn.items() if key != "name" or turn["role"] == "tool"}
+        for turn in chat.messages
+    ]
+    is_ignored = unnamed != chat.messages and (
+        chat_format.prompt(Chat(unnamed, chat.tools)) == chat_format.prompt(chat)
+    )
+    return {"`name` fields"} if is_ignored else set()
+
+
+def _chat(request: ChatRequest, speaker: Speaker) -> Chat:
+    tools, turns = _tools(request), [turn.as_sent for turn in request.messages]
+    if not speaker.viewer.tiling:
+        return Chat(_messages(turns), tools)
+    try:
+        record, pictures = take_pictures({"messages": turns}, folder=None)
+        return with_pictures(Chat(_messages(record["messages"]), tools), pictures)
+    except InputError as error:
+        raise ApiError(str(error), "messages") from None
+
+
+def _shown(chat: Chat, speaker: Speaker, viewer: Viewer) -> Shown:
+    assert speaker.viewer.tiling
+    # Each picture takes one tile at least, and opening it takes time.
+    fitting(speaker, [0] * len(pictures_of(chat)) * speaker.viewer.tiling.tokens, "messages")
+    try:
+        return viewer.show(chat)
+    except InputError as error:
+        raise ApiError(str(error), "messages") from None
+
+
+def _messages(turns: Sequence[Message]) -> list[Message]:
+    left_out: dict[str, Any] = {}
+    try:
+        messages = [to_message(turn, left_out) for turn in turns]
+    except ValueError as error:
+        raise ApiError(f"messages: {error}.", "messages") from None
+    if parts := [name.partition(".")[2] for name in left_out if name.startswith("content.")]:
+        raise ApiError(
+            f"This model takes only text, and a message has {parts[0][:80]}.", "messages"
+        )
+    for turn in messages:
+        turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
+        if turn["role"] not in _ROLES:
+            raise ApiError(f"A message's role must be one of {', '.join(_ROLES)}.", "messages")
+    return messages
+
+
+def _tools(request: ChatRequest) -> list[Json] | None:
+    """Give the request's tools; None leaves the config's in place."""
+    if request.tool_choice not in ("auto", "none"):
+        raise ApiError(
+            "The device cannot force a tool call, so tool_choice must be auto or none. To force a "
+            "form of answer, use response_format.",
+            "tool_choice",
+            "unsupported_value",
+        )
+    if request.tool_choice == "none":
+        return []
+    return None if request.tools is None else [cleaned(tool.as_sent) for tool in request.tools]
+
+
+def _choice(
+    request: ChatRequest, exchange: Exchange, index: int, ask: Ask, tools: list[Json] | None
+) -> tuple[Json, Generated]:
+    speaker, call_format = exchange.speaker, exchange.speaker.chat_format.call_format
+    text, shown, started = "", 0, False
+
+    def chunk(delta: Json, scores: Sequence[Score] = (), finish_reason: str | None = None) -> None:
+        nonlocal started
+        if request.stream:
+            delta, started = delta if started else {"role": "assistant"} | delta, True
+            logprobs = _logprobs(speaker, request, scores)
+            choice = {"index": index, "delta": delta, "logprobs": logprobs}
+            exchange.reply(_CHUNK, [choice | {"finish_reason": finish_reason}])
+
+    def on_text(new: str, scores: list[Score]) -> None:
+        nonlocal text, shown
+        text += new if text else new.removeprefix(speaker.chat_format.tokenizer.own_space)
+        certain = _certain_length(call_format, ask.prompt, text) if tools else len(text)
+        if certain > shown or (scores and request.logprobs):
+            chunk({"content": text[shown:certain]}, scores)
+            shown = max(certain, shown)
+
+    made = generate(speaker, ask, request.stop, on_text)
+    content, calls = _separate_calls(call_format, ask.prompt, text, tools or [])
+    listed = list(map(_tool_call, calls if request.parallel_tool_calls else calls[:1]))
+    if content[shown:] or not started:
+        chunk({"content": content[shown:]})
+    if listed:
+        chunk({"tool_calls": [call | {"index": number} for number, call in enumerate(listed)]})
+    finish_reason = "tool_calls" if calls else made.finish_reason
+    chunk({}, (), finish_reason)
+    message: Json = {"role": "assistant", "content": content}
+    if calls:
+        message |= {"content": content.strip() or None, "tool_calls": listed}
+    logprobs = _logprobs(speaker, request, made.scores)
+    choice = {"index": index, "message": message, "logprobs": logprobs}
+    return choice | {"finish_reason": finish_reason}, made
+
+
+def _certain_length(call_format: CallFormat, prompt: str, start: str) -> int:
+    """Count the characters of an unfinished answer that are thinking or words, and no call."""
+    spoken = after_thinking(opened_by(prompt) + start) or ""
+    return len(start) - len(spoken) + call_format.certainly_words(spoken)
+
+
+def _separate_calls(
+    call_format: CallFormat, prompt: str, text: str, tools: list[Json]
+) -> tuple[str, list[Call]]:
+    """Give an answer's content and its calls. A malformed call stays in the content."""
+    spoken = after_thinking(opened_by(prompt) + text) or ""
+    parsed = call_format.parse(spoken, tools) if tools else None
+    if not (parsed and parsed.calls):
+        return text, []
+    offered = {tool.get("function", tool)["name"] for tool in tools}
+    if call_format.is_bare(spoken) and not {call.name for call in parsed.calls} <= offered:
+        return text, []  # with no marks around it, that is only JSON which has a name
+    return text.removesuffix(spoken) + parsed.text, parsed.calls
+
+
+def _tool_call(call: Call) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    # Mistral's templates take back only an id of nine letters and digits.
+    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
+
+
+def _logprobs(speaker: Speaker, request: ChatRequest, scores: Sequence[Score]) -> Json | None:
+    def entry(token: int, logprob: float) -> Json:
+        text = speaker.chat_format.tokenizer.piece(token)
+        spelled = None if "\ufffd" in text else list(text.encode())  # or it is part of a character
+        return {"token": text, "logprob": logprob, "bytes": spelled}
+
+    if not request.logprobs:
+        return None
+    content = [
+        entry(own.token, own.logprob)
+        | {"top_logprobs": [entry(*best) for best in own.best[: request.top_logprobs]]}
+        for own in scores
+    ]
+    return {"content": content}

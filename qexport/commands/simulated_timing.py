@@ -1,0 +1,147 @@
+"""Times each lowered graph on the cycle simulator inside Qualcomm's compiler."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from qexport.cache.store import Entry
+from qexport.commands.model_source import Subject
+from qexport.commands.ungated import Ungated, ungated
+from qexport.execution.events import Meter
+from qexport.execution.session import Options
+from qexport.execution.task import FileDigest, Task
+from qexport.files import write_json
+from qexport.genie.interface import ENCODER_GRAPH, NO_SPLIT, Variant
+from qexport.plan import estimates
+from qexport.qnn.socs import Soc, simulated_as
+from qexport.stages.lower import Lowered
+
+_FILE = "step.json"
+
+
+@dataclass(frozen=True)
+class SplitStep:
+    graph: str
+    step_ms: float
+    ddr_bytes: int  # read and written
+    spilled_bytes: int  # of those, intermediate results that did not fit in VTCM
+
+
+@dataclass(frozen=True)
+class SimulatedSpeed:
+    soc: str
+    simulated_soc: str  # the same, or the chip that stood in for it
+    phase: str  # prefill, decode, or an image encoder's tile
+    context_length: int
+    tokens: int  # a step
+    step_ms: float
+    tokens_per_s: float
+    ddr_bytes: int
+    # For a prompt of one step, and one that fills the context; None for graphs that read no prompt.
+    first_token_ms: float | None
+    first_token_full_context_ms: float | None
+    splits: list[SplitStep]
+    # For the sample prompt, and for what is left of it once the saved start is restored.
+    first_token_sample_ms: float | None = None
+    first_token_restored_ms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CyclesTask(Task[SplitStep]):
+    stage = "compile"
+    packages = ("onnxruntime", "onnxruntime-qnn")
+    native: bool = True
+
+    lowered: Lowered
+    graph: str
+    chip: Soc
+
+    def depends_on(self, digest: FileDigest) -> object:
+        return [self.lowered.digest, self.graph, self.chip.soc_model, self.chip.vtcm_mb]
+
+    def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.qnn.cycles import simulate_step
+
+        graph = self.lowered.graph(self.graph)
+        step = simulate_step(graph, self.chip.soc_model, self.chip.vtcm_mb)
+        spilled = step.spilled_bytes + step.filled_bytes
+        found = SplitStep(graph.stem, step.microseconds / 1e3, step.read_bytes + spilled, spilled)
+        write_json(folder / _FILE, asdict(found))
+
+    def result(self, entry: Entry) -> SplitStep:
+        return SplitStep(**json.loads((entry.path / _FILE).read_text()))
+
+
+def on_simulator(subject: Subject, options: Options) -> list[SimulatedSpeed]:
+    with ungated(subject, options, "lower", backend="local") as run:
+        lowered = run.lower(run.quantize())
+        decoder = [lowered[split] for split in run.plan.splits]
+        speeds = []
+        for target in run.targets:
+            speeds += _speeds(run, decoder, target.soc)
+            speeds += [_tile_speed(run, lowered[NO_SPLIT], target.soc)] if run.plan.encoder else []
+        return speeds
+
+
+def _tile_speed(run: Ungated, lowered: Lowered, soc: Soc) -> SimulatedSpeed:
+    tower, encoder, chip = run.plan.spec.tower, run.plan.encoder, simulated_as(soc)
+    assert tower
+    assert encoder
+    task = CyclesTask(
+        lowered=lowered, graph=ENCODER_GRAPH, chip=chip, memory=encoder.compile_memory
+    )
+    step, tokens = run.session.ensure(task), tower.tiling.tokens
+    rate = round(1e3 * tokens / step.step_ms, 1)
+    figures = tokens, step.step_ms, rate, step.ddr_bytes
+    return SimulatedSpeed(soc.id, chip.id, "tile", 0, *figures, None, None, [step])
+
+
+def _speeds(run: Ungated, lowered: list[Lowered], soc: Soc) -> list[SimulatedSpeed]:
+    plan, chip = run.plan, simulated_as(soc)
+
+    def task(part: Lowered, variant: Variant) -> CyclesTask:
+        sizes = [plan.sizes[block] for block in part.split.blocks]
+        memory = estimates.compile_memory(plan.spec, sizes, [variant])
+        return CyclesTask(
+            lowered=part, graph=variant.graph_name(part.split), chip=chip, memory=memory
+        )
+
+    started = {v: [run.session.start(task(part, v)) for part in lowered] for v in plan.variants}
+    run.session.show_progress(f"simulate {soc.id}", [p for each in started.values() for p in each])
+    steps = {variant: [one.result() for one in pending] for variant, pending in started.items()}
+    took = {variant: round(sum(s.step_ms for s in own), 3) for variant, own in steps.items()}
+    length, texts = plan.config.target.prefill_length, run.loaded.texts
+    reading = {variant.context: ms for variant, ms in took.items() if variant.tokens == length}
+
+    def first_token_ms(start: int, stop: int) -> float:
+        """Add up a prompt's steps, each in the shortest graph whose cache can keep its tokens."""
+        ends = (min(at + length, stop) for at in range(start, stop, length))
+        contexts = (next((n for n in reading if end <= n - length), max(reading)) for end in ends)
+        return round(sum(reading[context] for context in contexts), 3)
+
+    speeds, sample = [], len(texts.sample_ids)
+    for variant, splits in steps.items():
+        step_ms, reads_prompt = took[variant], variant.tokens == length
+        is_last = reads_prompt and variant.context == max(reading)
+        speeds.append(
+            SimulatedSpeed(
+                soc=soc.id,
+                simulated_soc=chip.id,
+                phase=variant.role.value,
+                context_length=variant.context,
+                tokens=variant.tokens,
+                step_ms=step_ms,
+                tokens_per_s=round(1e3 * variant.tokens / step_ms, 1),
+                ddr_bytes=sum(split.ddr_bytes for split in splits),
+                first_token_ms=step_ms if reads_prompt else None,
+                first_token_full_context_ms=first_token_ms(0, variant.context)
+                if reads_prompt
+                else None,
+                splits=splits,
+                first_token_sample_ms=first_token_ms(0, sample) if is_last else None,
+                first_token_restored_ms=first_token_ms(texts.fixed_tokens, sample)
+                if is_last and not plan.spec.has_state
+                else None,
+            )
+        )
+    return speeds

@@ -1,0 +1,70 @@
+"""Times the compiled model on a real device, through Qualcomm AI Hub."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from qexport.cache.store import Entry
+from qexport.commands.model_source import Subject
+from qexport.commands.ungated import ungated
+from qexport.execution.events import Meter, Notice
+from qexport.execution.session import Options
+from qexport.execution.task import Job
+from qexport.genie.interface import ENCODER_GRAPH
+from qexport.stages.compile import CompileTask, journal_beside
+
+
+@dataclass(frozen=True)
+class Speed:
+    soc: str
+    device: str | None
+    phase: str  # prefill, decode, or an image encoder's tile
+    context_length: int
+    step_ms: float
+    tokens_per_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Profile(Job[dict[str, float]]):
+    """Seconds for one run of each of a binary's graphs."""
+
+    stage = "compile"
+
+    task: CompileTask
+    entry: Entry
+
+    def run(self, meter: Meter) -> dict[str, float]:
+        from qexport.qnn import hub_client
+
+        task, journal = self.task, journal_beside(self.entry.path)
+        assert task.qairt
+        job = (task.soc, task.qairt, journal, task.timeout_s, lambda t: meter.send(Notice(t)))
+        with self.entry.locked():
+            if not hub_client.is_linked(*job):  # the service has forgotten it
+                with tempfile.TemporaryDirectory(dir=journal.parent) as scratch:
+                    task.build(Path(scratch), meter)
+            return hub_client.profile_binary([graph.stem for graph in task.graphs], *job)
+
+
+def on_device(subject: Subject, options: Options) -> list[Speed]:
+    """Estimate each chip's speed.
+
+    A step's time is the sum over its splits, without the runtime's own work between them.
+    """
+    speeds = []
+    with ungated(subject, options, "compile", backend="aihub") as run:
+        session, plan, lowered = run.session, run.plan, run.lower(run.quantize())
+        run.compile(lowered)
+        for target in run.targets:
+            tasks = [CompileTask.of(plan, target, b, lowered[b.split]) for b in target.binaries]
+            jobs = [session.submit(_Profile(task=t, entry=session.entry(t))) for t in tasks]
+            seconds = {graph: took for job in jobs for graph, took in job.result().items()}
+            for variant in plan.variants:
+                step = sum(seconds[variant.graph_name(split)] for split in plan.splits)
+                chip = (target.soc.id, target.soc.aihub_device)
+                rate = variant.tokens / step
+                speeds.append(Speed(*chip, variant.role.value, variant.context, step * 1e3, rate))
+            if tiling := plan.spec.tiling:
+                step = seconds[ENCODER_GRAPH]
+                speeds.append(Speed(*chip, "tile", 0, step * 1e3, tiling.tokens / step))
+    return speeds

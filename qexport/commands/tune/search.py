@@ -1,0 +1,161 @@
+"""Finds the lowest rung of the ladder that passes the config's gates, in a few trials.
+
+The sensitivities predict each rung's KL, and every trial corrects the prediction. The search sees
+only one half of the text and of the task. The other half confirms its choice.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qexport.bundle.reports import read_report
+from qexport.commands.tune.frontier import Ladder, Rung, four_bit_formats, recipe_for
+from qexport.commands.tune.trial import CONFIRMING, SEARCHING, Trial, run_trial, with_recipe
+from qexport.config.recipe import Recipe
+from qexport.config.schema import Config
+from qexport.errors import InputError
+from qexport.execution.events import Listener
+from qexport.execution.session import Options
+from qexport.pipeline import session_for
+from qexport.plan.planner import make_plan
+from qexport.plan.speed import bytes_per_token
+from qexport.report.compare import has_comparable_kl
+from qexport.stages.sensitivity import SensitivityTask
+
+_AIM = 0.93  # of the limit on KL, which leaves room for the prediction's error
+_WORTHWHILE = 0.03  # of the bytes a token: a trial that could save less is not run
+_MOST_TRIALS = 8
+# Real over expected KL, until a trial tells: later layers make up for some of each one's error.
+_FIRST_SLOPE = 0.6
+
+
+class Search:
+    def __init__(
+        self,
+        config: Config,
+        options: Options,
+        watching: Callable[[], AbstractContextManager[Listener]],
+    ) -> None:
+        """`watching` gives a listener for the time of one step."""
+        self._plan = make_plan(config, options.memory, publishing=False)
+        settings = self._plan.config.evaluation
+        if not (settings.tokens or settings.prompts):
+            raise InputError(
+                "tune needs a gate to hold recipes to. Raise evaluation.tokens above 0, or set "
+                "evaluation.prompts."
+            )
+        self._config, self._options, self._watching = config, options, watching
+        self._max_kl = settings.max_kl
+        self._aim = _AIM * settings.max_kl if settings.tokens else np.inf
+        self._tried: dict[Rung, Trial] = {}
+        self._unconfirmed: set[Rung] = set()
+        self.trials: list[Trial] = []
+        self.chosen: Trial | None = None
+
+    def run(self) -> Iterator[Trial]:
+        """Yield each trial as it ends. Afterwards `chosen` is the winner, if there is one."""
+        yield from self._descend()
+        least = self.chosen.candidate().bytes_per_token if self.chosen else np.inf
+        given = self._plan.config.quantizer
+        if any(form.bits == 4 for form in given.formats) and bytes_per_token(self._plan) < least:
+            yield (own := self._try(given.model_dump(exclude_unset=True)))
+            if not own.failure and own.candidate().bytes_per_token < least:
+                self.chosen = own
+
+    def _descend(self) -> Iterator[Trial]:
+        has_choice = self._plan.has_wide_matmul
+        yield (first := self._try(recipe_for(self._plan, {}, "auto" if has_choice else 8)))
+        if not (first.report.quality or first.report.task):
+            raise InputError(
+                "tune needs a gate to hold recipes to. Give the prompts their answers."
+            )
+        bits, fallback = first.model.recipe.kv_cache.width, first
+        if first.failure and has_choice and bits == 8:
+            yield (fallback := self._try(recipe_for(self._plan, {}, 16)))
+        if fallback.failure:
+            return
+        if self._plan.config.evaluation.baseline:
+            baseline = read_report(Path(self._plan.config.evaluation.baseline))
+            if baseline.quality and has_comparable_kl(baseline, first.report):
+                self._aim = min(self._aim, baseline.quality.kl)
+        ladder = self._ladder(first)
+        start = ladder.eight_bit(fallback.model.recipe.kv_cache.width)
+        self._tried[start] = fallback
+        least_gain = _WORTHWHILE * fallback.candidate().bytes_per_token
+        while True:
+            passing = [rung for rung in self._tried if rung is start or self._holds(rung)]
+            best = max(passing, key=lambda rung: rung.saved_bytes)
+            rung = self._next(ladder, best, least_gain)
+            if rung and len(self.trials) < _MOST_TRIALS:
+                self._tried[rung] = self._try(ladder.recipe(rung))
+                yield self._tried[rung]
+            elif best is start or self._confirm(best):
+                self.chosen = self._tried[best]
+                return
+
+    def _holds(self, rung: Rung) -> bool:
+        return rung not in self._unconfirmed and self._tried[rung].passes_on(SEARCHING)
+
+    def _confirm(self, rung: Rung) -> bool:
+        trial = self._tried[rung]
+        if not trial.failure and trial.passes_on(CONFIRMING):
+            return True
+        self._unconfirmed.add(rung)
+        if trial.kl_on(CONFIRMING) > self._max_kl:  # the unseen half is harder by this much
+            ratio = trial.kl_on(SEARCHING) / trial.kl_on(CONFIRMING)
+            self._aim = min(self._aim, _AIM * self._max_kl * ratio)
+        return False
+
+    def _next(self, ladder: Ladder, best: Rung, least_gain: float) -> Rung | None:
+        """Choose the lowest rung that is predicted to pass, above any that has failed."""
+        failed = [rung for rung in self._tried if rung.saved_bytes > best.saved_bytes]
+        floor = np.inf
+        for rung in failed:
+            # A failure that KL does not explain cannot be predicted, so halve the distance to it.
+            is_explained = self._tried[rung].kl_on(SEARCHING) > self._aim
+            halfway = (best.saved_bytes + rung.saved_bytes) / 2
+            floor = min(floor, rung.saved_bytes - least_gain / 2 if is_explained else halfway)
+        hopeful = [
+            rung
+            for rung in ladder.rungs
+            if best.saved_bytes + least_gain <= rung.saved_bytes <= floor
+            and self._predicted_kl(rung) <= self._aim
+        ]
+        return hopeful[-1] if hopeful else None
+
+    def _predicted_kl(self, rung: Rung) -> float:
+        """Interpolate between the trials. Beyond them, go on at the slope from first to last."""
+        points = sorted((r.expected_kl, trial.kl_on(SEARCHING)) for r, trial in self._tried.items())
+        (first_x, first_y), (last_x, last_y) = points[0], points[-1]
+        slope = (last_y - first_y) / (last_x - first_x) if last_x > first_x else _FIRST_SLOPE
+        within = np.interp(rung.expected_kl, [x for x, _ in points], [y for _, y in points])
+        return float(within + slope * max(rung.expected_kl - last_x, 0))
+
+    def _try(self, recipe: dict[str, Any]) -> Trial:
+        with self._watching() as listener:
+            config = with_recipe(self._config, recipe, self._max_kl)
+            self.trials.append(run_trial(config, replace(self._options, listener=listener)))
+        return self.trials[-1]
+
+    def _ladder(self, first: Trial) -> Ladder:
+        plan, formats = self._plan, four_bit_formats(self._plan)
+        coarsest = recipe_for(plan, {name: own[0] for name, own in formats.items()}, 8)
+        task = SensitivityTask(
+            files=first.model.files,
+            spec=plan.spec,
+            recipe=Recipe.model_validate(coarsest),
+            texts=first.loaded.entry,
+            device=self._options.device,
+            outliers=first.model.outliers,
+            formats=formats,
+            memory=first.plan.quantize_memory,
+        )
+        with (
+            self._watching() as listener,
+            session_for(first.config, replace(self._options, listener=listener)) as session,
+        ):
+            return Ladder(plan, session.ensure(task), first.model.cache_kl)

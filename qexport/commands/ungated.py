@@ -1,0 +1,72 @@
+"""The pipeline without its gates: one may well want to see what a bad model says."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from qexport.commands.model_source import Subject
+from qexport.commands.provenance import check_quantized, check_sources
+from qexport.config.schema import Evaluation
+from qexport.execution.session import Options, Session
+from qexport.genie.interface import Split
+from qexport.pipeline import session_for
+from qexport.plan.planner import Plan
+from qexport.stages.compile import Compiled, finish_compiles, start_compiles
+from qexport.stages.load import Loaded, load
+from qexport.stages.lower import Lowered, lower
+from qexport.stages.plan import plan as plan_stage
+from qexport.stages.plan import plan_without_compiler
+from qexport.stages.quantize import Quantized, start_quantize
+from qexport.stages.targets import Targets
+
+
+@dataclass(frozen=True)
+class Ungated:
+    session: Session
+    plan: Plan
+    targets: Targets
+    loaded: Loaded
+    subject: Subject
+
+    def quantize(self) -> Quantized:
+        model = start_quantize(self.session, self.plan, self.loaded, self.targets).result()
+        assert model is not None
+        check_quantized(self.subject, self.loaded, model, self.session.warn)
+        return model
+
+    def lower(self, model: Quantized) -> dict[Split, Lowered]:
+        return lower(self.session, self.plan, model)
+
+    def compile(self, lowered: dict[Split, Lowered]) -> dict[str, list[Compiled]]:
+        compiling = start_compiles(self.session, self.plan, lowered, self.targets)
+        compiled = finish_compiles(self.session, self.targets, compiling)
+        self.targets.raise_failures()
+        return compiled
+
+
+@contextlib.contextmanager
+def ungated(subject: Subject, options: Options, until: str, **target: object) -> Iterator[Ungated]:
+    """Run as far as the load stage. `target` changes keys of that section.
+
+    Only with `until` at evaluate is the evaluation's text read.
+    """
+    subject.require_sources()
+    ungating = {"prompts": None, "max_lost": None, "min_correct": None, "baseline": None}
+    scored = subject.config.evaluation.model_copy(update=ungating)
+    changed = subject.config.target.model_copy(
+        update=target | {"verify": False, "verify_in_genie": False}
+    )
+    config = subject.config.model_copy(
+        update={
+            "target": changed,
+            "evaluation": scored if until == "evaluate" else Evaluation(tokens=0),
+        }
+    )
+    with session_for(config, replace(options, until=until)) as session:
+        if session.stops_before("lower"):
+            plan, targets = plan_without_compiler(session, config), Targets([], [])
+        else:
+            plan, targets = plan_stage(session, config)
+        loaded = load(session, plan)
+        check_sources(subject, loaded, session.warn)
+        yield Ungated(session, plan, targets, loaded, subject)

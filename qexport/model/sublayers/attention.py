@@ -1,0 +1,211 @@
+"""Declares grouped-query attention with RoPE and a KV cache.
+
+T is the number of new tokens, P of past ones, H of KV heads, and D is the head size.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from qexport.model.sublayers.declarations import Axis, Carry, Sublayer, TensorSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from qexport.model.sublayers.modules import Weights
+
+GATE = "q_gate_proj"
+# A mask only selects tokens, so its range of [-128, 0] need not suit the scores. Its scale is a
+# power of two, with which a runtime that truncates still maps 0 to the zero point.
+_MASK, _TABLE = (1 / 512, 65535), (1 / 32767, 32768)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Sublayer):
+    name, module = "attention", "self_attn"
+    writer = "o_proj"
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: Literal["each head", "all heads"] | None
+    score_multiplier: float
+    score_cap: float | None  # a score x becomes cap * tanh(x / cap)
+    table_width: int  # of cos and sin, in which the model's RoPEs lie side by side
+    rope_start: int | None  # of this layer's, which is half a head wide; None has no positions
+    turned_pairs: int  # of a head's channels; a partial RoPE's table holds the others still
+    rope_gain: float
+    interleaved_rope: bool  # the checkpoint turns neighbouring channels, not a head's two halves
+    gated: bool = False  # the sigmoid of another projection multiplies the heads' outputs
+    value_norm_eps: float | None = None  # with it, each head's values get a norm with no gain
+    lender: int | None = None  # the earlier layer whose keys and values it reads, having none
+
+    @property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        hidden, queries, keys = (
+            self.hidden_size,
+            self.heads * self.head_dim,
+            self.kv_heads * self.head_dim,
+        )
+        return {
+            "q_proj": (queries, hidden),
+            **(dict.fromkeys(("k_proj", "v_proj"), (keys, hidden)) if self.lender is None else {}),
+            **({GATE: (queries, hidden)} if self.gated else {}),
+            "o_proj": (hidden, queries),
+        }
+
+    def interleaved_rows(self, linear: str) -> list[int] | None:
+        """The checkpoint's q_proj gives each head its query, and then its gate."""
+        if not self.gated or linear not in ("q_proj", GATE):
+            return None
+        rows = range(2 * self.heads * self.head_dim)
+        return [row for row in rows if row // self.head_dim % 2 == (linear == GATE)]
+
+    @property
+    def _norms_values(self) -> bool:
+        return self.value_norm_eps is not None and self.lender is None
+
+    @property
+    def centres_keys(self) -> bool:
+        """Tell whether a constant may be added to all keys. A softmax ignores what that adds to a
+        query's scores, but a soft cap does not."""
+        return not self.score_cap and self.lender is None
+
+    @property
+    def turns_values(self) -> bool:
+        """Tell whether o_proj can undo a change of the values' basis."""
+        return not self.gated
+
+    @property
+    def inner_norms(self) -> dict[str, int]:
+        if self.qk_norm == "all heads":
+            return {f"{side}_norm": self.linears[f"{side}_proj"][0] for side in "qk"}
+        sides = "qk" if self.lender is None else "q"
+        return {f"{side}_norm": self.head_dim for side in sides} if self.qk_norm else {}
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        table = (1, 1, Axis.TOKENS, self.table_width)
+
+        def cache(name: str, carry: Carry, slots: Axis, port: str) -> Iterator[TensorSpec]:
+            for side, shape in (("key", (self.head_dim, slots)), ("value", (slots, self.head_dim))):
+                own = (
+                    f"{name}_{side}",
+                    (self.kv_heads, 1, *shape),
+                    carry,
+                    f"{{prefix}}{side}_{port}",
+                )
+                yield TensorSpec(*own, output=side, lender=self.lender)
+
+        return (
+            TensorSpec("mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}", "", _MASK),
+            TensorSpec("cos", table, Carry.STEP, "position_ids_cos", "", _TABLE),
+            TensorSpec("sin", table, Carry.STEP, "position_ids_sin", "", _TABLE),
+            *cache("past", Carry.APPEND, Axis.PAST, "{layer}"),
+            *(() if self.lender is None else cache("new", Carry.STEP, Axis.TOKENS, "{layer}_out")),
+        )
+
+    @property
+    def ops(self) -> int:
+        return 37 + 4 * self.heads + 2 * self.kv_heads
+
+    def modules(self, mix_keys: bool) -> dict[str, Any]:
+        from torch import nn
+
+        from qexport.model.sublayers.modules import GroupedAttention, Linear, Offset, Rotary
+
+        return {
+            "rotary": Rotary(),
+            "v_norm": nn.RMSNorm(self.head_dim, self.value_norm_eps)
+            if self._norms_values
+            else nn.Identity(),
+            # A Hadamard on Q and K leaves the scores alone, and flattens the keys for 8 bits.
+            "mix": Linear(self.head_dim, self.head_dim) if mix_keys else nn.Identity(),
+            "key_offset": Offset(self.kv_heads, 1, self.head_dim)
+            if mix_keys and self.centres_keys
+            else nn.Identity(),
+            "attention": GroupedAttention(capped=bool(self.score_cap)),
+        }
+
+    def inner(
+        self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
+    ) -> tuple["Tensor", ...]:
+        rotary, mix, attend = map(block.get_submodule, ("rotary", "mix", "attention"))
+
+        def turned(side: str) -> "Tensor":
+            # The norms come before the transposes: after one, QAIRT 2.51 computes wrong keys.
+            heads = self.project(block, side, x).permute(0, 2, 1, 3)  # [1, heads, T, D]
+            turned: Tensor = mix(heads if self.rope_start is None else rotary(heads, cos, sin))
+            return turned
+
+        cos, sin = tensors["cos"], tensors["sin"]
+        if self.rope_start is not None and self.table_width > self.head_dim // 2:
+            own = slice(self.rope_start, self.rope_start + self.head_dim // 2)
+            cos, sin = cos[..., own], sin[..., own]
+        query = turned("q")
+        if self.lender is None:
+            key = block.get_submodule("key_offset")(turned("k")).permute(1, 0, 3, 2)
+            value = self.values(block, x).permute(2, 0, 1, 3)
+        else:
+            key, value = tensors["new_key"], tensors["new_value"]
+        past = tensors["past_key"], tensors["past_value"]
+        attended = attend(query, key, value, tensors["mask"], past)
+        if self.gated:
+            attended = attended * block.get_submodule(GATE)(x).sigmoid()
+        return attended, key, value
+
+    def project(self, block: "nn.Module", side: str, x: "Tensor") -> "Tensor":
+        """Compute the queries ("q") or the keys ("k") as [1, T, heads, D], before RoPE."""
+        y: Tensor = block.get_submodule(f"{side}_proj")(x)
+        if self.qk_norm == "all heads":
+            y = block.get_submodule(f"{side}_norm")(y)
+        y = y.reshape(1, -1, self.heads if side == "q" else self.kv_heads, self.head_dim)
+        return block.get_submodule(f"{side}_norm")(y) if self.qk_norm == "each head" else y
+
+    def values(self, block: "nn.Module", x: "Tensor") -> "Tensor":
+        """Compute them as [1, T, H, D]."""
+        y = block.get_submodule("v_proj")(x).reshape(1, -1, self.kv_heads, self.head_dim)
+        normed: Tensor = block.get_submodule("v_norm")(y)
+        return normed
+
+    def fold_constants(self, weights: "Weights") -> None:
+        if self.interleaved_rope or 2 * self.turned_pairs < self.head_dim:
+            self._pair_halves(weights)
+        gain = weights["q_proj.weight"].new_ones(self.head_dim)
+        if self._norms_values:
+            weights["v_norm.weight"] = gain.clone()
+        if self.rope_start is not None:
+            gain.view(2, -1)[:, : self.turned_pairs] = self.rope_gain
+        self.scale_heads(weights, "q", gain * (self.score_multiplier / ((self.score_cap or 2) / 2)))
+        self.scale_heads(weights, "k", gain)
+        if self.score_cap:
+            weights["attention.soft_cap.span"] = gain.new_tensor([2 * self.score_cap])
+
+    def scale_heads(self, weights: "Weights", side: str, gain: "Tensor") -> None:
+        """Multiply the queries ("q") or the keys ("k") by a gain of shape [D] or [heads, D]."""
+        from qexport.model.sublayers.modules import by_output
+
+        if side == "k" and self.lender is not None:
+            return
+        if self.qk_norm:
+            weights[f"{side}_norm.weight"].view(-1, self.head_dim).mul_(gain)
+            return
+        for tensor in map(weights.__getitem__, by_output(weights, f"{side}_proj")):
+            tensor.view(len(tensor) // self.head_dim, self.head_dim, -1).mul_(gain[..., None])
+
+    def _pair_halves(self, weights: "Weights") -> None:
+        """Reorder each head's channels, so that the pairs that RoPE turns lie half a head apart.
+        Queries and keys move alike, which leaves the scores alone."""
+        from qexport.model.sublayers.modules import by_output
+
+        turned, still = (
+            list(range(2 * self.turned_pairs)),
+            range(2 * self.turned_pairs, self.head_dim),
+        )
+        if self.interleaved_rope:
+            turned = turned[::2] + turned[1::2]
+        first, second = turned[: self.turned_pairs], turned[self.turned_pairs :]
+        order = [*first, *still[::2], *second, *still[1::2]]
+        norms = [f"{norm}.weight" for norm in self.inner_norms]
+        for name in by_output(weights, "q_proj") + by_output(weights, "k_proj") + norms:
+            weights[name] = weights[name].unflatten(0, (-1, self.head_dim))[:, order].flatten(0, 1)

@@ -1,0 +1,164 @@
+"""Defines what a sublayer declares, which is all that the rest of qexport knows of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from qexport.model.sublayers.modules import Weights
+
+
+class Carry(Enum):
+    """Says what becomes of a tensor from one step to the next."""
+
+    STEP = auto()  # the runtime makes it anew for each step, as it does a mask
+    APPEND = auto()  # each step's output is added to it, as keys are
+    SLIDE = auto()  # each step's output is it and the step's own rows, and the last rows are kept
+    REPLACE = auto()  # each step's output takes its place, as a recurrent state's does
+
+
+class Axis(StrEnum):
+    """Stands in a shape for a size that depends on the step."""
+
+    TOKENS = auto()  # the step's own
+    PAST = auto()  # the tokens that a cache holds
+    COLUMNS = auto()  # the tokens that a query is scored against
+
+
+TOKEN_INPUT = "token_input"  # the tensor that holds a layer's part of a per-layer table
+FRACTION = (1 / 65535, 0)  # the scale and zero point of values from 0 to 1
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Declares an input of a layer, other than the hidden state."""
+
+    name: str
+    shape: tuple[int | Axis, ...]
+    carry: Carry
+    # Genie's name for it, with {layer}, and the {prefix} and {mask} of the layer's cache group. A
+    # carried tensor has two ports, which add _in and _out to that.
+    port: str
+    output: str = ""  # of a carried tensor, the name of the layer's output that updates it
+    encoding: tuple[float, int] | None = None  # a 16-bit scale and zero point that no data changes
+    float16: bool = False  # it has no encoding
+    # The earlier layer whose tensor this is. One that lasts a step is that layer's `output`.
+    lender: int | None = None
+
+    @property
+    def is_state(self) -> bool:
+        """Tell whether it sums up the past, which then cannot be cut short or shared."""
+        return self.carry in (Carry.SLIDE, Carry.REPLACE)
+
+    @property
+    def axis(self) -> int:
+        """Give the axis along which the tensor is appended to."""
+        return self.shape.index(Axis.PAST)
+
+    def input_shape(self, tokens: int, past: int, columns: int | None = None) -> tuple[int, ...]:
+        sizes = {Axis.TOKENS: tokens, Axis.PAST: past, Axis.COLUMNS: columns or past + tokens}
+        return tuple(sizes[size] if isinstance(size, Axis) else size for size in self.shape)
+
+    def output_shape(self, tokens: int) -> tuple[int, ...]:
+        shape = self.input_shape(tokens, past=tokens)
+        return (*shape[:2], shape[2] + tokens, shape[3]) if self.carry is Carry.SLIDE else shape
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Declares a tensor of the checkpoint that belongs to no linear and no norm."""
+
+    stored: str  # its name within a layer
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sublayer(ABC):
+    """Declares one branch of a decoder layer, which computes
+
+        hidden + out_norm(writer(inner(norm(hidden))))
+
+    Only its `readers` read the normed residual stream, and only its `writer` writes to it. That is
+    all that rotation and GPTQ need. Its parts' names are unique within a layer.
+    """
+
+    name: ClassVar[str]  # in the report's sizes, and in the names of its two norms
+    module: ClassVar[str]  # Hugging Face's module that holds its linears
+    writer: ClassVar[str]
+    scales_stream: ClassVar[bool] = False  # the sum is then multiplied by its `stream_gain`
+    delicate: ClassVar[tuple[str, ...]] = ()  # linears that are 8-bit unless a rule names them
+
+    hidden_size: int
+    has_norm: bool
+    has_out_norm: bool
+    biases: tuple[str, ...] = ()  # the linears that have one
+
+    @property
+    @abstractmethod
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """Give the [outputs, inputs] of each linear."""
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        return tuple(name for name in self.linears if name != self.writer)
+
+    @property
+    @abstractmethod
+    def ops(self) -> int:
+        """Estimate how many ops it lowers to, for the compiler's time and the binary's size."""
+
+    @abstractmethod
+    def inner(
+        self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
+    ) -> tuple["Tensor", ...]:
+        """Compute the writer's input from the normed stream, and then each carried tensor's output.
+
+        `block` has the layer's linears, norms and `modules` under their names.
+        """
+
+    @property
+    def inner_norms(self) -> dict[str, int]:
+        """Give the size of each norm that `inner` applies."""
+        return {}
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        """Give its other weights, by the names that `fold_constants` finds them under."""
+        return {}
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return ()
+
+    def modules(self, mix_keys: bool) -> dict[str, Any]:
+        """Build the torch modules that `inner` needs besides its linears and norms."""
+        return {}
+
+    def interleaved_rows(self, linear: str) -> list[int] | None:
+        """List a linear's rows, if the checkpoint has them among another's in one tensor."""
+        return None
+
+    def fold_constants(self, weights: "Weights") -> None:  # noqa: B027
+        """Bring the checkpoint's weights into the form that `inner` expects, in place."""
+
+    @property
+    def norm(self) -> str:
+        return f"{self.name}_norm"
+
+    @property
+    def out_norm(self) -> str:
+        return f"{self.name}_out_norm"
+
+    @property
+    def stream_gain(self) -> str:
+        return f"{self.name}_stream_gain"
+
+    @property
+    def norms(self) -> dict[str, int]:
+        """Give the size of each norm that it has."""
+        around = {self.norm: self.has_norm, self.out_norm: self.has_out_norm}
+        return {name: self.hidden_size for name, has in around.items() if has} | self.inner_norms

@@ -1,0 +1,77 @@
+"""Holds conversations with the float or the simulated model, on this host.
+
+A runtime has three verbs: start a conversation, step some tokens, and copy a conversation. How it
+keeps their state is its own affair, so answering and chatting never see a cache.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qexport.kernels.parallel import map_windows
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import BlockFunction
+from qexport.runtime.models import Streamed, logits
+from qexport.runtime.packed_batch import SHARED, Pack
+
+
+@dataclass(frozen=True, eq=False)
+class Conversation:
+    """Stands for one conversation's state. Only the runtime that made it looks inside."""
+
+    pack: Pack
+    owner: int
+
+
+class HostRuntime:
+    def __init__(self, model: Streamed) -> None:
+        self.model = model
+
+    def start(self) -> Conversation:
+        return Conversation(Pack(), SHARED)
+
+    def copy(self, conversation: Conversation, count: int = 1) -> list[Conversation]:
+        """Make conversations that each go on from where this one is.
+
+        Those that are made together are packed into one cache, so they step fastest together.
+        """
+        if count > 1 and self.model.spec.has_state:
+            return [self.copy(conversation)[0] for _ in range(count)]
+        pack = conversation.pack.branch(self.model.spec, conversation.owner)
+        return [Conversation(pack, owner) for owner in ([SHARED] if count == 1 else range(count))]
+
+    def step(
+        self,
+        feeds: Sequence[tuple[Conversation, Sequence[int]]],
+        on_layer: Callable[[], None] = lambda: None,
+        every_token: bool = False,
+    ) -> Tensor:
+        """Give each conversation its tokens, and return the logits of what follows.
+
+        Those have a row for each conversation or, with `every_token`, for each token. Each layer
+        is read once for them all.
+        """
+        rows: dict[Pack, list[int]] = {}  # the new tokens of each pack
+        earlier_rows: dict[Pack, list[int]] = {}
+        wanted = []
+        for conversation, ids in feeds:
+            counts = conversation.pack.append(conversation.owner, ids)
+            earlier_rows.setdefault(conversation.pack, []).extend(counts)
+            rows.setdefault(conversation.pack, []).extend(ids)
+            end = len(rows[conversation.pack])
+            wanted.append((conversation.pack, slice(end - (len(ids) if every_token else 1), end)))
+        spec, packs = self.model.spec, list(rows)
+        hidden = list(self.model.embed(list(rows.values())))
+        relays = [Relay(self.model, rows[pack], earlier_rows=earlier_rows[pack]) for pack in packs]
+        for layer in range(spec.num_hidden_layers):
+            block = self.model.layer(layer)
+
+            def run(n: int, x: Tensor, block: BlockFunction = block, layer: int = layer) -> Tensor:
+                return packs[n].through(block, spec, layer, x, relays[n])
+
+            hidden = list(map_windows(run, hidden))
+            on_layer()
+        by_pack = dict(zip(packs, hidden, strict=True))
+        return logits(self.model, torch.cat([by_pack[pack][:, :, at] for pack, at in wanted], 2))

@@ -1,0 +1,162 @@
+"""The float model and the quantized one behind one interface, each loaded a block at a time."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from qexport.checkpoint.reader import Checkpoint
+from qexport.ir import simulate
+from qexport.ir.block import QuantizedBlock, QuantizedModel
+from qexport.ir.token_table import TokenTable
+from qexport.kernels.matmul import FastLinears, linear, multiplies_bytes
+from qexport.model.decoder import float_block, float_head
+from qexport.model.spec import ModelSpec
+from qexport.model.sublayers.declarations import TOKEN_INPUT
+from qexport.model.tiling import Tiles
+from qexport.model.tower_blocks import Features, float_blocks, tile_features, with_features
+from qexport.runtime.inputs import BlockFunction
+
+
+class Streamed(Protocol):
+    spec: ModelSpec
+    device: torch.device
+    weight_bytes: int  # that each weight of a loaded block takes
+
+    @property
+    def features(self) -> Features: ...
+
+    def see(self, tiles: Tiles) -> None:
+        """Make these the tiles whose rows `embed` can be given."""
+
+    def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]: ...
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor: ...
+
+    def layer(self, layer: int) -> BlockFunction: ...
+
+    def head_slices(self) -> Iterator[BlockFunction]: ...
+
+
+class FloatModel:
+    """The checkpoint as it is: no rotation, no rounding."""
+
+    weight_bytes = 4
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, checkpoint.device
+
+    @property
+    def features(self) -> Features:
+        return self.checkpoint.features
+
+    def see(self, tiles: Tiles) -> None:
+        if tower := self.spec.tower:
+            blocks, known = (
+                partial(float_blocks, tower, self.checkpoint.tensor),
+                self.checkpoint.features,
+            )
+            self.checkpoint.features = tile_features(tower, blocks, tiles, known, self.device)
+
+    def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        return (self.checkpoint.embed(torch.tensor(ids)) for ids in sequences)
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
+        return self.checkpoint.token_inputs(layer, ids)
+
+    def layer(self, layer: int) -> BlockFunction:
+        return _fast(float_block(self.spec, layer, self.checkpoint.layer(layer)))
+
+    def head_slices(self) -> Iterator[BlockFunction]:
+        for part in self.checkpoint.vocabulary_slices():
+            yield _fast(float_head(self.spec, self.checkpoint.head(part)))
+
+
+def _fast(block: BlockFunction) -> BlockFunction:
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        with FastLinears(linear):
+            return block(*inputs)
+
+    return run
+
+
+class SimulatedModel:
+    """The integers and encodings that are compiled, run in float arithmetic."""
+
+    def __init__(self, model: QuantizedModel, checkpoint: Checkpoint) -> None:
+        self.model, self.spec, self.device = model, checkpoint.spec, checkpoint.device
+        self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
+        self.features: Features = {}
+        self.weight_bytes = 1 if multiplies_bytes(self.device) else 4
+
+    @cached_property
+    def _table(self) -> QuantizedBlock:
+        return self.model.block(0)
+
+    def see(self, tiles: Tiles) -> None:
+        def blocks() -> Iterator[BlockFunction]:
+            stored = map(QuantizedBlock.load, self.model.tower)
+            return (simulate.Simulation(block, self.device) for block in stored)
+
+        if tower := self.spec.tower:
+            self.features = tile_features(tower, blocks, tiles, self.features, self.device)
+
+    def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        look_up = partial(simulate.embed, self._table, device=self.device)
+        return (with_features(torch.tensor(ids), look_up, self.features) for ids in sequences)
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
+        spec, encoding = self.spec, self._table.encodings[TOKEN_INPUT]
+        table = TokenTable(self.model.folders[0], spec.token_table_width, encoding)
+        rows = torch.from_numpy(table.read(ids, spec.token_columns(layer)))
+        return rows.to(self.device)[None, None]
+
+    def layer(self, layer: int) -> BlockFunction:
+        block = self.model.block(self.spec.layers[layer].index)
+        return simulate.Simulation(block, self.device)
+
+    def head_slices(self) -> Iterator[BlockFunction]:
+        head = self.model.block(-1)
+        return (simulate.head_slice(head, part, self.device) for part in self._slices)
+
+
+def logits(model: Streamed, hidden: Tensor) -> Tensor:
+    """Compute the logits of a few tokens, [T, vocabulary]."""
+    return torch.cat([head(hidden)[0][0, 0] for head in model.head_slices()], -1)
+
+
+class Resident:
+    """Keeps as many of a model's blocks in memory as fit, for work that runs them many times."""
+
+    def __init__(self, model: Streamed, budget: int) -> None:
+        spec = model.spec
+        self._model, self.spec, self.device = model, spec, model.device
+        self.weight_bytes = size = model.weight_bytes
+        head_bytes = size * spec.vocab_size * spec.hidden_size
+        self._head = list(model.head_slices()) if head_bytes <= budget else []
+        self._kept = (budget - head_bytes * bool(self._head)) // (size * spec.layer_parameters)
+        self._layers: dict[int, BlockFunction] = {}
+
+    @property
+    def features(self) -> Features:
+        return self._model.features
+
+    def see(self, tiles: Tiles) -> None:
+        self._model.see(tiles)
+
+    def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        return self._model.embed(sequences)
+
+    def token_inputs(self, layer: int, ids: Sequence[int]) -> Tensor:
+        return self._model.token_inputs(layer, ids)
+
+    def layer(self, layer: int) -> BlockFunction:
+        block = self._layers.get(layer) or self._model.layer(layer)
+        if layer < self._kept:
+            self._layers[layer] = block
+        return block
+
+    def head_slices(self) -> Iterator[BlockFunction]:
+        return iter(self._head) if self._head else self._model.head_slices()

@@ -1,0 +1,118 @@
+"""Runs several sequences through a model at once, each with its own KV cache.
+
+A block takes one row of tokens, so sequences are packed side by side in it, and the mask keeps
+each from seeing the others. A prefix that they share, such as a system prompt, is there only once.
+That takes carried tensors that are appended to. A state belongs to one sequence, so a pack of a
+model that has any holds just one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from qexport.model.spec import ModelSpec
+from qexport.runtime.context import Relay
+from qexport.runtime.inputs import (
+    BlockFunction,
+    Past,
+    advance,
+    attention_mask,
+    empty_past,
+    layer_inputs,
+    rope_tables,
+)
+
+SHARED = -1  # the owner of a token that every sequence in the pack sees
+
+SPARE_SLOTS = 128
+_ROWS = 256  # tokens a call; it bounds the memory of the attention scores
+
+
+def _no_tokens() -> Tensor:
+    return torch.empty(0, dtype=torch.long)
+
+
+@dataclass(eq=False)
+class Pack:
+    """Holds the tokens seen so far, in the order of the cache's slots."""
+
+    owners: Tensor = field(default_factory=_no_tokens)
+    positions: Tensor = field(default_factory=_no_tokens)
+    picture_rows: dict[int, int] = field(default_factory=dict)  # that each owner has seen
+    # By layer, with room to spare: caches that grew a token at a time would fragment the heap.
+    pasts: dict[int, Past] = field(default_factory=dict)
+
+    def branch(self, spec: ModelSpec, owner: int) -> "Pack":
+        """Make another pack, whose shared prefix is all that `owner` has seen in this one."""
+        (seen,) = torch.nonzero((self.owners == owner) | (self.owners == SHARED), as_tuple=True)
+        pasts = {
+            n: past if spec.layer_kinds[n].has_state else _slots(spec, n, past, 0, len(self.owners))
+            for n, past in self.pasts.items()
+        }
+        # Those are views with no room to spare, so the new pack copies them before it writes.
+        if len(seen) < len(self.owners):
+            for n, past in pasts.items():
+                carried = zip(spec.layer_kinds[n].carried, past, strict=True)
+                pasts[n] = tuple(x.index_select(own.axis, seen.to(x.device)) for own, x in carried)
+        return Pack(
+            torch.full_like(seen, SHARED),
+            self.positions[seen],
+            {SHARED: self._rows_seen(owner)},
+            pasts,
+        )
+
+    def _rows_seen(self, owner: int) -> int:
+        return self.picture_rows.get(owner, self.picture_rows.get(SHARED, 0))
+
+    def append(self, owner: int, ids: Sequence[int]) -> list[int]:
+        """Add tokens, and count the pictures' rows before each."""
+        count, is_row = len(ids), (token < 0 for token in ids)
+        *earlier, self.picture_rows[owner] = accumulate(is_row, initial=self._rows_seen(owner))
+        seen = int(((self.owners == owner) | (self.owners == SHARED)).sum())
+        self.owners = torch.cat([self.owners, torch.full((count,), owner)])
+        self.positions = torch.cat([self.positions, torch.arange(seen, seen + count)])
+        return earlier
+
+    def through(
+        self, block: BlockFunction, spec: ModelSpec, layer: int, hidden: Tensor, relay: Relay
+    ) -> Tensor:
+        """Run the tokens that were appended last through a layer."""
+        if spec.layer_kinds[layer].has_state:
+            hidden, self.pasts[layer] = advance(
+                block, spec, layer, hidden, relay, self.pasts.get(layer)
+            )
+            return hidden
+        carried, outputs = spec.layer_kinds[layer].carried, []
+        caches = self.pasts.get(layer) or empty_past(spec, layer, hidden)
+        if carried and (missing := len(self.owners) - caches[0].shape[carried[0].axis]) > 0:
+            caches = self.pasts[layer] = tuple(
+                torch.cat([old, old.new_zeros(own.input_shape(0, missing + SPARE_SLOTS))], own.axis)
+                for own, old in zip(carried, caches, strict=True)
+            )
+        first = seen = len(self.owners) - hidden.shape[2]
+        for step in hidden.split(_ROWS, 2):
+            rows = slice(seen, seen + step.shape[2])
+            owners, positions = self.owners[: rows.stop], self.positions[: rows.stop]
+            visible = (owners == owners[rows, None]) | (owners == SHARED)
+            behind = (positions[rows, None] - positions).where(visible, -1)
+            mask = attention_mask(behind, spec.sliding_windows[layer])
+            tables, past = rope_tables(spec, positions[rows]), _slots(spec, layer, caches, 0, seen)
+            given = relay.inputs(layer, seen - first, step.shape[2])
+            inputs = layer_inputs(spec, layer, mask, tables, past, step, given)
+            output, *updates = block(step, *inputs)
+            relay.keep(layer, updates)
+            for slots, new in zip(
+                _slots(spec, layer, caches, seen, rows.stop), updates, strict=True
+            ):
+                slots.copy_(new)
+            outputs.append(output)
+            seen = rows.stop
+        return torch.cat(outputs, 2)
+
+
+def _slots(spec: ModelSpec, layer: int, caches: Past, start: int, stop: int) -> Past:
+    carried = zip(spec.layer_kinds[layer].carried, caches, strict=True)
+    return tuple(cache.narrow(own.axis, start, stop - start) for own, cache in carried)
