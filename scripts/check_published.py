@@ -26,7 +26,7 @@ from qexport.checkpoint.reader import Checkpoint
 from qexport.checkpoint.text_files import TextFiles
 from qexport.genie.text import check_text, for_genie
 from qexport.model.reading import read_spec, text_config
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance
 from qexport.runtime.models import FloatModel, logits
 from qexport.text.chat import Chat, ChatFormat
@@ -83,9 +83,9 @@ def check_config(file: Path, scratch: Path) -> str:
     )
     ids = torch.randint(256, (40,))
     (hidden,) = model.embed([ids.tolist()])
-    relay = Relay(model, ids.tolist())
+    forward_context = ForwardContext(model, ids.tolist())
     for layer in range(layers):
-        hidden, _ = advance(model.layer(layer), model.spec, layer, hidden, relay)
+        hidden, _ = advance(model.layer(layer), model.spec, layer, hidden, forward_context)
     wanted = reference(ids[None]).logits[0]
     error = float((logits(model, hidden) - wanted).norm() / wanted.norm())
     if not error < 1e-4:

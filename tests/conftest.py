@@ -22,7 +22,7 @@ import qexport
 from qexport.execution import session
 from qexport.execution.events import Meter
 from qexport.execution.pool import LocalPool
-from qexport.quantize import layerwise as stream
+from qexport.quantize import layerwise
 from qexport.stages import sample
 from qexport.stages.compile import CompileTask
 from tests import forked, tiny
@@ -140,7 +140,7 @@ def probed_cache(tmp_path_factory, checkpoint):
 @pytest.fixture(scope="session")
 def export_once():
     """Tracing is most of a tiny run's time, and many tests trace the same model."""
-    real, traced = stream.export_blocks, {}
+    real, traced = layerwise.export_blocks, {}
 
     def export_blocks(spec, recipe):
         key = repr(spec), recipe.rotate, recipe.kv_cache.width
@@ -155,7 +155,7 @@ def export_once():
 @pytest.fixture
 def project(tmp_path, checkpoint, probed_cache, export_once, monkeypatch):
     monkeypatch.setattr(session, "LocalPool", InlinePool)
-    monkeypatch.setattr(stream, "export_blocks", export_once)
+    monkeypatch.setattr(layerwise, "export_blocks", export_once)
     monkeypatch.setattr(sample, "_MOST_TOKENS", 8)  # a random model never stops by itself
     shutil.copytree(probed_cache / "entries", tmp_path / "cache" / "entries")
     return Project(tmp_path, checkpoint())

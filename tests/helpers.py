@@ -15,7 +15,7 @@ from qexport.checkpoint.layout import check_checkpoint
 from qexport.checkpoint.reader import Checkpoint
 from qexport.ir.block import QuantizedModel
 from qexport.model.reading import read_spec
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance
 from qexport.runtime.models import FloatModel, SimulatedModel, logits
 from tests.tiny_text import TEXTS
@@ -45,19 +45,19 @@ def random_ids(count, seed=0):
     return torch.randint(8, 500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def no_relay(spec):
+def no_forward_context(spec):
     """For layers that read nothing but the stream and their own past."""
-    return Relay(SimpleNamespace(spec=spec), [])
+    return ForwardContext(SimpleNamespace(spec=spec), [])
 
 
 def streamed_logits(model, steps):
     """Feeds each list of ids after those before it, through the KV cache."""
     pasts, found = {}, []
     for ids, hidden in zip(steps, model.embed(steps), strict=True):
-        relay = Relay(model, ids)
+        forward_context = ForwardContext(model, ids)
         for layer in range(model.spec.num_hidden_layers):
             block, past = model.layer(layer), pasts.get(layer)
-            hidden, pasts[layer] = advance(block, model.spec, layer, hidden, relay, past)
+            hidden, pasts[layer] = advance(block, model.spec, layer, hidden, forward_context, past)
         found.append(logits(model, hidden))
     return torch.cat(found)
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from qexport.checkpoint.reader import Checkpoint
-from qexport.commands.generator import open_speaker
-from qexport.commands.model_source import Subject
+from qexport.commands.generator import open_generator
+from qexport.commands.model_source import ModelSource
 from qexport.evaluate.sample import simulate_steps
 from qexport.execution.session import Options
 from qexport.genie.interface import Role, Variant
@@ -66,11 +66,14 @@ def test_answers(project, task):  # noqa: F811
 
 @pytest.mark.parametrize("kind", ["float", "simulated"])
 def test_chat(project, checkpoint, kind):
-    subject, ids = Subject(project.config(f"model.id={checkpoint('gemma3')}")), random_ids(40)
+    model_source, ids = (
+        ModelSource(project.config(f"model.id={checkpoint('gemma3')}")),
+        random_ids(40),
+    )
 
     def logits(device):
-        with open_speaker(subject, Options(device=device), kind) as speaker:
-            return torch.stack([speaker.prefixes.read(ids[:n])[1].cpu() for n in range(30, 41)])
+        with open_generator(model_source, Options(device=device), kind) as generator:
+            return torch.stack([generator.prefixes.read(ids[:n])[1].cpu() for n in range(30, 41)])
 
     assert decibels(logits("cuda"), logits("cpu")) > 35
 

@@ -35,12 +35,12 @@ class _Port:
 
 
 @dataclass
-class _Graph:
+class _ManifestGraph:
     inputs: dict[str, _Port]
     outputs: dict[str, _Port]
 
 
-_GRAPH = TypeAdapter(_Graph)
+_GRAPH = TypeAdapter(_ManifestGraph)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Stored:
+class CachedFile:
     file: Path
     checksum: str  # as its cache entry lists it
 
 
-Content = Stored | bytes
+Content = CachedFile | bytes
 
 
 def lay_out(files: Mapping[str, Content], folder: Path) -> None:

@@ -16,7 +16,13 @@ from qexport.checkpoint.layout import (
     is_harmless,
 )
 from qexport.checkpoint.names import model_name, unwrapped
-from qexport.checkpoint.tensors import FLOAT_BYTES, Stored, are_equal, read_floats, read_headers
+from qexport.checkpoint.tensors import (
+    FLOAT_BYTES,
+    StoredTensor,
+    are_equal,
+    read_floats,
+    read_headers,
+)
 from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.model.spec import ModelSpec
@@ -54,8 +60,8 @@ _EPSILON, _EPSILON_16_BIT = 2**-20, {"bfloat16": 2**-7, "float16": 2**-10}
 class LowRank:
     """The change `scale * B @ A`, or its transpose."""
 
-    a: Stored
-    b: Stored
+    a: StoredTensor
+    b: StoredTensor
     scale: float
     transposed: bool  # as an embedding's is
 
@@ -86,9 +92,9 @@ class Adapter:
     folder: Path
     spec: ModelSpec  # of the merged model, whose vocabulary may differ from the base's
     updates: dict[str, LowRank]  # by the name of the tensor that each changes
-    replacements: dict[str, Stored]  # tensors that were saved whole
+    replacements: dict[str, StoredTensor]  # tensors that were saved whole
 
-    def changes_nothing(self, base: Mapping[str, Stored]) -> bool:
+    def changes_nothing(self, base: Mapping[str, StoredTensor]) -> bool:
         """Tell whether the adapter leaves the model as it was.
 
         A tensor that was saved whole counts as a change unless `base` has the same.
@@ -148,7 +154,7 @@ def _refuse_variants(config: Mapping[str, Any]) -> None:
         raise _cannot_merge(f"it uses {', '.join(used)}, and only plain LoRA is supported")
 
 
-def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
+def _text_tensors(file: Path, spec: ModelSpec) -> list[StoredTensor]:
     """Keep all tensors but those that are known to have no effect on the exported model."""
     stored = read_headers([file]).values()
     tensors = [tensor for tensor in stored if not is_harmless(tensor.name, spec)]
@@ -182,8 +188,8 @@ def _text_tensors(file: Path, spec: ModelSpec) -> list[Stored]:
     return tensors
 
 
-def _read_updates(tensors: Iterable[Stored], config: Mapping[str, Any]) -> dict[str, LowRank]:
-    factors: dict[tuple[str, bool], dict[str, Stored]] = {}
+def _read_updates(tensors: Iterable[StoredTensor], config: Mapping[str, Any]) -> dict[str, LowRank]:
+    factors: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
     for tensor in tensors:
         if match := _FACTOR.fullmatch(tensor.name):
             module = unwrapped(match["module"]).removeprefix("base_model.model.")
@@ -202,7 +208,7 @@ def _read_updates(tensors: Iterable[Stored], config: Mapping[str, Any]) -> dict[
     return updates
 
 
-def _add_tensor(tensors: dict[str, Stored], name: str, tensor: Stored) -> None:
+def _add_tensor(tensors: dict[str, StoredTensor], name: str, tensor: StoredTensor) -> None:
     """Add a tensor. PEFT may save one under two names, and then the copies must be the same."""
     other = tensors.setdefault(name, tensor)
     if other is not tensor and not are_equal(other, tensor):
@@ -215,10 +221,10 @@ def _add_update(updates: dict[str, LowRank], name: str, update: LowRank) -> None
 
 
 def _read_mlx_updates(
-    tensors: Iterable[Stored], config: Mapping[str, Any], spec: ModelSpec
+    tensors: Iterable[StoredTensor], config: Mapping[str, Any], spec: ModelSpec
 ) -> dict[str, LowRank]:
     """Read MLX's factors. Each is the transpose of PEFT's, and one `scale` serves them all."""
-    factors: dict[str, dict[str, Stored]] = {}
+    factors: dict[str, dict[str, StoredTensor]] = {}
     for tensor in tensors:
         if match := _MLX_FACTOR.fullmatch(tensor.name):
             name = f"{model_name(match['module'])}.weight"
@@ -255,8 +261,8 @@ def _alpha(module: str, config: Mapping[str, Any]) -> float:
 
 
 def _read_replacements(
-    tensors: Sequence[Stored], config: Mapping[str, Any], spec: ModelSpec
-) -> dict[str, Stored]:
+    tensors: Sequence[StoredTensor], config: Mapping[str, Any], spec: ModelSpec
+) -> dict[str, StoredTensor]:
     """Read the tensors that an adapter saved whole.
 
     PEFT trains a copy of each of `modules_to_save`. It also saves the base's own embedding and head
@@ -266,8 +272,8 @@ def _read_replacements(
     # With ensure_weight_tying it also copies a head that modules_to_save does not list.
     originals = (unwrapped(t.name) for t in tensors if ".original_module." in t.name)
     copied += tuple(name.replace(".original_module.", ".") for name in originals)
-    trained: dict[str, Stored] = {}
-    frozen: dict[str, Stored] = {}
+    trained: dict[str, StoredTensor] = {}
+    frozen: dict[str, StoredTensor] = {}
     for tensor in tensors:
         if _FACTOR.fullmatch(tensor.name) or _MLX_FACTOR.fullmatch(tensor.name):
             continue
@@ -288,7 +294,7 @@ def _tie(changes: dict[str, Any]) -> None:
         changes.update(dict.fromkeys(_TABLES, found[0]))
 
 
-def _resized(spec: ModelSpec, replacements: Mapping[str, Stored]) -> ModelSpec:
+def _resized(spec: ModelSpec, replacements: Mapping[str, StoredTensor]) -> ModelSpec:
     """Give the model the vocabulary of the adapter's embedding and head, if it has them."""
     rows = dict.fromkeys(_TABLES, spec.vocab_size)
     for name in rows.keys() & replacements.keys():
@@ -317,14 +323,14 @@ def _check_shapes(adapter: Adapter) -> None:
             raise _does_not_fit(tensor)
 
 
-def _does_not_fit(tensor: Stored) -> InputError:
+def _does_not_fit(tensor: StoredTensor) -> InputError:
     return InputError(
         f"model.adapter: {tensor.name} does not fit this model. "
         "Set model.id to the model that the adapter was trained on."
     )
 
 
-def _saved_twice(first: Stored, second: Stored) -> InputError:
+def _saved_twice(first: StoredTensor, second: StoredTensor) -> InputError:
     return InputError(
         f"model.adapter holds both {first.name} and {second.name}, which change the same weight, "
         "and either could be meant. Save the adapter again with PEFT's save_pretrained."

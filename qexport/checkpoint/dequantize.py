@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qexport.checkpoint.tensors import EXPONENT_BIAS, Stored
+from qexport.checkpoint.tensors import EXPONENT_BIAS, StoredTensor
 
 _FLOAT4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # E2M1's magnitudes; its fourth bit is the sign
 
 
-def dequantize(tensor: Stored, rows: slice | Tensor, read: Callable[[Stored], Tensor]) -> Tensor:
+def dequantize(
+    tensor: StoredTensor, rows: slice | Tensor, read: Callable[[StoredTensor], Tensor]
+) -> Tensor:
     """Give some rows in float32. `read` gives a tensor as it is stored."""
     scaling, (height, width) = tensor.scaling, tensor.shape
     assert scaling

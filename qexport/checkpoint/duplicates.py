@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from qexport.checkpoint.tensors import Stored, read_headers
+from qexport.checkpoint.tensors import StoredTensor, read_headers
 from qexport.errors import InputError
 
 _SAMPLE_BYTES = 4096
@@ -25,7 +25,7 @@ def hold_the_same(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
     return False
 
 
-def _ends(tensor: Stored) -> tuple[bytes, bytes]:
+def _ends(tensor: StoredTensor) -> tuple[bytes, bytes]:
     """Read a tensor's first and last bytes. New tokens' rows are among the last."""
     size = min(len(tensor.span), _SAMPLE_BYTES)
     with tensor.file.open("rb") as stream:

@@ -12,7 +12,7 @@ from typing import Any
 from qexport.checkpoint.layout import expected_shapes
 from qexport.checkpoint.names import model_name
 from qexport.checkpoint.prequantized import declared_bits
-from qexport.checkpoint.tensors import Stored
+from qexport.checkpoint.tensors import StoredTensor
 from qexport.model.spec import ModelSpec
 
 _VALUES_IN_A_WORD = 8
@@ -32,7 +32,7 @@ class FourBitGrid:
 
 
 def four_bit_grid(
-    headers: Mapping[str, Stored], spec: ModelSpec, config: Mapping[str, Any]
+    headers: Mapping[str, StoredTensor], spec: ModelSpec, config: Mapping[str, Any]
 ) -> FourBitGrid | None:
     """Find the grid. Of several group sizes it has the greatest common divisor."""
     if not any(name.endswith(".weight_scale") for name in headers):
@@ -52,7 +52,10 @@ def four_bit_grid(
 
 
 def _group_size(
-    tensors: Mapping[str, Stored], weight: str, shape: tuple[int, ...], unpacked_are_4_bit: bool
+    tensors: Mapping[str, StoredTensor],
+    weight: str,
+    shape: tuple[int, ...],
+    unpacked_are_4_bit: bool,
 ) -> int | None:
     """Give how many inputs share a scale, if a weight is stored as symmetric 4-bit integers."""
     (rows, columns), scale = shape, tensors.get(f"{weight}_scale")

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from qexport.checkpoint.folder import listing
-from qexport.checkpoint.tensors import Stored
+from qexport.checkpoint.tensors import StoredTensor
 from qexport.errors import InputError
 
 OnBytes = Callable[[float, float], None]  # downloaded so far, and in all
@@ -81,12 +81,12 @@ def download(
     return "the Hub did not answer"  # snapshot_download then returns what is on disk
 
 
-def fetch_headers(name: str, key: str, snapshot: Path) -> dict[str, Stored]:
+def fetch_headers(name: str, key: str, snapshot: Path) -> dict[str, StoredTensor]:
     """Fetch the headers of a model's safetensors files, without their weights."""
     with _hub(name, key) as hub:
         files = hub.get_safetensors_metadata(name, revision=snapshot.name).files_metadata
     return {
-        tensor: Stored(snapshot / file, tensor, info.dtype, tuple(info.shape), range(0))
+        tensor: StoredTensor(snapshot / file, tensor, info.dtype, tuple(info.shape), range(0))
         for file, header in files.items()
         for tensor, info in header.tensors.items()
     }

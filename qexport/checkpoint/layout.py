@@ -8,7 +8,7 @@ from pathlib import Path
 from qexport.checkpoint.folder import CONFIG
 from qexport.checkpoint.names import is_auxiliary, is_in_encoder, model_name, unwrapped
 from qexport.checkpoint.prequantized import with_scales
-from qexport.checkpoint.tensors import Stored, read_headers
+from qexport.checkpoint.tensors import StoredTensor, read_headers
 from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.model.spec import ModelSpec
@@ -92,17 +92,17 @@ def is_harmless(name: str, spec: ModelSpec) -> bool:
         return True
     if own := _KEYS_AND_VALUES.match(model_name(name) or ""):
         kinds = spec.layer_kinds[int(own[1]) :][:1]
-        if any(tensor.lender is not None for kind in kinds for tensor in kind.tensors):
+        if any(tensor.kv_source_layer is not None for kind in kinds for tensor in kind.tensors):
             return True
     return is_auxiliary(name) or bool(_RECOMPUTED.fullmatch(unwrapped(name)))
 
 
-def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, Stored]:
+def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, StoredTensor]:
     """List the text model's tensors under a plain decoder's names.
 
     A tied model has both the embedding and the head, whichever of them is stored.
     """
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for stored in read_headers(files).values():
         if is_harmless(stored.name, spec):
             continue

@@ -9,7 +9,7 @@ A checkpoint has such a pair in three cases, which only the values tell apart:
 
 from typing import Any
 
-from qexport.checkpoint.tensors import EXPONENT_BIAS, Stored, read_floats, read_sample
+from qexport.checkpoint.tensors import EXPONENT_BIAS, StoredTensor, read_floats, read_sample
 from qexport.errors import InputError
 
 # The largest |weight| / scale of a weight that the scale was fitted to: E4M3's largest value, and
@@ -17,7 +17,7 @@ from qexport.errors import InputError
 _LARGEST_RATIO = 2 * 448
 
 
-def needs_scale(weight: Stored, scale: Stored, divisor: Stored | None) -> bool:
+def needs_scale(weight: StoredTensor, scale: StoredTensor, divisor: StoredTensor | None) -> bool:
     """Tell whether a float tensor holds codes. Raise an InputError if its values do not tell."""
     import numpy as np
 

@@ -10,7 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from qexport.checkpoint.leftover_scales import needs_scale
-from qexport.checkpoint.tensors import FLOAT_BYTES, Scaling, Stored, read_integers, read_sample
+from qexport.checkpoint.tensors import (
+    FLOAT_BYTES,
+    Scaling,
+    StoredTensor,
+    read_integers,
+    read_sample,
+)
 from qexport.errors import InputError
 
 _ONE_VALUE_EACH = ("F8_E4M3", "F8_E5M2", "I8")
@@ -63,13 +69,15 @@ def declared_bits(config: Mapping[str, Any]) -> set[object]:
     return {scheme.get("num_bits") for scheme in _weight_schemes(_settings(config))}
 
 
-def refuse_foreign_formats(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> None:
+def refuse_foreign_formats(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> None:
     """Refuse a format that cannot be read. This needs only the tensors' names."""
     if foreign := next(filter(_FOREIGN.fullmatch, tensors), None):
         raise _refusal(config, f"it holds {tensors[foreign].name}")
 
 
-def with_scales(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Stored]:
+def with_scales(
+    tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]
+) -> dict[str, StoredTensor]:
     """Join each quantized weight and its scales into one tensor, of the float weight's shape."""
     refuse_foreign_formats(tensors, config)
     rest = dict(tensors)
@@ -103,13 +111,13 @@ def with_scales(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> dic
 
 def _scaled(
     config: Mapping[str, Any],
-    values: Stored,
-    scale: Stored,
-    zero_point: Stored | None,
-    groups: Stored | None,
-    divisor: Stored | None,
-    shape: Stored | None,
-) -> Stored:
+    values: StoredTensor,
+    scale: StoredTensor,
+    zero_point: StoredTensor | None,
+    groups: StoredTensor | None,
+    divisor: StoredTensor | None,
+    shape: StoredTensor | None,
+) -> StoredTensor:
     """Describe how a matrix that has a scale becomes floats."""
     settings = _settings(config)
     if settings.get("transform_config"):
@@ -126,7 +134,7 @@ def _scaled(
     return replace(values, shape=sizes, scaling=scaling)
 
 
-def _refuse_wider_than_four_bits(values: Stored) -> None:
+def _refuse_wider_than_four_bits(values: StoredTensor) -> None:
     """An I8 tensor's header does not show its width, so a plan has taken the config's word."""
     sample = read_sample(values)
     if sample is not None and not -8 <= sample.min() <= sample.max() <= 7:
@@ -136,7 +144,9 @@ def _refuse_wider_than_four_bits(values: Stored) -> None:
         )
 
 
-def _layout(values: Stored, shape: Stored | None, declared: set[object]) -> tuple[int | None, int]:
+def _layout(
+    values: StoredTensor, shape: StoredTensor | None, declared: set[object]
+) -> tuple[int | None, int]:
     """Give the bits of one value, or None if that is unknown, and the values in a row."""
     stored = values.shape[1]
     if not values.name.endswith("weight_packed"):
@@ -152,7 +162,9 @@ def _layout(values: Stored, shape: Stored | None, declared: set[object]) -> tupl
     return next(fitting, None), columns
 
 
-def _block(shape: tuple[int, int], scale: Stored, settings: Mapping[str, Any]) -> tuple[int, int]:
+def _block(
+    shape: tuple[int, int], scale: StoredTensor, settings: Mapping[str, Any]
+) -> tuple[int, int]:
     """Find how many rows and columns share a scale. The last block of a side may be short."""
     counts = (*scale.shape, 1, 1)[:2]
     declared = [settings.get("weight_block_size")] + [

@@ -21,7 +21,7 @@ from qexport.checkpoint.layout import (
     read_tensors,
 )
 from qexport.checkpoint.source import ModelFiles
-from qexport.checkpoint.tensors import Stored
+from qexport.checkpoint.tensors import StoredTensor
 from qexport.errors import InputError
 from qexport.kernels.matmul import linear
 from qexport.model.spec import ModelSpec
@@ -112,7 +112,7 @@ class Checkpoint:
                 weights[f"{norm}.weight"] += spec.family.gain_offset
             sublayer.fold_constants(weights)
             if spec.residual_multiplier != 1:
-                for name in by_output(weights, sublayer.writer):
+                for name in by_output(weights, sublayer.output_projection):
                     weights[name] *= spec.residual_multiplier
         return weights
 
@@ -159,7 +159,7 @@ class Checkpoint:
         return (a.T, b.T) if update.transposed else (b, a)
 
     def _load(
-        self, source: Stored, rows: slice | Tensor = _WHOLE, columns: slice = _WHOLE
+        self, source: StoredTensor, rows: slice | Tensor = _WHOLE, columns: slice = _WHOLE
     ) -> Tensor:
         file, name = source.file, source.name
         if source.scaling:
@@ -175,7 +175,7 @@ class Checkpoint:
         return tensor
 
 
-def _read(source: Stored) -> Tensor:
+def _read(source: StoredTensor) -> Tensor:
     # Opened for each read: the mapped pages count as this process's memory while they are held.
     with safe_open(source.file, "pt") as stored:
         tensor: Tensor = stored.get_tensor(source.name)

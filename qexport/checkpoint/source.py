@@ -24,7 +24,7 @@ from qexport.checkpoint.folder import (
     why_no_weights,
 )
 from qexport.checkpoint.prequantized import declares_quantization
-from qexport.checkpoint.tensors import Stored, read_headers, refuse_lfs_pointer
+from qexport.checkpoint.tensors import StoredTensor, read_headers, refuse_lfs_pointer
 from qexport.checkpoint.text_files import SUPERSEDED_BY, TEXT_FILE_PATTERNS
 from qexport.errors import InputError
 from qexport.files import read_json_object
@@ -142,7 +142,7 @@ def fetch_processor(repository: Repository, adapter: Path | None) -> Path:
     return repository.folder
 
 
-def stored_headers(repository: Repository) -> dict[str, Stored]:
+def stored_headers(repository: Repository) -> dict[str, StoredTensor]:
     """Read the names, types and shapes of a model's tensors, to tell how it is quantized.
 
     Of a Hub model that is not downloaded only the headers are fetched, and only if its config says

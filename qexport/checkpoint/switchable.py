@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qexport.checkpoint.adapter import Adapter
 from qexport.checkpoint.layout import EMBEDDING_TENSOR, HEAD_TENSOR, layer_places
-from qexport.checkpoint.tensors import Stored, are_equal
+from qexport.checkpoint.tensors import StoredTensor, are_equal
 from qexport.errors import InputError
 from qexport.model.spec import ModelSpec
 
@@ -47,7 +47,7 @@ def with_room_for(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> ModelSpec
     return replace(spec, layer_kinds=tuple(kinds) or spec.layer_kinds)
 
 
-def refuse_replacements(name: str, adapter: Adapter, base: Mapping[str, Stored]) -> None:
+def refuse_replacements(name: str, adapter: Adapter, base: Mapping[str, StoredTensor]) -> None:
     """PEFT may save whole tensors beside a LoRA. That is harmless if they are still the base's."""
     for tensor, stored in sorted(adapter.replacements.items(), reverse=True):
         if not are_equal(stored, base[tensor]):
@@ -55,7 +55,7 @@ def refuse_replacements(name: str, adapter: Adapter, base: Mapping[str, Stored])
 
 
 def unchanged_faults(
-    merged: Adapter | None, switchable: Mapping[str, Adapter], base: Mapping[str, Stored]
+    merged: Adapter | None, switchable: Mapping[str, Adapter], base: Mapping[str, StoredTensor]
 ) -> Iterator[str]:
     """Name the adapters that change nothing. `base` is empty if the weights are not yet read."""
     beneath = {**base, **merged.replacements} if merged and base else base

@@ -27,7 +27,7 @@ _NUMPY_TYPES = {  # ml_dtypes registers those that numpy lacks
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     """One tensor in a file."""
 
     file: Path
@@ -44,10 +44,10 @@ class Scaling:
 
     bits: int
     block: tuple[int, int]  # the rows and columns that share a scale
-    scale: Stored
-    zero_point: Stored | None
-    groups: Stored | None  # each column's block, where those are not in order
-    divisor: Stored | None
+    scale: StoredTensor
+    zero_point: StoredTensor | None
+    groups: StoredTensor | None  # each column's block, where those are not in order
+    divisor: StoredTensor | None
 
 
 def is_lfs_pointer(file: Path) -> bool:
@@ -63,8 +63,8 @@ def refuse_lfs_pointer(file: Path) -> None:
         )
 
 
-def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for file in files:
         refuse_lfs_pointer(file)
         try:
@@ -80,7 +80,7 @@ def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
                         f"Both {tensors[name].file} and {file} hold {name}, so they are of "
                         "different saves. Save the model again, into an empty folder."
                     )
-                tensors[name] = Stored(file, name, item["dtype"], tuple(item["shape"]), span)
+                tensors[name] = StoredTensor(file, name, item["dtype"], tuple(item["shape"]), span)
                 end = max(end, span.stop)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
@@ -94,24 +94,24 @@ def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
     return tensors
 
 
-def read_integers(tensor: Stored) -> list[int]:
+def read_integers(tensor: StoredTensor) -> list[int]:
     with tensor.file.open("rb") as stream:
         stream.seek(tensor.span.start)
         stored = memoryview(stream.read(len(tensor.span)))
     return list(stored.cast("i") if tensor.dtype == "I32" else stored.cast("q"))
 
 
-def read_floats(tensor: Stored) -> Any:
+def read_floats(tensor: StoredTensor) -> Any:
     """Read a small tensor whole, as a float32 array."""
     return _mapped(tensor).astype("float32").reshape(tensor.shape)
 
 
-def read_sample(tensor: Stored) -> Any:
+def read_sample(tensor: StoredTensor) -> Any:
     """Read the first chunk of a tensor that is not all zeros, as float32; None if there is none."""
     return next((chunk for chunk in _float32_chunks(tensor) if chunk.any()), None)
 
 
-def are_equal(first: Stored, second: Stored) -> bool:
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     """Tell whether two tensors hold the same values, whatever their float types."""
     if first.scaling or second.scaling:
         return first == second
@@ -119,7 +119,7 @@ def are_equal(first: Stored, second: Stored) -> bool:
     return first.shape == second.shape and all((ours == theirs).all() for ours, theirs in pairs)
 
 
-def _mapped(tensor: Stored) -> Any:
+def _mapped(tensor: StoredTensor) -> Any:
     import ml_dtypes  # noqa: F401
     import numpy as np
 
@@ -132,7 +132,7 @@ def _mapped(tensor: Stored) -> Any:
     return stored.view(_NUMPY_TYPES[tensor.dtype])
 
 
-def _float32_chunks(tensor: Stored) -> Iterator[Any]:
+def _float32_chunks(tensor: StoredTensor) -> Iterator[Any]:
     values = _mapped(tensor)
     starts = range(0, len(values), _CHUNK_VALUES)
     return (values[start : start + _CHUNK_VALUES].astype("float32") for start in starts)

@@ -12,8 +12,8 @@ from qexport.cli.output import print_error, print_line, print_note, stderr
 from qexport.cli.progress import show_progress
 from qexport.cli.streams import stdout_has_reader
 from qexport.commands.conversation import Conversation
-from qexport.commands.generator import Form, open_speaker
-from qexport.commands.model_source import open_subject
+from qexport.commands.generator import Form, open_generator
+from qexport.commands.model_source import open_model_source
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.files import as_text
@@ -37,21 +37,21 @@ class Talk:
     images: Sequence[Path] = ()  # which go with the first question
 
     def answer(self, questions: Iterable[str], typed: bool = False) -> None:
-        subject = open_subject(self.path, self.overrides)
-        if self.images and not subject.takes_pictures():
+        model_source = open_model_source(self.path, self.overrides)
+        if self.images and not model_source.takes_pictures():
             raise InputError(f"--image: {NO_PICTURES}")
         for image in self.images:  # before any long work
             open_picture(image)
         with contextlib.suppress(_ReaderGone), contextlib.ExitStack() as stack:
             with show_progress() as listener:
                 options = replace(self.options, listener=listener)
-                speaker = stack.enter_context(
-                    open_speaker(subject, options, self.form, self.adapter)
+                generator = stack.enter_context(
+                    open_generator(model_source, options, self.form, self.adapter)
                 )
             system = (
                 [] if self.system is None else [{"role": "system", "content": _text(self.system)}]
             )
-            conversation = Conversation(speaker, self.max_tokens, _warn, system)
+            conversation = Conversation(generator, self.max_tokens, _warn, system)
             unseen = self.images
             for question in questions:
                 try:

@@ -8,7 +8,7 @@ from qexport.cli.output import print_json, print_line, print_table
 from qexport.cli.progress import show_progress
 from qexport.commands import explanation
 from qexport.commands.explanation import Answers
-from qexport.commands.model_source import open_subject
+from qexport.commands.model_source import open_model_source
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.report import tables
@@ -27,13 +27,13 @@ def explain(
 ) -> None:
     if prompt is not None and not prompt.strip():
         raise InputError("The prompt is empty. Give it in quotes, or leave it out.")
-    subject, question = (
-        open_subject(path, overrides),
+    model_source, question = (
+        open_model_source(path, overrides),
         prompt and prompt.encode(errors="replace").decode(),
     )
     with show_progress() as listener:
         options = replace(options, listener=listener)
-        found = explanation.explain(subject, options, adapter, question, max_tokens)
+        found = explanation.explain(model_source, options, adapter, question, max_tokens)
     if as_json:
         print_json(asdict(found))
         return

@@ -7,16 +7,16 @@ from pathlib import Path
 from qexport import units
 from qexport.cli.output import print_json, print_line, print_table
 from qexport.cli.progress import show_progress
-from qexport.commands.model_source import open_subject
+from qexport.commands.model_source import open_model_source
 from qexport.commands.simulated_timing import SimulatedSpeed, on_simulator
 from qexport.commands.timing import on_device
 from qexport.execution.session import Options
 
 
 def simulate(path: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:
-    subject = open_subject(path, overrides)
+    model_source = open_model_source(path, overrides)
     with show_progress() as listener:
-        speeds = on_simulator(subject, replace(options, listener=listener))
+        speeds = on_simulator(model_source, replace(options, listener=listener))
     if as_json:
         print_json([asdict(speed) for speed in speeds])
         return
@@ -52,9 +52,9 @@ def _print_simulated(speeds: list[SimulatedSpeed]) -> None:
 
 
 def profile(path: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:
-    subject = open_subject(path, overrides)
+    model_source = open_model_source(path, overrides)
     with show_progress() as listener:
-        speeds = on_device(subject, replace(options, listener=listener))
+        speeds = on_device(model_source, replace(options, listener=listener))
     if as_json:
         print_json([asdict(speed) for speed in speeds])
         return

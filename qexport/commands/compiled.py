@@ -11,8 +11,8 @@ from typing import Any
 
 from qexport.bundle.contents import lay_out
 from qexport.checkpoint.text_files import TextFiles
-from qexport.commands.generator import Ask, Heard
-from qexport.commands.model_source import Subject
+from qexport.commands.generator import GenerationRequest, TokenEvent
+from qexport.commands.model_source import ModelSource
 from qexport.commands.ungated import ungated
 from qexport.config.schema import Sampler, Target
 from qexport.errors import InputError
@@ -36,7 +36,7 @@ from qexport.stages.runtime_files import runtime_files
 from qexport.text.chat import ChatFormat
 from qexport.text.grammar import Grammar
 from qexport.text.json_schema import enforceable
-from qexport.text.pictures import Viewer
+from qexport.text.pictures import ImageProcessor
 
 _UNENFORCED = "The bundle's grammar may allow answers that its JSON Schema does not."
 
@@ -94,7 +94,7 @@ class CompiledSpeaker:
     tiling: Tiling | None
 
     def __post_init__(self) -> None:
-        self.viewer = Viewer(self.chat_format, self.tiling)
+        self.image_processor = ImageProcessor(self.chat_format, self.tiling)
         dialog = read_json_object(self.folder / GENIE_CONFIG)["dialog"]
         names = {"seed": "seed", "temp": "temperature", "top-k": "top_k", "top-p": "top_p"}
         self.sampler = Sampler(**{names[k]: v for k, v in dialog["sampler"].items() if k in names})
@@ -114,7 +114,7 @@ class CompiledSpeaker:
         except InputError as error:
             self.session.warn(f"{_UNENFORCED} {error}")
 
-    def answer(self, ask: Ask, hear: Callable[[Heard], None]) -> bool:
+    def answer(self, ask: GenerationRequest, hear: Callable[[TokenEvent], None]) -> bool:
         if not ask.max_tokens:
             return False
         prompt: str | list[str | bytes] = ask.prompt
@@ -148,7 +148,7 @@ class CompiledSpeaker:
             nonlocal pieces
             if isinstance(event, Piece) and event.text and event.text not in stops:
                 pieces += 1
-                hear(Heard(event.text))
+                hear(TokenEvent(event.text))
 
         self.session.executor.submit(job, self.session.log, listen).result()
         return pieces < ask.max_tokens
@@ -156,17 +156,17 @@ class CompiledSpeaker:
 
 @contextlib.contextmanager
 def open_compiled(
-    subject: Subject, options: Options, adapter: str | None
+    model_source: ModelSource, options: Options, adapter: str | None
 ) -> Iterator[CompiledSpeaker]:
-    config, bundle = subject.config, subject.bundle
+    config, bundle = model_source.config, model_source.bundle
     chips = config.target.soc
-    if bundle and not subject.changed and subject.runs_as_it_is():
+    if bundle and not model_source.changed and model_source.runs_as_it_is():
         settings = read_json_object(bundle / GENIE_CONFIG)["dialog"]["context"]
         stops = settings["eos-token"] if isinstance(settings["eos-token"], list) else []
         chat = config.chat.model_copy(update={"stop_tokens": stops})
         with session_for(config, options) as session:
             chat_format = open_chat_format(TextFiles(bundle), settings["n-vocab"], chat)
-            stored = (subject.manifest or {}).get("tiling")
+            stored = (model_source.manifest or {}).get("tiling")
             tiling = Tiling(**stored) if stored else None
             yield CompiledSpeaker(session, bundle, chat_format, config.target, adapter, tiling)
         return
@@ -174,7 +174,7 @@ def open_compiled(
     first = chips[0] if isinstance(chips, list) else chips
     with (
         ungated(
-            subject, options, "compile", soc=first, weight_sharing=False, backend="local"
+            model_source, options, "compile", soc=first, weight_sharing=False, backend="local"
         ) as run,
         tempfile.TemporaryDirectory() as folder,
     ):

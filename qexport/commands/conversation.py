@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from qexport.commands.generator import Ask, Heard, Speaker
+from qexport.commands.generator import GenerationRequest, Generator, TokenEvent
 from qexport.config.schema import Target
 from qexport.data.checks import prompt_limit
 from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
 from qexport.text.chat import Chat, Message
-from qexport.text.pictures import Shown, Source
+from qexport.text.pictures import ProcessedPrompt, Source
 
 
 @dataclass
 class Conversation:
-    speaker: Speaker
+    generator: Generator
     max_tokens: int
     warn: Callable[[str], None]
     system: list[Message] = field(default_factory=list)
@@ -29,26 +29,31 @@ class Conversation:
         """
         shown = self._ask(with_pictures(Chat.asking(question), pictures).messages[0])
         pieces: list[str] = []
-        space = self.speaker.chat_format.tokenizer.own_space
+        space = self.generator.chat_format.tokenizer.own_space
 
-        def hear(heard: Heard) -> None:
+        def hear(heard: TokenEvent) -> None:
             pieces.append(heard.text if any(pieces) else heard.text.removeprefix(space))
             on_text(pieces[-1])
 
-        speaker = self.speaker
-        length = min(self.max_tokens, speaker.target.context_lengths[-1] - len(shown.ids))
-        settings = length, speaker.sampler, speaker.grammar
-        speaker.answer(
-            Ask(shown.text, shown.ids, *settings, shown=shown if shown.tiles else None), hear
+        generator = self.generator
+        length = min(self.max_tokens, generator.target.context_lengths[-1] - len(shown.ids))
+        settings = length, generator.sampler, generator.grammar
+        generator.answer(
+            GenerationRequest(
+                shown.text, shown.ids, *settings, shown=shown if shown.tiles else None
+            ),
+            hear,
         )
         self.history.append({"role": "assistant", "content": "".join(pieces).removeprefix(" ")})
 
-    def _ask(self, turn: Message) -> Shown:
-        target = self.speaker.target
+    def _ask(self, turn: Message) -> ProcessedPrompt:
+        target = self.generator.target
         context = target.context_lengths[-1]
         room = max(min(self.max_tokens, context // 4), target.prefill_length)  # for the answer
         for first in range(0, len(self.history) + 1, 2):
-            shown = self.speaker.viewer.show(Chat([*self.system, *self.history[first:], turn]))
+            shown = self.generator.image_processor.show(
+                Chat([*self.system, *self.history[first:], turn])
+            )
             if len(shown.ids) + room <= context:
                 break
         check_fits(shown.ids, target)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qexport.commands.conversation import check_fits
 from qexport.commands.generator import check_adapter
-from qexport.commands.model_source import Subject
+from qexport.commands.model_source import ModelSource
 from qexport.commands.ungated import ungated
 from qexport.evaluate.advice import by_kind
 from qexport.execution.events import Meter
@@ -35,7 +35,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Parting:
+class FirstDivergence:
     """The first token at which two greedy answers differ."""
 
     position: int  # in the answer, from 0
@@ -49,7 +49,7 @@ class Parting:
 @dataclass(frozen=True)
 class Answers:
     answers: dict[str, str]  # of each side
-    parting: Parting | None
+    parting: FirstDivergence | None
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class _AnswerBoth(Job[Answers]):
         margin, other = (float(own[first].max() - own[second].max()) for own in scores.values())
         near_tie = max(margin, -other) < _NEAR_TIE
         return Answers(
-            answers, Parting(position, decode(shared), choices, margin, -other, near_tie)
+            answers, FirstDivergence(position, decode(shared), choices, margin, -other, near_tie)
         )
 
 
@@ -133,10 +133,14 @@ def _first_difference(first: Sequence[int], second: Sequence[int]) -> int | None
 
 
 def explain(
-    subject: Subject, options: Options, adapter: str | None, question: str | None, max_tokens: int
+    model_source: ModelSource,
+    options: Options,
+    adapter: str | None,
+    question: str | None,
+    max_tokens: int,
 ) -> Explanation:
-    check_adapter(subject.config, adapter)
-    with ungated(subject, options, "evaluate") as run:
+    check_adapter(model_source.config, adapter)
+    with ungated(model_source, options, "evaluate") as run:
         plan, model, answers = run.plan, run.quantize(), None
         applied = None if adapter is None else list(plan.switchable).index(adapter)
         if question is not None:

@@ -6,28 +6,28 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from qexport.commands.model_source import Subject
+from qexport.commands.model_source import ModelSource
 from qexport.config.schema import Config, Sampler, Target
 from qexport.config.section import not_one_of
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.text.chat import ChatFormat
 from qexport.text.grammar import Grammar
-from qexport.text.pictures import Shown, Viewer
+from qexport.text.pictures import ImageProcessor, ProcessedPrompt
 
 Form = Literal["float", "simulated", "compiled"]
 MOST_ALTERNATIVES = 20
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerationRequest:
     prompt: str
     ids: Sequence[int]
     max_tokens: int
     sampler: Sampler
     grammar: Grammar | None
     scores_prompt: bool = False
-    shown: Shown | None = None  # if the prompt has pictures
+    shown: ProcessedPrompt | None = None  # if the prompt has pictures
     check: Callable[[], None] = lambda: None  # called between steps; it raises to give up
 
 
@@ -41,7 +41,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Heard:
+class TokenEvent:
     """Is one token of an answer or, if it was asked for, of the prompt after its first."""
 
     text: str  # empty for the prompt's, and while a character is incomplete
@@ -50,14 +50,14 @@ class Heard:
     is_stop: bool = False  # it is the stop token that ended the answer, and has no text
 
 
-class Speaker(Protocol):
+class Generator(Protocol):
     chat_format: ChatFormat
-    viewer: Viewer
+    image_processor: ImageProcessor
     target: Target
     sampler: Sampler  # the config's, as is the grammar
     grammar: Grammar | None
 
-    def answer(self, ask: Ask, hear: Callable[[Heard], None]) -> bool:
+    def answer(self, ask: GenerationRequest, hear: Callable[[TokenEvent], None]) -> bool:
         """Stream an answer, and tell whether it ended by itself. `hear` may raise to end it."""
 
 
@@ -69,18 +69,18 @@ def check_adapter(config: Config, adapter: str | None) -> None:
 
 
 @contextlib.contextmanager
-def open_speaker(
-    subject: Subject, options: Options, form: Form, adapter: str | None = None
-) -> Iterator[Speaker]:
-    check_adapter(subject.config, adapter)
+def open_generator(
+    model_source: ModelSource, options: Options, form: Form, adapter: str | None = None
+) -> Iterator[Generator]:
+    check_adapter(model_source.config, adapter)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if form == "compiled":
         from qexport.commands.compiled import open_compiled
 
-        with open_compiled(subject, options, adapter) as speaker:
-            yield speaker
+        with open_compiled(model_source, options, adapter) as generator:
+            yield generator
     else:
         from qexport.commands.simulated import open_simulated
 
-        with open_simulated(subject, options, form == "simulated", adapter) as simulated:
+        with open_simulated(model_source, options, form == "simulated", adapter) as simulated:
             yield simulated

@@ -30,7 +30,7 @@ _SHAPES_CALIBRATION = ("calibration", "chat", "model")
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelSource:
     config: Config
     bundle: Path | None = None
     manifest: dict[str, Any] | None = None
@@ -77,10 +77,10 @@ def _is_unknown(path: str) -> bool:
     return f"/{HIDDEN}" in path
 
 
-def open_subject(path: Path, overrides: Sequence[str]) -> Subject:
+def open_model_source(path: Path, overrides: Sequence[str]) -> ModelSource:
     path = path.expanduser().absolute()
     if not path.is_dir():
-        return Subject(load_config(path, overrides))
+        return ModelSource(load_config(path, overrides))
     chips = sorted(file.parent.name for file in path.glob(f"[!.]*/{MANIFEST_FILE}"))
     if chips and not (path / MANIFEST_FILE).exists():
         raise InputError(f"{path} holds several bundles. Give one of them: {', '.join(chips)}.")
@@ -98,7 +98,7 @@ def open_subject(path: Path, overrides: Sequence[str]) -> Subject:
         del own["model.adapters"]
     changed = {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
     changed -= {key for key in changed if _is_unknown(str(before.get(key)))}
-    return Subject(config, path, manifest, frozenset(changed))
+    return ModelSource(config, path, manifest, frozenset(changed))
 
 
 def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:

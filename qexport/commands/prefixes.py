@@ -7,7 +7,7 @@ from itertools import takewhile
 from torch import Tensor
 
 from qexport.commands.generator import MOST_ALTERNATIVES, Score
-from qexport.runtime.conversation import Conversation, HostRuntime
+from qexport.runtime.conversation import ConversationState, HostRuntime
 
 _KEPT = 4  # each holds a KV cache
 _STEP_TOKENS = 256
@@ -17,7 +17,7 @@ _UNSETTLED_TOKENS = 16  # a template may rewrite the end of a prompt once it is 
 @dataclass(frozen=True)
 class _Place:
     ids: list[int]
-    conversation: Conversation  # never stepped: whoever goes on from here takes a copy
+    conversation: ConversationState  # never stepped: whoever goes on from here takes a copy
     scores: list[Score] | None  # of each token after the first, if they were taken
     logits: Tensor | None  # of what follows
 
@@ -37,7 +37,7 @@ class Prefixes:
 
     def read(
         self, ids: list[int], scored: bool = False, check: Callable[[], None] = lambda: None
-    ) -> tuple[Conversation, Tensor, list[Score]]:
+    ) -> tuple[ConversationState, Tensor, list[Score]]:
         """Run a prompt. Give its conversation, the logits after it and, if asked, its scores."""
         runtime, start = self._runtime, self._nearest(ids, scored)
         conversation = runtime.copy(start.conversation)[0]
@@ -60,7 +60,7 @@ class Prefixes:
         assert logits is not None
         return conversation, logits, scores if scored else []
 
-    def reached(self, ids: list[int], conversation: Conversation, logits: Tensor) -> None:
+    def reached(self, ids: list[int], conversation: ConversationState, logits: Tensor) -> None:
         """Keep a conversation that its answer is done with, for the chat's next turn."""
         self._keep(_Place(ids, conversation, None, logits))
 

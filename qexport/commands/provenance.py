@@ -11,7 +11,7 @@ from typing import Any
 
 from qexport.bundle.manifest import FIRST_TURN_FILE, PLACEHOLDER, TEMPLATE_FILE
 from qexport.cache.versions import all_versions
-from qexport.commands.model_source import Subject
+from qexport.commands.model_source import ModelSource
 from qexport.config.schema import BUILTIN
 from qexport.errors import InputError
 from qexport.files import read_json_object
@@ -24,35 +24,37 @@ Warn = Callable[[str], None]
 _QUANTIZING_PACKAGES = ("qexport", "torch", "torchao")
 
 
-def check_sources(subject: Subject, loaded: Loaded, warn: Warn) -> None:
+def check_sources(model_source: ModelSource, loaded: Loaded, warn: Warn) -> None:
     """Check the user's files, other than those that an override names, and the chat format.
 
     An override that only says where a source is now does not excuse it.
     """
-    if not (subject.manifest and subject.bundle):
+    if not (model_source.manifest and model_source.bundle):
         return
-    if "sources" not in subject.manifest:
+    if "sources" not in model_source.manifest:
         warn(
-            f"{subject.bundle} is from an earlier release, which lists no sources, so its "
+            f"{model_source.bundle} is from an earlier release, which lists no sources, so its "
             "checkpoint and its data cannot be checked for changes."
         )
-    elif changed := next(_changed_sources(subject, loaded.sources), None):
+    elif changed := next(_changed_sources(model_source, loaded.sources), None):
         raise InputError(
-            f"{subject.bundle} was made from other {changed} than its config gives now, so this "
-            "would not be its model. Restore them, or give a config."
+            f"{model_source.bundle} was made from other {changed} than its config gives now, so "
+            "this would not be its model. Restore them, or give a config."
         )
-    if parts := list(_changed_chat_format(subject, subject.bundle, loaded)):
+    if parts := list(_changed_chat_format(model_source, model_source.bundle, loaded)):
         warn(
-            f"{subject.bundle} has another {' and '.join(parts)} than its config gives now, so "
-            f"answers here may differ from the bundle's. {_advice(subject)}"
+            f"{model_source.bundle} has another {' and '.join(parts)} than its config gives now, "
+            f"so answers here may differ from the bundle's. {_advice(model_source)}"
         )
 
 
-def check_quantized(subject: Subject, loaded: Loaded, model: Quantized, warn: Warn) -> None:
+def check_quantized(
+    model_source: ModelSource, loaded: Loaded, model: Quantized, warn: Warn
+) -> None:
     """Warn unless the model has the integers and encodings that the bundle was compiled from."""
-    if not subject.manifest:
+    if not model_source.manifest:
         return
-    recorded = subject.manifest.get("quantized_checksum")
+    recorded = model_source.manifest.get("quantized_checksum")
     if recorded == model.checksum:
         return
     if recorded:
@@ -62,30 +64,30 @@ def check_quantized(subject: Subject, loaded: Loaded, model: Quantized, warn: Wa
             "the result may not be the bundle's model, since the earlier release that exported it "
             "recorded no checksum of that model"
         )
-    causes = "; ".join(_causes(subject, subject.manifest, loaded, model))
+    causes = "; ".join(_causes(model_source, model_source.manifest, loaded, model))
     if recorded and not causes:
         causes = (
             "qexport's code, the calibration pictures, or this machine's floating-point results"
         )
     warn(
-        f"{subject.bundle} was quantized again from its config, and {verdict}. Answers and scores "
-        f"here may differ from the device's. {f'What differs: {causes}. ' * bool(causes)}"
-        f"{_advice(subject)}"
+        f"{model_source.bundle} was quantized again from its config, and {verdict}. Answers and "
+        f"scores here may differ from the device's. {f'What differs: {causes}. ' * bool(causes)}"
+        f"{_advice(model_source)}"
     )
 
 
-def _changed_sources(subject: Subject, sources: dict[str, Any]) -> Iterator[str]:
-    recorded = (subject.manifest or {})["sources"]
+def _changed_sources(model_source: ModelSource, sources: dict[str, Any]) -> Iterator[str]:
+    recorded = (model_source.manifest or {})["sources"]
     overrides = {
         "weights": ("model.id", "model.revision"),
         "adapter": ("model.adapter",),
         "adapters": ("model.adapters",),
     }
     for part, keys in overrides.items():
-        if recorded.get(part) != sources.get(part) and not subject.changes(*keys):
+        if recorded.get(part) != sources.get(part) and not model_source.changes(*keys):
             yield part
     # The built-in text, and how any text is cut into windows, belong to the release.
-    is_the_users = subject.config.calibration.data != BUILTIN and not subject.changes(
+    is_the_users = model_source.config.calibration.data != BUILTIN and not model_source.changes(
         "calibration.data", "calibration.split", "calibration.subset"
     )
     same_tokens = recorded.get("calibration_tokens") == sources["calibration_tokens"]
@@ -100,19 +102,19 @@ def _text_checksums(sources: dict[str, Any]) -> tuple[list[str], str | None]:
     return sorted(files.values() if isinstance(files, dict) else files), text.get("revision")
 
 
-def _changed_chat_format(subject: Subject, bundle: Path, loaded: Loaded) -> Iterator[str]:
+def _changed_chat_format(model_source: ModelSource, bundle: Path, loaded: Loaded) -> Iterator[str]:
     def shipped(name: str) -> str | None:
         file = bundle / name
         return file.read_bytes().decode(errors="replace") if file.is_file() else None
 
-    if subject.changes("model.id", "model.revision", "model.adapter"):
+    if model_source.changes("model.id", "model.revision", "model.adapter"):
         return
     rebuilt, texts = loaded.entry.path, loaded.texts
     if (bundle / TOKENIZER_FILE).is_file():
         before, now = (_vocabulary(folder / TOKENIZER_FILE) for folder in (bundle, rebuilt))
         if before != now:
             yield "tokenizer"
-    if not subject.changes(
+    if not model_source.changes(
         "chat.template", "chat.template_options", "chat.system_prompt", "chat.tools"
     ):
         now_made = {FIRST_TURN_FILE: texts.first_turn.before + PLACEHOLDER + texts.first_turn.after}
@@ -120,13 +122,13 @@ def _changed_chat_format(subject: Subject, bundle: Path, loaded: Loaded) -> Iter
             now_made[TEMPLATE_FILE] = template.read_bytes().decode()
         if any(shipped(name) not in (None, text) for name, text in now_made.items()):
             yield "chat template"
-    if (bundle / GENIE_CONFIG).is_file() and not subject.changes(
+    if (bundle / GENIE_CONFIG).is_file() and not model_source.changes(
         "chat.stop_tokens", "chat.template"
     ):
         stops = read_json_object(bundle / GENIE_CONFIG)["dialog"]["context"]["eos-token"]
         if set(stops if isinstance(stops, list) else [stops]) != set(texts.stop_tokens):
             yield "list of stop tokens"
-    grammar = None if subject.changes("chat.grammar") else texts.grammar
+    grammar = None if model_source.changes("chat.grammar") else texts.grammar
     if grammar and shipped(grammar.file_name) not in (None, grammar.text):
         yield "grammar"
 
@@ -138,10 +140,10 @@ def _vocabulary(file: Path) -> str:
 
 
 def _causes(
-    subject: Subject, manifest: dict[str, Any], loaded: Loaded, model: Quantized
+    model_source: ModelSource, manifest: dict[str, Any], loaded: Loaded, model: Quantized
 ) -> Iterator[str]:
-    if subject.changed:
-        yield f"--set changes {', '.join(sorted(subject.changed))}"
+    if model_source.changed:
+        yield f"--set changes {', '.join(sorted(model_source.changed))}"
     tokens = loaded.sources["calibration_tokens"]
     if manifest.get("sources", {}).get("calibration_tokens", tokens) != tokens:
         yield "the calibration tokens"
@@ -154,9 +156,9 @@ def _causes(
             yield f"{package} is {versions[package]}, not {version}"
 
 
-def _advice(subject: Subject) -> str:
-    if subject.runs_as_it_is():
-        without = " and no --set" if subject.changed else ""
+def _advice(model_source: ModelSource) -> str:
+    if model_source.runs_as_it_is():
+        without = " and no --set" if model_source.changed else ""
         return f"`chat` and `serve` with --compiled{without} run the bundle's own binaries."
     return (
         "This host cannot run the bundle's own binaries, even with --compiled. To try the model "

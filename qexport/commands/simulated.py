@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from qexport import host
-from qexport.commands.generator import Ask, Heard, Score
-from qexport.commands.model_source import Subject
+from qexport.commands.generator import GenerationRequest, Score, TokenEvent
+from qexport.commands.model_source import ModelSource
 from qexport.commands.prefixes import Prefixes, score
 from qexport.commands.ungated import ungated
 from qexport.config.sampling import resolve_sampler
@@ -26,7 +26,7 @@ from qexport.runtime.models import FloatModel, Resident, SimulatedModel, Streame
 from qexport.stages.load import open_chat_format
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.grammar import Grammar
-from qexport.text.pictures import Viewer
+from qexport.text.pictures import ImageProcessor
 
 _MOST_HELD = 8  # tokens; bytes that make no character by then never will
 
@@ -42,7 +42,7 @@ class SimulatedSpeaker:
     ) -> None:
         self.chat_format, self.sampler, self.grammar = chat_format, sampler, grammar
         self.target, self._runtime = target, HostRuntime(model)
-        self.viewer = Viewer(chat_format, model.spec.tiling)
+        self.image_processor = ImageProcessor(chat_format, model.spec.tiling)
         self.prefixes, self._stops = Prefixes(self._runtime), chat_format.stop_tokens()
 
     @cached_property
@@ -64,7 +64,7 @@ class SimulatedSpeaker:
         return text
 
     @torch.inference_mode()
-    def answer(self, ask: Ask, hear: Callable[[Heard], None]) -> bool:
+    def answer(self, ask: GenerationRequest, hear: Callable[[TokenEvent], None]) -> bool:
         matcher = self._constraints.compile(ask.grammar).start() if ask.grammar else None
         self._runtime.model.see(ask.shown.tiles if ask.shown else {})
         tokens, generator = list(ask.ids), torch.Generator().manual_seed(ask.sampler.seed)
@@ -72,20 +72,20 @@ class SimulatedSpeaker:
             list(tokens), ask.scores_prompt, ask.check
         )
         for own in scores:
-            hear(Heard("", own, of_prompt=True))
+            hear(TokenEvent("", own, of_prompt=True))
         held: list[int] = []
         left, ended = ask.max_tokens, False
         while left > 0:
             allowed = matcher.allowed(logits) if matcher else logits.cpu()
             token = sample(allowed, ask.sampler, generator)
             if ended := token in self._stops:
-                hear(Heard("", score(logits, token), is_stop=True))
+                hear(TokenEvent("", score(logits, token), is_stop=True))
                 break
             jumped = matcher.accept(token) if matcher else []
             certain = (Score(forced, 0.0, [(forced, 0.0)]) for forced in jumped)
             for own in [score(logits, token), *certain][:left]:
                 held.append(own.token)
-                hear(Heard(self._spell(held), own))
+                hear(TokenEvent(self._spell(held), own))
             if (left := left - 1 - len(jumped)) > 0:
                 tokens += jumped or [token]
                 logits = self._runtime.step([(conversation, jumped or [token])])[0]
@@ -105,12 +105,12 @@ def sample(logits: Tensor, sampler: Sampler, generator: torch.Generator) -> int:
 
 @contextlib.contextmanager
 def open_simulated(
-    subject: Subject, options: Options, quantized: bool, adapter: str | None
+    model_source: ModelSource, options: Options, quantized: bool, adapter: str | None
 ) -> Iterator[SimulatedSpeaker]:
     """Open the model. It reads its layers as it needs them, so the cache stays leased meanwhile."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(host.threads())
-    with ungated(subject, options, "convert") as run:
+    with ungated(model_source, options, "convert") as run:
         plan, config = run.plan, run.plan.config
         applied = None if adapter is None else list(plan.switchable).index(adapter)
         checkpoint = open_on_device(

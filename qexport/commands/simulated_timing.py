@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from qexport.cache.store import Entry
-from qexport.commands.model_source import Subject
+from qexport.commands.model_source import ModelSource
 from qexport.commands.ungated import Ungated, ungated
 from qexport.execution.events import Meter
 from qexport.execution.session import Options
@@ -72,8 +72,8 @@ class CyclesTask(Task[SplitStep]):
         return SplitStep(**json.loads((entry.path / _FILE).read_text()))
 
 
-def on_simulator(subject: Subject, options: Options) -> list[SimulatedSpeed]:
-    with ungated(subject, options, "lower", backend="local") as run:
+def on_simulator(model_source: ModelSource, options: Options) -> list[SimulatedSpeed]:
+    with ungated(model_source, options, "lower", backend="local") as run:
         lowered = run.lower(run.quantize())
         decoder = [lowered[split] for split in run.plan.splits]
         speeds = []

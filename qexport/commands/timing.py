@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qexport.cache.store import Entry
-from qexport.commands.model_source import Subject
+from qexport.commands.model_source import ModelSource
 from qexport.commands.ungated import ungated
 from qexport.execution.events import Meter, Notice
 from qexport.execution.session import Options
@@ -15,7 +15,7 @@ from qexport.stages.compile import CompileTask, journal_beside
 
 
 @dataclass(frozen=True)
-class Speed:
+class MeasuredSpeed:
     soc: str
     device: str | None
     phase: str  # prefill, decode, or an image encoder's tile
@@ -46,13 +46,13 @@ class _Profile(Job[dict[str, float]]):
             return hub_client.profile_binary([graph.stem for graph in task.graphs], *job)
 
 
-def on_device(subject: Subject, options: Options) -> list[Speed]:
+def on_device(model_source: ModelSource, options: Options) -> list[MeasuredSpeed]:
     """Estimate each chip's speed.
 
     A step's time is the sum over its splits, without the runtime's own work between them.
     """
     speeds = []
-    with ungated(subject, options, "compile", backend="aihub") as run:
+    with ungated(model_source, options, "compile", backend="aihub") as run:
         session, plan, lowered = run.session, run.plan, run.lower(run.quantize())
         run.compile(lowered)
         for target in run.targets:
@@ -63,8 +63,10 @@ def on_device(subject: Subject, options: Options) -> list[Speed]:
                 step = sum(seconds[variant.graph_name(split)] for split in plan.splits)
                 chip = (target.soc.id, target.soc.aihub_device)
                 rate = variant.tokens / step
-                speeds.append(Speed(*chip, variant.role.value, variant.context, step * 1e3, rate))
+                speeds.append(
+                    MeasuredSpeed(*chip, variant.role.value, variant.context, step * 1e3, rate)
+                )
             if tiling := plan.spec.tiling:
                 step = seconds[ENCODER_GRAPH]
-                speeds.append(Speed(*chip, "tile", 0, step * 1e3, tiling.tokens / step))
+                speeds.append(MeasuredSpeed(*chip, "tile", 0, step * 1e3, tiling.tokens / step))
     return speeds

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from qexport.commands.model_source import Subject
+from qexport.commands.model_source import ModelSource
 from qexport.commands.provenance import check_quantized, check_sources
 from qexport.config.schema import Evaluation
 from qexport.execution.session import Options, Session
@@ -26,12 +26,12 @@ class Ungated:
     plan: Plan
     targets: Targets
     loaded: Loaded
-    subject: Subject
+    model_source: ModelSource
 
     def quantize(self) -> Quantized:
         model = start_quantize(self.session, self.plan, self.loaded, self.targets).result()
         assert model is not None
-        check_quantized(self.subject, self.loaded, model, self.session.warn)
+        check_quantized(self.model_source, self.loaded, model, self.session.warn)
         return model
 
     def lower(self, model: Quantized) -> dict[Split, Lowered]:
@@ -45,18 +45,20 @@ class Ungated:
 
 
 @contextlib.contextmanager
-def ungated(subject: Subject, options: Options, until: str, **target: object) -> Iterator[Ungated]:
+def ungated(
+    model_source: ModelSource, options: Options, until: str, **target: object
+) -> Iterator[Ungated]:
     """Run as far as the load stage. `target` changes keys of that section.
 
     Only with `until` at evaluate is the evaluation's text read.
     """
-    subject.require_sources()
+    model_source.require_sources()
     ungating = {"prompts": None, "max_lost": None, "min_correct": None, "baseline": None}
-    scored = subject.config.evaluation.model_copy(update=ungating)
-    changed = subject.config.target.model_copy(
+    scored = model_source.config.evaluation.model_copy(update=ungating)
+    changed = model_source.config.target.model_copy(
         update=target | {"verify": False, "verify_in_genie": False}
     )
-    config = subject.config.model_copy(
+    config = model_source.config.model_copy(
         update={
             "target": changed,
             "evaluation": scored if until == "evaluate" else Evaluation(tokens=0),
@@ -68,5 +70,5 @@ def ungated(subject: Subject, options: Options, until: str, **target: object) ->
         else:
             plan, targets = plan_stage(session, config)
         loaded = load(session, plan)
-        check_sources(subject, loaded, session.warn)
-        yield Ungated(session, plan, targets, loaded, subject)
+        check_sources(model_source, loaded, session.warn)
+        yield Ungated(session, plan, targets, loaded, model_source)

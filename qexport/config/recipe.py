@@ -38,7 +38,7 @@ class Table(Section):
     """8 or 16."""
 
 
-class Head(Section):
+class HeadFormat(Section):
     bits: WeightBits = 8
     """4, 8 or 16."""
 
@@ -77,7 +77,7 @@ class Recipe(Section):
     weights: WeightFormat = Field(default_factory=WeightFormat)
     """The decoder's linears."""
     embedding: Table = Field(default_factory=Table)
-    head: Head = Field(default_factory=Head)
+    head: HeadFormat = Field(default_factory=HeadFormat)
     activations: Activations = Field(default_factory=Activations)
     kv_cache: KvCache = Field(default_factory=KvCache)
     rotate: bool = True

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from qexport.config.schema import Chat, Sampler
+from qexport.config.schema import ChatSection, Sampler
 from qexport.errors import InputError
 
 _TRANSFORMERS_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
@@ -13,7 +13,7 @@ _TRANSFORMERS_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 _NOT_APPLIED = {"repetition_penalty": 1, "min_p": 0, "typical_p": 1, "no_repeat_ngram_size": 0}
 
 
-def resolve_sampler(chat: Chat, generation: Mapping[str, Any]) -> Sampler:
+def resolve_sampler(chat: ChatSection, generation: Mapping[str, Any]) -> Sampler:
     """Fill in the sampler.
 
     A greedy one has a temperature of 0 and a top_k of 1, as Genie wants both.
@@ -31,7 +31,7 @@ def resolve_sampler(chat: Chat, generation: Mapping[str, Any]) -> Sampler:
     return sampler if sampler.temperature else Sampler(temperature=0, top_k=1, seed=sampler.seed)
 
 
-def sampler_warnings(chat: Chat, generation: Mapping[str, Any]) -> Iterator[str]:
+def sampler_warnings(chat: ChatSection, generation: Mapping[str, Any]) -> Iterator[str]:
     if "sampler" not in chat.model_fields_set and generation.get("do_sample"):
         own = ", ".join(f"{k} {generation[k]}" for k in _TRANSFORMERS_DEFAULTS if k in generation)
         yield (

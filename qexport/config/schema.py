@@ -130,7 +130,7 @@ def template_variables(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-class Grammar(Section):
+class GrammarSection(Section):
     json_schema: Text | None = None
     """A JSON Schema's file."""
     regex: Annotated[Verbatim, Field(min_length=1)] | None = None
@@ -143,12 +143,12 @@ class Grammar(Section):
         return self
 
 
-class Chat(Section):
+class ChatSection(Section):
     system_prompt: Verbatim | None = None
     """For every prompt and chat that has none of its own."""
     tools: Text | None = None
     """A JSON file with OpenAI's list of functions, for every prompt and chat that has none."""
-    grammar: Grammar | None = None
+    grammar: GrammarSection | None = None
     """Constrains every answer, on the host as on the device."""
     sample_prompt: Annotated[Verbatim, Field(pattern=r"\S")] | None = None
     """The question of the bundle's acceptance test, which ships with the simulation's answer."""
@@ -329,7 +329,7 @@ class Config(Section):
     """A qexport config."""
 
     model: Model
-    chat: Chat = Field(default_factory=Chat)
+    chat: ChatSection = Field(default_factory=ChatSection)
     quantizer: Recipe = Field(default_factory=Recipe)
     calibration: Calibration = Field(default_factory=Calibration)
     evaluation: Evaluation = Field(default_factory=Evaluation)

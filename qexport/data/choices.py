@@ -14,7 +14,7 @@ _COLUMN = re.compile(r"(?i)(?:(option|op|choice|sol)[ _]?|(?=[a-j]))([a-j1-9])")
 
 
 @dataclass(frozen=True)
-class Options:
+class AnswerOptions:
     texts: list[str]
     labels: list[str]  # as the file has them; the prompt always has letters
 
@@ -35,7 +35,7 @@ class Options:
         return f"{question}\n\n{listed}\n\nAnswer with the letter of the right choice."
 
 
-def find_options(record: Mapping[str, Any]) -> tuple[Options, list[str]] | None:
+def find_options(record: Mapping[str, Any]) -> tuple[AnswerOptions, list[str]] | None:
     """Find the options in a record, and the fields that hold them."""
     for name in (name for name in record if name.strip().lower() in _LISTS):
         value = parse_cell(record[name])
@@ -44,15 +44,17 @@ def find_options(record: Mapping[str, Any]) -> tuple[Options, list[str]] | None:
         elif isinstance(value, list) and all(isinstance(own, Mapping) for own in value):
             value = {own.get("label", n): own.get("text") for n, own in enumerate(value)}
         elif isinstance(value, list):
-            return (Options(list(map(str, value)), []), [name]) if len(value) > 1 else None
+            return (AnswerOptions(list(map(str, value)), []), [name]) if len(value) > 1 else None
         if isinstance(value, Mapping) and len(value) > 1 and all(len(str(k)) <= 2 for k in value):
-            return Options([str(text) for text in value.values()], list(map(str, value))), [name]
+            return AnswerOptions([str(text) for text in value.values()], list(map(str, value))), [
+                name
+            ]
     columns = {name: m[2] for name in sorted(record) if (m := _COLUMN.fullmatch(name.strip()))}
     filled = {label: str(record[n]) for n, label in columns.items() if record[n] not in (None, "")}
     if len(filled) < 2 or sorted(columns) == ["a", "b"]:  # those two are more often operands
         return None
     labels = [] if min(columns).lower().startswith("sol") else list(filled)  # PIQA counts from 0
-    return Options(list(filled.values()), labels), list(columns)
+    return AnswerOptions(list(filled.values()), labels), list(columns)
 
 
 def _position(names: Sequence[object], answer: str) -> int | None:
@@ -60,7 +62,7 @@ def _position(names: Sequence[object], answer: str) -> int | None:
     return plain.index(answer) if answer in plain else None
 
 
-_READINGS: dict[str, Callable[[Options, str], int | None]] = {
+_READINGS: dict[str, Callable[[AnswerOptions, str], int | None]] = {
     "a label": lambda own, answer: _position(own.labels, answer.strip("(). ")),
     "a letter": lambda own, answer: _position(list(own.lettered), answer.strip("(). ")),
     "a position from 0": lambda own, answer: _position(range(len(own.texts)), answer),
@@ -68,13 +70,13 @@ _READINGS: dict[str, Callable[[Options, str], int | None]] = {
 }
 
 
-def right_options(rows: Sequence[tuple[Options, str]]) -> list[int]:
+def right_options(rows: Sequence[tuple[AnswerOptions, str]]) -> list[int]:
     """Find each row's right option, by the one way of reading the answers that fits every row.
 
     Raises ValueError if none does, or if two do and disagree.
     """
 
-    def read(reading: Callable[[Options, str], int | None]) -> list[Any]:
+    def read(reading: Callable[[AnswerOptions, str], int | None]) -> list[Any]:
         return [reading(options, answer.strip().casefold()) for options, answer in rows]
 
     found = {name: own for name, way in _READINGS.items() if None not in (own := read(way))}

@@ -12,7 +12,7 @@ from qexport.data.overlap import CalibratedText
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE, Texts
 from qexport.data.questions import read_questions
 from qexport.data.records import Fields
-from qexport.data.seen import Seen
+from qexport.data.seen import ImagePrompts
 from qexport.data.windows import ASSISTANT, TEMPLATE, Corpus, Window
 from qexport.model.tiling import Tiling
 from qexport.text.chat import Chat, ChatFormat
@@ -38,7 +38,7 @@ def prepare_texts(
     probe_ids = tokenizer.encode(chat_format.prompt(Chat.asking(_QUESTION)))
     opening = tokenizer.opening
     lead = probe_ids if chat_format.has_template else []
-    pictures = Seen(config, chat_format, tiling, folder)
+    pictures = ImagePrompts(config, chat_format, tiling, folder)
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
 

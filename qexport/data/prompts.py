@@ -10,7 +10,7 @@ from typing import Any
 
 from qexport.config.loader import RECORD_SUFFIXES
 from qexport.config.schema import Evaluation
-from qexport.data.choices import Options, find_options, right_options
+from qexport.data.choices import AnswerOptions, find_options, right_options
 from qexport.data.dropped import dropped_fields, without_field
 from qexport.data.expected import Expected, to_expected
 from qexport.data.formats import read_lines, refuse_binary
@@ -99,7 +99,7 @@ def read_prompts(settings: Evaluation, fields: Fields) -> list[Prompt]:
 
 def _read(
     where: str, record: Any, folders: Folders, settings: Evaluation, fields: Fields
-) -> tuple[Prompt, Options | None] | None:
+) -> tuple[Prompt, AnswerOptions | None] | None:
     try:
         return _Record(where, record, folders, settings, fields).read()
     except ValueError as error:
@@ -121,7 +121,7 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
             yield f"{file}:{number}", line.strip()
 
 
-def _with_right_options(found: Sequence[tuple[Prompt, Options | None]]) -> list[Prompt]:
+def _with_right_options(found: Sequence[tuple[Prompt, AnswerOptions | None]]) -> list[Prompt]:
     """Turn each multiple-choice answer into a letter. Only the whole file tells how to read one."""
     prompts = [prompt for prompt, _ in found]
     rows = {n: (own, p.expected.texts[0]) for n, (p, own) in enumerate(found) if own and p.expected}
@@ -156,7 +156,7 @@ class _Record:
         self._rest = {plain_name(name): value for name, value in named.items()}
         self._spelling = {plain_name(name): str(name) for name in named}
 
-    def read(self) -> tuple[Prompt, Options | None] | None:
+    def read(self) -> tuple[Prompt, AnswerOptions | None] | None:
         """Give the prompt, or None if the record is empty."""
         asked_by = self._column("prompt_column")
         question = self._take(asked_by) if asked_by else None
@@ -252,7 +252,7 @@ class _Record:
                 return next(iter(found.values())), not rank
         return None, False
 
-    def _options(self) -> Options | None:
+    def _options(self) -> AnswerOptions | None:
         as_spelled = {self._spelling[name]: value for name, value in self._rest.items()}
         options, names = find_options(as_spelled) or (None, [])
         for name in names:

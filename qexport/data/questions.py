@@ -10,7 +10,7 @@ from qexport.data.expected import Expected, with_calls_read
 from qexport.data.prepared import Question
 from qexport.data.prompts import read_prompts
 from qexport.data.records import Fields
-from qexport.data.seen import Seen
+from qexport.data.seen import ImagePrompts
 from qexport.data.templated import render_data
 from qexport.data.windows import Asked, Corpus, user_turns
 from qexport.errors import InputError
@@ -33,7 +33,7 @@ def read_questions(
     settings: Evaluation,
     chat_format: ChatFormat,
     fields: Fields,
-    pictures: Seen,
+    pictures: ImagePrompts,
     calibrated_questions: Collection[Asked],
 ) -> TaskPrompts:
     """Read the task. `calibrated_questions` are what the chats that calibration had ask."""

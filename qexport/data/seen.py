@@ -18,7 +18,7 @@ from qexport.data.windows import Window
 from qexport.errors import InputError
 from qexport.model.tiling import Tiling
 from qexport.text.chat import Chat, ChatFormat
-from qexport.text.pictures import MARK, Viewer, pictures_of, small_copy
+from qexport.text.pictures import MARK, ImageProcessor, pictures_of, small_copy
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,15 +32,15 @@ _SCORED_PICTURES, _FEWEST_SCORED, _SCORED_TILES = 8, 2, 24
 _SAME_PICTURE_LEVELS = 10
 
 
-class Seen:
+class ImagePrompts:
     """Writes the tiles of all that it has been shown to a folder."""
 
     def __init__(
         self, config: Config, chat_format: ChatFormat, tiling: Tiling | None, folder: Path
     ) -> None:
         self._config, self._folder = config, folder
-        self._viewer = Viewer(chat_format, tiling, cached=1)
-        self._at_a_glance = Viewer(chat_format, tiling and tiling.limited(1), cached=1)
+        self._image_processor = ImageProcessor(chat_format, tiling, cached=1)
+        self._at_a_glance = ImageProcessor(chat_format, tiling and tiling.limited(1), cached=1)
         self._tiles = TileWriter(folder)
         self._files: set[Path] = set()
         self._calibrated: list[NDArray[np.int16]] = []  # the fingerprints of those pictures
@@ -49,7 +49,7 @@ class Seen:
     def ids(self, chat: Chat, key: str, ask: bool = True, whole: bool = True) -> Window:
         """Give a chat's ids. If not `whole`, each picture is a single tile."""
         with self._reading(chat, key):
-            shown = (self._viewer if whole else self._at_a_glance).show(chat, ask)
+            shown = (self._image_processor if whole else self._at_a_glance).show(chat, ask)
         self._tiles.add(shown.tiles)
         return shown.ids
 
@@ -97,12 +97,12 @@ class Seen:
     def first_turn(self) -> list[str]:
         """Give a first turn's text before a picture, between it and the question, and after."""
         turn = {"role": "user", "content": MARK + _QUESTION, "pictures": [b""]}
-        before, rest = self._viewer.around_pictures(Chat([turn]), ask=True)
+        before, rest = self._image_processor.around_pictures(Chat([turn]), ask=True)
         return [before, *rest.partition(_QUESTION)[::2]]
 
     def save(self) -> None:
-        assert self._viewer.tiling
-        self._tiles.finish(self._viewer.tiling.side)
+        assert self._image_processor.tiling
+        self._tiles.finish(self._image_processor.tiling.side)
         read = {str(file): identity(file) for file in sorted(self._files)}
         (self._folder / PICTURE_FILES).write_text(json.dumps(read))
 

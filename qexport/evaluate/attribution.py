@@ -28,8 +28,8 @@ from qexport.quantize.fisher import carry_back, head_gradients
 from qexport.quantize.tower import rotated_weights
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError, TensorKind
-from qexport.runtime.activation_store import Windows
-from qexport.runtime.context import Relay
+from qexport.runtime.activation_store import ActivationStore
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance
 
 
@@ -55,15 +55,18 @@ def attribute(
         return _Layer(layer, block, weights, device, *names)
 
     embedded = [rotation.hidden(checkpoint.embed(torch.tensor(ids))) for ids in windows]
-    hidden, inputs, relays = (
+    hidden, inputs, forward_contexts = (
         embedded,
         [],
-        [Relay(checkpoint, ids, rotation.hidden) for ids in windows],
+        [ForwardContext(checkpoint, ids, rotation.hidden) for ids in windows],
     )
     for layer in range(spec.num_hidden_layers):
-        inputs.append(Windows.spool(hidden, scratch, device))
+        inputs.append(ActivationStore.temporary(hidden, scratch, device))
         block = load(layer)
-        hidden = [advance(block, spec, layer, *own)[0] for own in zip(hidden, relays, strict=True)]
+        hidden = [
+            advance(block, spec, layer, *own)[0]
+            for own in zip(hidden, forward_contexts, strict=True)
+        ]
         step()
     found = list(_head_errors(checkpoint, rotation, model.block(-1), torch.cat(hidden, 2)))
     gradients = head_gradients(checkpoint, rotation, hidden)
@@ -72,7 +75,9 @@ def attribute(
     for layer in reversed(range(spec.num_hidden_layers)):
         charged = load(layer)
         gradients = list(
-            map(partial(carry_back, charged, spec, layer), inputs.pop(), gradients, relays)
+            map(
+                partial(carry_back, charged, spec, layer), inputs.pop(), gradients, forward_contexts
+            )
         )
         found += charged.errors(tokens)
         step()

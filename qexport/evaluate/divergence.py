@@ -17,8 +17,8 @@ from qexport.host import windows_at_once
 from qexport.kernels.parallel import map_windows
 from qexport.kernels.softmax import SlicedSoftmax
 from qexport.quantize.weights.rotation import Rotation
-from qexport.runtime.activation_store import Windows, write_windows
-from qexport.runtime.context import Relay
+from qexport.runtime.activation_store import ActivationStore, write_windows
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import BlockFunction, advance
 from qexport.runtime.models import FloatModel, SimulatedModel, Streamed
 
@@ -44,10 +44,12 @@ def run_float(
     model: FloatModel, windows: Sequence[Sequence[int]], folder: Path, step: Callable[[], None]
 ) -> None:
     """Run the float model, leaving in `folder` what `compare` needs. `step` follows each layer."""
-    hidden = Windows.spool(model.embed(windows), folder, model.device)
-    probes, relays = [_probe(hidden)], [Relay(model, ids) for ids in windows]
+    hidden = ActivationStore.temporary(model.embed(windows), folder, model.device)
+    probes, forward_contexts = [_probe(hidden)], [ForwardContext(model, ids) for ids in windows]
     for layer in range(model.spec.num_hidden_layers):
-        hidden = Windows.spool(_through(model, layer, relays, hidden), folder, model.device)
+        hidden = ActivationStore.temporary(
+            _through(model, layer, forward_contexts, hidden), folder, model.device
+        )
         probes.append(_probe(hidden))
         step()
     write_windows(folder / _HIDDEN_FILE, hidden)
@@ -69,19 +71,23 @@ def compare(
     """
     spec, device, lengths = original.spec, original.device, [len(ids) for ids in windows]
     probe_lengths = [min(lengths[0], _PROBE_TOKENS)] * (spec.num_hidden_layers + 1)
-    stored = Windows.open(float_folder / _PROBES_FILE, probe_lengths, spec.hidden_size, device)
+    stored = ActivationStore.open(
+        float_folder / _PROBES_FILE, probe_lengths, spec.hidden_size, device
+    )
     probes = [rotation.entering(layer, probe) for layer, probe in enumerate(stored)]
 
-    hidden = Windows.spool(quantized.embed(windows), scratch, device)
+    hidden = ActivationStore.temporary(quantized.embed(windows), scratch, device)
     layer_errors, running_errors = [], []
-    relays = [Relay(quantized, ids) for ids in (*windows, windows[0][:_PROBE_TOKENS])]
+    forward_contexts = [
+        ForwardContext(quantized, ids) for ids in (*windows, windows[0][:_PROBE_TOKENS])
+    ]
     side_by_side = len(windows) >= windows_at_once(torch.get_num_threads())
     for layer in range(spec.num_hidden_layers):
         # The short probe comes last, for a core that would otherwise wait for the last window.
         # Too few windows to go side by side have every core in turn, so then it follows them.
         batches = [chain(hidden, [probes[layer]])] if side_by_side else [hidden, [probes[layer]]]
-        outputs = _through(quantized, layer, relays, *batches)
-        hidden = Windows.spool(islice(outputs, len(windows)), scratch, device)
+        outputs = _through(quantized, layer, forward_contexts, *batches)
+        hidden = ActivationStore.temporary(islice(outputs, len(windows)), scratch, device)
         (alone,) = outputs
         layer_errors.append(_relative_error(alone, probes[layer + 1]))
         running_errors.append(_relative_error(_probe(hidden), probes[layer + 1]))
@@ -89,7 +95,9 @@ def compare(
 
     # A window's last token has no next one; it is given token 0, and left out of perplexity.
     targets = torch.tensor([token for ids in windows for token in (*ids[1:], 0)], device=device)
-    float_hidden = Windows.open(float_folder / _HIDDEN_FILE, lengths, spec.hidden_size, device)
+    float_hidden = ActivationStore.open(
+        float_folder / _HIDDEN_FILE, lengths, spec.hidden_size, device
+    )
     score, first_id, started = SlicedSoftmax(targets), 0, time.perf_counter()
     for heads in zip(original.head_slices(), quantized.head_slices(), strict=True):
         first_id += _score_slice(score, first_id, heads, float_hidden, hidden)
@@ -98,7 +106,7 @@ def compare(
 
 
 def _score_slice(
-    score: SlicedSoftmax, first_id: int, heads: Sequence[BlockFunction], *sides: Windows
+    score: SlicedSoftmax, first_id: int, heads: Sequence[BlockFunction], *sides: ActivationStore
 ) -> int:
     """Score one slice of the vocabulary, and return how many ids it has."""
     starts: list[int] = []
@@ -120,13 +128,16 @@ def _score_slice(
 
 
 def _through(
-    model: Streamed, layer: int, relays: Sequence[Relay], *batches: Iterable[Tensor]
+    model: Streamed,
+    layer: int,
+    forward_contexts: Sequence[ForwardContext],
+    *batches: Iterable[Tensor],
 ) -> Iterator[Tensor]:
-    """Run windows through a layer. `relays` has one for each window of all the batches."""
+    """Run windows through a layer. Each window of the batches has its own forward context."""
     block, done = model.layer(layer), 0
 
     def run(first: int, number: int, hidden: Tensor) -> Tensor:
-        return advance(block, model.spec, layer, hidden, relays[first + number])[0]
+        return advance(block, model.spec, layer, hidden, forward_contexts[first + number])[0]
 
     for inputs in batches:
         for output in map_windows(partial(run, done), inputs):
@@ -134,7 +145,7 @@ def _through(
             yield output
 
 
-def _probe(hidden: Windows) -> Tensor:
+def _probe(hidden: ActivationStore) -> Tensor:
     return next(iter(hidden))[:, :, :_PROBE_TOKENS].clone()
 
 

@@ -29,7 +29,7 @@ from qexport.evaluate.tower_reference import tower_error
 from qexport.files import write_json
 from qexport.model.decoder import float_block, float_head, with_weights
 from qexport.model.reading import text_config
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import attention_mask, empty_past, layer_inputs, rope_tables
 
 _TOKENS, _LOGITS = 16, slice(256)
@@ -61,7 +61,7 @@ def reference_errors(
     positions = torch.linspace(0, min(context, _FURTHEST) - 1, _TOKENS).long()
     tables = rope_tables(spec, positions)
     behind = torch.arange(_TOKENS)[:, None] - torch.arange(_TOKENS)
-    relay = Relay(checkpoint, tokens.tolist())
+    forward_context = ForwardContext(checkpoint, tokens.tolist())
     states: list[Tensor] = []  # what enters each of their layers, and what leaves it
 
     def enter(number: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -72,10 +72,10 @@ def reference_errors(
     def leave(number: int, layer: nn.Module, _: object, output: Tensor) -> None:
         layer.to("meta")
         hidden, mask = states[-1], attention_mask(behind, spec.sliding_windows[number])
-        past, given = empty_past(spec, number, hidden), relay.inputs(number)
+        past, given = empty_past(spec, number, hidden), forward_context.inputs(number)
         inputs = layer_inputs(spec, number, mask, tables, past, hidden, given)
         ours, *updates = float_block(spec, number, checkpoint.layer(number))(hidden, *inputs)
-        relay.keep(number, updates)
+        forward_context.keep(number, updates)
         errors[f"model.layers.{number}"] = _error(ours - hidden, output - hidden)
         states.append(output[None])
 

@@ -9,7 +9,7 @@ from qexport.genie.interface import Split, Variant, block_ports
 from qexport.model.spec import ModelSpec
 from qexport.report import compare, verdict
 from qexport.report.results import FloatCheck, GenieCheck, GraphCheck, Report, decibels
-from qexport.runtime.genie_replay import Heard
+from qexport.runtime.genie_replay import TurnResult
 
 # The lowest signal-to-noise ratio of a compiled graph's output against the simulation's, in dB.
 # The two round a few values differently and that grows from layer to layer, so the limit falls with
@@ -64,10 +64,10 @@ def blames_quantization(report: Report, baseline: Report | None) -> bool:
 
 def failing_adapter(report: Report) -> str | None:
     """Name the switchable adapter that the first failed gate is about."""
-    subject = _failed(report)[0].name.rpartition(": ")[0]
-    if not subject and report.regressions:
-        subject = report.regressions[0].partition(": ")[0]
-    return subject if subject in report.adapters else None
+    model_source = _failed(report)[0].name.rpartition(": ")[0]
+    if not model_source and report.regressions:
+        model_source = report.regressions[0].partition(": ")[0]
+    return model_source if model_source in report.adapters else None
 
 
 def _failed(report: Report) -> list[verdict.Check]:
@@ -92,7 +92,7 @@ def judge_graph(
     return min(checks, key=lambda check: check.sqnr_db - check.min_db)
 
 
-def judge_genie(soc: str, spec: ModelSpec, heard: Sequence[Heard]) -> GenieCheck:
+def judge_genie(soc: str, spec: ModelSpec, heard: Sequence[TurnResult]) -> GenieCheck:
     """Judge a conversation in Genie, where the errors of all the splits add up."""
     limit = least_decibels(len(spec.blocks))
     faults = (f"in turn {n}, {turn.fault}" for n, turn in enumerate(heard, 1) if turn.fault)

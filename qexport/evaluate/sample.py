@@ -13,7 +13,7 @@ from qexport.model.spec import LORA_STRENGTH, ModelSpec
 from qexport.model.sublayers.declarations import Carry
 from qexport.model.sublayers.modules import MASKED
 from qexport.qnn.reference import Reference, Step
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import empty_past, layer_inputs, side_inputs, updated
 from qexport.runtime.models import SimulatedModel, logits
 
@@ -39,7 +39,7 @@ def simulate_steps(
     prompts = list(model.embed([prompt] * len(steps)))
     hidden = [[embedded] for embedded in model.embed(ids)]
     by_layer: list[dict[str, Array]] = [{} for _ in steps]
-    relays = [(Relay(model, prompt), Relay(model, own)) for own in ids]
+    forward_contexts = [(ForwardContext(model, prompt), ForwardContext(model, own)) for own in ids]
     for layer, part in enumerate(spec.layers):
         stored, carried = _adapted(model, part.index), spec.layer_kinds[layer].carried
         block = Simulation(stored, model.device)
@@ -47,18 +47,20 @@ def simulate_steps(
             name: stored.encodings[name].dequantize(stored.weights[name].data)
             for name in spec.lora_shapes(layer)
         }
-        for n, (step, (prompt_relay, relay)) in enumerate(zip(steps, relays, strict=True)):
-            given = prompt_relay.inputs(layer)
+        for n, (step, (prompt_forward_context, forward_context)) in enumerate(
+            zip(steps, forward_contexts, strict=True)
+        ):
+            given = prompt_forward_context.inputs(layer)
             sides = side_inputs(spec, layer, prompts[n], offset=step.start, given=given)
             prompts[n], *outputs = block(prompts[n], *sides)
-            prompt_relay.keep(layer, outputs)
+            prompt_forward_context.keep(layer, outputs)
             after_prompt = tuple(
                 map(updated, carried, empty_past(spec, layer, prompts[n]), outputs)
             )
-            x, given = hidden[n][-1], relay.inputs(layer)
+            x, given = hidden[n][-1], forward_context.inputs(layer)
             given["real"] = torch.from_numpy(step.real)[None, None, :, None]
             output, *updates = block(x, *_step_inputs(spec, layer, step, after_prompt, x, given))
-            relay.keep(layer, updates)
+            forward_context.keep(layer, updates)
             hidden[n].append(output)
             named = lora | {name: tensor.cpu().numpy() for name, tensor in given.items()}
             for own, past, update in zip(carried, after_prompt, updates, strict=True):

@@ -49,13 +49,13 @@ def activation_names(
             names[result] = f"{prefix}.residual"
         elif op.target == "masked_softmax":
             names[op.inputs[0]] = names[result] = f"{prefix}.{sublayer.module}.scores"
-        elif own or linear == sublayer.writer:
+        elif own or linear == sublayer.output_projection:
             names[result] = f"{spec.module_name(layer, own or linear)}.output"
         else:
             names[result] = f"{prefix}.{sublayer.module or sublayer.name}.activations"
     found: dict[str, tuple[str, TensorKind]] = {n: (own, "activation") for n, own in names.items()}
     for tensor, output in zip(kind.carried, block.outputs[1:], strict=True):
-        if tensor.is_state or tensor.lender is not None:
+        if tensor.is_state or tensor.kv_source_layer is not None:
             continue
         module = next(own.module for own in kind.sublayers if tensor in own.tensors)
         cache: tuple[str, TensorKind] = f"{prefix}.{module}.{tensor.output}_cache", "cache"

@@ -159,7 +159,7 @@ def _layer_ports(spec: ModelSpec, variant: Variant, layer: int) -> Iterator[Port
     tokens, (group, columns) = variant.tokens, layer_cache(spec, variant, layer)
     past, declared = columns if variant.sliding_slots else columns - tokens, spec.layer_kinds[layer]
     for tensor in declared.tensors:
-        owner = layer if tensor.lender is None else tensor.lender
+        owner = layer if tensor.kv_source_layer is None else tensor.kv_source_layer
         name = tensor.port.format(layer=owner, prefix=group.prefix, mask=group.mask)
         shape = tensor.input_shape(tokens, past, columns)
         if tensor.name == TOKEN_INPUT:  # one input has every layer's
@@ -172,7 +172,7 @@ def _layer_ports(spec: ModelSpec, variant: Variant, layer: int) -> Iterator[Port
             yield Port(tensor.name, True, name, shape, tensor)
         else:
             yield Port(tensor.name, True, f"{name}_in", shape, tensor)
-        if tensor.carry is not Carry.STEP and tensor.lender is None:
+        if tensor.carry is not Carry.STEP and tensor.kv_source_layer is None:
             yield Port(tensor.output, False, f"{name}_out", tensor.output_shape(tokens), tensor)
     for parameter, shape in spec.lora_shapes(layer).items():
         yield Port(parameter, True, lora_name(layer, parameter), shape)

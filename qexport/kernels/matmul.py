@@ -41,26 +41,26 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return product
 
 
-def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
+def bf16_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Compute the same in bfloat16, where the processor has it.
 
     The error is about 50 dB below the signal. That suits calibration, and never a score.
     """
     if not _is_worthwhile(x, weight):
         return linear(x.float(), weight.float())
-    return linear(rough_operand(x), rough_operand(weight)).float()
+    return linear(bf16_operand(x), bf16_operand(weight)).float()
 
 
-def rough_kernel() -> Kernel:
-    """Give a `rough_linear` that converts each weight once, for a pass in which none changes."""
+def bf16_kernel() -> Kernel:
+    """Give a `bf16_linear` that converts each weight once, for a pass in which none changes."""
     converted: dict[Tensor, Tensor] = {}
 
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
         if not _is_worthwhile(x, weight):
-            return rough_linear(x, weight)
+            return bf16_linear(x, weight)
         if weight not in converted:
-            converted[weight] = rough_operand(weight)
-        return rough_linear(x, converted[weight])
+            converted[weight] = bf16_operand(weight)
+        return bf16_linear(x, converted[weight])
 
     return kernel
 
@@ -112,8 +112,8 @@ def as_bytes(x: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scales).round_().to(torch.int8), scales
 
 
-def rough_operand(x: Tensor) -> Tensor:
-    """Convert a tensor once, as `rough_linear` would for each product that it is in."""
+def bf16_operand(x: Tensor) -> Tensor:
+    """Convert a tensor once, as `bf16_linear` would for each product that it is in."""
     return x.bfloat16() if _HAS_BFLOAT16 and x.is_cpu else x
 
 

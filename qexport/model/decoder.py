@@ -57,7 +57,9 @@ class Block(nn.Module):
         outputs = []
         for sublayer in self.kind.sublayers:
             inner, *carried = self.inner(sublayer, hidden, tensors)
-            hidden = self.added(sublayer, hidden, self.get_submodule(sublayer.writer)(inner))
+            hidden = self.added(
+                sublayer, hidden, self.get_submodule(sublayer.output_projection)(inner)
+            )
             outputs += carried
         return hidden + tensors[-1] if self.kind.added_features else hidden, *outputs
 

@@ -41,7 +41,7 @@ _FUSED_QKV = dict.fromkeys(_QKV, "self_attn.qkv_proj")
 _FUSED_MLP = dict.fromkeys(("gate_proj", "up_proj"), "mlp.gate_up_proj")
 
 
-class Windows(Enum):
+class SlidingLayers(Enum):
     """Which layers attend within `sliding_window`."""
 
     NONE = auto()  # transformers ignores the key
@@ -96,7 +96,7 @@ class Family:
     full_head_dim_key: str = "head_dim"  # of the layers that do not slide
     query_gain: bool = False  # past RoPE's original length, queries grow by llama_4_scaling_beta
     skips_rope: bool = False  # in the layers that no_rope_layers says
-    windows: Windows = Windows.NONE
+    windows: SlidingLayers = SlidingLayers.NONE
 
     @property
     def qk_norm(self) -> Literal["each head", "all heads"] | None:
@@ -146,10 +146,17 @@ _QWEN = {
     "sliding_window": 4096,
 }
 _QWEN2 = Family(
-    (151936, 4096, 22016, 32, 32), _QWEN, biases=_QKV, attention_biases=(), windows=Windows.LATE
+    (151936, 4096, 22016, 32, 32),
+    _QWEN,
+    biases=_QKV,
+    attention_biases=(),
+    windows=SlidingLayers.LATE,
 )
 _QWEN3 = Family(
-    _QWEN2.sizes, _QWEN | {"head_dim": 128}, norms=_PRE_NORMS | _QK_NORMS, windows=Windows.LATE
+    _QWEN2.sizes,
+    _QWEN | {"head_dim": 128},
+    norms=_PRE_NORMS | _QK_NORMS,
+    windows=SlidingLayers.LATE,
 )
 _GEMMA = Family(
     (256000, 2304, 9216, 26, 8),
@@ -166,7 +173,7 @@ _GEMMA = Family(
     activation_key="hidden_activation",
     scales_embedding=True,
     score_divisor_key="query_pre_attn_scalar",
-    windows=Windows.ALTERNATE,
+    windows=SlidingLayers.ALTERNATE,
 )
 _OLMO = Family(
     (50304, 4096, 11008, 32, 32),
@@ -180,7 +187,7 @@ FAMILIES = {
     "mistral": Family(
         (32000, 4096, 14336, 32, 32),
         {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
-        windows=Windows.LISTED_OR_ALL,
+        windows=SlidingLayers.LISTED_OR_ALL,
     ),
     "ministral3": Family(
         (131072, 4096, 14336, 34, 32),
@@ -200,7 +207,7 @@ FAMILIES = {
             },
         },
         query_gain=True,
-        windows=Windows.ALL,
+        windows=SlidingLayers.ALL,
     ),
     "qwen2": _QWEN2,
     "qwen3": _QWEN3,
@@ -218,7 +225,7 @@ FAMILIES = {
     "qwen3_vl_text": replace(
         _QWEN3,
         defaults={**_QWEN3.defaults, "rope_theta": 5e5, "max_position_embeddings": 128000},
-        windows=Windows.NONE,
+        windows=SlidingLayers.NONE,
     ),
     "qwen3_5_text": Family(
         (248320, 4096, 12288, 32, 16),
@@ -286,7 +293,7 @@ FAMILIES = {
         modules=_FUSED_QKV | _FUSED_MLP,
         partial_rotary=True,
         longrope_aliases=("su", "yarn"),
-        windows=Windows.ALL,
+        windows=SlidingLayers.ALL,
     ),
     "granite": Family(
         (32000, 4096, 11008, 32, 32), {"attention_multiplier": 1.0}, multipliers=True
@@ -317,7 +324,7 @@ FAMILIES = {
             "sliding_window_pattern": 4,
         },
         local_rope=True,
-        windows=Windows.PATTERN,
+        windows=SlidingLayers.PATTERN,
     ),
     "glm": Family(
         (151552, 4096, 13696, 40, 32),
@@ -345,7 +352,7 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
         skips_rope=True,
-        windows=Windows.WITHOUT_ROPE,
+        windows=SlidingLayers.WITHOUT_ROPE,
     ),
     "gemma2": replace(
         _GEMMA,
@@ -369,7 +376,7 @@ FAMILIES = {
         },
         norms=_SANDWICH_NORMS | _QK_NORMS,
         local_rope=True,
-        windows=Windows.PATTERN,
+        windows=SlidingLayers.PATTERN,
     ),
     "gemma4_text": replace(
         _GEMMA,

@@ -7,7 +7,14 @@ from typing import Any
 
 from qexport.errors import InputError
 from qexport.model.dialects import size
-from qexport.model.families import COMMON_DEFAULTS, FAMILIES, MULTIMODAL, SIZE_KEYS, Family, Windows
+from qexport.model.families import (
+    COMMON_DEFAULTS,
+    FAMILIES,
+    MULTIMODAL,
+    SIZE_KEYS,
+    Family,
+    SlidingLayers,
+)
 from qexport.model.rope import Rope, read_rope
 from qexport.model.spec import LayerKind, ModelSpec
 from qexport.model.sublayers.attention import Attention
@@ -98,7 +105,9 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     layers = size(config, "num_hidden_layers")
     sliding = _sliding_layers(config, family, layers)
     ropes, layer_ropes = _read_ropes(config, family, (full_head_dim, head_dim), sliding)
-    lenders = _lenders(config, sliding) if family.shares_caches else [None] * layers
+    kv_source_layers = (
+        _kv_source_layers(config, sliding) if family.shares_caches else [None] * layers
+    )
     starts = [0, *accumulate(len(rope.divisors) for rope in ropes)]
     score_divisor = config[family.score_divisor_key] if family.score_divisor_key else head_dim
     score_cap, logit_cap = (float(config.get(key) or 0) or None for key in _SOFTCAP_KEYS)
@@ -128,7 +137,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
             interleaved_rope=family.interleaved_rope,
             gated=family.gated_attention,
             value_norm_eps=float(config["rms_norm_eps"]) if family.norms_values else None,
-            lender=lenders[layer],
+            kv_source_layer=kv_source_layers[layer],
         )
 
     mlp = GatedMlp(
@@ -145,8 +154,8 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     token_size = size(config, "hidden_size_per_layer_input") if family.token_inputs else 0
     closing = [TokenGate(**shared(TokenGate, ()), size=token_size)] if token_size else []
     kinds = [
-        LayerKind((mixer, mlp if lender is None else wide, *closing))
-        for mixer, lender in zip(mixers, lenders, strict=True)
+        LayerKind((mixer, mlp if kv_source_layer is None else wide, *closing))
+        for mixer, kv_source_layer in zip(mixers, kv_source_layers, strict=True)
     ]
     if not any(isinstance(mixer, Attention) for mixer in mixers):
         raise InputError(
@@ -157,7 +166,9 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         model_type=config["model_type"],
         vocab_size=size(config, "vocab_size"),
         hidden_size=hidden,
-        intermediate_size=(wide if any(own is not None for own in lenders) else mlp).inner_size,
+        intermediate_size=(
+            wide if any(own is not None for own in kv_source_layers) else mlp
+        ).inner_size,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
@@ -181,7 +192,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     )
 
 
-def _lenders(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:
+def _kv_source_layers(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:
     """Tell whose cache each layer reads: for the last ones, the last one before of their kind."""
     own = len(sliding) - (config.get("num_kv_shared_layers") or 0)
     last = {slides: layer for layer, slides in enumerate(sliding[: max(own, 0)])}
@@ -197,17 +208,19 @@ def _query_gain_from(config: Mapping[str, Any]) -> int | None:
 
 def _sliding_layers(config: Mapping[str, Any], family: Family, layers: int) -> list[bool]:
     rule, numbers = family.windows, range(layers)
-    is_off = rule is Windows.NONE or (rule is Windows.LATE and not config["use_sliding_window"])
+    is_off = rule is SlidingLayers.NONE or (
+        rule is SlidingLayers.LATE and not config["use_sliding_window"]
+    )
     if is_off or not (config.get("sliding_window") or family.local_rope):
         return [False] * layers
-    if rule is not Windows.ALL and config.get("layer_types"):
+    if rule is not SlidingLayers.ALL and config.get("layer_types"):
         return [config["layer_types"][layer] == "sliding_attention" for layer in numbers]
-    if rule is Windows.LATE:
+    if rule is SlidingLayers.LATE:
         return [layer >= config["max_window_layers"] for layer in numbers]
-    if rule is Windows.WITHOUT_ROPE:
+    if rule is SlidingLayers.WITHOUT_ROPE:
         return [bool(config["use_sliding_window"]) and not has for has in _has_rope(config, layers)]
-    if rule in (Windows.ALTERNATE, Windows.PATTERN):
-        period = config["sliding_window_pattern"] if rule is Windows.PATTERN else 2
+    if rule in (SlidingLayers.ALTERNATE, SlidingLayers.PATTERN):
+        period = config["sliding_window_pattern"] if rule is SlidingLayers.PATTERN else 2
         return [(layer + 1) % period != 0 for layer in numbers]
     return [True] * layers
 

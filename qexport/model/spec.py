@@ -133,10 +133,12 @@ class ModelSpec:
         return any(kind.has_state for kind in set(self.layer_kinds))
 
     @cached_property
-    def lenders(self) -> frozenset[int]:
+    def kv_source_layers(self) -> frozenset[int]:
         """Give the layers whose KV caches later layers read."""
         tensors = (tensor for kind in set(self.layer_kinds) for tensor in kind.tensors)
-        return frozenset(tensor.lender for tensor in tensors if tensor.lender is not None)
+        return frozenset(
+            tensor.kv_source_layer for tensor in tensors if tensor.kv_source_layer is not None
+        )
 
     @cached_property
     def head_dims(self) -> set[int]:

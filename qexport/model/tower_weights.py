@@ -25,10 +25,10 @@ def tower_weights(tower: TowerSpec, block: int, read: Callable[[str], Tensor]) -
     return weights
 
 
-def _fold_bias(weights: Weights, bias: str, readers: Iterable[str]) -> None:
+def _fold_bias(weights: Weights, bias: str, input_projections: Iterable[str]) -> None:
     if (shift := weights.pop(bias, None)) is None:
         return
-    for name in readers:
+    for name in input_projections:
         matrix = weights[f"{name}.weight"]
         weights[f"{name}.bias"] += matrix @ shift.repeat(matrix.shape[1] // len(shift))
 

@@ -10,7 +10,7 @@ from qexport.checkpoint.folder import refuse_rival_models, refuse_stray_adapters
 from qexport.checkpoint.layout import check_checkpoint
 from qexport.checkpoint.prequantized import refuse_foreign_formats
 from qexport.checkpoint.source import Repository, has_weights, local_shards, read_config
-from qexport.checkpoint.tensors import Stored
+from qexport.checkpoint.tensors import StoredTensor
 from qexport.config.presets import PRESETS
 from qexport.config.rules import linear_modules, tower_modules, unmatched_rules
 from qexport.config.schema import Config
@@ -172,7 +172,7 @@ def table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
 
 
 def model_faults(
-    config: Config, repository: Repository, spec: ModelSpec, headers: Mapping[str, Stored]
+    config: Config, repository: Repository, spec: ModelSpec, headers: Mapping[str, StoredTensor]
 ) -> Iterator[str]:
     """Check the folder. Until it is downloaded, a Hub model has only its listing and headers."""
     model, is_here = config.model, has_weights(repository)

@@ -24,8 +24,8 @@ def ladder(target: Target, spec: ModelSpec) -> list[int]:
     context = target.context_length
     if isinstance(context, list) or context <= _LONGEST_ALONE or _may_fail_to_reset(target, spec):
         return target.context_lengths
-    rung = max(512 if context < 4096 else 1024, 4 * target.prefill_length)
-    return [rung, context] if rung <= context / 2 else [context]
+    point = max(512 if context < 4096 else 1024, 4 * target.prefill_length)
+    return [point, context] if point <= context / 2 else [context]
 
 
 def needs_newer_runtime(target: Target, spec: ModelSpec) -> str | None:

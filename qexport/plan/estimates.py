@@ -244,7 +244,7 @@ def kv_cache_bytes(spec: ModelSpec, config: Config, variant: Variant) -> int:
         * (2 if tensor.is_state else config.quantizer.kv_cache.width // 8)
         for layer, kind in enumerate(spec.layer_kinds)
         for tensor in kind.carried
-        if tensor.lender is None
+        if tensor.kv_source_layer is None
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from qexport import units
 from qexport.host import PARENT_MEMORY
 from qexport.plan import estimates
-from qexport.plan.planner import Plan, Target
+from qexport.plan.planner import ChipPlan, Plan
 
 _TOKENIZER_BYTES_PER_ENTRY = 32
 _SMALL_FILES_BYTES = 60_000
@@ -22,7 +22,7 @@ class Needs:
     disk_bytes: int
 
 
-def bundle_bytes(plan: Plan, target: Target) -> int:
+def bundle_bytes(plan: Plan, target: ChipPlan) -> int:
     tokenizer = plan.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
     table = plan.sizes[plan.spec.blocks[0]].bytes if plan.has_table else 0
     table += estimates.token_table_bytes(plan.spec, plan.config.quantizer)
@@ -30,7 +30,7 @@ def bundle_bytes(plan: Plan, target: Target) -> int:
     return sum(binary.bytes for binary in target.binaries) + beside + _SMALL_FILES_BYTES
 
 
-def device_memory(plan: Plan, target: Target) -> int:
+def device_memory(plan: Plan, target: ChipPlan) -> int:
     """Add up the binaries, the KV cache and the logits of one prefill step."""
     logits = 2 * plan.config.target.prefill_length * plan.spec.vocab_size
     return (

@@ -66,7 +66,7 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Target:
+class ChipPlan:
     soc: Soc
     output: Path
     weight_sharing: bool
@@ -87,7 +87,7 @@ class Plan:
     splits: list[Split]
     variants: tuple[Variant, ...]
     encoder: Binary | None  # the tower's, which is also the last of each target's binaries
-    targets: list[Target]
+    targets: list[ChipPlan]
     asked_runtimes: Sequence[str] | None  # `config` has those that the model allows
     quantize_memory: int
     keeps_grid: bool  # the checkpoint is 4-bit already, and the recipe leaves it so
@@ -242,7 +242,7 @@ def make_plan(
 
     compiler = BACKENDS[target.backend].qairt_version(target.qairt)
 
-    def plan_target(soc: Soc) -> Target:
+    def plan_target(soc: Soc) -> ChipPlan:
         output = config.output / soc.id if isinstance(target.soc, list) else config.output
         shared = target.weight_sharing and soc.has_genie
         faults = (
@@ -252,7 +252,7 @@ def make_plan(
             *(output_faults(output) if publishing else ()),
         )
         loads_in = tuple(target.runtime or ()) if soc.has_genie else ()
-        return Target(
+        return ChipPlan(
             soc, output, shared, loads_in, (*binaries(shared), *filter(None, [encoder])), faults
         )
 

@@ -3,8 +3,8 @@
 from qexport.model.spec import BlockKind
 from qexport.plan import estimates
 from qexport.plan.needs import device_memory
-from qexport.plan.planner import Plan, Target
-from qexport.qnn.throughput import PACES
+from qexport.plan.planner import ChipPlan, Plan
+from qexport.qnn.throughput import THROUGHPUTS
 from qexport.report.results import Rate, Speed
 
 
@@ -23,7 +23,7 @@ def speeds(plan: Plan) -> list[Speed]:
     return [found for target in plan.targets if (found := _speed(plan, target))]
 
 
-def _speed(plan: Plan, target: Target) -> Speed | None:
+def _speed(plan: Plan, target: ChipPlan) -> Speed | None:
     # A graph reads its whole cache, however few tokens that holds.
     caches = {
         variant.context: estimates.kv_cache_bytes(plan.spec, plan.config, variant)
@@ -31,7 +31,7 @@ def _speed(plan: Plan, target: Target) -> Speed | None:
     }
     rates = [
         Rate(runtime, context, *pace.tokens_per_s(_weight_bytes(plan), cache))
-        for runtime, pace in PACES.get(target.soc.id, {}).items()
+        for runtime, pace in THROUGHPUTS.get(target.soc.id, {}).items()
         if runtime in target.runtimes
         for context, cache in caches.items()
     ]

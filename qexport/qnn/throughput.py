@@ -11,7 +11,7 @@ _CACHE_COST = 3  # a byte of the KV cache takes as long as so many of weights
 
 
 @dataclass(frozen=True)
-class Pace:
+class Throughput:
     gb_per_s: float
     fixed_ms: float  # of a step, however small the model
     spread: float = 0.15  # the share by which a published step differs from the fit, at most
@@ -24,12 +24,14 @@ class Pace:
         return round(rate, 1), round(rate * (1 - self.spread), 1), round(high, 1)
 
 
-PACES = {
-    "SM8750": {"genie": Pace(58, 0.5), "geniex": Pace(56, 3)},
-    "SM8850": {"genie": Pace(60, 0.5), "geniex": Pace(57, 1.5)},
-    "SC8380XP": {"genie": Pace(19, 0.5, 0.45), "geniex": Pace(46, 3.5)},
-    "SC8480XP": {"genie": Pace(88, 2.5), "geniex": Pace(95, 3.5)},
-    "QCS9075": {"genie": Pace(40, 1.5, 0.2), "geniex": Pace(42, 4)},
-    "QCS8275": {"genie": Pace(38, 2), "geniex": Pace(42, 5)},
-    "SA8775P": {"genie": Pace(29, 1.5, 0.2)},  # from a single figure, with QCS9075's fixed cost
+THROUGHPUTS = {
+    "SM8750": {"genie": Throughput(58, 0.5), "geniex": Throughput(56, 3)},
+    "SM8850": {"genie": Throughput(60, 0.5), "geniex": Throughput(57, 1.5)},
+    "SC8380XP": {"genie": Throughput(19, 0.5, 0.45), "geniex": Throughput(46, 3.5)},
+    "SC8480XP": {"genie": Throughput(88, 2.5), "geniex": Throughput(95, 3.5)},
+    "QCS9075": {"genie": Throughput(40, 1.5, 0.2), "geniex": Throughput(42, 4)},
+    "QCS8275": {"genie": Throughput(38, 2), "geniex": Throughput(42, 5)},
+    "SA8775P": {
+        "genie": Throughput(29, 1.5, 0.2)
+    },  # from a single figure, with QCS9075's fixed cost
 }

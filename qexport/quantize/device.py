@@ -16,7 +16,7 @@ from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
 from qexport.quantize.weights.rounding import round_nearest_
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance
 
 _TOKENS = 32
@@ -64,9 +64,12 @@ def _first_layer(checkpoint: Checkpoint) -> Tensor:
     """Compute what the first layer adds to the residual stream, rotated and rounded."""
     spec, rotation = checkpoint.spec, Rotation(checkpoint, Recipe(), Outliers())
     ids = torch.arange(_TOKENS) * (spec.vocab_size // _TOKENS)
-    hidden, relay = rotation.hidden(checkpoint.embed(ids)), Relay(checkpoint, ids.tolist())
+    hidden, forward_context = (
+        rotation.hidden(checkpoint.embed(ids)),
+        ForwardContext(checkpoint, ids.tolist()),
+    )
     weights = rotation.layer(0, checkpoint.layer(0))
     for name in spec.layer_kinds[0].linears:
         round_nearest_(weights[f"{name}.weight"], Format(8))
     with FastLinears(linear):
-        return advance(float_block(spec, 0, weights), spec, 0, hidden, relay)[0] - hidden
+        return advance(float_block(spec, 0, weights), spec, 0, hidden, forward_context)[0] - hidden

@@ -7,7 +7,7 @@ from qexport.checkpoint.reader import Checkpoint
 from qexport.model.decoder import float_head
 from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.rotation import Rotation
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import BlockFunction, side_inputs
 
 
@@ -43,18 +43,21 @@ def carry_back(
     layer: int,
     hidden: Tensor,
     gradient: Tensor,
-    relay: Relay,
+    forward_context: ForwardContext,
 ) -> Tensor:
     """Take a window's gradient from a layer's output to its input. Layers come last first.
 
     What the layers that borrow a cache owe to it waits in the relay, until its lender's turn.
     """
     with torch.enable_grad():
-        for lent in relay.lent.values():
+        for lent in forward_context.lent.values():
             lent.requires_grad_()
-        sides = side_inputs(spec, layer, hidden, given=relay.inputs(layer))
+        sides = side_inputs(spec, layer, hidden, given=forward_context.inputs(layer))
         outputs = block(hidden := hidden.detach().requires_grad_(), *sides)
-        owed = [gradient, *(relay.lent[name].grad for name in relay.names(layer))]
+        owed = [
+            gradient,
+            *(forward_context.lent[name].grad for name in forward_context.names(layer)),
+        ]
         torch.autograd.backward(outputs[: len(owed)], owed)
     assert hidden.grad is not None
     return hidden.grad

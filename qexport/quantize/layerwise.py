@@ -21,7 +21,7 @@ from qexport.execution.events import Meter
 from qexport.ir.block import FIRST_INPUT, Array, Encoding, QuantizedBlock
 from qexport.ir.simulate import embed
 from qexport.ir.token_table import TokenTable
-from qexport.kernels.matmul import FastLinears, Kernel, rough_kernel, rough_linear
+from qexport.kernels.matmul import FastLinears, Kernel, bf16_kernel, bf16_linear
 from qexport.kernels.parallel import map_parts, map_windows
 from qexport.model.decoder import float_head
 from qexport.model.spec import ADDED_FEATURES, HEAD, LayerKind, ModelSpec
@@ -36,10 +36,10 @@ from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM
 from qexport.quantize.weights.fit import LayerFit, fit_after_norm, paired
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, mixes_keys, scales_channels
-from qexport.quantize.weights.rounding import Grid, round_nearest_
+from qexport.quantize.weights.rounding import QuantParams, round_nearest_
 from qexport.quantize.weights.single_pass import round_layer_
-from qexport.runtime.activation_store import Windows, write_windows
-from qexport.runtime.context import Relay
+from qexport.runtime.activation_store import ActivationStore, write_windows
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import calibrated_positions, side_inputs
 
 # The hidden states between two blocks: the quantized model's and, for GPTQ, the float one's.
@@ -81,7 +81,7 @@ class Converted:
     adapters: Sequence[dict[str, Array]] = ()  # each switchable one's integers for the block
 
 
-class Stream:
+class LayerwiseQuantizer:
     """Quantizes blocks in order. Each reads its inputs from a folder and writes its outputs to
     another, and that pair of folders is all there is to resume from."""
 
@@ -104,14 +104,16 @@ class Stream:
         self._kinds = outliers.layer_kinds(self.spec)
         self.modules = linear_modules(self.spec, recipe)
         # With each switchable adapter applied, the quantized model has hidden states of its own.
-        self._relays: dict[str, list[Relay]] = {}  # of each stream's windows, in the layer at hand
+        self._forward_contexts: dict[
+            str, list[ForwardContext]
+        ] = {}  # of each stream's windows, in the layer at hand
         self._adapted = [f"adapter-{n}.f32" for n in range(len(checkpoint.switchable))]
 
     def embedding(self, after: Path) -> Converted:
         slices = self.checkpoint.vocabulary_slices()
         device = self.checkpoint.device
 
-        def rows(part: slice) -> tuple[Weights, dict[str, Grid]]:
+        def rows(part: slice) -> tuple[Weights, dict[str, QuantParams]]:
             table = self.rotation.table(self.checkpoint.embedding(part))
             grids = {"embed_tokens": round_nearest_(table, Format(8))} if self._by_row else {}
             return {"embed_tokens.weight": table}, grids
@@ -160,7 +162,7 @@ class Stream:
             adapters = take_adapters(self.spec, layer, weights, len(self._adapted))
             base = no_adapter(self.spec, layer, self.checkpoint.device)
             observed.load(base, {})
-            self._load_relays(before)
+            self._load_forward_contexts(before)
             calibrate = self._round_with_gptq if self.gptq else self._round_to_nearest
             grids = calibrate(layer, weights, observed, before, after)
             # The ranges must cover every switchable adapter too.
@@ -168,7 +170,7 @@ class Stream:
                 observed.load(adapter, {})
                 self._observe(layer, observed, before, after, file)
             observed.load(base, {})
-            self._save_relays(after)
+            self._save_forward_contexts(after)
         with self.meter.stage("convert"):
             block = observed.convert()
             integers = [
@@ -182,10 +184,10 @@ class Stream:
 
     def _round_to_nearest(
         self, layer: int, weights: Weights, observed: ObservedBlock, before: Path, after: Path
-    ) -> dict[str, Grid]:
+    ) -> dict[str, QuantParams]:
         """Round the linears, and let the observers watch the quantized stream pass."""
         formats, inputs = self._formats(layer), self._quantized(before)
-        sides = partial(self._side_inputs, layer, self._relays[_QUANTIZED], 0)
+        sides = partial(self._side_inputs, layer, self._forward_contexts[_QUANTIZED], 0)
         rotated = self.rotation.residual
         grids = round_layer_(self.spec, layer, weights, formats, inputs, sides, rotated)
         observed.load(weights, grids | _round_small_linears(weights, formats))
@@ -194,26 +196,31 @@ class Stream:
 
     def _round_with_gptq(
         self, layer: int, weights: Weights, observed: ObservedBlock, before: Path, after: Path
-    ) -> dict[str, Grid]:
+    ) -> dict[str, QuantParams]:
         """Fit the linears to the float stream. The observers watch its pass, which is run anyway,
         and then a few quantized windows: rounding moves a range by far less than its headroom."""
         small, inputs = _round_small_linears(weights, self._formats(layer)), self._quantized(before)
         observed.load(weights, small)
-        if layer in self.spec.lenders:  # both streams borrow the float one's keys and values
-            lend = partial(self._run, layer, observed, _FLOAT, rough_kernel())
+        if (
+            layer in self.spec.kv_source_layers
+        ):  # both streams borrow the float one's keys and values
+            lend = partial(self._run, layer, observed, _FLOAT, bf16_kernel())
             deque(map_windows(lend, self._float(before)), maxlen=0)
-        relays, every = self._relays[_FLOAT], self._paired_every
-        sides = partial(self._side_inputs, layer, relays)
+        forward_contexts, every = self._forward_contexts[_FLOAT], self._paired_every
+        sides = partial(self._side_inputs, layer, forward_contexts)
         fit = LayerFit(self.spec, layer, weights, self._formats(layer), sides, every, after)
         float_outputs, outputs = fit.run(observed, self._float(before), inputs)
-        write_windows(after / _FLOAT, map(partial(_with_added, layer), float_outputs, relays))
         write_windows(
-            after / _QUANTIZED, map(partial(_with_added, layer), outputs, paired(relays, every))
+            after / _FLOAT, map(partial(_with_added, layer), float_outputs, forward_contexts)
+        )
+        write_windows(
+            after / _QUANTIZED,
+            map(partial(_with_added, layer), outputs, paired(forward_contexts, every)),
         )
         observed.load(weights, small | fit.grids)
         for number, window in enumerate(islice(inputs, _OBSERVED_WINDOWS)):
             start = window[:, :, :_OBSERVED_TOKENS]
-            with FastLinears(rough_linear):
+            with FastLinears(bf16_linear):
                 observed(start, *sides(number * every, start))
         return fit.grids
 
@@ -221,7 +228,7 @@ class Stream:
         self, layer: int, observed: ObservedBlock, before: Path, after: Path, file: str
     ) -> None:
         """Take one stream through the layer, from its file in `before` to that in `after`."""
-        run = partial(self._run, layer, observed, file, rough_kernel())
+        run = partial(self._run, layer, observed, file, bf16_kernel())
         write_windows(after / file, map_windows(run, self._quantized(before, file)))
 
     def _run(
@@ -235,29 +242,31 @@ class Stream:
     ) -> Tensor:
         # The window's number among all, of which a quantized stream may have only some.
         window = number * (1 if file == _FLOAT else self._paired_every)
-        sides = self._side_inputs(layer, self._relays[file], window, hidden)
+        sides = self._side_inputs(layer, self._forward_contexts[file], window, hidden)
         with FastLinears(kernel):
             output, *updates = observed(hidden, *sides)
-        self._relays[file][window].keep(layer, updates)
+        self._forward_contexts[file][window].keep(layer, updates)
         return output
 
-    def _load_relays(self, folder: Path) -> None:
+    def _load_forward_contexts(self, folder: Path) -> None:
         streams = (_FLOAT if self.gptq else _QUANTIZED, *self._adapted)
-        self._relays = {
-            own: [Relay(self.checkpoint, ids, self.rotation.hidden) for ids in self.windows]
+        self._forward_contexts = {
+            own: [
+                ForwardContext(self.checkpoint, ids, self.rotation.hidden) for ids in self.windows
+            ]
             for own in streams
         }
         if (folder / _LENT).exists():
             for key, tensor in load_file(folder / _LENT, str(self.checkpoint.device)).items():
                 file, window, name = key.split("/")
-                self._relays[file][int(window)].lent[name] = tensor
+                self._forward_contexts[file][int(window)].lent[name] = tensor
 
-    def _save_relays(self, folder: Path) -> None:
+    def _save_forward_contexts(self, folder: Path) -> None:
         lent = {
             f"{file}/{window}/{name}": tensor.cpu().contiguous()
-            for file, relays in self._relays.items()
-            for window, relay in enumerate(relays)
-            for name, tensor in relay.lent.items()
+            for file, forward_contexts in self._forward_contexts.items()
+            for window, forward_context in enumerate(forward_contexts)
+            for name, tensor in forward_context.lent.items()
         }
         if lent:
             save_file(lent, folder / _LENT)
@@ -291,10 +300,10 @@ class Stream:
                 samples.append(x[:, :, ::every].clone())
             sample = torch.cat(samples, 2)
             # Each slice waits as integers until the logits' encoding has seen them all.
-            waiting: list[tuple[Tensor, Grid]] = []
+            waiting: list[tuple[Tensor, QuantParams]] = []
             for weights, grid in self._rounded_head(before):
                 observed.load(weights, {HEAD: grid})
-                with FastLinears(rough_linear):
+                with FastLinears(bf16_linear):
                     observed(sample)
                 blocks = weights[f"{HEAD}.weight"].view(*grid.scales.shape, -1)
                 integers = (blocks / grid.scales[..., None]).round_()
@@ -310,7 +319,7 @@ class Stream:
             )
         return Converted(block, {HEAD: sum(grid.error for _, grid in waiting) / len(waiting)})
 
-    def _rounded_head(self, before: Path) -> Iterator[tuple[Weights, Grid]]:
+    def _rounded_head(self, before: Path) -> Iterator[tuple[Weights, QuantParams]]:
         form, name, fit = self.modules[HEAD].format, f"{HEAD}.weight", None
         if self.gptq:
             norm = float_head(self.spec, self.rotation.head(self.checkpoint.head(slice(0, 1)))).norm
@@ -318,7 +327,7 @@ class Stream:
             fit = fit_after_norm(norm, *streams, self._paired_every)
             fit.solved(form.block_size)  # once, before the slices go side by side
 
-        def rounded(part: slice) -> tuple[Weights, Grid]:
+        def rounded(part: slice) -> tuple[Weights, QuantParams]:
             weights = self.rotation.head(self.checkpoint.head(part))
             if fit is None:
                 return weights, round_nearest_(weights[name], form)
@@ -327,10 +336,10 @@ class Stream:
 
         return map_parts(rounded, self.checkpoint.vocabulary_slices(), self.checkpoint.device)
 
-    def _float(self, folder: Path) -> Windows:
+    def _float(self, folder: Path) -> ActivationStore:
         return self._open(folder / _FLOAT, self.windows)
 
-    def _quantized(self, folder: Path, file: str = _QUANTIZED) -> Windows:
+    def _quantized(self, folder: Path, file: str = _QUANTIZED) -> ActivationStore:
         return self._open(folder / file, self._quantized_windows)
 
     def _start_streams(self, folder: Path, embedded: Iterable[Tensor]) -> None:
@@ -338,27 +347,27 @@ class Stream:
         for file in self._adapted:
             shutil.copyfile(folder / _QUANTIZED, folder / file)
 
-    def _open(self, file: Path, windows: Sequence[Sequence[int]]) -> Windows:
+    def _open(self, file: Path, windows: Sequence[Sequence[int]]) -> ActivationStore:
         lengths = [len(window) for window in windows]
-        return Windows.open(file, lengths, self.spec.hidden_size, self.checkpoint.device)
+        return ActivationStore.open(file, lengths, self.spec.hidden_size, self.checkpoint.device)
 
     def _side_inputs(
-        self, layer: int, relays: Sequence[Relay], window: int, hidden: Tensor
+        self, layer: int, forward_contexts: Sequence[ForwardContext], window: int, hidden: Tensor
     ) -> tuple[Tensor, ...]:
         # Attention depends only on distances, but the keys' range depends on where they stand. So
         # windows start all over the model's positions, and one calibration fits every context.
         offset = int(window * 0.618034 % 1 * calibrated_positions(self.spec))
-        given = relays[window].inputs(layer, 0, hidden.shape[2])
+        given = forward_contexts[window].inputs(layer, 0, hidden.shape[2])
         return side_inputs(self.spec, layer, hidden, offset=offset, given=given)
 
 
-def _with_added(layer: int, hidden: Tensor, relay: Relay) -> Tensor:
+def _with_added(layer: int, hidden: Tensor, forward_context: ForwardContext) -> Tensor:
     """Add the tower's rows that follow a layer's sublayers, if it has any."""
-    added = relay.inputs(layer).get(ADDED_FEATURES)
+    added = forward_context.inputs(layer).get(ADDED_FEATURES)
     return hidden if added is None else hidden + added.to(hidden)
 
 
-def _round_small_linears(weights: Weights, formats: Mapping[str, Format]) -> dict[str, Grid]:
+def _round_small_linears(weights: Weights, formats: Mapping[str, Format]) -> dict[str, QuantParams]:
     """Round those that a rotation may add. A side linear has at least its main one's bits."""
     small = {f"{name}.side": Format(max(form.bits, 8)) for name, form in formats.items()}
     return {

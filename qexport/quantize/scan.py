@@ -30,7 +30,7 @@ from qexport.quantize.weights.rotation import (
     rotate_values,
     rotates_residual,
 )
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import (
     attention_mask,
     calibrated_positions,
@@ -65,13 +65,20 @@ def scan(
     for layer in range(spec.num_hidden_layers):
         kind, weights = spec.layer_kinds[layer], checkpoint.layer(layer)
         attention, mlp = kind.find(Attention), kind.find(GatedMlp)
-        writers = {own.writer: weights[f"{own.writer}.weight"] for own in kind.sublayers}
-        with FastLinears(linear, writers) as record:
+        output_projections = {
+            own.output_projection: weights[f"{own.output_projection}.weight"]
+            for own in kind.sublayers
+        }
+        with FastLinears(linear, output_projections) as record:
             if attention and mixes_keys(recipe):
                 _even_out(spec, attention, layer, weights, sample.hidden, found)
             block = float_block(spec, layer, weights)
             sample.advance(block, layer)
-            gains = sink.dominant_neuron_gains(record.inputs[mlp.writer][0, 0]) if mlp else None
+            gains = (
+                sink.dominant_neuron_gains(record.inputs[mlp.output_projection][0, 0])
+                if mlp
+                else None
+            )
             if measures:
                 cached = exact.advance(block, layer)
                 if attention:
@@ -105,7 +112,7 @@ class _Sample:
     def __init__(self, checkpoint: Checkpoint, windows: Sequence[Sequence[int]]) -> None:
         ids = list(chain.from_iterable(windows))
         self.hidden = checkpoint.embed(torch.tensor(ids))  # [1, 1, T, C]
-        self._spec, self._relay = checkpoint.spec, Relay(checkpoint, ids)
+        self._spec, self._forward_context = checkpoint.spec, ForwardContext(checkpoint, ids)
         self._positions = torch.cat([torch.arange(len(window)) for window in windows])
         owners = (self._positions == 0).cumsum(0)
         distances = self._positions[:, None] - self._positions
@@ -116,11 +123,13 @@ class _Sample:
         spec, hidden = self._spec, self.hidden
         mask = attention_mask(self._behind, spec.sliding_windows[layer])
         tables, past = rope_tables(spec, self._positions), empty_past(spec, layer, hidden)
-        inputs = layer_inputs(spec, layer, mask, tables, past, hidden, self._relay.inputs(layer))
+        inputs = layer_inputs(
+            spec, layer, mask, tables, past, hidden, self._forward_context.inputs(layer)
+        )
         self.hidden, *carried = block(hidden, *inputs)
         if not self.hidden.sum().isfinite():
             raise FloatingPointError("an activation is NaN or infinite")
-        self._relay.keep(layer, carried)
+        self._forward_context.keep(layer, carried)
         return list(carried)
 
 
@@ -134,8 +143,8 @@ def _even_out(
 ) -> None:
     """Find the layer's cures for its cache, and apply them to `weights`."""
     rotate_values(attention, weights)
-    if attention.lender is not None:  # its queries make up for the lender's keys
-        found.key_gains[layer] = found.key_gains[attention.lender].clone()
+    if attention.kv_source_layer is not None:  # its queries make up for the lender's keys
+        found.key_gains[layer] = found.key_gains[attention.kv_source_layer].clone()
         even_cache(attention, layer, weights, found)
         return
     block = float_block(spec, layer, weights)

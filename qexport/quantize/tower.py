@@ -11,7 +11,7 @@ from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
 from qexport.config.rules import tower_modules
 from qexport.ir.block import Encoding, QuantizedBlock
-from qexport.kernels.matmul import FastLinears, rough_linear
+from qexport.kernels.matmul import FastLinears, bf16_linear
 from qexport.kernels.parallel import map_windows
 from qexport.model.sublayers.modules import Weights, by_output
 from qexport.model.tower import QKV, TowerSpec
@@ -22,7 +22,7 @@ from qexport.quantize.pt2e.observers import covering
 from qexport.quantize.pt2e.tower_quantizer import TowerQuantizer
 from qexport.quantize.weights.rotation import Rotation, rotate, rotate_outputs
 from qexport.quantize.weights.rounding import round_nearest_
-from qexport.runtime.activation_store import Windows
+from qexport.runtime.activation_store import ActivationStore
 
 
 def pixel_encoding(tower: TowerSpec) -> Encoding:
@@ -67,7 +67,7 @@ class TowerStream:
         encoding: Encoding,
         inputs: Iterable[Tensor],
         rotation: Rotation | None = None,
-    ) -> tuple[QuantizedBlock, Windows]:
+    ) -> tuple[QuantizedBlock, ActivationStore]:
         """Quantize a block whose input has `encoding`, and give its outputs too."""
         tower = self._tower
         weights = rotated_weights(self._checkpoint, self._recipe, block, rotation)
@@ -83,10 +83,12 @@ class TowerStream:
         observed.load(weights, grids)
 
         def run(_: int, x: Tensor) -> Tensor:
-            with FastLinears(rough_linear):
+            with FastLinears(bf16_linear):
                 return observed(x)[0]
 
-        outputs = Windows.spool(map_windows(run, inputs), self._scratch, self._checkpoint.device)
+        outputs = ActivationStore.temporary(
+            map_windows(run, inputs), self._scratch, self._checkpoint.device
+        )
         return observed.convert(), outputs
 
     def _graph(self, block: int) -> GraphModule:

@@ -11,7 +11,7 @@ from torch import Tensor
 _IN_MEMORY_BYTES = 128 << 20
 
 
-class Windows:
+class ActivationStore:
     """A sequence of float32 [1, 1, T, C] tensors that is written once and read many times."""
 
     def __init__(self, stream: IO[bytes], device: torch.device) -> None:
@@ -19,7 +19,9 @@ class Windows:
         self._shapes: list[Sequence[int]] = []
 
     @classmethod
-    def spool(cls, tensors: Iterable[Tensor], folder: Path, device: torch.device) -> "Windows":
+    def temporary(
+        cls, tensors: Iterable[Tensor], folder: Path, device: torch.device
+    ) -> "ActivationStore":
         """Keep windows in memory while they are small, and beyond that in a nameless file in
         `folder`.
         """
@@ -31,7 +33,7 @@ class Windows:
     @classmethod
     def open(
         cls, file: Path, lengths: Sequence[int], width: int, device: torch.device
-    ) -> "Windows":
+    ) -> "ActivationStore":
         """Open what `write_windows` wrote."""
         windows = cls(file.open("rb"), device)
         windows._shapes = [(1, 1, length, width) for length in lengths]

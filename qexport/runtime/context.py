@@ -19,7 +19,7 @@ from qexport.model.tower_blocks import Features, with_features
 SHIFTS = "shifts"  # [T, pairs]: how far each of RoPE's pairs is from the token's plain position
 
 
-class Relayed(Protocol):
+class ContextSource(Protocol):
     spec: ModelSpec
 
     @property
@@ -29,12 +29,12 @@ class Relayed(Protocol):
         """Look up a layer's part of the per-layer table, as [1, 1, T, size]."""
 
 
-class Relay:
+class ForwardContext:
     """Follows one run of tokens through the layers."""
 
     def __init__(
         self,
-        model: Relayed,
+        model: ContextSource,
         ids: Sequence[int],
         basis: Callable[[Tensor], Tensor] = lambda features: features,
         earlier_rows: Sequence[int] | None = None,
@@ -53,8 +53,8 @@ class Relay:
                 given[own.name] = self._model.token_inputs(layer, ids)
             elif own.name == ADDED_FEATURES:
                 given[own.name] = self._added_features(layer, ids)
-            elif own.lender is not None and own.carry is Carry.STEP:
-                lent = self.lent[f"{own.lender}.{own.output}"]
+            elif own.kv_source_layer is not None and own.carry is Carry.STEP:
+                lent = self.lent[f"{own.kv_source_layer}.{own.output}"]
                 given[own.name] = lent.narrow(own.shape.index(Axis.TOKENS), start, count)
         if spec.tower and spec.tower.sections:
             given[SHIFTS] = self._shifts(spec.tower.tiling.tokens)[
@@ -89,7 +89,7 @@ class Relay:
     def names(self, layer: int) -> list[str]:
         """Name a layer's outputs after the hidden state, if it lends them."""
         spec = self._model.spec
-        lent = spec.layer_kinds[layer].carried if layer in spec.lenders else ()
+        lent = spec.layer_kinds[layer].carried if layer in spec.kv_source_layers else ()
         return [f"{layer}.{own.output}" for own in lent]
 
     def keep(self, layer: int, outputs: Sequence[Tensor]) -> None:

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from qexport.kernels.parallel import map_windows
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import BlockFunction
 from qexport.runtime.models import Streamed, logits
-from qexport.runtime.packed_batch import SHARED, Pack
+from qexport.runtime.packed_batch import SHARED, PackedBatch
 
 
 @dataclass(frozen=True, eq=False)
-class Conversation:
+class ConversationState:
     """Stands for one conversation's state. Only the runtime that made it looks inside."""
 
-    pack: Pack
+    pack: PackedBatch
     owner: int
 
 
@@ -29,10 +29,10 @@ class HostRuntime:
     def __init__(self, model: Streamed) -> None:
         self.model = model
 
-    def start(self) -> Conversation:
-        return Conversation(Pack(), SHARED)
+    def start(self) -> ConversationState:
+        return ConversationState(PackedBatch(), SHARED)
 
-    def copy(self, conversation: Conversation, count: int = 1) -> list[Conversation]:
+    def copy(self, conversation: ConversationState, count: int = 1) -> list[ConversationState]:
         """Make conversations that each go on from where this one is.
 
         Those that are made together are packed into one cache, so they step fastest together.
@@ -40,11 +40,13 @@ class HostRuntime:
         if count > 1 and self.model.spec.has_state:
             return [self.copy(conversation)[0] for _ in range(count)]
         pack = conversation.pack.branch(self.model.spec, conversation.owner)
-        return [Conversation(pack, owner) for owner in ([SHARED] if count == 1 else range(count))]
+        return [
+            ConversationState(pack, owner) for owner in ([SHARED] if count == 1 else range(count))
+        ]
 
     def step(
         self,
-        feeds: Sequence[tuple[Conversation, Sequence[int]]],
+        feeds: Sequence[tuple[ConversationState, Sequence[int]]],
         on_layer: Callable[[], None] = lambda: None,
         every_token: bool = False,
     ) -> Tensor:
@@ -53,8 +55,8 @@ class HostRuntime:
         Those have a row for each conversation or, with `every_token`, for each token. Each layer
         is read once for them all.
         """
-        rows: dict[Pack, list[int]] = {}  # the new tokens of each pack
-        earlier_rows: dict[Pack, list[int]] = {}
+        rows: dict[PackedBatch, list[int]] = {}  # the new tokens of each pack
+        earlier_rows: dict[PackedBatch, list[int]] = {}
         wanted = []
         for conversation, ids in feeds:
             counts = conversation.pack.append(conversation.owner, ids)
@@ -64,12 +66,15 @@ class HostRuntime:
             wanted.append((conversation.pack, slice(end - (len(ids) if every_token else 1), end)))
         spec, packs = self.model.spec, list(rows)
         hidden = list(self.model.embed(list(rows.values())))
-        relays = [Relay(self.model, rows[pack], earlier_rows=earlier_rows[pack]) for pack in packs]
+        forward_contexts = [
+            ForwardContext(self.model, rows[pack], earlier_rows=earlier_rows[pack])
+            for pack in packs
+        ]
         for layer in range(spec.num_hidden_layers):
             block = self.model.layer(layer)
 
             def run(n: int, x: Tensor, block: BlockFunction = block, layer: int = layer) -> Tensor:
-                return packs[n].through(block, spec, layer, x, relays[n])
+                return packs[n].through(block, spec, layer, x, forward_contexts[n])
 
             hidden = list(map_windows(run, hidden))
             on_layer()

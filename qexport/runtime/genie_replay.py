@@ -22,7 +22,7 @@ _INCOMPLETE = "\ufffd"  # what a part of a character decodes to
 
 
 @dataclass(frozen=True)
-class Turn:
+class ReplayedTurn:
     prompt: str
     answer: list[int]  # with the stop token, if the model has one
     printed: str
@@ -30,14 +30,14 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Heard:
+class TurnResult:
     sqnr_db: float  # of the turn's logits
     fault: str | None
 
 
 def replay(
-    config: Mapping[str, Any], turns: Sequence[Turn], simulated: Sequence["Array"]
-) -> list[Heard]:
+    config: Mapping[str, Any], turns: Sequence[ReplayedTurn], simulated: Sequence["Array"]
+) -> list[TurnResult]:
     import numpy as np
 
     forced: list[int] = []
@@ -62,7 +62,7 @@ def replay(
         )
         error = np.square(got - meant).sum() / np.square(meant).sum() if steps else 1
         fault = _fault(turn, "".join(pieces), len(logits), dialog.held_tokens())
-        heard.append(Heard(round(decibels(float(error)), 1), fault))
+        heard.append(TurnResult(round(decibels(float(error)), 1), fault))
     return heard
 
 
@@ -79,7 +79,7 @@ def _with_our_sampler(config: Mapping[str, Any], most_tokens: int) -> dict[str, 
     return {"dialog": merged(config["dialog"], changes) | {"sampler": sampler}}
 
 
-def _fault(turn: Turn, printed: str, steps: int, held_tokens: int) -> str | None:
+def _fault(turn: ReplayedTurn, printed: str, steps: int, held_tokens: int) -> str | None:
     if steps != len(turn.answer):
         return f"its answer ended after {steps} tokens, and not at the stop token"
     if held_tokens != turn.held_tokens:

@@ -9,7 +9,7 @@ from torch import Tensor
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import Carry, TensorSpec
 from qexport.model.sublayers.modules import MASKED
-from qexport.runtime.context import SHIFTS, Relay
+from qexport.runtime.context import SHIFTS, ForwardContext
 
 BlockFunction = Callable[..., Sequence[Tensor]]
 Past = tuple[Tensor, ...]  # a layer's carried tensors
@@ -98,15 +98,15 @@ def advance(
     spec: ModelSpec,
     layer: int,
     hidden: Tensor,
-    relay: Relay,
+    forward_context: ForwardContext,
     past: Past | None = None,
 ) -> tuple[Tensor, Past]:
     """Run tokens through a layer after `past`. Returns their output, and the past with them."""
     outputs, past = [], empty_past(spec, layer, hidden) if past is None else past
     for number, step in enumerate(hidden.split(_STEP, 2)):
-        given = relay.inputs(layer, number * _STEP, step.shape[2])
+        given = forward_context.inputs(layer, number * _STEP, step.shape[2])
         output, *updates = block(step, *side_inputs(spec, layer, step, past, given=given))
-        relay.keep(layer, updates)
+        forward_context.keep(layer, updates)
         past = tuple(map(updated, spec.layer_kinds[layer].carried, past, updates))
         outputs.append(output)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2), past

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qexport.model.spec import ModelSpec
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import (
     BlockFunction,
     Past,
@@ -36,7 +36,7 @@ def _no_tokens() -> Tensor:
 
 
 @dataclass(eq=False)
-class Pack:
+class PackedBatch:
     """Holds the tokens seen so far, in the order of the cache's slots."""
 
     owners: Tensor = field(default_factory=_no_tokens)
@@ -45,7 +45,7 @@ class Pack:
     # By layer, with room to spare: caches that grew a token at a time would fragment the heap.
     pasts: dict[int, Past] = field(default_factory=dict)
 
-    def branch(self, spec: ModelSpec, owner: int) -> "Pack":
+    def branch(self, spec: ModelSpec, owner: int) -> "PackedBatch":
         """Make another pack, whose shared prefix is all that `owner` has seen in this one."""
         (seen,) = torch.nonzero((self.owners == owner) | (self.owners == SHARED), as_tuple=True)
         pasts = {
@@ -57,7 +57,7 @@ class Pack:
             for n, past in pasts.items():
                 carried = zip(spec.layer_kinds[n].carried, past, strict=True)
                 pasts[n] = tuple(x.index_select(own.axis, seen.to(x.device)) for own, x in carried)
-        return Pack(
+        return PackedBatch(
             torch.full_like(seen, SHARED),
             self.positions[seen],
             {SHARED: self._rows_seen(owner)},
@@ -77,12 +77,17 @@ class Pack:
         return earlier
 
     def through(
-        self, block: BlockFunction, spec: ModelSpec, layer: int, hidden: Tensor, relay: Relay
+        self,
+        block: BlockFunction,
+        spec: ModelSpec,
+        layer: int,
+        hidden: Tensor,
+        forward_context: ForwardContext,
     ) -> Tensor:
         """Run the tokens that were appended last through a layer."""
         if spec.layer_kinds[layer].has_state:
             hidden, self.pasts[layer] = advance(
-                block, spec, layer, hidden, relay, self.pasts.get(layer)
+                block, spec, layer, hidden, forward_context, self.pasts.get(layer)
             )
             return hidden
         carried, outputs = spec.layer_kinds[layer].carried, []
@@ -100,10 +105,10 @@ class Pack:
             behind = (positions[rows, None] - positions).where(visible, -1)
             mask = attention_mask(behind, spec.sliding_windows[layer])
             tables, past = rope_tables(spec, positions[rows]), _slots(spec, layer, caches, 0, seen)
-            given = relay.inputs(layer, seen - first, step.shape[2])
+            given = forward_context.inputs(layer, seen - first, step.shape[2])
             inputs = layer_inputs(spec, layer, mask, tables, past, step, given)
             output, *updates = block(step, *inputs)
-            relay.keep(layer, updates)
+            forward_context.keep(layer, updates)
             for slots, new in zip(
                 _slots(spec, layer, caches, seen, rows.stop), updates, strict=True
             ):

@@ -15,7 +15,7 @@ from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Job, Task
 from qexport.files import read_json_object, write_json
 from qexport.genie.interface import NO_SPLIT, Role, Split
-from qexport.plan.planner import Binary, Plan, Target
+from qexport.plan.planner import Binary, ChipPlan, Plan
 from qexport.qnn.backends import BACKENDS, local
 from qexport.qnn.binary import Contents, differences, read_binary
 from qexport.qnn.socs import Soc
@@ -52,7 +52,7 @@ class CompileTask(Task[Compiled]):
     is_twin: bool = False  # of a weight-shared binary, without the sharing, so that x86 can load it
 
     @classmethod
-    def of(cls, plan: Plan, target: Target, binary: Binary, lowered: Lowered) -> "CompileTask":
+    def of(cls, plan: Plan, target: ChipPlan, binary: Binary, lowered: Lowered) -> "CompileTask":
         here = plan.backend.RUNS_HERE
         return cls(
             binary=binary,

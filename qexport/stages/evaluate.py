@@ -47,7 +47,7 @@ _MOST_KEPT_BYTES = 512 << 20  # of the float model's hidden states; more is comp
 
 
 @dataclass
-class Evaluation:
+class EvaluationResult:
     seconds: dict[str, float] = field(default_factory=dict)  # of each side
     answers: dict[str, list[str]] = field(default_factory=dict)  # of each side
     quality: Quality | None = None
@@ -57,10 +57,10 @@ class Evaluation:
     predictions: list[dict[str, Any]] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        (folder / _FILE).write_bytes(TypeAdapter(Evaluation).dump_json(self))
+        (folder / _FILE).write_bytes(TypeAdapter(EvaluationResult).dump_json(self))
 
     @classmethod
-    def load(cls, folder: Path) -> "Evaluation":
+    def load(cls, folder: Path) -> "EvaluationResult":
         return TypeAdapter(cls).validate_json((folder / _FILE).read_bytes())
 
 
@@ -156,14 +156,16 @@ class FloatTask(_Side[Entry]):
             step = meter.progress("float model", len(self.spec.layers))
             run_float(model, texts.windows_to_run, folder, step)
         seconds = {"float": time.time() - started}
-        Evaluation(seconds, {"float": self._answers(model, texts, "float", meter)}).save(folder)
+        EvaluationResult(seconds, {"float": self._answers(model, texts, "float", meter)}).save(
+            folder
+        )
 
     def result(self, entry: Entry) -> Entry:
         return entry
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateTask(_Side[Evaluation]):
+class EvaluateTask(_Side[EvaluationResult]):
     model: Quantized
     float_side: Entry
 
@@ -178,7 +180,7 @@ class EvaluateTask(_Side[Evaluation]):
 
         original, texts = self._float_model(meter), Texts.load(self.texts.path)
         stored = self.model.open(self.adapter)
-        found = Evaluation.load(self.float_side.path)
+        found = EvaluationResult.load(self.float_side.path)
         quantized = SimulatedModel(stored, original.checkpoint)
         if texts.evaluation:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -188,7 +190,7 @@ class EvaluateTask(_Side[Evaluation]):
 
     def _score(
         self,
-        found: Evaluation,
+        found: EvaluationResult,
         original: "FloatModel",
         quantized: "SimulatedModel",
         texts: Texts,
@@ -228,8 +230,8 @@ class EvaluateTask(_Side[Evaluation]):
                 dict(zip(("token", "float", "quantized"), words, strict=True)) | {"kl": kl}
             )
 
-    def result(self, entry: Entry) -> Evaluation:
-        return Evaluation.load(entry.path)
+    def result(self, entry: Entry) -> EvaluationResult:
+        return EvaluationResult.load(entry.path)
 
 
 def _is_kept(spec: ModelSpec, texts: Texts) -> bool:
@@ -278,7 +280,7 @@ def start_float(session: Session, plan: Plan, loaded: Loaded) -> FloatSides:
 def check_float_answers(plan: Plan, loaded: Loaded, sides: FloatSides) -> None:
     """Check the float answers as soon as they are there, long before a large model is quantized."""
     if loaded.texts.prompts and sides:
-        answers = [Evaluation.load(done.result().path).answers["float"] for _, done in sides]
+        answers = [EvaluationResult.load(done.result().path).answers["float"] for _, done in sides]
         task.check_float_answers(plan.config, loaded.texts, answers)
 
 
@@ -298,7 +300,7 @@ def score(
     scoring = _start_pictures(session, plan, loaded, model) if texts.pictures else None
     base, *adapted = (session.ensure(evaluate_task(t, done.result(), model)) for t, done in sides)
 
-    def scores(found: Evaluation) -> Scores:
+    def scores(found: EvaluationResult) -> Scores:
         both = found.answers["float"], found.answers["quantized"]
         answers = task.mark(texts, *both, settings.match)
         return Scores(

@@ -20,9 +20,9 @@ from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json
 from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.genie.interface import Split
-from qexport.plan.planner import Binary, Plan, Target
+from qexport.plan.planner import Binary, ChipPlan, Plan
 from qexport.qnn.backends import local
-from qexport.runtime.genie_replay import Heard, Turn
+from qexport.runtime.genie_replay import ReplayedTurn, TurnResult
 from qexport.stages.compile import Compiled, CompileTask
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
@@ -74,7 +74,7 @@ class ConversationTask(AnswersSample[Entry]):
                     rows.append(runtime.step([(conversation, answer[-1:])])[0])
                 held += len(ids) + len(answer)
                 printed = tokenizer.decode(answer, skip_special_tokens=False)
-                turns.append(Turn(text, [*answer, *texts.stop_tokens[:1]], printed, held))
+                turns.append(ReplayedTurn(text, [*answer, *texts.stop_tokens[:1]], printed, held))
                 logits.append(torch.stack(rows).cpu().numpy())
         write_json(folder / _TURNS_FILE, [asdict(turn) for turn in turns])
         np.savez(folder / _LOGITS_FILE, *logits)
@@ -84,7 +84,7 @@ class ConversationTask(AnswersSample[Entry]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplayTask(Task[list[Heard]]):
+class ReplayTask(Task[list[TurnResult]]):
     stage = "verify"
     packages = ("onnxruntime-qnn",)
     native: bool = True
@@ -108,15 +108,15 @@ class ReplayTask(Task[list[Heard]]):
         from qexport.runtime.genie_replay import replay
 
         simulated = self.conversation.path
-        turns = [Turn(**own) for own in json.loads((simulated / _TURNS_FILE).read_text())]
+        turns = [ReplayedTurn(**own) for own in json.loads((simulated / _TURNS_FILE).read_text())]
         with tempfile.TemporaryDirectory() as bundle, contextlib.chdir(bundle):
             lay_out(self.files, Path(bundle))
             logits = list(np.load(simulated / _LOGITS_FILE).values())
             heard = replay(read_json_object(Path(GENIE_CONFIG)), turns, logits)
         write_json(folder / _TURNS_FILE, [asdict(turn) for turn in heard])
 
-    def result(self, entry: Entry) -> list[Heard]:
-        return [Heard(**own) for own in json.loads((entry.path / _TURNS_FILE).read_text())]
+    def result(self, entry: Entry) -> list[TurnResult]:
+        return [TurnResult(**own) for own in json.loads((entry.path / _TURNS_FILE).read_text())]
 
 
 def run_in_genie(
@@ -156,7 +156,7 @@ def run_in_genie(
 
 
 def _twins(
-    session: Session, plan: Plan, target: Target, lowered: Mapping[Split, Lowered]
+    session: Session, plan: Plan, target: ChipPlan, lowered: Mapping[Split, Lowered]
 ) -> list[Compiled]:
     def twin(binary: Binary) -> CompileTask:
         task = CompileTask.of(plan, target, binary, lowered[binary.split])

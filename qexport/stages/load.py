@@ -208,7 +208,7 @@ class LoadTask(Task[Entry]):
         return entry
 
 
-def open_chat_format(files: TextFiles, vocab_size: int, chat: schema.Chat) -> ChatFormat:
+def open_chat_format(files: TextFiles, vocab_size: int, chat: schema.ChatSection) -> ChatFormat:
     tokenizer = Tokenizer(files, vocab_size)
     tools = read_tools(Path(chat.tools)) if chat.tools else None
     found = ChatFormat(

@@ -23,7 +23,7 @@ from qexport.errors import CompilerError
 from qexport.execution.session import Session
 from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.plan.estimates import component_bytes
-from qexport.plan.planner import Plan, Target
+from qexport.plan.planner import ChipPlan, Plan
 from qexport.plan.runtimes import why_not_geniex
 from qexport.plan.towers import tower_bytes
 from qexport.qairt import RESETS_SLIDING_LADDERS, release
@@ -66,7 +66,7 @@ def _package(
     plan: Plan,
     loaded: Loaded,
     model: Quantized,
-    target: Target,
+    target: ChipPlan,
     binaries: Sequence[Compiled],
     bundle: Bundle,
     answer: SampleAnswer,
@@ -145,7 +145,7 @@ def _manifest(
     plan: Plan,
     loaded: Loaded,
     model: Quantized,
-    target: Target,
+    target: ChipPlan,
     binaries: Sequence[Compiled],
     bundle: Bundle,
 ) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.plan.checks import host_faults
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings
-from qexport.plan.planner import Plan, Target, make_plan
+from qexport.plan.planner import ChipPlan, Plan, make_plan
 from qexport.plan.speed import speeds
 from qexport.qnn.backends import BACKENDS
 from qexport.qnn.socs import Soc
@@ -109,7 +109,7 @@ def _describe(report: Report, plan: Plan) -> None:
         bundle.device_memory_bytes = device_memory(plan, target)
 
 
-def _bundle(plan: Plan, target: Target) -> Bundle:
+def _bundle(plan: Plan, target: ChipPlan) -> Bundle:
     soc, size = target.soc, bundle_bytes(plan, target)
     place = (soc.id, soc.htp_arch, soc.vtcm_mb, str(target.output))
     return Bundle(

@@ -36,7 +36,7 @@ from qexport.stages.tower import EncoderTask, ProjectorTask, QuantizedTower
 if TYPE_CHECKING:
     from qexport.checkpoint.reader import Checkpoint
     from qexport.ir.block import QuantizedModel
-    from qexport.quantize.layerwise import Converted, Graphs, Stream
+    from qexport.quantize.layerwise import Converted, Graphs, LayerwiseQuantizer
     from qexport.quantize.weights.rotation import Rotation
 
 _CHOICES_FILE, _ERRORS_FILE = "choices.json", "errors.json"
@@ -93,7 +93,7 @@ class Quantized:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial(Job[None]):
+class TrialCompile(Job[None]):
     """Compiles one layer, to learn before a long calibration whether the compiler takes it."""
 
     stage = "plan"
@@ -127,7 +127,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
     stage = "export"
 
     until: str = "convert"
-    trial: Trial | None = None
+    trial: TrialCompile | None = None
     scan: Make[float | None] | None = None  # run in this task's process, if it is missing
 
     @classmethod
@@ -172,17 +172,17 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         with meter.stage("export"):
             import torch
 
-            from qexport.quantize import layerwise as stream
+            from qexport.quantize import layerwise
             from qexport.quantize.weights.outliers import Outliers
 
             checkpoint = self.checkpoint(meter)
-            exported = stream.export_blocks(self.spec, self.recipe)
+            exported = layerwise.export_blocks(self.spec, self.recipe)
         meter.count("export", len(exported), cached=False)
         step()
         if "prepare" not in self.items():
             return
         with meter.stage("prepare"):
-            prepared = stream.prepare_blocks(exported, self.recipe)
+            prepared = layerwise.prepare_blocks(exported, self.recipe)
         meter.count("prepare", len(prepared), cached=False)
         if "calibrate" not in self.items():
             return
@@ -201,9 +201,11 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             if recipe.kv_cache.width == self.recipe.kv_cache.width:
                 kinds = [kind for kind in kinds if kind not in prepared]
             with meter.stage("calibrate"):
-                exported = stream.export_layers(self.spec, recipe, kinds)
-                prepared |= stream.prepare_blocks(exported, recipe)
-            blocks = stream.Stream(checkpoint, recipe, outliers, prepared, self.windows(), meter)
+                exported = layerwise.export_layers(self.spec, recipe, kinds)
+                prepared |= layerwise.prepare_blocks(exported, recipe)
+            blocks = layerwise.LayerwiseQuantizer(
+                checkpoint, recipe, outliers, prepared, self.windows(), meter
+            )
             self._convert(entry, meter, blocks, remaining)
 
     def build(self, folder: Path, meter: Meter) -> None:
@@ -252,7 +254,11 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         return blocks[first.index :]
 
     def _convert(
-        self, entry: Entry, meter: Meter, stream: "Stream", remaining: tuple[BlockSpec, ...]
+        self,
+        entry: Entry,
+        meter: Meter,
+        stream: "LayerwiseQuantizer",
+        remaining: tuple[BlockSpec, ...],
     ) -> None:
         blocks = self.spec.blocks
         for stage in ("calibrate", "convert"):
@@ -273,7 +279,9 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
                 meter.count(stage, 1, cached=False)
             step()
 
-    def _convert_block(self, entry: Entry, stream: "Stream", block: BlockSpec) -> "Converted":
+    def _convert_block(
+        self, entry: Entry, stream: "LayerwiseQuantizer", block: BlockSpec
+    ) -> "Converted":
         from qexport.ir.block import FIRST_INPUT, QuantizedBlock
 
         # A block's outputs are stored before the block, so a finished one can always go on.
@@ -293,16 +301,23 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         for own in self.spec.layer_kinds[block.layer].tensors:
             if own.name == TOKEN_INPUT:
                 settled[own.name] = earlier(self.spec.blocks[0]).encodings[own.name]
-            elif own.lender is not None:
-                lender = earlier(part := self.spec.layers[own.lender])
-                settled[own.name] = lender.encodings[lender.outputs[part.outputs.index(own.output)]]
+            elif own.kv_source_layer is not None:
+                kv_source_layer = earlier(part := self.spec.layers[own.kv_source_layer])
+                settled[own.name] = kv_source_layer.encodings[
+                    kv_source_layer.outputs[part.outputs.index(own.output)]
+                ]
         with outputs.writing() as folder:
             return stream.layer(block.layer, settled, inputs.path, folder)
 
     def _try_one_layer(
-        self, trial: Trial, checkpoint: "Checkpoint", entry: Entry, meter: Meter, prepared: "Graphs"
+        self,
+        trial: TrialCompile,
+        checkpoint: "Checkpoint",
+        entry: Entry,
+        meter: Meter,
+        prepared: "Graphs",
     ) -> None:
-        from qexport.quantize.layerwise import Stream
+        from qexport.quantize.layerwise import LayerwiseQuantizer
         from qexport.quantize.weights.outliers import Outliers
 
         step = meter.progress("compile one block", 1)
@@ -311,7 +326,9 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             with meter.stage("plan"):
                 recipe = self.recipe.model_copy(update={"rounding": "nearest"})
                 windows = [self.windows()[0][:_TRIAL_TOKENS]]
-                stream = Stream(checkpoint, recipe, Outliers(), prepared, windows, Meter())
+                stream = LayerwiseQuantizer(
+                    checkpoint, recipe, Outliers(), prepared, windows, Meter()
+                )
                 _save(stream.lone_layer(Path(scratch)), Path(scratch))
                 del stream
             with closing(Child(trial.stage, trial.log)) as child:
@@ -389,7 +406,7 @@ def _is_long(plan: Plan, loaded: Loaded) -> bool:
     return weights * tokens * passes > _LONG_CALIBRATION
 
 
-def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Trial | None:
+def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> TrialCompile | None:
     """Start a trial compile, unless it would not pay or would not fit the memory budget."""
     spec = plan.spec
     if not _is_long(plan, loaded) or not plan.backend.RUNS_HERE or session.stops_before("compile"):
@@ -400,4 +417,4 @@ def _trial(session: Session, plan: Plan, loaded: Loaded, targets: Targets) -> Tr
         return None
     # What the newest chip refuses, all would; an older one's refusal must not stop the others.
     newest = max((target.soc for target in targets), key=lambda soc: soc.htp_arch)
-    return Trial(spec=spec, soc=newest, variant=largest, log=session.log, memory=memory)
+    return TrialCompile(spec=spec, soc=newest, variant=largest, log=session.log, memory=memory)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from qexport.bundle.contents import Content, Stored
+from qexport.bundle.contents import CachedFile, Content
 from qexport.bundle.manifest import (
     FIRST_TURN_FILE,
     LATER_TURN_FILE,
@@ -27,7 +27,7 @@ from qexport.genie.config import (
 from qexport.genie.interface import ENCODER_FILE
 from qexport.genie.pipeline import node_configs, node_file
 from qexport.model.tiling import PROCESSOR_FILE
-from qexport.plan.planner import Plan, Target
+from qexport.plan.planner import ChipPlan, Plan
 from qexport.stages.compile import Compiled
 from qexport.stages.load import Loaded
 from qexport.stages.quantize import Quantized
@@ -41,7 +41,7 @@ def runtime_files(
     plan: Plan,
     loaded: Loaded,
     model: Quantized,
-    target: Target,
+    target: ChipPlan,
     binaries: Sequence[Compiled],
 ) -> dict[str, Content]:
     config, soc, beside = plan.config, target.soc, side_weights(session, plan, model)
@@ -75,11 +75,11 @@ def runtime_files(
         for_pictures[PROCESSOR_FILE] = dict(tower.tiling.settings)
         prompts |= {name: json.dumps(own, indent=2) for name, own in for_pictures.items()}
     return {
-        **{binary.name: Stored(binary.file, binary.checksum) for binary in binaries},
+        **{binary.name: CachedFile(binary.file, binary.checksum) for binary in binaries},
         **beside.files,
         GENIE_CONFIG: json.dumps(dialog, indent=2).encode(),
         BACKEND_CONFIG: json.dumps(backend, indent=2).encode(),
-        **{name: Stored(loaded.entry.path / name, stored[name]) for name in text_files},
+        **{name: CachedFile(loaded.entry.path / name, stored[name]) for name in text_files},
         **{name: text.encode() for name, text in prompts.items()},
         PROMPT_FILE: texts.sample_prompt.encode(),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qexport.bundle.contents import Stored
+from qexport.bundle.contents import CachedFile
 from qexport.cache.store import Entry
 from qexport.execution.events import Meter
 from qexport.execution.session import Session
@@ -23,7 +23,7 @@ _SLASH = "+"  # an entry has no folders in it
 
 @dataclass(frozen=True)
 class SideWeights:
-    files: dict[str, Stored]  # by their place in the bundle
+    files: dict[str, CachedFile]  # by their place in the bundle
     settings: dict[str, Any]  # to merge into Genie's dialog
 
 
@@ -61,12 +61,12 @@ class SideWeightsTask(Task[SideWeights]):
 
     def result(self, entry: Entry) -> SideWeights:
         files = {
-            name.replace(_SLASH, "/"): Stored(entry.path / name, checksum)
+            name.replace(_SLASH, "/"): CachedFile(entry.path / name, checksum)
             for name, checksum in entry.checksums().items()
         }
         # The per-layer table ships as it was quantized, since a copy would take gigabytes.
         files |= {
-            name: Stored(self.model.folders[0] / name, checksum)
+            name: CachedFile(self.model.folders[0] / name, checksum)
             for name, checksum in self.model.embedding.checksums().items()
             if name.endswith(".raw")
         }

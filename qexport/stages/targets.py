@@ -4,28 +4,28 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from qexport.errors import QexportError, explain
-from qexport.plan.planner import Target
+from qexport.plan.planner import ChipPlan
 from qexport.report.results import Bundle
 
 
 class Targets:
-    def __init__(self, targets: Sequence[Target], bundles: Sequence[Bundle]) -> None:
+    def __init__(self, targets: Sequence[ChipPlan], bundles: Sequence[Bundle]) -> None:
         self._targets = targets
         self._bundles = {bundle.soc: bundle for bundle in bundles}
         self._errors: dict[str, QexportError] = {}
 
-    def __iter__(self) -> Iterator[Target]:
+    def __iter__(self) -> Iterator[ChipPlan]:
         return iter([target for target in self._targets if target.soc.id not in self._errors])
 
-    def bundle(self, target: Target) -> Bundle:
+    def bundle(self, target: ChipPlan) -> Bundle:
         return self._bundles[target.soc.id]
 
-    def fail(self, target: Target, error: QexportError) -> None:
+    def fail(self, target: ChipPlan, error: QexportError) -> None:
         self._errors[target.soc.id] = error
         self.bundle(target).error = str(error)
 
     @contextlib.contextmanager
-    def guard(self, target: Target) -> Iterator[None]:
+    def guard(self, target: ChipPlan) -> Iterator[None]:
         try:
             yield
         except (QexportError, OSError) as error:

@@ -117,13 +117,13 @@ class EncoderTask(_TowerTask):
 
         from qexport.model.tower_blocks import float_block
         from qexport.quantize.tower import TowerStream, pixel_encoding
-        from qexport.runtime.activation_store import Windows, write_windows
+        from qexport.runtime.activation_store import ActivationStore, write_windows
 
         tower, checkpoint = self.tower, self.checkpoint(meter)
         tiles = read_tiles(self.texts.path, self.windows())
         stream, encoding = TowerStream(checkpoint, self.recipe, folder), pixel_encoding(tower)
         pixels = (torch.from_numpy(tower.tiling.pixels(tile)) for tile in tiles.values())
-        states, rows = Windows.spool(pixels, folder, checkpoint.device), {}
+        states, rows = ActivationStore.temporary(pixels, folder, checkpoint.device), {}
         step = meter.progress("image encoder", len(self.numbers))
         with torch.no_grad():
             for number in self.numbers:
@@ -170,7 +170,7 @@ class ProjectorTask(_TowerTask):
         from qexport.quantize.tower import TowerStream
         from qexport.quantize.weights.outliers import Outliers
         from qexport.quantize.weights.rotation import Rotation
-        from qexport.runtime.activation_store import Windows
+        from qexport.runtime.activation_store import ActivationStore
 
         assert self.entry
         tower, checkpoint = self.tower, self.checkpoint(meter)
@@ -183,7 +183,7 @@ class ProjectorTask(_TowerTask):
                     self.encoder.path / _states_file(tower.source(number)),
                     [tower.rows] * len(keys),
                 )
-                states = Windows.open(file, lengths, tower.hidden_size, device)
+                states = ActivationStore.open(file, lengths, tower.hidden_size, device)
                 encoding = _output_encoding(_block(self.encoder, tower.source(number)))
                 self.store(number, stream.convert(number, encoding, states, rotation)[0])
             pixels = tower.tiling.pixels(read_tiles(self.texts.path, self.windows())[keys[0]])

@@ -60,7 +60,7 @@ Source = Path | bytes | Embedded
 
 
 @dataclass(frozen=True)
-class Shown:
+class ProcessedPrompt:
     """Is a prompt as the model gets it."""
 
     parts: list[str | int]  # texts and tiles' keys, in order
@@ -173,7 +173,7 @@ def _with_content(chat: Chat, content: Callable[[str], Any]) -> Chat:
     return Chat(messages, chat.tools)
 
 
-class Viewer:
+class ImageProcessor:
     """Makes prompts. Without a `tiling`, the model takes no pictures.
 
     The tiles of the last `cached` pictures are kept, since a chat shows them again at each turn.
@@ -183,12 +183,12 @@ class Viewer:
         self.chat_format, self.tiling = chat_format, tiling
         self._cut = lru_cache(cached)(self._cut_anew)
 
-    def show(self, chat: Chat, ask: bool = True) -> Shown:
+    def show(self, chat: Chat, ask: bool = True) -> ProcessedPrompt:
         """Render a chat. `ask` opens an assistant's turn at the end."""
         tokenizer, sources = self.chat_format.tokenizer, pictures_of(chat)
         render = self.chat_format.prompt if ask else self.chat_format.render
         if not sources:
-            return Shown([text := render(chat)], tokenizer.encode(text), {})
+            return ProcessedPrompt([text := render(chat)], tokenizer.encode(text), {})
         if not self.tiling:
             raise InputError(NO_PICTURES)
         if self.tiling.layout == "qwen" and len(sources) > 1:
@@ -212,7 +212,9 @@ class Viewer:
             tokenizer.encode(part) if isinstance(part, str) else tile_ids(part, self.tiling.tokens)
             for part in parts
         ]
-        return Shown([part for part in parts if part != ""], [n for own in ids for n in own], tiles)
+        return ProcessedPrompt(
+            [part for part in parts if part != ""], [n for own in ids for n in own], tiles
+        )
 
     def around_pictures(self, chat: Chat, ask: bool) -> list[str]:
         """Render the texts between the pictures. A template takes typed parts, or plain text."""

@@ -16,7 +16,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from qexport.bundle.chat_app import chat_app_template
 from qexport.checkpoint.text_files import TextFiles
-from qexport.config.schema import Chat
+from qexport.config.schema import ChatSection
 from qexport.data.prepared import Texts
 from qexport.errors import InputError
 from qexport.genie.config import _positional_encoding
@@ -127,7 +127,9 @@ def test_geniex_computes_the_rope_that_transformers_does(checkpoint, family, cha
     "family", ["llama", "llama3", "qwen2", "qwen3", "phi3", "granite", "gemma3", "glm"]
 )
 def test_chat_apps_strings_make_the_templates_prompts(checkpoint, family, system, has_table):
-    chat_format = open_chat_format(TextFiles(checkpoint(family)), 512, Chat(system_prompt=system))
+    chat_format = open_chat_format(
+        TextFiles(checkpoint(family)), 512, ChatSection(system_prompt=system)
+    )
     first, later = chat_format.wrappings
     texts = SimpleNamespace(
         first_turn=first,

@@ -10,7 +10,7 @@ import pytest
 
 from qexport import load_config
 from qexport.bundle.reports import read_report
-from qexport.commands.model_source import open_subject
+from qexport.commands.model_source import open_model_source
 from tests.helpers import genie_tokens, in_genie, random_ids, reference_model, reference_tokenizer
 from tests.model.test_adapter import save_lora
 
@@ -109,7 +109,7 @@ def test_a_config_and_a_bundle_of_format_1_still_open(project):
     }
     assert project.cli("inspect", bundle).returncode == 0
     assert read_report(bundle).quality.kl == stored["report"]["quality"]["kl"]
-    assert open_subject(bundle, []).config.quantizer.average_bits == 5
+    assert open_model_source(bundle, []).config.quantizer.average_bits == 5
     assert project.cli("compare", bundle, bundle, "--check").returncode == 0
 
     assert project.run(f"output={bundle}").warnings == []

@@ -7,7 +7,7 @@ import pytest
 
 from qexport.bundle.manifest import read_manifest
 from qexport.bundle.private import host_paths, public_config
-from qexport.commands.model_source import open_subject
+from qexport.commands.model_source import open_model_source
 from qexport.errors import InputError
 from qexport.model.tiling import read_tiling
 from tests.bundle.test_bundle import contents
@@ -49,7 +49,7 @@ def test_no_file_holds_the_users_text_or_a_path_of_the_host(project, checkpoint,
         assert (report["predictions"], report["answers"]) == ([], [])
         assert report["verdict"]["passed"] and report["task"]["total"] == 1 and report["stages"]
     bundle = next(project.output.rglob("manifest.json")).parent
-    assert open_subject(bundle, []).config.calibration.data == f"{folder}/Ocelot"
+    assert open_model_source(bundle, []).config.calibration.data == f"{folder}/Ocelot"
 
 
 def test_names_on_the_hub_are_hidden_too_except_the_models():

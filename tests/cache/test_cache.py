@@ -157,7 +157,7 @@ def test_a_narrowed_key_covers_all_that_runs_but_the_plumbing(project, monkeypat
     project.run(*settings, f"evaluation.prompts={task_file}", until="evaluate")
     covered = code.covered_modules(kind.__module__, kind.code_within)
     outside = {name.split(".")[1] for name in ran & code.sources().keys() - covered}
-    assert outside == {"cache", "execution"}
+    assert outside - {"host"} == {"cache", "execution"}  # host.py only counts cores and memory
     assert "qexport.checkpoint.reader" in ran
     if kind is QuantizeTask:
         folders = {name.split(".")[1] for name in covered}

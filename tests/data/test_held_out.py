@@ -129,10 +129,10 @@ def test_the_tiles_of_a_task_are_never_all_in_memory(prepare, tower, tmp_path, j
 
 
 def test_only_one_batch_of_image_features_is_held(tower, monkeypatch):
-    model, viewer = open_whole(tower())
-    shape, generator = (3, *[viewer.tiling.side] * 2), torch.Generator().manual_seed(0)
+    model, image_processor = open_whole(tower())
+    shape, generator = (3, *[image_processor.tiling.side] * 2), torch.Generator().manual_seed(0)
     tiles = {key: torch.randint(256, shape, generator=generator).byte().numpy() for key in range(7)}
-    first, *others = (tile_ids(key, viewer.tiling.tokens) for key in tiles)
+    first, *others = (tile_ids(key, image_processor.tiling.tokens) for key in tiles)
     prompts, held = [[*first, 20, *ids, 21] for ids in others], []
     model.see(tiles)
     wanted = answers.answer_all(model, prompts, 3, [], 0)

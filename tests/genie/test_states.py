@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qexport.commands.generator import Ask, open_speaker
-from qexport.commands.model_source import open_subject
+from qexport.commands.generator import GenerationRequest, open_generator
+from qexport.commands.model_source import open_model_source
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.genie import interface
@@ -148,10 +148,10 @@ def test_token_ids_miss_the_per_layer_table_as_the_readme_says(project, checkpoi
     assert "never token ids" in (project.output / "README.md").read_text()
     heard = in_genie(project.output, turns=[{"prompt": ids, "force": [1]}], raw_ids=True)["logits"]
     assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, -1:]) < BROKEN_DB
-    with open_speaker(open_subject(project.output, []), Options(), "compiled") as speaker:
-        ids, grammar = speaker.chat_format.tokenizer.encode("Hi"), Grammar.of_schema({})
+    with open_generator(open_model_source(project.output, []), Options(), "compiled") as generator:
+        ids, grammar = generator.chat_format.tokenizer.encode("Hi"), Grammar.of_schema({})
         with pytest.raises(InputError, match="where a grammar forces text"):
-            speaker.answer(Ask("Hi", ids, 4, speaker.sampler, grammar), print)
+            generator.answer(GenerationRequest("Hi", ids, 4, generator.sampler, grammar), print)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from qexport.commands.conversation import Conversation
-from qexport.commands.generator import Ask, open_speaker
-from qexport.commands.model_source import Subject, open_subject
+from qexport.commands.generator import GenerationRequest, open_generator
+from qexport.commands.model_source import ModelSource, open_model_source
 from qexport.commands.simulated import sample
 from qexport.config.schema import Sampler
 from qexport.errors import InputError
@@ -31,7 +31,7 @@ from tests.helpers import (
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 
 
-def plain_speaker(project, family):
+def plain_generator(project, family):
     """A model that speaks only in letters, so that its text gives the same tokens back."""
     model = tiny.make_model(family)
     tokenizer = reference_tokenizer(tiny.save(model, project.folder / "model"))
@@ -45,15 +45,15 @@ def test_chats_logits_are_the_evaluations(project, checkpoint):
     folder = checkpoint("gemma3", sliding_window=12)
     config = project.config(f"model.id={folder}", "quantizer.preset=w4a16")
     ids = random_ids(40)
-    with open_speaker(Subject(config), Options(), "simulated") as speaker:
-        speaker.prefixes.read([*ids[:20], 9, 9])  # a past whose end the later prompts do not have
-        heard = torch.stack([speaker.prefixes.read(ids[:length])[1] for length in range(30, 41)])
+    with open_generator(ModelSource(config), Options(), "simulated") as generator:
+        generator.prefixes.read([*ids[:20], 9, 9])  # a past whose end the later prompts do not have
+        heard = torch.stack([generator.prefixes.read(ids[:length])[1] for length in range(30, 41)])
     assert decibels(heard, simulated_logits(project.cache, folder, ids)[29:]) > 45
     assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, 29:]) < 25
 
 
 def test_a_piped_chat_keeps_its_history_and_system_prompt(project):
-    folder, tokenizer = plain_speaker(project, "qwen3")
+    folder, tokenizer = plain_generator(project, "qwen3")
     settings = [f"model.id={folder}", "target.context_length=256", "chat.system_prompt=Unused."]
     settings += ["chat.template_options.enable_thinking=false"]
     flags = ["--float", "--max-tokens=5", "--system=Be brief.", *(f"--set={s}" for s in settings)]
@@ -73,8 +73,8 @@ def test_a_piped_chat_keeps_its_history_and_system_prompt(project):
 
 def test_a_full_context_forgets_the_first_turns_and_says_so(project):
     warnings = []
-    with open_speaker(Subject(project.config()), Options(), "float") as speaker:
-        conversation = Conversation(speaker, 4, warnings.append)
+    with open_generator(ModelSource(project.config()), Options(), "float") as generator:
+        conversation = Conversation(generator, 4, warnings.append)
         for number in range(6):
             conversation.say(f"Question {number}", lambda _: None)
         assert "turns are forgotten" in warnings[0]
@@ -99,17 +99,17 @@ def test_the_sampler_draws_as_transformers_does():
     torch.testing.assert_close(found, wanted, atol=0.03, rtol=0)
 
 
-def answer(subject, form="compiled"):
+def answer(model_source, form="compiled"):
     pieces = []
-    with open_speaker(subject, Options(), form) as speaker:
-        Conversation(speaker, 8, print).say("Hello there", pieces.append)
+    with open_generator(model_source, Options(), form) as generator:
+        Conversation(generator, 8, print).say("Hello there", pieces.append)
     return "".join(pieces).removeprefix(" ")
 
 
 def test_genie_answers_from_a_config_and_from_a_bundle_alone(project):
-    folder, tokenizer = plain_speaker(project, "mistral")
+    folder, tokenizer = plain_generator(project, "mistral")
     settings = [f"model.id={folder}", "target.weight_sharing=false", *QUICK]
-    text = answer(Subject(project.config(*settings)))
+    text = answer(ModelSource(project.config(*settings)))
     assert stages(project.run(*settings))["compile"].cached
     chat = [{"role": "user", "content": "Hello there"}]
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
@@ -126,22 +126,24 @@ def test_a_bundle_is_simulated_from_its_own_sources_or_not_at_all(project):
     settings = [f"model.id={folder}", "quantizer.preset=w4a16", "quantizer.average_bits=5", *QUICK]
     project.run(*settings, "target.soc=[SM8650, SM8750]")
     with pytest.raises(InputError, match="Give one of them: SM8650, SM8750"):
-        open_subject(project.output, [])
+        open_model_source(project.output, [])
     assert len(json.loads(project.cli("inspect", project.output, "--json").stdout)) == 2
-    subject = open_subject(project.output / "SM8750", [])
-    assert answer(subject, "simulated") == answer(Subject(project.config(*settings)), "simulated")
+    model_source = open_model_source(project.output / "SM8750", [])
+    assert answer(model_source, "simulated") == answer(
+        ModelSource(project.config(*settings)), "simulated"
+    )
     assert len(list(project.cache.glob("entries/quantize-*"))) == 1
 
     # Copied without its report, it has to be told where its sources are.
     alone = shutil.copytree(project.output / "SM8750", project.folder / "copy")
     with pytest.raises(InputError, match=r"--set model\.id=PATH"):
-        answer(open_subject(alone, []), "simulated")
-    told = open_subject(alone, [f"model.id={folder}"])
-    assert answer(told, "simulated") == answer(subject, "simulated")
+        answer(open_model_source(alone, []), "simulated")
+    told = open_model_source(alone, [f"model.id={folder}"])
+    assert answer(told, "simulated") == answer(model_source, "simulated")
 
     tiny.save(tiny.make_model(seed=1), folder)
-    changed = open_subject(project.output / "SM8750", ["chat.sampler.seed=3"])
-    for stale in (subject, told, changed):
+    changed = open_model_source(project.output / "SM8750", ["chat.sampler.seed=3"])
+    for stale in (model_source, told, changed):
         with pytest.raises(InputError, match="was made from other weights"):
             answer(stale, "float")
 
@@ -149,20 +151,26 @@ def test_a_bundle_is_simulated_from_its_own_sources_or_not_at_all(project):
 def test_an_override_excuses_only_the_source_that_it_names(project):
     (text := project.folder / "text.txt").write_text("The ferry left at nine. " * 300)
     project.run(*QUICK, f"calibration.data={text}")
-    assert answer(open_subject(project.output, ["calibration.tokens=128"]), "float")
+    assert answer(open_model_source(project.output, ["calibration.tokens=128"]), "float")
     text.write_text("The ferry left at ten. " * 300)
     with pytest.raises(InputError, match="other calibration text"):
-        answer(open_subject(project.output, ["calibration.tokens=128"]), "float")
-    assert answer(open_subject(project.output, ["calibration.data=builtin"]), "float")
+        answer(open_model_source(project.output, ["calibration.tokens=128"]), "float")
+    assert answer(open_model_source(project.output, ["calibration.data=builtin"]), "float")
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3"])
 def test_byte_tokens_neither_leak_from_the_prompt_nor_end_an_answer(project, checkpoint, family):
-    subject = Subject(project.config(f"model.id={checkpoint(family)}"))
-    with open_speaker(subject, Options(), "float") as speaker:
-        ids, heard = speaker.chat_format.tokenizer.encode("Say 你好"), []
-        speaker.answer(Ask("", ids, 20, speaker.sampler, Grammar("regex", "[ö-ü]k")), heard.append)
+    model_source = ModelSource(project.config(f"model.id={checkpoint(family)}"))
+    with open_generator(model_source, Options(), "float") as generator:
+        ids, heard = generator.chat_format.tokenizer.encode("Say 你好"), []
+        generator.answer(
+            GenerationRequest("", ids, 20, generator.sampler, Grammar("regex", "[ö-ü]k")),
+            heard.append,
+        )
         assert re.fullmatch("[ö-ü]k", "".join(own.text for own in heard))
         for seed in range(8):  # these draw stray bytes
-            speaker.answer(Ask("", ids, 20, Sampler(temperature=3, seed=seed), None), heard.append)
+            generator.answer(
+                GenerationRequest("", ids, 20, Sampler(temperature=3, seed=seed), None),
+                heard.append,
+            )
         assert "\ufffd" in "".join(own.text for own in heard)

@@ -10,8 +10,8 @@ import numpy as np
 from qexport.cache import upkeep
 from qexport.commands.conversation import Conversation
 from qexport.commands.explanation import explain
-from qexport.commands.generator import open_speaker
-from qexport.commands.model_source import Subject, open_subject
+from qexport.commands.generator import open_generator
+from qexport.commands.model_source import ModelSource, open_model_source
 from qexport.execution.events import Notice
 from qexport.execution.session import Options
 from qexport.ir.block import QuantizedBlock
@@ -21,8 +21,8 @@ from tests.inference.test_chat import QUICK
 
 def warnings_of(bundle, *overrides, form="simulated", **options):
     events = []
-    subject = open_subject(bundle, overrides)
-    with open_speaker(subject, Options(listener=events.append, **options), form):
+    model_source = open_model_source(bundle, overrides)
+    with open_generator(model_source, Options(listener=events.append, **options), form):
         texts = [event.text for event in events if isinstance(event, Notice)]
     return "\n".join(text for text in texts if str(bundle) in text)
 
@@ -32,9 +32,9 @@ def save_with_one_weight_changed(block, *arguments, save=QuantizedBlock.save):
     save(block.with_weight(name, replace(weight, data=np.roll(weight.data, 1))), *arguments)
 
 
-def answer(speaker, tokens=4):
+def answer(generator, tokens=4):
     pieces = []
-    Conversation(speaker, tokens, print).say("Hello there", pieces.append)
+    Conversation(generator, tokens, print).say("Hello there", pieces.append)
     return "".join(pieces)
 
 
@@ -66,10 +66,10 @@ def test_a_rebuilt_model_that_is_not_the_bundles_is_reported(project, monkeypatc
 
 
 def test_a_speaker_keeps_its_layers_until_it_is_closed(project):
-    subject = Subject(project.config())
-    with open_speaker(subject, Options(), "simulated") as speaker:
+    model_source = ModelSource(project.config())
+    with open_generator(model_source, Options(), "simulated") as generator:
         upkeep.prune(project.cache, 0, None)
-        assert answer(speaker)
+        assert answer(generator)
     upkeep.prune(project.cache, 0, None)
     assert upkeep.list_groups(project.cache) == []
 
@@ -78,11 +78,11 @@ def test_explain_follows_the_grammar_as_chat_does(project):
     pattern = "([a-z] then the ferry left ){3}[a-z]{6}"
     coarse = ["quantizer.preset=w4a16", "quantizer.rounding=nearest", "quantizer.rotate=false"]
     settings = [f"chat.grammar.regex={pattern}", "target.context_length=128", *coarse]
-    subject = Subject(project.config(*settings))
-    found = explain(subject, Options(), None, "Hello there", 80).prompt
+    model_source = ModelSource(project.config(*settings))
+    found = explain(model_source, Options(), None, "Hello there", 80).prompt
     for side, form in (("float", "float"), ("quantized", "simulated")):
-        with open_speaker(subject, Options(), form) as speaker:
-            assert found.answers[side] == answer(speaker, 80)
+        with open_generator(model_source, Options(), form) as generator:
+            assert found.answers[side] == answer(generator, 80)
         assert re.fullmatch(pattern, found.answers[side])
         choices = found.parting.choices[side]
         assert found.answers[side].startswith(found.parting.shared + choices[0].token)

@@ -20,7 +20,7 @@ from qexport.lower import ops, split
 from qexport.qnn.compiler import session_options
 from qexport.qnn.cycles import simulate_step
 from qexport.runtime.inputs import advance, side_inputs
-from tests.helpers import no_relay
+from tests.helpers import no_forward_context
 from tests.lower.runtime import CPU, run_onnx
 from tests.quantize.test_pt2e import convert_first_layer
 
@@ -65,7 +65,9 @@ def lower(spec, block, tokens, context, folder):
 def worst_decibels(spec, hidden, block, tokens, folder):
     """Of the outputs of the step that fills the context."""
     simulation, step = Simulation(block, CPU), hidden[:, :, CONTEXT - tokens : CONTEXT]
-    _, past = advance(simulation, spec, 0, hidden[:, :, : CONTEXT - tokens], no_relay(spec))
+    _, past = advance(
+        simulation, spec, 0, hidden[:, :, : CONTEXT - tokens], no_forward_context(spec)
+    )
     inputs = (step, *side_inputs(spec, 0, step, past))
     file, interface = lower(spec, block, tokens, CONTEXT, folder)
     feed = {}

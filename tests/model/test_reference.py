@@ -71,7 +71,7 @@ def test_a_misreading_is_found_where_it_is(checkpoint, misread, part):
 def test_a_run_stops_at_a_misreading(project, checkpoint, monkeypatch):
     model = f"model.id={edited(checkpoint(), project.folder / 'model', sliding_window=8)}"
     assert project.run(model, until="convert").float_check.sqnr_db > 70
-    misreading = replace(families.FAMILIES["llama"], windows=families.Windows.ALL)
+    misreading = replace(families.FAMILIES["llama"], windows=families.SlidingLayers.ALL)
     monkeypatch.setitem(families.FAMILIES, "llama", misreading)
     with pytest.raises(QualityError, match=r"differs from transformers' in model\.layers\.0"):
         project.run(model, "evaluation.tokens=0")

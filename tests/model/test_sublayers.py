@@ -19,7 +19,7 @@ class Gate(Sublayer):
     """out(sigmoid(in(x))), in the place of attention."""
 
     name, module = "attention", "gate"
-    writer = "out_proj"
+    output_projection = "out_proj"
     ops = 5
 
     @property

@@ -12,7 +12,7 @@ from qexport.model.decoder import float_block, with_weights
 from qexport.model.sublayers import modules
 from qexport.quantize import scan as scanning
 from qexport.quantize.pt2e.observers import CacheObserver
-from qexport.quantize.weights.compander import Compander, LayerOutput, choose_compander
+from qexport.quantize.weights.compander import CompanderSpan, LayerOutput, choose_compander
 from qexport.quantize.weights.rotation import Rotation
 from qexport.quantize.weights.rounding import round_nearest_
 from qexport.quantize.weights.unbiased import constant_inputs, round_unbiased_
@@ -43,7 +43,7 @@ def test_the_compander_spans_the_layers_in_which_a_sink_stands_still():
 
 
 def test_the_compander_scales_a_sink_and_leaves_other_tokens_alone():
-    compander, x = Compander(0, 1, gain=4, knee=20), normal(9, 64)
+    compander, x = CompanderSpan(0, 1, gain=4, knee=20), normal(9, 64)
     x[0] += 2000
 
     def applied(layer, x):

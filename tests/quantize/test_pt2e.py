@@ -23,10 +23,10 @@ from qexport.quantize.weights.bands import with_bands
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, rotate
 from qexport.quantize.weights.rounding import round_nearest_
-from qexport.runtime.context import Relay
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance, side_inputs
 from tests import tiny
-from tests.helpers import LINEARS, no_relay, open_checkpoint, random_ids, reference_model
+from tests.helpers import LINEARS, no_forward_context, open_checkpoint, random_ids, reference_model
 
 CPU = torch.device("cpu")
 
@@ -47,10 +47,13 @@ def test_rotating_and_balancing_leave_the_logits_alone(checkpoint, family):
     source, ids = open_checkpoint(checkpoint(family)), torch.tensor(random_ids(30))
     spec, recipe = source.spec, Recipe(preset="w4a16")
     rotation = rotation_of(source, recipe, scan(source, recipe, [random_ids(30, 1)])[0])
-    hidden, relay = rotation.hidden(source.embed(ids)), Relay(source, ids.tolist())
+    hidden, forward_context = (
+        rotation.hidden(source.embed(ids)),
+        ForwardContext(source, ids.tolist()),
+    )
     for layer in range(spec.num_hidden_layers):
         weights = rotation.layer(layer, source.layer(layer))
-        hidden, _ = advance(float_block(spec, layer, weights), spec, layer, hidden, relay)
+        hidden, _ = advance(float_block(spec, layer, weights), spec, layer, hidden, forward_context)
     (ours,) = float_head(spec, rotation.head(source.head(slice(None))))(hidden)
     expected = reference_model(checkpoint(family))(ids[None]).logits
     torch.testing.assert_close(ours[0], expected, atol=2e-3, rtol=0)
@@ -202,8 +205,8 @@ def test_the_mask_hides_scores_in_the_thousands(checkpoint):
     softmax = next(op for op in block.ops if op.target == "masked_softmax")
     assert block.encodings[softmax.args[0]].scale * 65535 > 1000
     simulation = Simulation(block, CPU)
-    alone, _ = advance(simulation, spec, 0, hidden[:, :, :8], no_relay(spec))
-    followed, _ = advance(simulation, spec, 0, hidden, no_relay(spec))
+    alone, _ = advance(simulation, spec, 0, hidden[:, :, :8], no_forward_context(spec))
+    followed, _ = advance(simulation, spec, 0, hidden, no_forward_context(spec))
     torch.testing.assert_close(followed[:, :, :8], alone, atol=0.01, rtol=0)
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from qexport.config.rules import Format
-from qexport.kernels import matmul as products
+from qexport.kernels import matmul
 from qexport.kernels.matmul import FastLinears
 from qexport.model.decoder import float_block
 from qexport.model.sublayers.attention import Attention
@@ -69,7 +69,7 @@ def test_degenerate_layers_still_round(form, fault):
     ("panel", "bfloat16", "error"), [(512, False, 1e-3), (40, False, 1e-3), (40, True, 0.03)]
 )
 def test_solve_is_the_damped_inverse(monkeypatch, panel, bfloat16, error):
-    monkeypatch.setattr(products, "_HAS_BFLOAT16", bfloat16)
+    monkeypatch.setattr(matmul, "_HAS_BFLOAT16", bfloat16)
     monkeypatch.setattr(gptq, "_PANEL", panel)
     weight, inputs = problem()
     moments = inputs.T @ inputs
@@ -80,7 +80,7 @@ def test_solve_is_the_damped_inverse(monkeypatch, panel, bfloat16, error):
 
 @pytest.mark.parametrize("size", [40, 500])  # one strip, and several with a short last one
 def test_moments_are_the_plain_sums(size, monkeypatch):
-    monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
+    monkeypatch.setattr(matmul, "_HAS_BFLOAT16", False)
     monkeypatch.setattr("qexport.quantize.weights.moments._BATCH", 600)
     torch.manual_seed(0)
     x, errors = torch.randn(7, 1, 1, 300, size), torch.randn(7, 1, 1, 300, 24)
@@ -98,7 +98,7 @@ def test_moments_are_the_plain_sums(size, monkeypatch):
 
 
 def test_moments_in_bytes_are_near_the_plain_sums_in_loud_and_faint_channels(monkeypatch):
-    monkeypatch.setattr(products, "_HAS_VNNI", True)
+    monkeypatch.setattr(matmul, "_HAS_VNNI", True)
     torch.manual_seed(0)
     sizes = torch.logspace(-3, 3, 520)
     x = torch.randn(100, 8) @ torch.randn(8, 520)
@@ -124,7 +124,7 @@ def test_rows_in_parts_round_as_they_do_together(form, monkeypatch):
 def test_fast_linears_multiply_and_record_only_what_is_named(run):
     torch.manual_seed(0)
     x, first, second = torch.randn(1, 1, 300, 256), torch.randn(256, 256), torch.randn(512, 256).T
-    with (record := FastLinears(products.linear, {"first": first})):
+    with (record := FastLinears(matmul.linear, {"first": first})):
         result = run(run(x, first), second.T)
     product = x.double() @ first.double().T
     torch.testing.assert_close(result.double(), product @ second.double(), atol=5e-3, rtol=0)
@@ -235,36 +235,36 @@ def test_panels_round_as_a_single_pass_does(form, monkeypatch):
         return torch.isclose(rounded(), whole, rtol=1e-4, atol=0).float().mean()
 
     whole = rounded()
-    monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
+    monkeypatch.setattr(matmul, "_HAS_BFLOAT16", False)
     monkeypatch.setattr(gptq, "_PANEL", 64)
     assert share_alike() > 0.99
-    monkeypatch.setattr(gptq, "rough_linear", lambda x, errors: 0 * x @ errors.T)
+    monkeypatch.setattr(gptq, "bf16_linear", lambda x, errors: 0 * x @ errors.T)
     assert share_alike() < 0.95
 
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_both_kernels_give_the_product(monkeypatch, onednn):
-    monkeypatch.setattr(products, "_USES_ONEDNN", onednn)
+    monkeypatch.setattr(matmul, "_USES_ONEDNN", onednn)
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
     exact = x.double() @ weight.double().T
-    assert decibels(products.linear(x, weight), exact) > 100
-    assert decibels(products.matmul(x[None, None], weight.T[None, None])[0, 0], exact) > 100
+    assert decibels(matmul.linear(x, weight), exact) > 100
+    assert decibels(matmul.matmul(x[None, None], weight.T[None, None])[0, 0], exact) > 100
 
 
 def test_a_rough_product_is_within_48_decibels():
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
-    assert decibels(products.rough_linear(x, weight), x.double() @ weight.double().T) > 48
+    assert decibels(matmul.bf16_linear(x, weight), x.double() @ weight.double().T) > 48
 
 
 def test_a_pass_converts_each_weight_once_and_mixes_none_up(monkeypatch):
     x, first, second = torch.randn(3, 300, 256, generator=torch.manual_seed(0))
-    kernel, converted = products.rough_kernel(), []
+    kernel, converted = matmul.bf16_kernel(), []
 
     def convert(tensor):
         converted.append(tensor)
         return tensor.clone()
 
-    monkeypatch.setattr(products, "rough_operand", convert)
+    monkeypatch.setattr(matmul, "bf16_operand", convert)
     for weight in (first, second, first, second):
         assert decibels(kernel(x, weight), x.double() @ weight.double().T) > 100
     assert [sum(own is weight for own in converted) for weight in (first, second)] == [1, 1]
@@ -272,12 +272,12 @@ def test_a_pass_converts_each_weight_once_and_mixes_none_up(monkeypatch):
 
 @pytest.mark.parametrize(("huge", "least", "most"), [(1, 37, 45), (1000, 100, 200)])
 def test_bytes_are_used_unless_a_huge_channel_would_own_the_scale(monkeypatch, huge, least, most):
-    monkeypatch.setattr(products, "_HAS_VNNI", True)
+    monkeypatch.setattr(matmul, "_HAS_VNNI", True)
     x, weight = torch.randn(2, 300, 256, generator=torch.manual_seed(0))
     x[:, 5] *= huge
     x[0] *= 1000  # a huge token has a scale of its own
     x[1], weight[2] = 0, 0
-    got = products.byte_kernel(products.linear)(x[None, None], weight)[0, 0]
+    got = matmul.byte_kernel(matmul.linear)(x[None, None], weight)[0, 0]
     assert least < decibels(got[1:], x[1:].double() @ weight.double().T) < most
 
 
@@ -289,7 +289,7 @@ def test_the_fast_kernels_keep_the_heads_gradients(checkpoint, monkeypatch):
     )
     probed = block, block.kind.find(Attention), [(x, *side_inputs(model.spec, 0, x))]
     wanted = head_sensitivities(*probed)
-    monkeypatch.setattr(products, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(matmul, "_FEWEST_PRODUCTS", 0)
     for name, got in head_sensitivities(*probed).items():
         assert (got - wanted[name]).norm() < 0.05 * wanted[name].norm()
 

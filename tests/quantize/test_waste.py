@@ -11,7 +11,7 @@ from qexport.ir import simulate
 from qexport.lower import ops
 from qexport.lower.attention import regroup_attention
 from qexport.lower.split import lower_split
-from qexport.quantize import layerwise as stream
+from qexport.quantize import layerwise
 from qexport.quantize.pt2e import graphs
 from tests.helpers import cached_model, open_checkpoint
 
@@ -39,7 +39,9 @@ def spy(monkeypatch, owner, name):
 
 def test_pt2e_never_sees_the_whole_model(project, checkpoint, monkeypatch):
     """So its look-ups for each node walk one block, and their number for a layer is constant."""
-    monkeypatch.setattr(stream, "export_blocks", stream.export_blocks.real)  # not the fixture's
+    monkeypatch.setattr(
+        layerwise, "export_blocks", layerwise.export_blocks.real
+    )  # not the fixture's
     exports = spy(monkeypatch, torch.export, "export")
     prepares = spy(monkeypatch, graphs, "prepare_pt2e")
     conversions, convert = [], graphs.convert_pt2e

@@ -17,8 +17,8 @@ import torch
 
 from qexport.commands.conversation import Conversation
 from qexport.commands.explanation import explain
-from qexport.commands.generator import open_speaker
-from qexport.commands.model_source import Subject, open_subject
+from qexport.commands.generator import open_generator
+from qexport.commands.model_source import ModelSource, open_model_source
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
 from qexport.lower import tower as lowering
@@ -91,8 +91,8 @@ def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind
 
     answers = []
     for form in ("compiled", "simulated"):
-        with open_speaker(open_subject(project.output, []), Options(), form) as speaker:
-            Conversation(speaker, 2, print).say(
+        with open_generator(open_model_source(project.output, []), Options(), form) as generator:
+            Conversation(generator, 2, print).say(
                 "What?", (said := []).append, [project.folder / "a.png"]
             )
         answers.append("".join(said))
@@ -128,7 +128,7 @@ def test_a_fault_in_the_encoders_graph_is_caught(project, tower, monkeypatch):
 def test_rules_and_explain_reach_the_tower(project, tower):
     rule = "quantizer.rules=[{match: '*vision*.1.mlp.fc1', weights: {bits: 4}}]"
     config = project.config(f"model.id={tower()}", ROOMY, rule, "quantizer.rounding=nearest")
-    tensors = explain(Subject(config), Options(), None, None, 0).tensors
+    tensors = explain(ModelSource(config), Options(), None, None, 0).tensors
     worst = next(tensor for tensor in tensors if "vision" in tensor.name)
     assert (worst.name, worst.bits) == ("model.vision_model.encoder.layers.1.mlp.fc1.weight", 4)
     assert {tensor.bits for tensor in tensors if tensor.name != worst.name} == {8, 16}

@@ -23,7 +23,7 @@ from qexport.runtime.models import FloatModel
 from qexport.stages.load import open_chat_format
 from qexport.text import pictures
 from qexport.text.chat import Chat
-from qexport.text.pictures import MARK, Viewer, open_picture
+from qexport.text.pictures import MARK, ImageProcessor, open_picture
 from tests.helpers import streamed_logits
 from tests.model.test_adapter import save_lora
 from tests.vision.tiny_towers import (
@@ -44,17 +44,19 @@ def open_whole(folder, adapter=None, tiles=None):
     model = FloatModel(
         Checkpoint(spec, [folder / "model.safetensors"], [adapter] if adapter else [])
     )
-    chat_format = open_chat_format(TextFiles(folder), spec.vocab_size, schema.Chat())
-    return model, Viewer(chat_format, spec.tiling)
+    chat_format = open_chat_format(TextFiles(folder), spec.vocab_size, schema.ChatSection())
+    return model, ImageProcessor(chat_format, spec.tiling)
 
 
 def both_sides(folder, files, question, adapter=None):
-    model, viewer = open_whole(folder, adapter)
+    model, image_processor = open_whole(folder, adapter)
     chat = with_pictures(Chat.asking(question), files)
-    placeholder = viewer.chat_format.tokenizer.decode([viewer.tiling.placeholder])
-    ids, pixels = their_inputs(folder, placeholder.join(viewer.around_pictures(chat, True)), files)
-    shown = viewer.show(chat)
-    assert [viewer.tiling.placeholder if n < 0 else n for n in shown.ids] == ids
+    placeholder = image_processor.chat_format.tokenizer.decode([image_processor.tiling.placeholder])
+    ids, pixels = their_inputs(
+        folder, placeholder.join(image_processor.around_pictures(chat, True)), files
+    )
+    shown = image_processor.show(chat)
+    assert [image_processor.tiling.placeholder if n < 0 else n for n in shown.ids] == ids
     model.see(shown.tiles)
     runtime = HostRuntime(model)
     runtime.step([(start := runtime.start(), shown.ids[:1])])
@@ -97,25 +99,25 @@ def test_a_lora_on_the_tower_is_merged(tower, tmp_path):
 @pytest.mark.parametrize("kind", ["idefics3", "internvl"])
 @pytest.mark.parametrize("limit", [None, 1, 3])
 def test_the_stated_most_tokens_are_reached_and_never_passed(tower, tmp_path, kind, limit):
-    viewer = open_whole(tower(kind), tiles=limit)[1]
+    image_processor = open_whole(tower(kind), tiles=limit)[1]
     plain = sum(
         map(
             len,
             map(
-                viewer.chat_format.tokenizer.encode,
-                viewer.around_pictures(with_pictures(Chat.asking("?"), [b""]), True),
+                image_processor.chat_format.tokenizer.encode,
+                image_processor.around_pictures(with_pictures(Chat.asking("?"), [b""]), True),
             ),
         )
     )
     counts = []
     for n, size in enumerate([(300, 300), (200, 100), (20, 160), (3, 3)]):
         chat = with_pictures(Chat.asking("?"), [save_picture(tmp_path / f"{n}.png", *size)])
-        counts.append(len(viewer.show(chat).ids) - plain)
-    assert viewer.tiling.most_tiles <= (limit or 5)
+        counts.append(len(image_processor.show(chat).ids) - plain)
+    assert image_processor.tiling.most_tiles <= (limit or 5)
     assert (
-        viewer.tiling.most_tokens - 1
+        image_processor.tiling.most_tokens - 1
         <= max(counts) - 1 * (kind == "idefics3" and not limit)
-        <= viewer.tiling.most_tokens
+        <= image_processor.tiling.most_tokens
     )
 
 

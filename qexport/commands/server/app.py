@@ -28,7 +28,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from qexport import errors
-from qexport.commands.generator import Speaker
+from qexport.commands.generator import Generator
 from qexport.commands.server.chat_completions import complete_chat
 from qexport.commands.server.chat_request import ChatRequest
 from qexport.commands.server.replies import Exchange, Json
@@ -75,11 +75,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server:
     def __init__(
-        self, speaker: Speaker, model: str, gives_logprobs: bool, listener: socket.socket
+        self, generator: Generator, model: str, gives_logprobs: bool, listener: socket.socket
     ) -> None:
-        self._exchange = partial(Exchange, speaker, model, gives_logprobs)
+        self._exchange = partial(Exchange, generator, model, gives_logprobs)
         self._listener, self._jobs = listener, queue.Queue[_Job](_MOST_WAITING)
-        self._most_bytes = _WITH_PICTURES_BYTES if speaker.viewer.tiling else MAX_BODY_BYTES
+        self._most_bytes = (
+            _WITH_PICTURES_BYTES if generator.image_processor.tiling else MAX_BODY_BYTES
+        )
         self._is_local = _is_loopback(listener.getsockname()[0])
         self._card = {
             "id": model,

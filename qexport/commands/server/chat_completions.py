@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from qexport.commands.generator import Ask, Score, Speaker
+from qexport.commands.generator import GenerationRequest, Generator, Score
 from qexport.commands.server.chat_request import ChatRequest
 from qexport.commands.server.generation import (
     Generated,
@@ -23,7 +23,7 @@ from qexport.data.picture_fields import take_pictures
 from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
 from qexport.text.chat import Chat, ChatFormat, Message
-from qexport.text.pictures import Shown, Viewer, pictures_of
+from qexport.text.pictures import ImageProcessor, ProcessedPrompt, pictures_of
 from qexport.text.thinking import after_thinking, opened_by
 from qexport.text.tool_calls import Call, CallFormat
 
@@ -32,29 +32,29 @@ _CHUNK = "chat.completion.chunk"
 
 
 def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
-    speaker = exchange.speaker
+    generator = exchange.generator
     if request.logprobs:
         exchange.require_logprobs()
-    viewer = _viewer(request, speaker)
-    chat, shown = viewer.chat_format.with_preamble(_chat(request, speaker)), None
+    image_processor = _image_processor(request, generator)
+    chat, shown = image_processor.chat_format.with_preamble(_chat(request, generator)), None
     if pictures_of(chat):
-        shown = _shown(chat, speaker, viewer)
-        prompt, ids = shown.text, fitting(speaker, shown.ids, "messages")
+        shown = _shown(chat, generator, image_processor)
+        prompt, ids = shown.text, fitting(generator, shown.ids, "messages")
     else:
-        prompt = viewer.chat_format.prompt(chat)
-        ids = encode_prompt(speaker, prompt, "messages")
-    if missing := chat.missing_from(prompt) | _missing_names(chat, viewer.chat_format):
+        prompt = image_processor.chat_format.prompt(chat)
+        ids = encode_prompt(generator, prompt, "messages")
+    if missing := chat.missing_from(prompt) | _missing_names(chat, image_processor.chat_format):
         raise ApiError(
             f"The model's chat template leaves out the request's {', '.join(sorted(missing))}, so "
             "the model would never see them. Leave them out, or set chat.template.",
             "tools" if "tools" in missing else "messages",
         )
-    room = speaker.target.context_lengths[-1] - len(ids)
+    room = generator.target.context_lengths[-1] - len(ids)
     length = min(request.max_completion_tokens or request.max_tokens or room, room)
-    grammar, choices, made = grammar_for(speaker, request), [], []
+    grammar, choices, made = grammar_for(generator, request), [], []
     for index in range(request.n):
-        settings = sampler_for(speaker, request, index), grammar
-        ask = Ask(prompt, ids, length, *settings, shown=shown, check=exchange.check)
+        settings = sampler_for(generator, request, index), grammar
+        ask = GenerationRequest(prompt, ids, length, *settings, shown=shown, check=exchange.check)
         choice, generated = _choice(request, exchange, index, ask, chat.tools)
         choices.append(choice)
         made.append(generated)
@@ -62,11 +62,11 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     exchange.finish(request, kind, choices, usage(len(ids), made))
 
 
-def _viewer(request: ChatRequest, speaker: Speaker) -> Viewer:
+def _image_processor(request: ChatRequest, generator: Generator) -> ImageProcessor:
     """Give what renders the prompt, with the request's `chat_template_kwargs` applied."""
     if not (options := request.chat_template_kwargs):
-        return speaker.viewer
-    words = set(re.findall(r"\w+", speaker.chat_format.template or ""))
+        return generator.image_processor
+    words = set(re.findall(r"\w+", generator.chat_format.template or ""))
     for name in options:
         if name not in words:
             raise ApiError(
@@ -74,7 +74,9 @@ def _viewer(request: ChatRequest, speaker: Speaker) -> Viewer:
                 f"chat_template_kwargs.{name[:80]}",
                 "unsupported_parameter",
             )
-    return Viewer(speaker.chat_format.with_options(options), speaker.viewer.tiling)
+    return ImageProcessor(
+        generator.chat_format.with_options(options), generator.image_processor.tiling
+    )
 
 
 def _missing_names(chat: Chat, chat_format: ChatFormat) -> set[str]:
@@ -89,9 +91,9 @@ def _missing_names(chat: Chat, chat_format: ChatFormat) -> set[str]:
     return {"`name` fields"} if is_ignored else set()
 
 
-def _chat(request: ChatRequest, speaker: Speaker) -> Chat:
+def _chat(request: ChatRequest, generator: Generator) -> Chat:
     tools, turns = _tools(request), [turn.as_sent for turn in request.messages]
-    if not speaker.viewer.tiling:
+    if not generator.image_processor.tiling:
         return Chat(_messages(turns), tools)
     try:
         record, pictures = take_pictures({"messages": turns}, folder=None)
@@ -100,12 +102,16 @@ def _chat(request: ChatRequest, speaker: Speaker) -> Chat:
         raise ApiError(str(error), "messages") from None
 
 
-def _shown(chat: Chat, speaker: Speaker, viewer: Viewer) -> Shown:
-    assert speaker.viewer.tiling
+def _shown(chat: Chat, generator: Generator, image_processor: ImageProcessor) -> ProcessedPrompt:
+    assert generator.image_processor.tiling
     # Each picture takes one tile at least, and opening it takes time.
-    fitting(speaker, [0] * len(pictures_of(chat)) * speaker.viewer.tiling.tokens, "messages")
+    fitting(
+        generator,
+        [0] * len(pictures_of(chat)) * generator.image_processor.tiling.tokens,
+        "messages",
+    )
     try:
-        return viewer.show(chat)
+        return image_processor.show(chat)
     except InputError as error:
         raise ApiError(str(error), "messages") from None
 
@@ -142,28 +148,32 @@ def _tools(request: ChatRequest) -> list[Json] | None:
 
 
 def _choice(
-    request: ChatRequest, exchange: Exchange, index: int, ask: Ask, tools: list[Json] | None
+    request: ChatRequest,
+    exchange: Exchange,
+    index: int,
+    ask: GenerationRequest,
+    tools: list[Json] | None,
 ) -> tuple[Json, Generated]:
-    speaker, call_format = exchange.speaker, exchange.speaker.chat_format.call_format
+    generator, call_format = exchange.generator, exchange.generator.chat_format.call_format
     text, shown, started = "", 0, False
 
     def chunk(delta: Json, scores: Sequence[Score] = (), finish_reason: str | None = None) -> None:
         nonlocal started
         if request.stream:
             delta, started = delta if started else {"role": "assistant"} | delta, True
-            logprobs = _logprobs(speaker, request, scores)
+            logprobs = _logprobs(generator, request, scores)
             choice = {"index": index, "delta": delta, "logprobs": logprobs}
             exchange.reply(_CHUNK, [choice | {"finish_reason": finish_reason}])
 
     def on_text(new: str, scores: list[Score]) -> None:
         nonlocal text, shown
-        text += new if text else new.removeprefix(speaker.chat_format.tokenizer.own_space)
+        text += new if text else new.removeprefix(generator.chat_format.tokenizer.own_space)
         certain = _certain_length(call_format, ask.prompt, text) if tools else len(text)
         if certain > shown or (scores and request.logprobs):
             chunk({"content": text[shown:certain]}, scores)
             shown = max(certain, shown)
 
-    made = generate(speaker, ask, request.stop, on_text)
+    made = generate(generator, ask, request.stop, on_text)
     content, calls = _separate_calls(call_format, ask.prompt, text, tools or [])
     listed = list(map(_tool_call, calls if request.parallel_tool_calls else calls[:1]))
     if content[shown:] or not started:
@@ -175,7 +185,7 @@ def _choice(
     message: Json = {"role": "assistant", "content": content}
     if calls:
         message |= {"content": content.strip() or None, "tool_calls": listed}
-    logprobs = _logprobs(speaker, request, made.scores)
+    logprobs = _logprobs(generator, request, made.scores)
     choice = {"index": index, "message": message, "logprobs": logprobs}
     return choice | {"finish_reason": finish_reason}, made
 
@@ -206,9 +216,9 @@ def _tool_call(call: Call) -> Json:
     return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
 
 
-def _logprobs(speaker: Speaker, request: ChatRequest, scores: Sequence[Score]) -> Json | None:
+def _logprobs(generator: Generator, request: ChatRequest, scores: Sequence[Score]) -> Json | None:
     def entry(token: int, logprob: float) -> Json:
-        text = speaker.chat_format.tokenizer.piece(token)
+        text = generator.chat_format.tokenizer.piece(token)
         spelled = None if "\ufffd" in text else list(text.encode())  # or it is part of a character
         return {"token": text, "logprob": logprob, "bytes": spelled}
 

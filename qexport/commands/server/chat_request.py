@@ -12,11 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from qexport.commands.server.requests import Alternatives, Fields, Request
+from qexport.commands.server.requests import Alternatives, Request, RequestObject
 from qexport.config.schema import template_variables
 
 
-class ForTemplate(Fields):
+class ForTemplate(RequestObject):
     """An object that the chat template gets as it was sent, since the order of its keys shows."""
 
     _sent: Any = PrivateAttr()
@@ -37,7 +37,7 @@ class ForTemplate(Fields):
         return dict(self._sent)
 
 
-class Function(Fields):
+class Function(RequestObject):
     neutral: ClassVar[Mapping[str, Any]] = {"strict": False}
     advice: ClassVar[Mapping[str, str]] = {
         "strict": "The device cannot hold a call's arguments to their schema. Set it to false, or "
@@ -64,14 +64,14 @@ class Tool(ForTemplate):
         return {"type": given.get("type", "function"), "function": function}
 
 
-class CalledFunction(Fields):
+class CalledFunction(RequestObject):
     bookkeeping = ("parsed_arguments",)
 
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(Fields):
+class ToolCall(RequestObject):
     bookkeeping = ("index",)
 
     id: str = ""
@@ -79,13 +79,13 @@ class ToolCall(Fields):
     function: CalledFunction
 
 
-class ImageUrl(Fields):
+class ImageUrl(RequestObject):
     neutral: ClassVar[Mapping[str, Any]] = {"detail": "auto"}
 
     url: str
 
 
-class Part(Fields):
+class Part(RequestObject):
     bookkeeping = ("cache_control", "annotations")
     neutral: ClassVar[Mapping[str, Any]] = {"detail": "auto"}
 

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from qexport.commands.generator import Ask, Heard, Score, Speaker
+from qexport.commands.generator import GenerationRequest, Generator, Score, TokenEvent
 from qexport.commands.server.requests import ApiError, Request
 from qexport.config.schema import Sampler
 from qexport.data.checks import prompt_limit
@@ -32,16 +32,16 @@ class _AtStopString(BaseException):
     """Ends an answer. It is no Exception, since it is no failure to report."""
 
 
-def encode_prompt(speaker: Speaker, text: str, param: str) -> list[int]:
-    tokenizer, most = speaker.chat_format.tokenizer, speaker.target.longest_prompt
+def encode_prompt(generator: Generator, text: str, param: str) -> list[int]:
+    tokenizer, most = generator.chat_format.tokenizer, generator.target.longest_prompt
     ids = tokenizer.encode_with_offsets(text[: _MOST_CHARACTERS_A_TOKEN * (most + 1)], most + 1)[0]
-    return checked_prompt(speaker, ids, param)
+    return checked_prompt(generator, ids, param)
 
 
-def fitting(speaker: Speaker, ids: list[int], param: str) -> list[int]:
-    if len(ids) > speaker.target.longest_prompt:
+def fitting(generator: Generator, ids: list[int], param: str) -> list[int]:
+    if len(ids) > generator.target.longest_prompt:
         raise ApiError(
-            f"The prompt has {len(ids):,} tokens or more, and {prompt_limit(speaker.target)}. "
+            f"The prompt has {len(ids):,} tokens or more, and {prompt_limit(generator.target)}. "
             "Shorten it, or raise target.context_length.",
             param,
             "context_length_exceeded",
@@ -49,17 +49,17 @@ def fitting(speaker: Speaker, ids: list[int], param: str) -> list[int]:
     return ids
 
 
-def checked_prompt(speaker: Speaker, ids: list[int], param: str) -> list[int]:
-    vocabulary = range(speaker.chat_format.tokenizer.vocab_size)
-    if not fitting(speaker, ids, param) or not all(token in vocabulary for token in ids):
+def checked_prompt(generator: Generator, ids: list[int], param: str) -> list[int]:
+    vocabulary = range(generator.chat_format.tokenizer.vocab_size)
+    if not fitting(generator, ids, param) or not all(token in vocabulary for token in ids):
         raise ApiError("The prompt is empty, or has a token that this model lacks.", param)
     return ids
 
 
-def sampler_for(speaker: Speaker, request: Request, choice: int) -> Sampler:
+def sampler_for(generator: Generator, request: Request, choice: int) -> Sampler:
     """Take the config's sampler, with what the request sets. A greedy one's top_k is not kept."""
     given = request.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-    base = speaker.sampler if speaker.sampler.temperature else Sampler(temperature=0)
+    base = generator.sampler if generator.sampler.temperature else Sampler(temperature=0)
     seed = secrets.randbelow(_SEEDS) if request.seed is None else (request.seed + choice) % _SEEDS
     sampler = base.model_copy(update=given | {"seed": seed})
     greedy = {"temperature": 0, "top_k": 1, "top_p": 1}
@@ -67,9 +67,9 @@ def sampler_for(speaker: Speaker, request: Request, choice: int) -> Sampler:
     return sampler.model_copy(update=limits)
 
 
-def grammar_for(speaker: Speaker, request: Request) -> Grammar | None:
+def grammar_for(generator: Generator, request: Request) -> Grammar | None:
     if not (wanted := request.response_format):
-        return speaker.grammar
+        return generator.grammar
     if wanted.type == "text":
         return None
     schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
@@ -79,7 +79,9 @@ def grammar_for(speaker: Speaker, request: Request) -> Grammar | None:
         raise ApiError(str(error), "response_format", "unsupported_value") from None
 
 
-def generate(speaker: Speaker, ask: Ask, stops: Sequence[str], on_text: OnText) -> Generated:
+def generate(
+    generator: Generator, ask: GenerationRequest, stops: Sequence[str], on_text: OnText
+) -> Generated:
     """Answer, and stream what is certain not to be a stop string or the start of one."""
     made, sent, scores_sent = Generated(), 0, 0
 
@@ -89,7 +91,7 @@ def generate(speaker: Speaker, ask: Ask, stops: Sequence[str], on_text: OnText) 
             on_text(made.text[sent:end], made.scores[scores_sent:])
         sent, scores_sent = max(end, sent), len(made.scores)
 
-    def hear(heard: Heard) -> None:
+    def hear(heard: TokenEvent) -> None:
         ask.check()
         if heard.is_stop:
             made.stop_score = heard.score
@@ -106,7 +108,7 @@ def generate(speaker: Speaker, ask: Ask, stops: Sequence[str], on_text: OnText) 
         send(next(doubtful, len(made.text)))
 
     with contextlib.suppress(_AtStopString):
-        if speaker.answer(ask, hear):
+        if generator.answer(ask, hear):
             made.finish_reason = "stop"
     send(len(made.text))
     return made

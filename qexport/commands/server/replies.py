@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qexport.commands.generator import Speaker
+from qexport.commands.generator import Generator
 from qexport.commands.server.generation import Generated
 from qexport.commands.server.requests import ApiError, Request
 
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 class Exchange:
     """Connects one request to the model and to its client."""
 
-    speaker: Speaker
+    generator: Generator
     model: str  # its name
     gives_logprobs: bool
     send: Callable[[Json], None]  # the whole reply, or a chunk of a stream

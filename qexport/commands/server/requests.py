@@ -26,7 +26,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class Fields(BaseModel):
+class RequestObject(BaseModel):
     """An object in a request. A field that it does not declare is refused, unless it is null."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
@@ -54,28 +54,28 @@ class Fields(BaseModel):
         for name, inner in self._inner_objects():
             inner.refuse_unknown_fields(f"{path}{name}.")
 
-    def _inner_objects(self) -> Iterator[tuple[str, "Fields"]]:
+    def _inner_objects(self) -> Iterator[tuple[str, "RequestObject"]]:
         for name, value in self:
-            if isinstance(value, Fields):
+            if isinstance(value, RequestObject):
                 yield name, value
             elif isinstance(value, list):
                 listed = ((f"{name}[{index}]", item) for index, item in enumerate(value))
-                yield from ((at, item) for at, item in listed if isinstance(item, Fields))
+                yield from ((at, item) for at, item in listed if isinstance(item, RequestObject))
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestObject):
     bookkeeping = ("include_obfuscation",)
 
     include_usage: bool = False
 
 
-class JsonSchema(Fields):
+class JsonSchema(RequestObject):
     bookkeeping = ("name", "description", "strict")  # a schema is enforced with or without `strict`
 
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -88,7 +88,7 @@ class ResponseFormat(Fields):
         return self
 
 
-class Request(Fields):
+class Request(RequestObject):
     """Holds what both endpoints take. Any `model` is taken to mean the one that is served."""
 
     bookkeeping = (

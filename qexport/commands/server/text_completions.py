@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, product
 from typing import cast
 
-from qexport.commands.generator import Ask, Score, Speaker
+from qexport.commands.generator import GenerationRequest, Generator, Score
 from qexport.commands.server.generation import (
     Generated,
     checked_prompt,
@@ -29,18 +29,18 @@ class _Prompt:
 
 
 def complete_text(request: CompletionRequest, exchange: Exchange) -> None:
-    speaker, given = exchange.speaker, request.prompt
+    generator, given = exchange.generator, request.prompt
     if request.logprobs is not None:
         exchange.require_logprobs()
     is_one = isinstance(given, str) or isinstance(given[0], int)
     prompts = cast(Sequence[str | list[int]], [given] if is_one else given)
-    encoded = [_encoded(speaker, prompt, request.add_special_tokens) for prompt in prompts]
-    grammar, choices, made = grammar_for(speaker, request), [], []
+    encoded = [_encoded(generator, prompt, request.add_special_tokens) for prompt in prompts]
+    grammar, choices, made = grammar_for(generator, request), [], []
     for index, (prompt, repeat) in enumerate(product(encoded, range(request.n))):
-        ids, decode = prompt.ids, speaker.chat_format.tokenizer.decode
-        length = min(request.max_tokens, speaker.target.context_lengths[-1] - len(ids))
-        sampler = sampler_for(speaker, request, repeat)
-        ask = Ask(decode(ids), ids, length, sampler, grammar, check=exchange.check)
+        ids, decode = prompt.ids, generator.chat_format.tokenizer.decode
+        length = min(request.max_tokens, generator.target.context_lengths[-1] - len(ids))
+        sampler = sampler_for(generator, request, repeat)
+        ask = GenerationRequest(decode(ids), ids, length, sampler, grammar, check=exchange.check)
         choice, generated = _choice(request, exchange, index, ask, prompt)
         choices.append(choice)
         made.append(generated)
@@ -48,32 +48,36 @@ def complete_text(request: CompletionRequest, exchange: Exchange) -> None:
     exchange.finish(request, _KIND, choices, usage(prompt_tokens, made))
 
 
-def _encoded(speaker: Speaker, prompt: str | list[int], add_bos: bool) -> _Prompt:
+def _encoded(generator: Generator, prompt: str | list[int], add_bos: bool) -> _Prompt:
     """Open a prompt with the BOS token if the tokenizer does, whether it is text or token ids.
 
     lm-evaluation-harness sends ids without one, though its own `hf` backend adds it.
     """
-    tokenizer = speaker.chat_format.tokenizer
+    tokenizer = generator.chat_format.tokenizer
     if isinstance(prompt, str):
         only_bos = not prompt and add_bos and tokenizer.opening
-        text, ids = prompt, [] if only_bos else encode_prompt(speaker, prompt, "prompt")
+        text, ids = prompt, [] if only_bos else encode_prompt(generator, prompt, "prompt")
     else:
-        ids = checked_prompt(speaker, prompt, "prompt")
+        ids = checked_prompt(generator, prompt, "prompt")
         text = tokenizer.decode(ids)
     added = tokenizer.opening if add_bos and ids[:1] != tokenizer.opening else []
-    return _Prompt(text, fitting(speaker, [*added, *ids], "prompt"), bool(added))
+    return _Prompt(text, fitting(generator, [*added, *ids], "prompt"), bool(added))
 
 
 def _choice(
-    request: CompletionRequest, exchange: Exchange, index: int, ask: Ask, prompt: _Prompt
+    request: CompletionRequest,
+    exchange: Exchange,
+    index: int,
+    ask: GenerationRequest,
+    prompt: _Prompt,
 ) -> tuple[Json, Generated]:
-    speaker, offset = exchange.speaker, 0
+    generator, offset = exchange.generator, 0
 
     def part(text: str, scores: Sequence[Score | int], finish_reason: str | None) -> Json:
         nonlocal offset
         logprobs = None
         if request.logprobs is not None:
-            logprobs = _logprobs(speaker, scores, request.logprobs, offset)
+            logprobs = _logprobs(generator, scores, request.logprobs, offset)
             offset += sum(map(len, logprobs["tokens"]))
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
@@ -84,7 +88,7 @@ def _choice(
             exchange.reply(_KIND, [part(text, scores, None)])
 
     scores_prompt = request.echo and request.logprobs is not None
-    made = generate(speaker, replace(ask, scores_prompt=scores_prompt), request.stop, on_text)
+    made = generate(generator, replace(ask, scores_prompt=scores_prompt), request.stop, on_text)
     # Every generated token has an entry, even a stop token. lm-evaluation-harness asks for one
     # token and drops the last entry, which would otherwise be that of the answer that it scores.
     stop = [made.stop_score] if made.stop_score else []
@@ -101,9 +105,9 @@ def _choice(
     return choice, made
 
 
-def _logprobs(speaker: Speaker, scores: Sequence[Score | int], count: int, offset: int) -> Json:
+def _logprobs(generator: Generator, scores: Sequence[Score | int], count: int, offset: int) -> Json:
     """Lay out the scores. A prompt's first token, which nothing predicts, is given by its id."""
-    spell = speaker.chat_format.tokenizer.piece
+    spell = generator.chat_format.tokenizer.piece
 
     def alternatives(own: Score) -> dict[str, float]:
         best = [*own.best[:count], (own.token, own.logprob)]

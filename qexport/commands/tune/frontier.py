@@ -24,7 +24,7 @@ _SEARCHED = {"preset", "weights", "head", "kv_cache", "average_bits", "rules"}
 
 
 @dataclass(frozen=True)
-class Rung:
+class FrontierPoint:
     changes: int  # how many of the ladder's
     saved_bytes: int  # of those that a token reads
     expected_kl: float  # more than the top rung's
@@ -90,7 +90,7 @@ def recipe_for(plan: Plan, formats: Mapping[str, Format], cache_bits: int | str)
     }
 
 
-class Ladder:
+class ParetoFrontier:
     def __init__(self, plan: Plan, sensitivities: Sensitivities, cache_kl: float | None) -> None:
         """`cache_kl` is what an 8-bit cache costs; None if the chips have no other."""
         self._plan, self._top_bits = plan, 8 if cache_kl is None else 16
@@ -101,20 +101,22 @@ class Ladder:
             saved = estimates.kv_cache_bytes(plan.spec, narrow, plan.variants[-1])
             changes.append(_Change(_CACHE, _WIDE, saved, cache_kl))
         self._changes = sorted(changes, key=lambda own: own.expected_kl / own.saved_bytes)
-        self.rungs = [Rung(0, 0, 0.0)]
+        self.points = [FrontierPoint(0, 0, 0.0)]
         for number, change in enumerate(self._changes, 1):
-            last = self.rungs[-1]
+            last = self.points[-1]
             saved, kl = last.saved_bytes + change.saved_bytes, last.expected_kl + change.expected_kl
-            self.rungs.append(Rung(number, saved, kl))
+            self.points.append(FrontierPoint(number, saved, kl))
 
-    def recipe(self, rung: Rung) -> dict[str, Any]:
-        formats = {change.part: change.format for change in self._changes[: rung.changes]}
+    def recipe(self, point: FrontierPoint) -> dict[str, Any]:
+        formats = {change.part: change.format for change in self._changes[: point.changes]}
         return recipe_for(self._plan, formats, 8 if _CACHE in formats else self._top_bits)
 
-    def eight_bit(self, cache_bits: int) -> Rung:
+    def eight_bit(self, cache_bits: int) -> FrontierPoint:
         """Place the recipe with 8-bit weights, which is a rung only with the widest cache."""
         narrowed = [c for c in self._changes if c.part == _CACHE and cache_bits < self._top_bits]
-        return Rung(0, sum(c.saved_bytes for c in narrowed), sum(c.expected_kl for c in narrowed))
+        return FrontierPoint(
+            0, sum(c.saved_bytes for c in narrowed), sum(c.expected_kl for c in narrowed)
+        )
 
 
 def _module_changes(plan: Plan, sensitivities: Sensitivities) -> Iterator[_Change]:

@@ -13,7 +13,12 @@ from typing import Any
 import numpy as np
 
 from qexport.bundle.reports import read_report
-from qexport.commands.tune.frontier import Ladder, Rung, four_bit_formats, recipe_for
+from qexport.commands.tune.frontier import (
+    FrontierPoint,
+    ParetoFrontier,
+    four_bit_formats,
+    recipe_for,
+)
 from qexport.commands.tune.trial import CONFIRMING, SEARCHING, Trial, run_trial, with_recipe
 from qexport.config.recipe import Recipe
 from qexport.config.schema import Config
@@ -51,8 +56,8 @@ class Search:
         self._config, self._options, self._watching = config, options, watching
         self._max_kl = settings.max_kl
         self._aim = _AIM * settings.max_kl if settings.tokens else np.inf
-        self._tried: dict[Rung, Trial] = {}
-        self._unconfirmed: set[Rung] = set()
+        self._tried: dict[FrontierPoint, Trial] = {}
+        self._unconfirmed: set[FrontierPoint] = set()
         self.trials: list[Trial] = []
         self.chosen: Trial | None = None
 
@@ -87,53 +92,55 @@ class Search:
         self._tried[start] = fallback
         least_gain = _WORTHWHILE * fallback.candidate().bytes_per_token
         while True:
-            passing = [rung for rung in self._tried if rung is start or self._holds(rung)]
-            best = max(passing, key=lambda rung: rung.saved_bytes)
-            rung = self._next(ladder, best, least_gain)
-            if rung and len(self.trials) < _MOST_TRIALS:
-                self._tried[rung] = self._try(ladder.recipe(rung))
-                yield self._tried[rung]
+            passing = [point for point in self._tried if point is start or self._holds(point)]
+            best = max(passing, key=lambda point: point.saved_bytes)
+            point = self._next(ladder, best, least_gain)
+            if point and len(self.trials) < _MOST_TRIALS:
+                self._tried[point] = self._try(ladder.recipe(point))
+                yield self._tried[point]
             elif best is start or self._confirm(best):
                 self.chosen = self._tried[best]
                 return
 
-    def _holds(self, rung: Rung) -> bool:
-        return rung not in self._unconfirmed and self._tried[rung].passes_on(SEARCHING)
+    def _holds(self, point: FrontierPoint) -> bool:
+        return point not in self._unconfirmed and self._tried[point].passes_on(SEARCHING)
 
-    def _confirm(self, rung: Rung) -> bool:
-        trial = self._tried[rung]
+    def _confirm(self, point: FrontierPoint) -> bool:
+        trial = self._tried[point]
         if not trial.failure and trial.passes_on(CONFIRMING):
             return True
-        self._unconfirmed.add(rung)
+        self._unconfirmed.add(point)
         if trial.kl_on(CONFIRMING) > self._max_kl:  # the unseen half is harder by this much
             ratio = trial.kl_on(SEARCHING) / trial.kl_on(CONFIRMING)
             self._aim = min(self._aim, _AIM * self._max_kl * ratio)
         return False
 
-    def _next(self, ladder: Ladder, best: Rung, least_gain: float) -> Rung | None:
+    def _next(
+        self, ladder: ParetoFrontier, best: FrontierPoint, least_gain: float
+    ) -> FrontierPoint | None:
         """Choose the lowest rung that is predicted to pass, above any that has failed."""
-        failed = [rung for rung in self._tried if rung.saved_bytes > best.saved_bytes]
+        failed = [point for point in self._tried if point.saved_bytes > best.saved_bytes]
         floor = np.inf
-        for rung in failed:
+        for point in failed:
             # A failure that KL does not explain cannot be predicted, so halve the distance to it.
-            is_explained = self._tried[rung].kl_on(SEARCHING) > self._aim
-            halfway = (best.saved_bytes + rung.saved_bytes) / 2
-            floor = min(floor, rung.saved_bytes - least_gain / 2 if is_explained else halfway)
+            is_explained = self._tried[point].kl_on(SEARCHING) > self._aim
+            halfway = (best.saved_bytes + point.saved_bytes) / 2
+            floor = min(floor, point.saved_bytes - least_gain / 2 if is_explained else halfway)
         hopeful = [
-            rung
-            for rung in ladder.rungs
-            if best.saved_bytes + least_gain <= rung.saved_bytes <= floor
-            and self._predicted_kl(rung) <= self._aim
+            point
+            for point in ladder.points
+            if best.saved_bytes + least_gain <= point.saved_bytes <= floor
+            and self._predicted_kl(point) <= self._aim
         ]
         return hopeful[-1] if hopeful else None
 
-    def _predicted_kl(self, rung: Rung) -> float:
+    def _predicted_kl(self, point: FrontierPoint) -> float:
         """Interpolate between the trials. Beyond them, go on at the slope from first to last."""
         points = sorted((r.expected_kl, trial.kl_on(SEARCHING)) for r, trial in self._tried.items())
         (first_x, first_y), (last_x, last_y) = points[0], points[-1]
         slope = (last_y - first_y) / (last_x - first_x) if last_x > first_x else _FIRST_SLOPE
-        within = np.interp(rung.expected_kl, [x for x, _ in points], [y for _, y in points])
-        return float(within + slope * max(rung.expected_kl - last_x, 0))
+        within = np.interp(point.expected_kl, [x for x, _ in points], [y for _, y in points])
+        return float(within + slope * max(point.expected_kl - last_x, 0))
 
     def _try(self, recipe: dict[str, Any]) -> Trial:
         with self._watching() as listener:
@@ -141,7 +148,7 @@ class Search:
             self.trials.append(run_trial(config, replace(self._options, listener=listener)))
         return self.trials[-1]
 
-    def _ladder(self, first: Trial) -> Ladder:
+    def _ladder(self, first: Trial) -> ParetoFrontier:
         plan, formats = self._plan, four_bit_formats(self._plan)
         coarsest = recipe_for(plan, {name: own[0] for name, own in formats.items()}, 8)
         task = SensitivityTask(
@@ -158,4 +165,4 @@ class Search:
             self._watching() as listener,
             session_for(first.config, replace(self._options, listener=listener)) as session,
         ):
-            return Ladder(plan, session.ensure(task), first.model.cache_kl)
+            return ParetoFrontier(plan, session.ensure(task), first.model.cache_kl)

@@ -23,7 +23,7 @@ _MASK, _TABLE = (1 / 512, 65535), (1 / 32767, 32768)
 @dataclass(frozen=True, kw_only=True)
 class Attention(Sublayer):
     name, module = "attention", "self_attn"
-    writer = "o_proj"
+    output_projection = "o_proj"
 
     heads: int
     kv_heads: int
@@ -38,7 +38,9 @@ class Attention(Sublayer):
     interleaved_rope: bool  # the checkpoint turns neighbouring channels, not a head's two halves
     gated: bool = False  # the sigmoid of another projection multiplies the heads' outputs
     value_norm_eps: float | None = None  # with it, each head's values get a norm with no gain
-    lender: int | None = None  # the earlier layer whose keys and values it reads, having none
+    kv_source_layer: int | None = (
+        None  # the earlier layer whose keys and values it reads, having none
+    )
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
@@ -49,7 +51,11 @@ class Attention(Sublayer):
         )
         return {
             "q_proj": (queries, hidden),
-            **(dict.fromkeys(("k_proj", "v_proj"), (keys, hidden)) if self.lender is None else {}),
+            **(
+                dict.fromkeys(("k_proj", "v_proj"), (keys, hidden))
+                if self.kv_source_layer is None
+                else {}
+            ),
             **({GATE: (queries, hidden)} if self.gated else {}),
             "o_proj": (hidden, queries),
         }
@@ -63,13 +69,13 @@ class Attention(Sublayer):
 
     @property
     def _norms_values(self) -> bool:
-        return self.value_norm_eps is not None and self.lender is None
+        return self.value_norm_eps is not None and self.kv_source_layer is None
 
     @property
     def centres_keys(self) -> bool:
         """Tell whether a constant may be added to all keys. A softmax ignores what that adds to a
         query's scores, but a soft cap does not."""
-        return not self.score_cap and self.lender is None
+        return not self.score_cap and self.kv_source_layer is None
 
     @property
     def turns_values(self) -> bool:
@@ -80,7 +86,7 @@ class Attention(Sublayer):
     def inner_norms(self) -> dict[str, int]:
         if self.qk_norm == "all heads":
             return {f"{side}_norm": self.linears[f"{side}_proj"][0] for side in "qk"}
-        sides = "qk" if self.lender is None else "q"
+        sides = "qk" if self.kv_source_layer is None else "q"
         return {f"{side}_norm": self.head_dim for side in sides} if self.qk_norm else {}
 
     @property
@@ -95,14 +101,18 @@ class Attention(Sublayer):
                     carry,
                     f"{{prefix}}{side}_{port}",
                 )
-                yield TensorSpec(*own, output=side, lender=self.lender)
+                yield TensorSpec(*own, output=side, kv_source_layer=self.kv_source_layer)
 
         return (
             TensorSpec("mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}", "", _MASK),
             TensorSpec("cos", table, Carry.STEP, "position_ids_cos", "", _TABLE),
             TensorSpec("sin", table, Carry.STEP, "position_ids_sin", "", _TABLE),
             *cache("past", Carry.APPEND, Axis.PAST, "{layer}"),
-            *(() if self.lender is None else cache("new", Carry.STEP, Axis.TOKENS, "{layer}_out")),
+            *(
+                ()
+                if self.kv_source_layer is None
+                else cache("new", Carry.STEP, Axis.TOKENS, "{layer}_out")
+            ),
         )
 
     @property
@@ -143,7 +153,7 @@ class Attention(Sublayer):
             own = slice(self.rope_start, self.rope_start + self.head_dim // 2)
             cos, sin = cos[..., own], sin[..., own]
         query = turned("q")
-        if self.lender is None:
+        if self.kv_source_layer is None:
             key = block.get_submodule("key_offset")(turned("k")).permute(1, 0, 3, 2)
             value = self.values(block, x).permute(2, 0, 1, 3)
         else:
@@ -185,7 +195,7 @@ class Attention(Sublayer):
         """Multiply the queries ("q") or the keys ("k") by a gain of shape [D] or [heads, D]."""
         from qexport.model.sublayers.modules import by_output
 
-        if side == "k" and self.lender is not None:
+        if side == "k" and self.kv_source_layer is not None:
             return
         if self.qk_norm:
             weights[f"{side}_norm.weight"].view(-1, self.head_dim).mul_(gain)

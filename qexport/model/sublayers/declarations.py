@@ -47,7 +47,7 @@ class TensorSpec:
     encoding: tuple[float, int] | None = None  # a 16-bit scale and zero point that no data changes
     float16: bool = False  # it has no encoding
     # The earlier layer whose tensor this is. One that lasts a step is that layer's `output`.
-    lender: int | None = None
+    kv_source_layer: int | None = None
 
     @property
     def is_state(self) -> bool:
@@ -80,15 +80,15 @@ class Constant:
 class Sublayer(ABC):
     """Declares one branch of a decoder layer, which computes
 
-        hidden + out_norm(writer(inner(norm(hidden))))
+        hidden + out_norm(output_projection(inner(norm(hidden))))
 
-    Only its `readers` read the normed residual stream, and only its `writer` writes to it. That is
-    all that rotation and GPTQ need. Its parts' names are unique within a layer.
+    Only its `input_projections` read the normed residual stream, and only its `output_projection`
+    writes to it. That is all that rotation and GPTQ need. Its parts' names are unique in a layer.
     """
 
     name: ClassVar[str]  # in the report's sizes, and in the names of its two norms
     module: ClassVar[str]  # Hugging Face's module that holds its linears
-    writer: ClassVar[str]
+    output_projection: ClassVar[str]
     scales_stream: ClassVar[bool] = False  # the sum is then multiplied by its `stream_gain`
     delicate: ClassVar[tuple[str, ...]] = ()  # linears that are 8-bit unless a rule names them
 
@@ -103,8 +103,8 @@ class Sublayer(ABC):
         """Give the [outputs, inputs] of each linear."""
 
     @property
-    def readers(self) -> tuple[str, ...]:
-        return tuple(name for name in self.linears if name != self.writer)
+    def input_projections(self) -> tuple[str, ...]:
+        return tuple(name for name in self.linears if name != self.output_projection)
 
     @property
     @abstractmethod

@@ -26,7 +26,7 @@ L2_EPS = 1e-6  # under the root of a query's or a key's length
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet(Sublayer):
     name = module = "linear_attn"
-    writer = "out_proj"
+    output_projection = "out_proj"
     # A row for each head decides how it writes and forgets. They are a thousandth of the layer.
     delicate = ("in_proj_b", "in_proj_a")
 
@@ -97,7 +97,9 @@ class DeltaNet(Sublayer):
     def inner(
         self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
     ) -> tuple["Tensor", ...]:
-        projected, gate, write, step = (block.get_submodule(name)(x) for name in self.readers)
+        projected, gate, write, step = (
+            block.get_submodule(name)(x) for name in self.input_projections
+        )
         mixed, rows = block.get_submodule("conv")(tensors["past_rows"], projected)
         query, key, value = (mixed * mixed.sigmoid()).split(self._widths, -1)
         output, state = block.get_submodule("delta_rule")(

@@ -15,7 +15,7 @@ ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 @dataclass(frozen=True, kw_only=True)
 class GatedMlp(Sublayer):
     name = module = "mlp"
-    writer = "down_proj"
+    output_projection = "down_proj"
 
     inner_size: int
     activation: str

@@ -22,7 +22,7 @@ _UNUSED_STATE = TensorSpec(
 @dataclass(frozen=True, kw_only=True)
 class ShortConv(Sublayer):
     name = module = "conv"
-    writer = "out_proj"
+    output_projection = "out_proj"
 
     kernel: int
 
@@ -52,7 +52,7 @@ class ShortConv(Sublayer):
     def inner(
         self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
     ) -> tuple["Tensor", ...]:
-        b, c, projected = (block.get_submodule(name)(x) for name in self.readers)
+        b, c, projected = (block.get_submodule(name)(x) for name in self.input_projections)
         mixed, rows = block.get_submodule("conv")(tensors["past_rows"], b * projected)
         return c * mixed, rows, tensors["unused_state"].reshape(1, 1, 1, 1)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class TokenGate(Sublayer):
     name, module = "per_layer", ""
-    writer = "per_layer_projection"
+    output_projection = "per_layer_projection"
     scales_stream = True
 
     size: int
@@ -28,7 +28,7 @@ class TokenGate(Sublayer):
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
         narrowing = (self.size, self.hidden_size)
-        return {"per_layer_input_gate": narrowing, self.writer: narrowing[::-1]}
+        return {"per_layer_input_gate": narrowing, self.output_projection: narrowing[::-1]}
 
     @property
     def constants(self) -> dict[str, Constant]:

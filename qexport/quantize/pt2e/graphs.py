@@ -19,7 +19,7 @@ from qexport.model.spec import LayerKind, ModelSpec
 from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
 from qexport.quantize.pt2e.quantizer import DECLARED, HtpQuantizer
-from qexport.quantize.weights.rounding import Grid
+from qexport.quantize.weights.rounding import QuantParams
 
 # Example sizes only. No op of the decoder names them, so the exported graphs take any number of new
 # and past tokens. Symbolic sizes would give the same graphs, and take twice as long.
@@ -118,7 +118,7 @@ class ObservedBlock:
         for name, encoding in (inputs or {}).items():
             self._observer(self._inputs[name]).preset = encoding
 
-    def load(self, weights: Weights, grids: Mapping[str, Grid]) -> None:
+    def load(self, weights: Weights, grids: Mapping[str, QuantParams]) -> None:
         """Take float weights, the linears' already rounded onto their grids."""
         with_weights(self.module, weights)
         for linear, grid in grids.items():
@@ -151,7 +151,7 @@ class ObservedBlock:
         return block
 
     def convert_slices(
-        self, slices: Iterable[tuple[Weights, Mapping[str, Grid]]]
+        self, slices: Iterable[tuple[Weights, Mapping[str, QuantParams]]]
     ) -> QuantizedBlock:
         """Convert the embedding or the head a slice of the vocabulary at a time, and join them.
 

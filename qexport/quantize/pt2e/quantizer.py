@@ -100,7 +100,7 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             if node.name == ADDED_FEATURES:
                 return self._observed(headroom=TOWER_HEADROOM)
             # These have an earlier block's encodings, which are set for each layer.
-            if DECLARED in node.meta and node.meta[DECLARED].lender is not None:
+            if DECLARED in node.meta and node.meta[DECLARED].kv_source_layer is not None:
                 return _spec(FixedObserver, self.recipe.kv_cache.width)
             return _spec(FixedObserver) if node.name in ("hidden", "pixels", TOKEN_INPUT) else None
         if name in WITH_FLOAT16_STATE:
@@ -147,7 +147,9 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         bits = self.recipe.kv_cache.width
         # The observer sees new keys as [1, H, T, D], and new values as [1, T, H, D].
         caches = (key, inputs["past_key"], 2), (value, inputs["past_value"], 1)
-        for new, past, token_axis in caches if caches[0][1].meta[DECLARED].lender is None else ():
+        for new, past, token_axis in (
+            caches if caches[0][1].meta[DECLARED].kv_source_layer is None else ()
+        ):
             # One observer for the past, the new tokens and so their concatenation.
             producer = new.all_input_nodes[0]
             if bits == 8:

@@ -42,8 +42,10 @@ def _loudness(checkpoint: Checkpoint) -> Tensor:
     for layer, kind in enumerate(checkpoint.spec.layer_kinds):
         weights = checkpoint.layer(layer)
         for sublayer in kind.sublayers:
-            share = (_MLP_WEIGHT if isinstance(sublayer, GatedMlp) else 1) / len(sublayer.readers)
-            for reader in sublayer.readers:
+            share = (_MLP_WEIGHT if isinstance(sublayer, GatedMlp) else 1) / len(
+                sublayer.input_projections
+            )
+            for reader in sublayer.input_projections:
                 rows = weights[f"{reader}.weight"].mul_(weights[f"{sublayer.norm}.weight"])
                 lengths = rows.norm(dim=1, keepdim=True).clamp_(min=1e-20)
                 moments.add(rows[None, None], (share / len(rows)) ** 0.5 / lengths)

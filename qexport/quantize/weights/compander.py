@@ -64,14 +64,14 @@ class LayerOutput:
 
 
 @dataclass(frozen=True)
-class Compander:
+class CompanderSpan:
     compressed_after: int  # a layer's number
     expanded_after: int
     gain: float
     knee: float
 
     def weights(self, layer: int, like: Tensor) -> Weights:
-        """Give the weights of a layer's `Compander` module, if it has one. `like` is [C]."""
+        """Give the weights of a layer's `CompanderSpan` module, if it has one. `like` is [C]."""
         if layer not in (self.compressed_after, self.expanded_after):
             return {}
         slope = 1 / self.gain if layer == self.compressed_after else self.gain
@@ -89,7 +89,7 @@ class Compander:
         return hidden * (1 / self.gain + (1 - 1 / self.gain) * limit)
 
 
-def choose_compander(outputs: Sequence[LayerOutput]) -> Compander | None:
+def choose_compander(outputs: Sequence[LayerOutput]) -> CompanderSpan | None:
     """Find the span and the gain that save most error, if any save enough."""
     best, most = None, _WORTHWHILE
     noise = [_ROUNDING_POWER * (own.largest / own.typical) ** 2 for own in outputs]
@@ -103,5 +103,5 @@ def choose_compander(outputs: Sequence[LayerOutput]) -> Compander | None:
                 saved = sum(noise[first + 1 : last + 1]) * (1 - left**2) - noise[last]
                 saved -= _SINK_ERROR_WEIGHT * (gain - 1) ** 2 * drift
                 if saved > most:
-                    best, most = Compander(first, last, gain, knee), saved
+                    best, most = CompanderSpan(first, last, gain, knee), saved
     return best

@@ -20,10 +20,10 @@ from qexport.config.rules import Format
 from qexport.kernels.matmul import (
     FastLinears,
     Kernel,
+    bf16_kernel,
+    bf16_linear,
+    bf16_operand,
     byte_kernel,
-    rough_kernel,
-    rough_linear,
-    rough_operand,
 )
 from qexport.kernels.parallel import map_windows
 from qexport.model.decoder import Block, float_block
@@ -34,8 +34,8 @@ from qexport.model.sublayers.modules import Linear, Weights
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.heads import HEAD_LINEARS, head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
-from qexport.quantize.weights.rounding import Grid
-from qexport.runtime.activation_store import Windows
+from qexport.quantize.weights.rounding import QuantParams
+from qexport.runtime.activation_store import ActivationStore
 
 SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
 T = TypeVar("T")
@@ -62,10 +62,10 @@ class Fit:
 
     def round(
         self, weight: Tensor, form: Format, sensitivity: Tensor | None = None
-    ) -> tuple[Tensor, Grid]:
+    ) -> tuple[Tensor, QuantParams]:
         hessian, correction = self.solved(form.block_size)
         if self._errors_are_inputs:
-            correction = rough_linear(weight, correction)
+            correction = bf16_linear(weight, correction)
         if sensitivity is not None:
             return round_heads(weight + correction, hessian, form, sensitivity)
         return round_gptq(weight + correction, hessian, form)
@@ -82,12 +82,12 @@ class Fit:
         strength = _READER_CORRECTION if self._errors_are_inputs else _WRITER_CORRECTION
         strength *= moments.tokens / moments.tokens_with_errors
         solved = hessian.solve(moments.cross()).mul_(strength)
-        return hessian, rough_operand(solved).T.contiguous() if self._errors_are_inputs else solved
+        return hessian, bf16_operand(solved).T.contiguous() if self._errors_are_inputs else solved
 
 
 def fit_after_norm(
     norm: nn.Module,
-    float_stream: Windows,
+    float_stream: ActivationStore,
     quantized_stream: Iterable[Tensor],
     paired_every: int,
     first_token: float = 1,
@@ -115,19 +115,27 @@ class _Branch:
     def __init__(self, block: Block, sublayer: Sublayer, scratch: Path) -> None:
         self.block, self.sublayer = block, sublayer
         self.norm = block.get_submodule(sublayer.norm)
-        self.writer = cast(Linear, block.get_submodule(sublayer.writer))
-        self.weight = self.writer.get_parameter("weight")
+        self.output_projection = cast(Linear, block.get_submodule(sublayer.output_projection))
+        self.weight = self.output_projection.get_parameter("weight")
         self.moments = Moments(self.weight.shape[1], self.weight.device)  # of the writer
-        self.float_outputs = Windows.spool((), scratch, self.weight.device)
-        self.float_products = Windows.spool((), scratch, self.weight.device)  # paired windows'
+        self.float_outputs = ActivationStore.temporary((), scratch, self.weight.device)
+        self.float_products = ActivationStore.temporary(
+            (), scratch, self.weight.device
+        )  # paired windows'
 
-    def products(self, inner: Windows) -> Iterator[Tensor]:
+    def products(self, inner: ActivationStore) -> Iterator[Tensor]:
         """Yield the writer's products, with its weight as it is now."""
-        kernel = rough_kernel()
-        return map_windows(lambda _, x: self.writer.with_side(x, kernel(x, self.weight)), inner)
+        kernel = bf16_kernel()
+        return map_windows(
+            lambda _, x: self.output_projection.with_side(x, kernel(x, self.weight)), inner
+        )
 
     def with_bias(self, product: Tensor) -> Tensor:
-        return product if self.writer.bias is None else product + self.writer.bias
+        return (
+            product
+            if self.output_projection.bias is None
+            else product + self.output_projection.bias
+        )
 
     def output(self, residual: Tensor, product: Tensor) -> Tensor:
         return self.block.added(self.sublayer, residual, self.with_bias(product))
@@ -148,14 +156,17 @@ class LayerFit:
     ) -> None:
         self.spec, self.weights, self.formats = spec, weights, formats
         self.side_inputs, self.paired_every, self.scratch = side_inputs, paired_every, scratch
-        self.grids: dict[str, Grid] = {}
+        self.grids: dict[str, QuantParams] = {}
         self._block = float_block(spec, layer, weights)
         self._sensitivities: dict[str, Tensor] = {}
         self._branches = [_Branch(self._block, own, scratch) for own in self._block.kind.sublayers]
 
     def run(
-        self, block: Callable[..., Sequence[Tensor]], float_inputs: Windows, inputs: Windows
-    ) -> tuple[Windows, Windows]:
+        self,
+        block: Callable[..., Sequence[Tensor]],
+        float_inputs: ActivationStore,
+        inputs: ActivationStore,
+    ) -> tuple[ActivationStore, ActivationStore]:
         """Take the layer's inputs in the float and the quantized stream to its outputs in both.
 
         `block` runs the float stream. It must hold these very weights, and may observe.
@@ -166,7 +177,7 @@ class LayerFit:
             branch = self._branches.pop(0)
             self._round_readers(branch, float_inputs, inputs)
             inner = self._keep(
-                map_windows(partial(self._inner, branch.sublayer, rough_kernel()), inputs)
+                map_windows(partial(self._inner, branch.sublayer, bf16_kernel()), inputs)
             )
             self._round_writer(branch, inner, float_inputs, inputs)
             float_inputs, inputs = (
@@ -175,21 +186,25 @@ class LayerFit:
             )
         return float_inputs, inputs
 
-    def _run_float(self, block: Callable[..., Sequence[Tensor]], inputs: Windows) -> None:
-        writers = {branch.sublayer.writer: branch.weight for branch in self._branches}
-        for_paired = rough_kernel()
+    def _run_float(self, block: Callable[..., Sequence[Tensor]], inputs: ActivationStore) -> None:
+        output_projections = {
+            branch.sublayer.output_projection: branch.weight for branch in self._branches
+        }
+        for_paired = bf16_kernel()
         for_others = byte_kernel(for_paired)
 
         def run(number: int, hidden: Tensor) -> tuple[Tensor, FastLinears]:
             kernel = for_others if number % self.paired_every else for_paired
-            with (record := FastLinears(kernel, writers)):
+            with (record := FastLinears(kernel, output_projections)):
                 block(hidden, *self.side_inputs(number, hidden))
             return hidden, record
 
         for number, (hidden, record) in enumerate(map_windows(run, inputs)):
             for branch in self._branches:
-                inner = record.inputs[branch.sublayer.writer]
-                product = branch.writer.with_side(inner, record.products[branch.sublayer.writer])
+                inner = record.inputs[branch.sublayer.output_projection]
+                product = branch.output_projection.with_side(
+                    inner, record.products[branch.sublayer.output_projection]
+                )
                 hidden = branch.output(hidden, product)
                 branch.float_outputs.append(hidden)
                 if number % self.paired_every:
@@ -198,7 +213,7 @@ class LayerFit:
                 else:
                     branch.float_products.append(product)
 
-    def _probe_heads(self, inputs: Windows) -> dict[str, Tensor]:
+    def _probe_heads(self, inputs: ActivationStore) -> dict[str, Tensor]:
         """Find the sensitivities of the projections that `round_heads` is good for.
 
         At 8 bits there is too little error to be worth it. Before a norm it does harm: a row whose
@@ -220,15 +235,21 @@ class LayerFit:
         with FastLinears(kernel):
             return self._block.inner(sublayer, hidden, tensors)[0]
 
-    def _round_readers(self, branch: _Branch, float_inputs: Windows, inputs: Windows) -> None:
+    def _round_readers(
+        self, branch: _Branch, float_inputs: ActivationStore, inputs: ActivationStore
+    ) -> None:
         attends = isinstance(branch.sublayer, Attention)
         first_token = _FIRST_KEYS_AND_VALUES_WEIGHT if attends else _FIRST_TOKEN_WEIGHT
         fit = fit_after_norm(branch.norm, float_inputs, inputs, self.paired_every, first_token)
-        for name in branch.sublayer.readers:
+        for name in branch.sublayer.input_projections:
             self._round(fit, name)
 
     def _round_writer(
-        self, branch: _Branch, inner: Windows, float_inputs: Windows, inputs: Windows
+        self,
+        branch: _Branch,
+        inner: ActivationStore,
+        float_inputs: ActivationStore,
+        inputs: ActivationStore,
     ) -> None:
         own = partial(paired, every=self.paired_every)
         float_side = own(float_inputs), branch.float_products, own(branch.float_outputs)
@@ -239,7 +260,7 @@ class LayerFit:
             if not branch.sublayer.has_out_norm:  # with no norm in the way, mend the residual too
                 errors += float_residual - residual
             branch.moments.add(x, self._token_weights(branch, float_product, float_output), errors)
-        self._round(Fit(branch.moments, errors_are_inputs=False), branch.sublayer.writer)
+        self._round(Fit(branch.moments, errors_are_inputs=False), branch.sublayer.output_projection)
 
     def _token_weights(self, branch: _Branch, product: Tensor, output: Tensor) -> Tensor:
         """Weigh each token's error.
@@ -259,5 +280,7 @@ class LayerFit:
         )
         weight.copy_(quantized)
 
-    def _keep(self, tensors: Iterable[Tensor]) -> Windows:
-        return Windows.spool(tensors, self.scratch, next(iter(self.weights.values())).device)
+    def _keep(self, tensors: Iterable[Tensor]) -> ActivationStore:
+        return ActivationStore.temporary(
+            tensors, self.scratch, next(iter(self.weights.values())).device
+        )

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from qexport.config.rules import Format
 from qexport.ir.block import LPBQ_LEVELS
-from qexport.kernels.matmul import linear, rough_linear, rough_operand
+from qexport.kernels.matmul import bf16_linear, bf16_operand, linear
 from qexport.kernels.parallel import map_windows
-from qexport.quantize.weights.rounding import Grid, covering_scale, limits, search_scales
+from qexport.quantize.weights.rounding import QuantParams, covering_scale, limits, search_scales
 
 # Shares of the Hessian's diagonal. The fewer tokens there are for each input, the more of the
 # Hessian is noise, and the more it is damped.
@@ -64,20 +64,20 @@ class Hessian:
             columns.div_(roots)[own].triu_(1)
             feedback[: own.stop, own] = columns
             variance.append(roots.square())
-            into_panels.append(rough_operand(columns[: own.start]).T.contiguous())
+            into_panels.append(bf16_operand(columns[: own.start]).T.contiguous())
         return cls(order, feedback, torch.cat(variance), panels, into_panels)
 
     def solve(self, rows: Tensor) -> Tensor:
         """Compute rows @ H^-1."""
         x, feedback = _columns(rows, self.order), self.feedback
-        solved = rough_operand(x).clone()  # what the later products read
+        solved = bf16_operand(x).clone()  # what the later products read
         for own in reversed(self.panels):
             later = slice(own.stop, None)
-            rest = x[:, own] - rough_linear(solved[:, later], feedback[own, later])
+            rest = x[:, own] - bf16_linear(solved[:, later], feedback[own, later])
             solved[:, own] = x[:, own] = _divided(rest, feedback[own, own].T, upper=False)
         x /= self.variance
         for own, into in zip(self.panels, self.into_panels, strict=True):
-            rest = x[:, own] - rough_linear(solved[:, : own.start], into)
+            rest = x[:, own] - bf16_linear(solved[:, : own.start], into)
             solved[:, own] = x[:, own] = _divided(rest, feedback[own, own], upper=True)
         return _columns(x, self.order.argsort())
 
@@ -122,14 +122,14 @@ def _transposed(matrix: Tensor) -> Tensor:
     return matrix.view(torch.int32).T.contiguous().view(torch.float32)
 
 
-def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Grid]:
+def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, QuantParams]:
     """Round a [rows, columns] weight onto its grid, and give the grid too."""
     parts = weight.split(max(_PART_WEIGHTS // weight.shape[1], _FEWEST_PART_ROWS))
     results = map_windows(lambda _, rows: _round_rows(rows, hessian, form), parts)
     rounded, scales, losses = (torch.cat(own) for own in zip(*results, strict=True))
     sample = _columns(weight[:: max(len(weight) // 64, 1)], hessian.order)
     signal = (sample + sample @ hessian.feedback).square() @ hessian.variance
-    return rounded, Grid(form, scales, float(losses.mean()) / (float(signal.mean()) or 1))
+    return rounded, QuantParams(form, scales, float(losses.mean()) / (float(signal.mean()) or 1))
 
 
 def _round_rows(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Tensor, Tensor]:
@@ -162,9 +162,9 @@ class _Feedback:
         """Add the feedback to a run. Runs come in order, each after `record` of the last."""
         panel, within = divmod(part.start, self._width)
         if panel and not within:
-            errors = rough_operand(self._errors).T.contiguous()
+            errors = bf16_operand(self._errors).T.contiguous()
             self._finished = torch.cat([self._finished, errors], 1)
-            self._earlier = rough_linear(self._hessian.into_panels[panel], self._finished)
+            self._earlier = bf16_linear(self._hessian.into_panels[panel], self._finished)
         wanted = columns + self._earlier[within : within + len(columns)]
         own = self._hessian.feedback[part.start - within : part.start, part]
         return wanted.addmm_(own.T, self._errors[:within])

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from qexport.config.rules import Format
-from qexport.kernels.matmul import FastLinears, rough_kernel
+from qexport.kernels.matmul import FastLinears, bf16_kernel
 from qexport.model.decoder import Block
 from qexport.model.sublayers.attention import Attention
 from qexport.quantize.weights.gptq import Hessian, round_gptq
-from qexport.quantize.weights.rounding import Grid
+from qexport.quantize.weights.rounding import QuantParams
 
 HEAD_LINEARS = ("q_proj", "k_proj")
 _PASSES = 4  # a head's rows are rounded in so many groups; eight would gain a tenth more
@@ -38,7 +38,10 @@ def head_sensitivities(
         return output
 
     hooks = [block.get_submodule(name).register_forward_hook(keep) for name in HEAD_LINEARS]
-    kernel, backwards = rough_kernel(), block.get_parameter(f"{attention.writer}.weight").T
+    kernel, backwards = (
+        bf16_kernel(),
+        block.get_parameter(f"{attention.output_projection}.weight").T,
+    )
     sums = dict.fromkeys(HEAD_LINEARS, torch.tensor(0.0))
     for hidden, *tensors in windows:
         direction = torch.randn(hidden.shape, generator=generator).to(hidden)
@@ -58,7 +61,7 @@ def head_sensitivities(
 
 def round_heads(
     weight: Tensor, hessian: Hessian, form: Format, sensitivity: Tensor
-) -> tuple[Tensor, Grid]:
+) -> tuple[Tensor, QuantParams]:
     """Round as `round_gptq` does, each head's costliest rows first and the rest moved to suit."""
     heads, size, _ = sensitivity.shape
     own = sensitivity.diagonal(dim1=1, dim2=2)
@@ -78,4 +81,6 @@ def round_heads(
         scales.append(grid.scales.view(heads, stop - start, -1))
         error += grid.error * (stop - start) / size
     back = rows.flatten().argsort()
-    return wanted.flatten(0, 1)[back], Grid(form, torch.cat(scales, 1).flatten(0, 1)[back], error)
+    return wanted.flatten(0, 1)[back], QuantParams(
+        form, torch.cat(scales, 1).flatten(0, 1)[back], error
+    )

@@ -20,8 +20,8 @@ from qexport.quantize.fisher import carry_back, head_gradients
 from qexport.quantize.weights.gptq import Hessian
 from qexport.quantize.weights.rotation import Rotation
 from qexport.quantize.weights.rounding import search_scales
-from qexport.runtime.activation_store import Windows
-from qexport.runtime.context import Relay
+from qexport.runtime.activation_store import ActivationStore
+from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance
 
 _WINDOWS, _LENGTH = 8, 256  # the sample that gradients are taken on
@@ -67,11 +67,17 @@ def expected_kl(
         return float_block(spec, layer, rotation.layer(layer, checkpoint.layer(layer)))
 
     hidden = [rotation.hidden(checkpoint.embed(torch.tensor(window))) for window in windows]
-    inputs, relays = [], [Relay(checkpoint, window, rotation.hidden) for window in windows]
+    inputs, forward_contexts = (
+        [],
+        [ForwardContext(checkpoint, window, rotation.hidden) for window in windows],
+    )
     for layer in range(spec.num_hidden_layers):
-        inputs.append(Windows.spool(hidden, scratch, device))
+        inputs.append(ActivationStore.temporary(hidden, scratch, device))
         block = load(layer)
-        hidden = [advance(block, spec, layer, *own)[0] for own in zip(hidden, relays, strict=True)]
+        hidden = [
+            advance(block, spec, layer, *own)[0]
+            for own in zip(hidden, forward_contexts, strict=True)
+        ]
     gradients = head_gradients(checkpoint, rotation, hidden)
 
     gains = (
@@ -83,7 +89,9 @@ def expected_kl(
         block = load(layer)
         probes = {name: _Probe(block.get_submodule(name)) for name in block.kind.linears}
         for number, x in enumerate(inputs.pop()):
-            gradients[number] = carry_back(block, spec, layer, x, gradients[number], relays[number])
+            gradients[number] = carry_back(
+                block, spec, layer, x, gradients[number], forward_contexts[number]
+            )
         for name, probe in probes.items():
             if (module := spec.module_name(layer, name)) in formats:
                 share = _uncancelled(torch.cat(probe.inputs)) if gptq else 1

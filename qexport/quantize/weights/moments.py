@@ -5,11 +5,11 @@ from torch import Tensor
 
 from qexport.kernels.matmul import (
     as_bytes,
+    bf16_linear,
+    bf16_operand,
     byte_linear,
     multiplies_bytes,
     peaks_along,
-    rough_linear,
-    rough_operand,
 )
 from qexport.kernels.parallel import map_windows
 
@@ -32,14 +32,14 @@ class _Channels:
             rounded = list(map_windows(lambda _, x: as_bytes(x, peaks), windows))
             parts, self.scales = [integers for integers, _ in rounded], rounded[0][1]
         else:
-            parts = list(map(rough_operand, windows))
+            parts = list(map(bf16_operand, windows))
         self.values = torch.cat(list(map_windows(lambda _, x: x.T.contiguous(), parts)), 1)
 
     def add_products(self, sums: Tensor, other: "_Channels", columns: slice) -> None:
         """Add to `sums` the products of the first channels with some of another's."""
         left, right = self.values[: len(sums)], other.values[columns]
         if self.scales is None or other.scales is None:
-            sums += rough_linear(left, right)
+            sums += bf16_linear(left, right)
             return
         products = byte_linear(left, right).mul_(other.scales[columns])
         sums.addcmul_(products, self.scales[: len(sums), None])

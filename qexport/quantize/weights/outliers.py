@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qexport.model.spec import LayerKind, ModelSpec
 from qexport.model.sublayers.gated_mlp import GatedMlp
-from qexport.quantize.weights.compander import Compander
+from qexport.quantize.weights.compander import CompanderSpan
 
 _FILE = "outliers.safetensors"
 _WHOLE = ("sink", "bands")
@@ -22,7 +22,7 @@ class Outliers:
 
     sink: Tensor | None = None  # its direction, in the checkpoint's own basis
     bands: Tensor | None = None  # the basis of bands.py, if the recipe has one
-    compander: Compander | None = None
+    compander: CompanderSpan | None = None
     neuron_gains: dict[int, Tensor] = field(default_factory=dict)
     key_gains: dict[int, Tensor] = field(default_factory=dict)
     mean_keys: dict[int, Tensor] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Outliers:
         return [
             replace(
                 kind,
-                side_linears=(GatedMlp.writer,) * (layer in self.neuron_gains),
+                side_linears=(GatedMlp.output_projection,) * (layer in self.neuron_gains),
                 has_compander=layer in ends,
             )
             for layer, kind in enumerate(spec.layer_kinds)
@@ -55,7 +55,7 @@ class Outliers:
             setattr(found, name, tensors.pop(name, None))
         if "compander" in tensors:
             first, last, gain, knee = tensors.pop("compander").tolist()
-            found.compander = Compander(int(first), int(last), gain, knee)
+            found.compander = CompanderSpan(int(first), int(last), gain, knee)
         for name, tensor in tensors.items():
             kind, layer = name.split(".")
             getattr(found, kind)[int(layer)] = tensor

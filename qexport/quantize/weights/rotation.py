@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
-from qexport.kernels.matmul import Kernel, linear, rough_linear
+from qexport.kernels.matmul import Kernel, bf16_linear, linear
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.gated_mlp import GatedMlp
@@ -137,7 +137,7 @@ class Rotation:
 
     def table(self, rows: Tensor) -> Tensor:
         """Rotate rows of the embedding, which are many, and need far less than float32."""
-        return self.hidden(rows, rough_linear)
+        return self.hidden(rows, bf16_linear)
 
     def hidden(self, x: Tensor, kernel: Kernel = linear) -> Tensor:
         """Rotate a hidden state, or the rows of a linear that reads one."""
@@ -187,10 +187,10 @@ class Rotation:
             if self.scales is not None:
                 shrink_channels(sublayer, weights, self.scales)
             if self.residual:
-                self._fold(weights, sublayer.norm, sublayer.readers)
+                self._fold(weights, sublayer.norm, sublayer.input_projections)
                 if self.bands is not None:
-                    _even_columns(weights, sublayer.norm, sublayer.readers)
-                for name in by_output(weights, sublayer.writer):
+                    _even_columns(weights, sublayer.norm, sublayer.input_projections)
+                for name in by_output(weights, sublayer.output_projection):
                     weights[name] = self._outputs(weights[name])
         if attention := kind.find(Attention):
             if self.values:
@@ -201,20 +201,20 @@ class Rotation:
             weights |= compander.weights(layer, weights[f"{kind.sublayers[0].norm}.weight"])
         return weights
 
-    def _fold(self, weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
+    def _fold(self, weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
         gain = weights[f"{norm}.weight"]
-        for name in (name for reader in readers for name in by_input(weights, reader)):
+        for name in (name for reader in input_projections for name in by_input(weights, reader)):
             weights[name] = self.hidden(weights[name].mul_(gain))
         weights[f"{norm}.weight"] = torch.ones_like(gain)
 
 
-def _even_columns(weights: Weights, norm: str, readers: tuple[str, ...]) -> None:
+def _even_columns(weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
     """Give the size of each column of the readers back to the norm's gain."""
     power = torch.zeros_like(weights[f"{norm}.weight"])
-    for reader in readers:
+    for reader in input_projections:
         squares = weights[f"{reader}.weight"].square()
         power += squares.sum(1).clamp_(min=1e-30).reciprocal_() @ squares / len(squares)
     gain = (power / power.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
-    for name in (name for reader in readers for name in by_input(weights, reader)):
+    for name in (name for reader in input_projections for name in by_input(weights, reader)):
         weights[name] /= gain
     weights[f"{norm}.weight"] = gain

@@ -16,7 +16,7 @@ _CHUNK = 1 << 19  # weights at a time, so that a search stays in the processor's
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     format: Format
     scales: Tensor  # [rows, blocks]
     error: float  # the power of the rounding error over that of the signal
@@ -78,7 +78,7 @@ def _stored_scales(weight: Tensor, form: Format) -> Tensor | None:
     return (scales / channel).round_().clamp_(min=1).mul_(channel)
 
 
-def round_nearest_(weight: Tensor, form: Format) -> Grid:
+def round_nearest_(weight: Tensor, form: Format) -> QuantParams:
     """Move a [rows, columns] weight onto its grid, in place."""
     scales, noise, signal = [], 0.0, 0.0
     on_grid = form.bits == 4 and _stored_scales(weight[:1], form) is not None
@@ -89,4 +89,4 @@ def round_nearest_(weight: Tensor, form: Format) -> Grid:
         signal += float(rows.norm()) ** 2
         noise += float(rows.sub_(rounded).norm()) ** 2
         rows.copy_(rounded)
-    return Grid(form, torch.cat(scales), noise / (signal or 1))
+    return QuantParams(form, torch.cat(scales), noise / (signal or 1))

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from qexport.config.rules import Format
-from qexport.kernels.matmul import FastLinears, rough_linear
+from qexport.kernels.matmul import FastLinears, bf16_linear
 from qexport.model.decoder import float_block
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.modules import Weights
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.moments import Moments
-from qexport.quantize.weights.rounding import Grid, round_nearest_
+from qexport.quantize.weights.rounding import QuantParams, round_nearest_
 from qexport.quantize.weights.unbiased import constant_inputs, round_unbiased_
 
 _SAMPLE_TOKENS = 128
@@ -35,7 +35,7 @@ def round_layer_(
     inputs: Iterable[Tensor],
     side_inputs: Callable[[Tensor], tuple[Tensor, ...]],
     is_rotated: bool,
-) -> dict[str, Grid]:
+) -> dict[str, QuantParams]:
     """Move a layer's linears onto their grids, in place.
 
     `inputs` are the windows that enter the layer, each [1, 1, T, C], and can be read twice.
@@ -43,17 +43,19 @@ def round_layer_(
     """
     matrices = {name: weights[f"{name}.weight"] for name in formats}
     fine = {name for name, form in formats.items() if form.bits == 8}
-    readers = {name for own in spec.layer_kinds[layer].sublayers for name in own.readers}
-    readers = readers & fine if is_rotated else set()
-    record = FastLinears(rough_linear, matrices)
+    input_projections = {
+        name for own in spec.layer_kinds[layer].sublayers for name in own.input_projections
+    }
+    input_projections = input_projections & fine if is_rotated else set()
+    record = FastLinears(bf16_linear, matrices)
     if fine:
         start = next(iter(inputs))[:, :, :_SAMPLE_TOKENS]
         with record:
             float_block(spec, layer, weights)(start, *side_inputs(start))
-    hessian = _stream_hessian(spec, inputs) if readers else None
+    hessian = _stream_hessian(spec, inputs) if input_projections else None
     grids = {}
     for name, form in formats.items():
-        if hessian and name in readers:
+        if hessian and name in input_projections:
             rounded, grids[name] = round_gptq(matrices[name], hessian, form)
             matrices[name].copy_(rounded)
         elif name in fine:

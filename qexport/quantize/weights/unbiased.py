@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qexport.config.rules import Format
-from qexport.quantize.weights.rounding import Grid, covering_scale, limits
+from qexport.quantize.weights.rounding import QuantParams, covering_scale, limits
 
 # How many ordinary tokens' errors one error on the first token, or on the mean, counts for.
 _FIRST_TOKEN_WEIGHT, _MEAN_WEIGHT = 10.0, 4.0
@@ -26,7 +26,7 @@ def constant_inputs(inputs: Tensor) -> Tensor:
     return torch.stack([_FIRST_TOKEN_WEIGHT**0.5 * first, _MEAN_WEIGHT**0.5 * others.mean(0)])
 
 
-def round_unbiased_(weight: Tensor, form: Format, constants: Tensor) -> Grid:
+def round_unbiased_(weight: Tensor, form: Format, constants: Tensor) -> QuantParams:
     """Move a [rows, C] weight onto its grid, in place. `constants` is V, [k, C].
 
     Each run of columns is first shifted by its share of the least change that undoes the errors so
@@ -51,7 +51,7 @@ def round_unbiased_(weight: Tensor, form: Format, constants: Tensor) -> Grid:
         signal += float(rows.norm()) ** 2
         noise += float(rows.sub_(steps.mul_(scale)).norm()) ** 2
         rows.copy_(steps)
-    return Grid(form, scales, noise / (signal or 1))
+    return QuantParams(form, scales, noise / (signal or 1))
 
 
 def _runs(columns: int) -> list[slice]:
