@@ -1,5 +1,6 @@
 """Imports run one way, as docs/architecture.md lists the layers."""
 
+import graphlib
 import re
 
 import pytest
@@ -35,6 +36,26 @@ def test_a_reversed_import_is_found(monkeypatch, indent):
     edited = {"qexport.model.rope": f"{indent}from qexport.stages.lower import LowerTask"}
     found = reversed_imports(code.sources() | edited, monkeypatch)
     assert found == [("qexport.model.rope", "qexport.stages.lower")]
+
+
+def import_cycle(sources, monkeypatch):
+    """Find modules that import each other in a circle, at their top or inside a function."""
+    monkeypatch.setattr(code, "sources", lambda: sources)
+    # The root is left out: it loads the public API on first use, and the rest want its version.
+    graph = {name: code.imports.__wrapped__(name) - {"qexport", name} for name in sources}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return set()
+
+
+@pytest.mark.parametrize("indent", ["", "    "])
+def test_an_import_cycle_is_found(monkeypatch, indent):
+    sources = {"qexport.a": "from qexport.b import f", "qexport.b": "", "qexport.c": ""}
+    assert import_cycle(sources, monkeypatch) == set()
+    sources["qexport.b"] = f"{indent}from qexport import a, c"
+    assert import_cycle(sources, monkeypatch) == {"qexport.a", "qexport.b"}
 
 
 def test_no_code_is_named_by_a_string():

@@ -12,8 +12,8 @@ from qexport.cli.output import print_error, print_line, print_note, stderr
 from qexport.cli.progress import show_progress
 from qexport.cli.streams import stdout_has_reader
 from qexport.commands.conversation import Conversation
-from qexport.commands.generator import Form, open_generator
 from qexport.commands.model_source import open_model_source
+from qexport.commands.runtimes import Form, open_runtime
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.files import as_text
@@ -45,17 +45,17 @@ class Talk:
         with contextlib.suppress(_ReaderGone), contextlib.ExitStack() as stack:
             with show_progress() as listener:
                 options = replace(self.options, listener=listener)
-                generator = stack.enter_context(
-                    open_generator(model_source, options, self.form, self.adapter)
+                runtime = stack.enter_context(
+                    open_runtime(model_source, options, self.form, self.adapter)
                 )
             system = (
                 [] if self.system is None else [{"role": "system", "content": _text(self.system)}]
             )
-            conversation = Conversation(generator, self.max_tokens, _warn, system)
+            conversation = Conversation(runtime, self.max_tokens, _warn, system)
             unseen = self.images
             for question in questions:
                 try:
-                    conversation.say(_text(question), _show, unseen)
+                    conversation.reply(_text(question), _show, unseen)
                     unseen = ()
                 except InputError as error:
                     if not typed:

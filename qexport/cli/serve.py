@@ -8,8 +8,8 @@ from pathlib import Path
 from qexport.bundle.private import HIDDEN, hidden
 from qexport.cli.output import print_line, stderr
 from qexport.cli.progress import show_progress
-from qexport.commands.generator import Form, open_generator
 from qexport.commands.model_source import open_model_source
+from qexport.commands.runtimes import Form, open_runtime
 from qexport.commands.server.app import Server, listen
 from qexport.execution.session import Options
 
@@ -27,8 +27,8 @@ def serve(
     with listen(*address) as listener, contextlib.ExitStack() as stack:
         with show_progress() as progress:
             options = replace(options, listener=progress)
-            generator = stack.enter_context(open_generator(model_source, options, form, adapter))
+            runtime = stack.enter_context(open_runtime(model_source, options, form, adapter))
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print_line(f"Serving {model} ({form}) at {url}. Ctrl-C stops it.", "bold", stderr)
-        Server(generator, model, form != "compiled", listener).run()
+        Server(runtime, model, form != "compiled", listener).run()

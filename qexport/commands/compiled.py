@@ -1,4 +1,4 @@
-"""Answers with the compiled model, through Genie on this host's emulator."""
+"""Generates text with the compiled model, through Genie on this host's emulator."""
 
 import contextlib
 import json
@@ -11,7 +11,6 @@ from typing import Any
 
 from qexport.bundle.contents import lay_out
 from qexport.checkpoint.text_files import TextFiles
-from qexport.commands.generator import GenerationRequest, TokenEvent
 from qexport.commands.model_source import ModelSource
 from qexport.commands.ungated import ungated
 from qexport.config.schema import Sampler, Target
@@ -31,6 +30,7 @@ from qexport.genie.config import (
 )
 from qexport.model.tiling import Tiling
 from qexport.pipeline import session_for
+from qexport.runtime.interface import GenerationRequest, TokenEvent
 from qexport.stages.load import check_grammar, open_chat_format
 from qexport.stages.runtime_files import runtime_files
 from qexport.text.chat import ChatFormat
@@ -42,7 +42,7 @@ _UNENFORCED = "The bundle's grammar may allow answers that its JSON Schema does 
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Answer(Job[None]):
+class _GenerateJob(Job[None]):
     stage = "generate"
     native: bool = True
 
@@ -58,7 +58,7 @@ class _Answer(Job[None]):
         from qexport.genie.dialog import Dialog
         from qexport.genie.pipeline import Pipeline, node_configs
 
-        def say(text: str) -> None:
+        def send(text: str) -> None:
             meter.send(Piece(text))
 
         os.chdir(self.folder)
@@ -76,16 +76,18 @@ class _Answer(Job[None]):
                 config["dialog"] = merged(config["dialog"], settings)
             if not isinstance(self.prompt, str):
                 assert self.tiling
-                Pipeline(node_configs(config["dialog"], self.tiling), say).ask(self.prompt)
+                Pipeline(node_configs(config["dialog"], self.tiling), send).ask(self.prompt)
                 return
             dialog = Dialog(config)
         if self.adapter:
             dialog.apply_adapter(self.adapter)
-        dialog.ask(self.prompt, say)
+        dialog.ask(self.prompt, send)
 
 
 @dataclass
-class CompiledSpeaker:
+class GenieRuntime:
+    """The `Runtime` of the compiled model. Each request starts Genie in a child process."""
+
     session: Session
     folder: Path
     chat_format: ChatFormat
@@ -100,64 +102,64 @@ class CompiledSpeaker:
         self.sampler = Sampler(**{names[k]: v for k, v in dialog["sampler"].items() if k in names})
         self._has_token_table = TOKEN_TABLE in dialog
         self.grammar: Grammar | None = None
-        if own := dialog["context"].get("grammar"):
-            text = (self.folder / own["file"]).read_text(encoding="utf-8")
-            self.grammar = Grammar(own["type"], text)
+        if settings := dialog["context"].get("grammar"):
+            text = (self.folder / settings["file"]).read_text(encoding="utf-8")
+            self.grammar = Grammar(settings["type"], text)
             if self.grammar.kind == "json-schema":
                 self._warn_if_unenforced(json.loads(text))
 
     def _warn_if_unenforced(self, schema: dict[str, Any]) -> None:
-        """An earlier release shipped any schema as it was. Such a bundle answers as on a device."""
+        """Warn of a shipped schema that XGrammar enforces only in part, as it will on a device."""
         try:
             if enforceable(schema) != schema:
                 self.session.warn(f"{_UNENFORCED} Export the bundle again.")
         except InputError as error:
             self.session.warn(f"{_UNENFORCED} {error}")
 
-    def answer(self, ask: GenerationRequest, hear: Callable[[TokenEvent], None]) -> bool:
-        if not ask.max_tokens:
+    def generate(self, request: GenerationRequest, on_token: Callable[[TokenEvent], None]) -> bool:
+        if not request.max_tokens:
             return False
-        prompt: str | list[str | bytes] = ask.prompt
-        if (shown := ask.shown) and self.tiling:
-            pixels = {key: self.tiling.pixels(tile).tobytes() for key, tile in shown.tiles.items()}
-            prompt = [part if isinstance(part, str) else pixels[part] for part in shown.parts]
-        elif self.chat_format.tokenizer.encode(ask.prompt) != list(ask.ids):
+        prompt: str | list[str | bytes] = request.prompt
+        if (images := request.image_prompt) and self.tiling:
+            pixels = {key: self.tiling.pixels(tile).tobytes() for key, tile in images.tiles.items()}
+            prompt = [part if isinstance(part, str) else pixels[part] for part in images.parts]
+        elif self.chat_format.tokenizer.encode(request.prompt) != list(request.ids):
             raise InputError(
-                "Genie is given the prompt as text, and would cut this one into other tokens. "
+                "Genie is given the prompt as text, and would tokenize this one differently. "
                 "Give it as text, or leave out --compiled."
             )
-        if ask.grammar and self._has_token_table:
+        if request.grammar and self._has_token_table:
             raise InputError(f"Leave out the grammar or --compiled: {NO_GRAMMAR}.")
-        if ask.grammar and ask.grammar != self.grammar:
+        if request.grammar and request.grammar != self.grammar:
             shipped = (self.folder / TOKENIZER_FILE).read_text(encoding="utf-8")
-            check_grammar(ask.grammar, shipped, self.chat_format)
-        job = _Answer(
+            check_grammar(request.grammar, shipped, self.chat_format)
+        job = _GenerateJob(
             folder=self.folder,
             adapter=self.adapter,
             prompt=prompt,
             tiling=self.tiling,
-            max_tokens=ask.max_tokens,
-            sampler=None if ask.sampler == self.sampler else ask.sampler.model_dump(),
-            grammar=ask.grammar,
+            max_tokens=request.max_tokens,
+            sampler=None if request.sampler == self.sampler else request.sampler.model_dump(),
+            grammar=request.grammar,
         )
         # Under a grammar, Genie also prints the token that ends the answer.
         stops = set(map(self.chat_format.tokenizer.piece, self.chat_format.stop_tokens()))
         pieces = 0
 
-        def listen(event: Event) -> None:
+        def on_event(event: Event) -> None:
             nonlocal pieces
             if isinstance(event, Piece) and event.text and event.text not in stops:
                 pieces += 1
-                hear(TokenEvent(event.text))
+                on_token(TokenEvent(event.text))
 
-        self.session.executor.submit(job, self.session.log, listen).result()
-        return pieces < ask.max_tokens
+        self.session.executor.submit(job, self.session.log, on_event).result()
+        return pieces < request.max_tokens
 
 
 @contextlib.contextmanager
 def open_compiled(
     model_source: ModelSource, options: Options, adapter: str | None
-) -> Iterator[CompiledSpeaker]:
+) -> Iterator[GenieRuntime]:
     config, bundle = model_source.config, model_source.bundle
     chips = config.target.soc
     if bundle and not model_source.changed and model_source.runs_as_it_is():
@@ -168,7 +170,8 @@ def open_compiled(
             chat_format = open_chat_format(TextFiles(bundle), settings["n-vocab"], chat)
             stored = (model_source.manifest or {}).get("tiling")
             tiling = Tiling(**stored) if stored else None
-            yield CompiledSpeaker(session, bundle, chat_format, config.target, adapter, tiling)
+            session.recorder.close()  # or it would sample the memory for as long as a server runs
+            yield GenieRuntime(session, bundle, chat_format, config.target, adapter, tiling)
         return
 
     first = chips[0] if isinstance(chips, list) else chips
@@ -189,6 +192,5 @@ def open_compiled(
         lay_out(files, Path(folder))
         chat_format = open_chat_format(plan.text_files, plan.spec.vocab_size, config.chat)
         tiling = plan.spec.tiling
-        yield CompiledSpeaker(
-            run.session, Path(folder), chat_format, config.target, adapter, tiling
-        )
+        run.session.recorder.close()
+        yield GenieRuntime(run.session, Path(folder), chat_format, config.target, adapter, tiling)

@@ -3,66 +3,63 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from qexport.commands.generator import GenerationRequest, Generator, TokenEvent
 from qexport.config.schema import Target
 from qexport.data.checks import prompt_limit
 from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
+from qexport.runtime.interface import GenerationRequest, Runtime, TokenEvent
 from qexport.text.chat import Chat, Message
 from qexport.text.pictures import ProcessedPrompt, Source
 
 
 @dataclass
 class Conversation:
-    generator: Generator
+    runtime: Runtime
     max_tokens: int
     warn: Callable[[str], None]
     system: list[Message] = field(default_factory=list)
     history: list[Message] = field(default_factory=list)
 
-    def say(
+    def reply(
         self, question: str, on_text: Callable[[str], None], pictures: Sequence[Source] = ()
     ) -> None:
         """Answer one turn.
 
-        The whole chat is rendered for each, since a template may rewrite earlier ones.
+        The whole chat is rendered for each turn, since a template may rewrite earlier ones.
         """
-        shown = self._ask(with_pictures(Chat.asking(question), pictures).messages[0])
-        pieces: list[str] = []
-        space = self.generator.chat_format.tokenizer.own_space
+        runtime, pieces = self.runtime, list[str]()
+        prompt = self._add_turn(with_pictures(Chat.asking(question), pictures).messages[0])
+        space = runtime.chat_format.tokenizer.own_space
 
-        def hear(heard: TokenEvent) -> None:
-            pieces.append(heard.text if any(pieces) else heard.text.removeprefix(space))
+        def on_token(event: TokenEvent) -> None:
+            pieces.append(event.text if any(pieces) else event.text.removeprefix(space))
             on_text(pieces[-1])
 
-        generator = self.generator
-        length = min(self.max_tokens, generator.target.context_lengths[-1] - len(shown.ids))
-        settings = length, generator.sampler, generator.grammar
-        generator.answer(
-            GenerationRequest(
-                shown.text, shown.ids, *settings, shown=shown if shown.tiles else None
-            ),
-            hear,
-        )
+        length = min(self.max_tokens, runtime.target.context_lengths[-1] - len(prompt.ids))
+        settings = length, runtime.sampler, runtime.grammar
+        images = prompt if prompt.tiles else None
+        request = GenerationRequest(prompt.text, prompt.ids, *settings, image_prompt=images)
+        runtime.generate(request, on_token)
         self.history.append({"role": "assistant", "content": "".join(pieces).removeprefix(" ")})
 
-    def _ask(self, turn: Message) -> ProcessedPrompt:
-        target = self.generator.target
+    def _add_turn(self, turn: Message) -> ProcessedPrompt:
+        """Add a turn to the history, drop the oldest that no longer fit, and render the prompt."""
+        target = self.runtime.target
         context = target.context_lengths[-1]
         room = max(min(self.max_tokens, context // 4), target.prefill_length)  # for the answer
         for first in range(0, len(self.history) + 1, 2):
-            shown = self.generator.image_processor.show(
+            prompt = self.runtime.image_processor.show(
                 Chat([*self.system, *self.history[first:], turn])
             )
-            if len(shown.ids) + room <= context:
+            if len(prompt.ids) + room <= context:
                 break
-        check_fits(shown.ids, target)
+        check_fits(prompt.ids, target)
         if first:
             self.warn(
                 f"The context of {context:,} tokens is full: {first} early turns are forgotten."
             )
         self.history = [*self.history[first:], turn]
-        return shown
+        return prompt
 
 
 def check_fits(ids: Sequence[int], target: Target) -> None:

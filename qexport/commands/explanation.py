@@ -1,13 +1,14 @@
-"""Where a quantized model's error comes from, and where its answer parts from the float one's."""
+"""Where a quantized model's error comes from, and where its answer diverges from float's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qexport.commands.conversation import check_fits
-from qexport.commands.generator import check_adapter
 from qexport.commands.model_source import ModelSource
+from qexport.commands.runtimes import check_adapter
 from qexport.commands.ungated import ungated
 from qexport.evaluate.advice import by_kind
 from qexport.execution.events import Meter
@@ -22,8 +23,14 @@ from qexport.stages.load import open_chat_format
 from qexport.stages.quantize import Quantized
 from qexport.text.grammar import Grammar
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qexport.runtime.constraints import Constraint
+    from qexport.runtime.models import Streamed
+
 _CHOICES = 5
-# A lead in nats below which sound 8-bit rounding turns choices too: a ratio of 1.35.
+# Below this margin in nats, a probability ratio of 1.35, even good 8-bit rounding flips a choice.
 _NEAR_TIE = 0.3
 
 
@@ -40,7 +47,7 @@ class FirstDivergence:
 
     position: int  # in the answer, from 0
     shared: str  # the answer up to there
-    choices: dict[str, list[Choice]]  # of each side, likeliest first
+    choices: dict[str, list[Choice]]  # of each model, likeliest first
     margin: float  # the float model's lead, in nats, of its own choice over the other's
     quantized_margin: float  # the same for the quantized model
     near_tie: bool
@@ -48,7 +55,7 @@ class FirstDivergence:
 
 @dataclass(frozen=True)
 class Answers:
-    answers: dict[str, str]  # of each side
+    answers: dict[str, str]  # of each model
     parting: FirstDivergence | None
 
 
@@ -75,14 +82,12 @@ class _AnswerBoth(Job[Answers]):
     spare_bytes: int
 
     def run(self, meter: Meter) -> Answers:
-        import torch
         from tokenizers import Tokenizer
 
         from qexport.evaluate.answers import answer_all
         from qexport.quantize.device import open_on_device
         from qexport.runtime.constraints import Constraints
-        from qexport.runtime.conversation import HostRuntime
-        from qexport.runtime.models import FloatModel, SimulatedModel, Streamed
+        from qexport.runtime.models import FloatModel, SimulatedModel
         from qexport.text.chat import Chat
 
         plan, target = self.plan, self.plan.config.target
@@ -93,7 +98,7 @@ class _AnswerBoth(Job[Answers]):
         length = min(self.max_tokens, target.context_lengths[-1] - len(ids))
         files = self.model.files
         checkpoint = open_on_device(files, plan.spec, self.device, meter.warn, self.adapter)
-        sides: dict[str, Streamed] = {
+        models: dict[str, Streamed] = {
             "float": FloatModel(checkpoint),
             "quantized": SimulatedModel(self.model.open(self.adapter), checkpoint),
         }
@@ -101,31 +106,47 @@ class _AnswerBoth(Job[Answers]):
         if self.grammar:
             shipped = Tokenizer.from_file(str(self.tokenizer_file))
             constraint = Constraints(shipped, plan.spec.vocab_size, stops).compile(self.grammar)
-        with torch.no_grad():
-            said = [
-                answer_all(model, [ids], length, stops, self.spare_bytes, constraint)[0]
-                for model in sides.values()
-            ]
-            answers = dict(zip(sides, map(decode, said), strict=True))
-            if (position := _first_difference(*said)) is None:
-                return Answers(answers, None)
-            shared, scores, choices = said[0][:position], {}, {}
-            matcher = constraint.start() if constraint else None
-            fed = matcher.replay(shared) if matcher else shared
-            for side, model in sides.items():
-                runtime = HostRuntime(model)
-                logits = runtime.step([(runtime.start(), ids + fed)])[0]
-                scores[side] = (matcher.allowed(logits) if matcher else logits).log_softmax(0)
-                best = scores[side].topk(min(_CHOICES, int(scores[side].isfinite().sum())))
-                pairs = zip(best.indices.tolist(), best.values.exp().tolist(), strict=True)
-                choices[side] = [Choice(decode([token]), token, share) for token, share in pairs]
+        generated = [
+            answer_all(model, [ids], length, stops, self.spare_bytes, constraint)[0]
+            for model in models.values()
+        ]
+        answers = dict(zip(models, map(decode, generated), strict=True))
+        if (position := _first_difference(*generated)) is None:
+            return Answers(answers, None)
+        shared = generated[0][:position]
+        logprobs = {
+            name: _next_logprobs(model, ids, shared, constraint) for name, model in models.items()
+        }
+        choices = {name: _likeliest(row, decode) for name, row in logprobs.items()}
         # An answer that has ended chose a stop token there.
-        first, second = (own[position : position + 1] or stops for own in said)
-        margin, other = (float(own[first].max() - own[second].max()) for own in scores.values())
+        first, second = (tokens[position : position + 1] or stops for tokens in generated)
+        margin, other = (float(row[first].max() - row[second].max()) for row in logprobs.values())
         near_tie = max(margin, -other) < _NEAR_TIE
         return Answers(
             answers, FirstDivergence(position, decode(shared), choices, margin, -other, near_tie)
         )
+
+
+def _next_logprobs(
+    model: "Streamed", prompt: list[int], answer: list[int], constraint: "Constraint | None"
+) -> "Tensor":
+    """Compute the log-probabilities [vocabulary] of the token after the start of an answer."""
+    import torch
+
+    from qexport.runtime.conversation import ModelRunner
+
+    runner, matcher = ModelRunner(model), constraint.start() if constraint else None
+    fed = matcher.replay(answer) if matcher else answer
+    with torch.no_grad():
+        logits = runner.step([(runner.start(), prompt + fed)])[0]
+    return (matcher.allowed(logits) if matcher else logits).log_softmax(0)
+
+
+def _likeliest(logprobs: "Tensor", decode: Callable[[list[int]], str]) -> list[Choice]:
+    """List the likeliest tokens under `logprobs`, [vocabulary], that the grammar allows."""
+    best = logprobs.topk(min(_CHOICES, int(logprobs.isfinite().sum())))
+    pairs = zip(best.indices.tolist(), best.values.exp().tolist(), strict=True)
+    return [Choice(decode([token]), token, probability) for token, probability in pairs]
 
 
 def _first_difference(first: Sequence[int], second: Sequence[int]) -> int | None:

@@ -8,19 +8,22 @@ from typing import TypeVar
 
 import torch
 
+from qexport.model.spec import ModelSpec
 from qexport.model.tiling import Tiles
 from qexport.runtime.constraints import Constraint
-from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.conversation import ModelRunner
+from qexport.runtime.decoding import decode
 from qexport.runtime.models import Resident, Streamed
 from qexport.runtime.packed_batch import SPARE_SLOTS
 
 Item = TypeVar("Item")
 
-# Within a pack every token's scores are computed against all the others', masked or not. So packs
-# are only as large as it takes to keep the linears busy.
+# A pack is several sequences in one row of tokens. Its attention cost is quadratic in its length,
+# masked or not, so it is only as long as it takes to keep the linear layers busy.
 _PACK_TOKENS = 1536
 _BATCH_PROMPTS = 256  # whose logits are held at once
-_LEAST_CACHE_BYTES = 256 << 20
+_MIN_CACHE_BYTES = 256 << 20
+_DECODE_COST = 3  # for the progress bar: a generated token takes as long as this many prompt tokens
 
 
 @torch.inference_mode()
@@ -38,72 +41,76 @@ def answer_all(
     """Answer every prompt greedily.
 
     `spare_bytes` is for the KV caches and then, so that they are read once, for the layers.
-    `on_choice` gets an answer so far, and the logits from which its next token is chosen.
+    `on_choice` gets an answer so far, and the logits [vocabulary] that choose its next token.
     `tiles_of` gives some prompts' tiles, so that the model holds only one batch's image features.
-    Without it, the model must have seen them all.
+    Without it, the model must already hold the features of them all.
     """
     spec, columns = model.spec, zip(*(ids[:-1] for ids in prompts), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-    carried = [tensor for kind in spec.layer_kinds for tensor in kind.carried]
-    sizes = {n: len(ids) - shared + length for n, ids in enumerate(prompts)}
-    packs = list(_runs(sizes, sizes.__getitem__, 0 if spec.has_state else _PACK_TOKENS))
-
-    def cache_bytes(pack: list[int]) -> int:
-        tokens = shared + SPARE_SLOTS + sum(sizes[n] for n in pack)
-        return sum(4 * math.prod(tensor.input_shape(0, tokens)) for tensor in carried)
-
-    room = min(max(spare_bytes // 2, _LEAST_CACHE_BYTES), sum(map(cache_bytes, packs)))
-    runtime = HostRuntime(Resident(model, spare_bytes - room))
-    prefix = runtime.start()
+    suffixes = [ids[shared:] for ids in prompts]
+    sizes = [len(ids) + length for ids in suffixes]
+    batches, cache_bytes = _plan_batches(spec, shared, sizes, spare_bytes)
+    runner = ModelRunner(Resident(model, spare_bytes - cache_bytes))
+    prefix = runner.start()
     if shared:
         if tiles_of:
             model.see(tiles_of([prompts[0][:shared]]))
-        runtime.step([(prefix, prompts[0][:shared])])
+        runner.step([(prefix, prompts[0][:shared])])
 
-    answers: list[list[int]] = [[] for _ in prompts]
-    # The work, in tokens. Those of an answer come one at a time, which makes each cost more.
-    total, done = sum(sizes.values()) + 2 * length * len(prompts), 0.0
+    total, done = sum(map(len, suffixes)) + _DECODE_COST * length * len(prompts), 0.0
 
     def advance(work: float) -> None:
         nonlocal done
-        done += work
-        on_progress(done / total)
+        before, done = done, done + work
+        if 1000 * before // total < 1000 * done // total:  # a message for each token is too many
+            on_progress(done / total)
 
-    def weight(pack: list[int]) -> float:
-        return max(cache_bytes(pack) / room, len(pack) / _BATCH_PROMPTS)
-
-    for batch in _runs(packs, weight, 1.001):
+    answers: list[list[int]] = [[] for _ in prompts]
+    for batch in batches:
+        numbers = [number for pack in batch for number in pack]
+        inputs = [suffixes[number] for number in numbers]
         if tiles_of:
-            model.see(tiles_of([prompts[n][shared:] for pack in batch for n in pack]))
-        feeds = {
-            n: (conversation, prompts[n][shared:])
-            for pack in batch
-            for n, conversation in zip(pack, runtime.copy(prefix, len(pack)), strict=True)
-        }
-        matchers = {n: constraint.start() for n in feeds} if constraint else {}
-        while feeds:
-            work = sum(len(ids) + 2 for _, ids in feeds.values())
-            on_layer = partial(advance, work / spec.num_hidden_layers)
-            stepped = runtime.step(list(feeds.values()), on_layer)
-            for n, logits in zip(list(feeds), stepped, strict=True):
-                allowed = matchers[n].allowed(logits) if matchers else logits
-                on_choice(answers[n], allowed)
-                token = int(allowed.argmax())
-                new = (
-                    []
-                    if token in stop
-                    else [token, *(matchers[n].accept(token) if matchers else ())]
-                )
-                answers[n] = (answers[n] + new)[:length]
-                feeds[n] = feeds[n][0], new[1:] or new  # see `Matcher.accept`
-                if not new or len(answers[n]) == length:
-                    advance(3 * (length - len(answers[n]) - (not new)))
-                    del feeds[n]
+            model.see(tiles_of(inputs))
+        conversations = [state for pack in batch for state in runner.copy(prefix, len(pack))]
+        on_layer = partial(advance, sum(map(len, inputs)) / spec.num_hidden_layers)
+        logits = runner.step(list(zip(conversations, inputs, strict=True)), on_layer)
+        steps = decode(runner, conversations, logits, length, stop, constraint)
+        del logits  # so that they are freed after the first token
+        for step in steps:
+            answer = answers[numbers[step.index]]
+            on_choice(answer, step.allowed_logits)
+            advance(_DECODE_COST * (len(step.output) if step.next_input else length - len(answer)))
+            answer += step.output
+        del conversations  # so that their KV caches are freed before the next batch's images run
     on_progress(1)
     return answers
 
 
-def _runs(
+def _plan_batches(
+    spec: ModelSpec, shared: int, sizes: Sequence[int], spare_bytes: int
+) -> tuple[list[list[list[int]]], int]:
+    """Group the prompts' numbers into packs, and the packs into batches that fit the memory.
+
+    A prompt takes its size in tokens, after the `shared` ones. Return the batches, and the bytes
+    that are set aside for one batch's KV caches.
+    """
+    carried = [tensor for kind in spec.layer_kinds for tensor in kind.carried]
+    pack_tokens = 0 if spec.has_state else _PACK_TOKENS
+    packs = list(_group(range(len(sizes)), sizes.__getitem__, pack_tokens))
+
+    def cache_bytes(pack: list[int]) -> int:
+        tokens = shared + SPARE_SLOTS + sum(sizes[number] for number in pack)
+        return sum(4 * math.prod(tensor.input_shape(0, tokens)) for tensor in carried)
+
+    budget = min(max(spare_bytes // 2, _MIN_CACHE_BYTES), sum(map(cache_bytes, packs)))
+
+    def share_of_batch(pack: list[int]) -> float:
+        return max(cache_bytes(pack) / budget, len(pack) / _BATCH_PROMPTS)
+
+    return list(_group(packs, share_of_batch, 1.001)), budget
+
+
+def _group(
     items: Iterable[Item], size: Callable[[Item], float], limit: float
 ) -> Iterator[list[Item]]:
     """Group consecutive items whose sizes add up to no more than the limit, or one alone."""
@@ -115,4 +122,5 @@ def _runs(
             run, total = [], 0.0
         run.append(item)
         total += size(item)
-    yield run
+    if run:
+        yield run

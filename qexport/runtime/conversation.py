@@ -25,7 +25,7 @@ class ConversationState:
     owner: int
 
 
-class HostRuntime:
+class ModelRunner:
     def __init__(self, model: Streamed) -> None:
         self.model = model
 

@@ -8,7 +8,7 @@ import torch
 
 from qexport.errors import InputError, QualityError
 from qexport.evaluate import answers
-from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.conversation import ModelRunner
 from qexport.runtime.models import FloatModel, SimulatedModel
 from tests.helpers import (
     cached_model,
@@ -107,7 +107,7 @@ def test_batches_answer_as_single_prompts_do(checkpoint, monkeypatch, spare):
 
 
 def test_a_copy_of_a_packed_conversation_goes_on_alone(checkpoint):
-    runtime, ids = HostRuntime(FloatModel(open_checkpoint(checkpoint()))), random_ids(12)
+    runtime, ids = ModelRunner(FloatModel(open_checkpoint(checkpoint()))), random_ids(12)
     prefix = runtime.start()
     runtime.step([(prefix, ids[:5])])
     first, second = runtime.copy(prefix, 2)

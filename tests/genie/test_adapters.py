@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
-from qexport.commands.generator import open_generator
 from qexport.commands.model_source import ModelSource
+from qexport.commands.runtimes import open_runtime
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
 from tests import tiny_text
@@ -107,10 +107,10 @@ def test_the_gate_the_task_and_chat_know_each_adapter(project, checkpoint):
     for name, model in merged.items():
         answer = model.generate(ids, max_new_tokens=3, do_sample=False)[0, -3:]
         assert failure.value.report.adapters[name].answers[0]["float"] == tokenizer.decode(answer)
-        with open_generator(
+        with open_runtime(
             ModelSource(project.config(*settings)), Options(), "simulated", name
-        ) as generator:
-            heard = generator.prefixes.read(ids[0].tolist())[1]
+        ) as runtime:
+            heard = runtime.prefix_cache.prefill(ids[0].tolist())[1]
         assert decibels(heard, model(ids).logits[0, -1]) > RIGHT_DB
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qexport.commands.generator import GenerationRequest, open_generator
 from qexport.commands.model_source import open_model_source
+from qexport.commands.runtimes import open_runtime
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.genie import interface
@@ -16,6 +16,7 @@ from qexport.ir.block import Encoding, Op, QuantizedModel
 from qexport.model.sublayers.declarations import Carry, TensorSpec
 from qexport.plan.planner import make_plan
 from qexport.plan.splits import Splitter
+from qexport.runtime.interface import GenerationRequest
 from qexport.text.grammar import Grammar
 from tests.genie.test_logits import UNSHARED
 from tests.helpers import decibels, in_genie, random_ids, reference_model, worst_turn
@@ -148,10 +149,10 @@ def test_token_ids_miss_the_per_layer_table_as_the_readme_says(project, checkpoi
     assert "never token ids" in (project.output / "README.md").read_text()
     heard = in_genie(project.output, turns=[{"prompt": ids, "force": [1]}], raw_ids=True)["logits"]
     assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, -1:]) < BROKEN_DB
-    with open_generator(open_model_source(project.output, []), Options(), "compiled") as generator:
-        ids, grammar = generator.chat_format.tokenizer.encode("Hi"), Grammar.of_schema({})
+    with open_runtime(open_model_source(project.output, []), Options(), "compiled") as runtime:
+        ids, grammar = runtime.chat_format.tokenizer.encode("Hi"), Grammar.of_schema({})
         with pytest.raises(InputError, match="where a grammar forces text"):
-            generator.answer(GenerationRequest("Hi", ids, 4, generator.sampler, grammar), print)
+            runtime.generate(GenerationRequest("Hi", ids, 4, runtime.sampler, grammar), print)
 
 
 @pytest.mark.parametrize(

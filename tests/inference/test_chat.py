@@ -9,12 +9,13 @@ import torch
 import transformers
 
 from qexport.commands.conversation import Conversation
-from qexport.commands.generator import GenerationRequest, open_generator
 from qexport.commands.model_source import ModelSource, open_model_source
-from qexport.commands.simulated import sample
+from qexport.commands.runtimes import open_runtime
 from qexport.config.schema import Sampler
 from qexport.errors import InputError
 from qexport.execution.session import Options
+from qexport.runtime.decoding import sample
+from qexport.runtime.interface import GenerationRequest
 from qexport.text.grammar import Grammar
 from tests import tiny
 from tests.evaluate.test_task import greedy, last_logits
@@ -31,8 +32,8 @@ from tests.helpers import (
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 
 
-def plain_generator(project, family):
-    """A model that speaks only in letters, so that its text gives the same tokens back."""
+def letters_only_model(project, family):
+    """A model that answers only in letters, so that its text gives the same tokens back."""
     model = tiny.make_model(family)
     tokenizer = reference_tokenizer(tiny.save(model, project.folder / "model"))
     for token in range(tiny.VOCABULARY):
@@ -45,15 +46,19 @@ def test_chats_logits_are_the_evaluations(project, checkpoint):
     folder = checkpoint("gemma3", sliding_window=12)
     config = project.config(f"model.id={folder}", "quantizer.preset=w4a16")
     ids = random_ids(40)
-    with open_generator(ModelSource(config), Options(), "simulated") as generator:
-        generator.prefixes.read([*ids[:20], 9, 9])  # a past whose end the later prompts do not have
-        heard = torch.stack([generator.prefixes.read(ids[:length])[1] for length in range(30, 41)])
+    with open_runtime(ModelSource(config), Options(), "simulated") as runtime:
+        runtime.prefix_cache.prefill(
+            [*ids[:20], 9, 9]
+        )  # a past whose end the later prompts do not have
+        heard = torch.stack(
+            [runtime.prefix_cache.prefill(ids[:length])[1] for length in range(30, 41)]
+        )
     assert decibels(heard, simulated_logits(project.cache, folder, ids)[29:]) > 45
     assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, 29:]) < 25
 
 
 def test_a_piped_chat_keeps_its_history_and_system_prompt(project):
-    folder, tokenizer = plain_generator(project, "qwen3")
+    folder, tokenizer = letters_only_model(project, "qwen3")
     settings = [f"model.id={folder}", "target.context_length=256", "chat.system_prompt=Unused."]
     settings += ["chat.template_options.enable_thinking=false"]
     flags = ["--float", "--max-tokens=5", "--system=Be brief.", *(f"--set={s}" for s in settings)]
@@ -73,14 +78,14 @@ def test_a_piped_chat_keeps_its_history_and_system_prompt(project):
 
 def test_a_full_context_forgets_the_first_turns_and_says_so(project):
     warnings = []
-    with open_generator(ModelSource(project.config()), Options(), "float") as generator:
-        conversation = Conversation(generator, 4, warnings.append)
+    with open_runtime(ModelSource(project.config()), Options(), "float") as runtime:
+        conversation = Conversation(runtime, 4, warnings.append)
         for number in range(6):
-            conversation.say(f"Question {number}", lambda _: None)
+            conversation.reply(f"Question {number}", lambda _: None)
         assert "turns are forgotten" in warnings[0]
         assert conversation.history[0]["content"] != "Question 0"
         with pytest.raises(InputError, match="at most 48 on the device"):
-            conversation.say("word " * 100, print)
+            conversation.reply("word " * 100, print)
 
 
 def test_the_sampler_draws_as_transformers_does():
@@ -101,13 +106,13 @@ def test_the_sampler_draws_as_transformers_does():
 
 def answer(model_source, form="compiled"):
     pieces = []
-    with open_generator(model_source, Options(), form) as generator:
-        Conversation(generator, 8, print).say("Hello there", pieces.append)
+    with open_runtime(model_source, Options(), form) as runtime:
+        Conversation(runtime, 8, print).reply("Hello there", pieces.append)
     return "".join(pieces).removeprefix(" ")
 
 
 def test_genie_answers_from_a_config_and_from_a_bundle_alone(project):
-    folder, tokenizer = plain_generator(project, "mistral")
+    folder, tokenizer = letters_only_model(project, "mistral")
     settings = [f"model.id={folder}", "target.weight_sharing=false", *QUICK]
     text = answer(ModelSource(project.config(*settings)))
     assert stages(project.run(*settings))["compile"].cached
@@ -161,15 +166,15 @@ def test_an_override_excuses_only_the_source_that_it_names(project):
 @pytest.mark.parametrize("family", ["mistral", "gemma3"])
 def test_byte_tokens_neither_leak_from_the_prompt_nor_end_an_answer(project, checkpoint, family):
     model_source = ModelSource(project.config(f"model.id={checkpoint(family)}"))
-    with open_generator(model_source, Options(), "float") as generator:
-        ids, heard = generator.chat_format.tokenizer.encode("Say 你好"), []
-        generator.answer(
-            GenerationRequest("", ids, 20, generator.sampler, Grammar("regex", "[ö-ü]k")),
+    with open_runtime(model_source, Options(), "float") as runtime:
+        ids, heard = runtime.chat_format.tokenizer.encode("Say 你好"), []
+        runtime.generate(
+            GenerationRequest("", ids, 20, runtime.sampler, Grammar("regex", "[ö-ü]k")),
             heard.append,
         )
         assert re.fullmatch("[ö-ü]k", "".join(own.text for own in heard))
         for seed in range(8):  # these draw stray bytes
-            generator.answer(
+            runtime.generate(
                 GenerationRequest("", ids, 20, Sampler(temperature=3, seed=seed), None),
                 heard.append,
             )

@@ -10,8 +10,8 @@ import numpy as np
 from qexport.cache import upkeep
 from qexport.commands.conversation import Conversation
 from qexport.commands.explanation import explain
-from qexport.commands.generator import open_generator
 from qexport.commands.model_source import ModelSource, open_model_source
+from qexport.commands.runtimes import open_runtime
 from qexport.execution.events import Notice
 from qexport.execution.session import Options
 from qexport.ir.block import QuantizedBlock
@@ -22,7 +22,7 @@ from tests.inference.test_chat import QUICK
 def warnings_of(bundle, *overrides, form="simulated", **options):
     events = []
     model_source = open_model_source(bundle, overrides)
-    with open_generator(model_source, Options(listener=events.append, **options), form):
+    with open_runtime(model_source, Options(listener=events.append, **options), form):
         texts = [event.text for event in events if isinstance(event, Notice)]
     return "\n".join(text for text in texts if str(bundle) in text)
 
@@ -32,9 +32,9 @@ def save_with_one_weight_changed(block, *arguments, save=QuantizedBlock.save):
     save(block.with_weight(name, replace(weight, data=np.roll(weight.data, 1))), *arguments)
 
 
-def answer(generator, tokens=4):
+def answer(runtime, tokens=4):
     pieces = []
-    Conversation(generator, tokens, print).say("Hello there", pieces.append)
+    Conversation(runtime, tokens, print).reply("Hello there", pieces.append)
     return "".join(pieces)
 
 
@@ -67,9 +67,9 @@ def test_a_rebuilt_model_that_is_not_the_bundles_is_reported(project, monkeypatc
 
 def test_a_speaker_keeps_its_layers_until_it_is_closed(project):
     model_source = ModelSource(project.config())
-    with open_generator(model_source, Options(), "simulated") as generator:
+    with open_runtime(model_source, Options(), "simulated") as runtime:
         upkeep.prune(project.cache, 0, None)
-        assert answer(generator)
+        assert answer(runtime)
     upkeep.prune(project.cache, 0, None)
     assert upkeep.list_groups(project.cache) == []
 
@@ -81,8 +81,8 @@ def test_explain_follows_the_grammar_as_chat_does(project):
     model_source = ModelSource(project.config(*settings))
     found = explain(model_source, Options(), None, "Hello there", 80).prompt
     for side, form in (("float", "float"), ("quantized", "simulated")):
-        with open_generator(model_source, Options(), form) as generator:
-            assert found.answers[side] == answer(generator, 80)
+        with open_runtime(model_source, Options(), form) as runtime:
+            assert found.answers[side] == answer(runtime, 80)
         assert re.fullmatch(pattern, found.answers[side])
         choices = found.parting.choices[side]
         assert found.answers[side].startswith(found.parting.shared + choices[0].token)

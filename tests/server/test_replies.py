@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from qexport.commands.generator import open_generator
 from qexport.commands.model_source import ModelSource
+from qexport.commands.runtimes import open_runtime
 from qexport.commands.server.chat_completions import complete_chat
 from qexport.commands.server.chat_request import ChatRequest
 from qexport.commands.server.replies import Exchange
@@ -21,12 +21,12 @@ BOS, EOS = 0, 1
 ASKED = [{"role": "user", "content": "What is 2 + 2?"}]
 
 
-def replies(generator, **request):
+def replies(runtime, **request):
     kind, handler = ChatRequest, complete_chat
     if "prompt" in request:
         kind, handler = CompletionRequest, complete_text
     sent = []
-    handler(kind(**request), Exchange(generator, "any", True, sent.append, lambda: None))
+    handler(kind(**request), Exchange(runtime, "any", True, sent.append, lambda: None))
     return [reply["choices"][0] for reply in sent]
 
 
@@ -44,7 +44,7 @@ def test_an_evaluation_harness_gets_the_scores_of_transformers(project):
         scores = model(torch.tensor([ids])).logits[0, -count - 1 : -1].log_softmax(1)
         return pytest.approx(scores[range(count), ids[-count:]].tolist(), abs=5e-3)
 
-    with open_generator(ModelSource(config), Options(), "float") as generator:
+    with open_runtime(ModelSource(config), Options(), "float") as runtime:
         for context in (in_template, "What is 2 + 2?"):  # only the first begins with the BOS token
             for answer in (f" 2 + 2 = {digit}" for digit in "1479"):
                 before, sent = (
@@ -53,11 +53,11 @@ def test_an_evaluation_harness_gets_the_scores_of_transformers(project):
                 )
                 wanted = expected(sent if sent[0] == BOS else [BOS, *sent], len(sent) - len(before))
                 for prompt in (sent, context + answer):
-                    (choice,) = replies(generator, prompt=prompt, **options)
+                    (choice,) = replies(runtime, prompt=prompt, **options)
                     assert choice["logprobs"]["token_logprobs"][len(before) : -1] == wanted
                     assert choice["text"].startswith(context + answer)
                     endings.add(choice["finish_reason"])
-        (bare,) = replies(generator, prompt=sent, add_special_tokens=False, **options)
+        (bare,) = replies(runtime, prompt=sent, add_special_tokens=False, **options)
     assert endings == {"stop", "length"}
     found = bare["logprobs"]["token_logprobs"][len(before) : -1]
     assert found == expected(sent, len(found))
@@ -71,10 +71,10 @@ def test_the_words_around_a_call_are_the_content_whole_or_streamed(project, chec
     settings = [f"model.id={checkpoint('qwen3')}", "target.context_length=256"]
     config = project.config(*settings, f"chat.grammar.regex={pattern}")
     request = {"messages": ASKED, "tools": [{"name": "note"}]}
-    with open_generator(ModelSource(config), Options(), "float") as generator:
+    with open_runtime(ModelSource(config), Options(), "float") as runtime:
         (choice,), chunks = (
-            replies(generator, **request),
-            replies(generator, stream=True, **request),
+            replies(runtime, **request),
+            replies(runtime, stream=True, **request),
         )
     (made,) = choice["message"]["tool_calls"]
     assert json.loads(made["function"]["arguments"]) == call["arguments"]

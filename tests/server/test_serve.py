@@ -12,10 +12,10 @@ import openai
 import pytest
 import torch
 
-from qexport.commands.prefixes import Prefixes
 from qexport.commands.server.app import MAX_BODY_BYTES
-from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.conversation import ModelRunner
 from qexport.runtime.models import FloatModel
+from qexport.runtime.prefix_cache import PrefixCache
 from tests.conftest import Project
 from tests.evaluate.test_task import greedy, last_logits
 from tests.helpers import open_checkpoint, random_ids, reference_model, reference_tokenizer
@@ -129,15 +129,15 @@ def test_echoed_logprobs_are_right_whatever_came_before(client, reference):
 
 
 def test_a_shared_prefix_is_read_once(checkpoint):
-    runtime, counts = HostRuntime(FloatModel(open_checkpoint(checkpoint()))), []
-    step, prefixes = runtime.step, Prefixes(runtime)
+    runtime, counts = ModelRunner(FloatModel(open_checkpoint(checkpoint()))), []
+    step, prefixes = runtime.step, PrefixCache(runtime)
     runtime.step = lambda feeds, **options: (
         counts.append(len(feeds[0][1])),
         step(feeds, **options),
     )[1]
     for n in range(1, 5):
         counts.clear()
-        prefixes.read(random_ids(100) + random_ids(30, n))
+        prefixes.prefill(random_ids(100) + random_ids(30, n))
     assert sum(counts) == 30
 
 

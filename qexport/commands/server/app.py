@@ -28,13 +28,13 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from qexport import errors
-from qexport.commands.generator import Generator
 from qexport.commands.server.chat_completions import complete_chat
 from qexport.commands.server.chat_request import ChatRequest
 from qexport.commands.server.replies import Exchange, Json
 from qexport.commands.server.requests import ApiError, CompletionRequest, Request
 from qexport.commands.server.text_completions import complete_text
 from qexport.errors import InputError
+from qexport.runtime.interface import Runtime
 
 MAX_BODY_BYTES, _WITH_PICTURES_BYTES = 2 << 20, 48 << 20
 _MOST_WAITING = 256
@@ -75,12 +75,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server:
     def __init__(
-        self, generator: Generator, model: str, gives_logprobs: bool, listener: socket.socket
+        self, runtime: Runtime, model: str, gives_logprobs: bool, listener: socket.socket
     ) -> None:
-        self._exchange = partial(Exchange, generator, model, gives_logprobs)
+        self._exchange = partial(Exchange, runtime, model, gives_logprobs)
         self._listener, self._jobs = listener, queue.Queue[_Job](_MOST_WAITING)
         self._most_bytes = (
-            _WITH_PICTURES_BYTES if generator.image_processor.tiling else MAX_BODY_BYTES
+            _WITH_PICTURES_BYTES if runtime.image_processor.tiling else MAX_BODY_BYTES
         )
         self._is_local = _is_loopback(listener.getsockname()[0])
         self._card = {

@@ -6,15 +6,14 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from qexport.commands.generator import GenerationRequest, Generator, Score
 from qexport.commands.server.chat_request import ChatRequest
 from qexport.commands.server.generation import (
     Generated,
     encode_prompt,
-    fitting,
-    generate,
+    generate_choice,
     grammar_for,
     sampler_for,
+    within_limit,
 )
 from qexport.commands.server.replies import Exchange, Json, usage
 from qexport.commands.server.requests import ApiError
@@ -22,6 +21,7 @@ from qexport.data.messages import cleaned, to_message
 from qexport.data.picture_fields import take_pictures
 from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
+from qexport.runtime.interface import GenerationRequest, Runtime, Score
 from qexport.text.chat import Chat, ChatFormat, Message
 from qexport.text.pictures import ImageProcessor, ProcessedPrompt, pictures_of
 from qexport.text.thinking import after_thinking, opened_by
@@ -32,41 +32,43 @@ _CHUNK = "chat.completion.chunk"
 
 
 def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
-    generator = exchange.generator
+    runtime = exchange.runtime
     if request.logprobs:
         exchange.require_logprobs()
-    image_processor = _image_processor(request, generator)
-    chat, shown = image_processor.chat_format.with_preamble(_chat(request, generator)), None
+    image_processor = _image_processor(request, runtime)
+    chat, images = image_processor.chat_format.with_preamble(_chat(request, runtime)), None
     if pictures_of(chat):
-        shown = _shown(chat, generator, image_processor)
-        prompt, ids = shown.text, fitting(generator, shown.ids, "messages")
+        images = _image_prompt(chat, runtime, image_processor)
+        prompt, ids = images.text, within_limit(runtime, images.ids, "messages")
     else:
         prompt = image_processor.chat_format.prompt(chat)
-        ids = encode_prompt(generator, prompt, "messages")
+        ids = encode_prompt(runtime, prompt, "messages")
     if missing := chat.missing_from(prompt) | _missing_names(chat, image_processor.chat_format):
         raise ApiError(
             f"The model's chat template leaves out the request's {', '.join(sorted(missing))}, so "
             "the model would never see them. Leave them out, or set chat.template.",
             "tools" if "tools" in missing else "messages",
         )
-    room = generator.target.context_lengths[-1] - len(ids)
+    room = runtime.target.context_lengths[-1] - len(ids)
     length = min(request.max_completion_tokens or request.max_tokens or room, room)
-    grammar, choices, made = grammar_for(generator, request), [], []
+    grammar, choices, results = grammar_for(runtime, request), [], []
     for index in range(request.n):
-        settings = sampler_for(generator, request, index), grammar
-        ask = GenerationRequest(prompt, ids, length, *settings, shown=shown, check=exchange.check)
-        choice, generated = _choice(request, exchange, index, ask, chat.tools)
+        settings = sampler_for(runtime, request, index), grammar
+        generation = GenerationRequest(
+            prompt, ids, length, *settings, image_prompt=images, check_cancelled=exchange.check
+        )
+        choice, generated = _choice(request, exchange, index, generation, chat.tools)
         choices.append(choice)
-        made.append(generated)
+        results.append(generated)
     kind = _CHUNK if request.stream else "chat.completion"
-    exchange.finish(request, kind, choices, usage(len(ids), made))
+    exchange.finish(request, kind, choices, usage(len(ids), results))
 
 
-def _image_processor(request: ChatRequest, generator: Generator) -> ImageProcessor:
+def _image_processor(request: ChatRequest, runtime: Runtime) -> ImageProcessor:
     """Give what renders the prompt, with the request's `chat_template_kwargs` applied."""
     if not (options := request.chat_template_kwargs):
-        return generator.image_processor
-    words = set(re.findall(r"\w+", generator.chat_format.template or ""))
+        return runtime.image_processor
+    words = set(re.findall(r"\w+", runtime.chat_format.template or ""))
     for name in options:
         if name not in words:
             raise ApiError(
@@ -74,9 +76,7 @@ def _image_processor(request: ChatRequest, generator: Generator) -> ImageProcess
                 f"chat_template_kwargs.{name[:80]}",
                 "unsupported_parameter",
             )
-    return ImageProcessor(
-        generator.chat_format.with_options(options), generator.image_processor.tiling
-    )
+    return ImageProcessor(runtime.chat_format.with_options(options), runtime.image_processor.tiling)
 
 
 def _missing_names(chat: Chat, chat_format: ChatFormat) -> set[str]:
@@ -91,9 +91,9 @@ def _missing_names(chat: Chat, chat_format: ChatFormat) -> set[str]:
     return {"`name` fields"} if is_ignored else set()
 
 
-def _chat(request: ChatRequest, generator: Generator) -> Chat:
+def _chat(request: ChatRequest, runtime: Runtime) -> Chat:
     tools, turns = _tools(request), [turn.as_sent for turn in request.messages]
-    if not generator.image_processor.tiling:
+    if not runtime.image_processor.tiling:
         return Chat(_messages(turns), tools)
     try:
         record, pictures = take_pictures({"messages": turns}, folder=None)
@@ -102,12 +102,12 @@ def _chat(request: ChatRequest, generator: Generator) -> Chat:
         raise ApiError(str(error), "messages") from None
 
 
-def _shown(chat: Chat, generator: Generator, image_processor: ImageProcessor) -> ProcessedPrompt:
-    assert generator.image_processor.tiling
+def _image_prompt(chat: Chat, runtime: Runtime, image_processor: ImageProcessor) -> ProcessedPrompt:
+    assert runtime.image_processor.tiling
     # Each picture takes one tile at least, and opening it takes time.
-    fitting(
-        generator,
-        [0] * len(pictures_of(chat)) * generator.image_processor.tiling.tokens,
+    within_limit(
+        runtime,
+        [0] * len(pictures_of(chat)) * runtime.image_processor.tiling.tokens,
         "messages",
     )
     try:
@@ -151,63 +151,63 @@ def _choice(
     request: ChatRequest,
     exchange: Exchange,
     index: int,
-    ask: GenerationRequest,
+    generation: GenerationRequest,
     tools: list[Json] | None,
 ) -> tuple[Json, Generated]:
-    generator, call_format = exchange.generator, exchange.generator.chat_format.call_format
-    text, shown, started = "", 0, False
+    runtime, call_format = exchange.runtime, exchange.runtime.chat_format.call_format
+    text, sent, started = "", 0, False
 
     def chunk(delta: Json, scores: Sequence[Score] = (), finish_reason: str | None = None) -> None:
         nonlocal started
         if request.stream:
             delta, started = delta if started else {"role": "assistant"} | delta, True
-            logprobs = _logprobs(generator, request, scores)
+            logprobs = _logprobs(runtime, request, scores)
             choice = {"index": index, "delta": delta, "logprobs": logprobs}
             exchange.reply(_CHUNK, [choice | {"finish_reason": finish_reason}])
 
     def on_text(new: str, scores: list[Score]) -> None:
-        nonlocal text, shown
-        text += new if text else new.removeprefix(generator.chat_format.tokenizer.own_space)
-        certain = _certain_length(call_format, ask.prompt, text) if tools else len(text)
-        if certain > shown or (scores and request.logprobs):
-            chunk({"content": text[shown:certain]}, scores)
-            shown = max(certain, shown)
+        nonlocal text, sent
+        text += new if text else new.removeprefix(runtime.chat_format.tokenizer.own_space)
+        certain = _certain_length(call_format, generation.prompt, text) if tools else len(text)
+        if certain > sent or (scores and request.logprobs):
+            chunk({"content": text[sent:certain]}, scores)
+            sent = max(certain, sent)
 
-    made = generate(generator, ask, request.stop, on_text)
-    content, calls = _separate_calls(call_format, ask.prompt, text, tools or [])
+    generated = generate_choice(runtime, generation, request.stop, on_text)
+    content, calls = _separate_calls(call_format, generation.prompt, text, tools or [])
     listed = list(map(_tool_call, calls if request.parallel_tool_calls else calls[:1]))
-    if content[shown:] or not started:
-        chunk({"content": content[shown:]})
+    if content[sent:] or not started:
+        chunk({"content": content[sent:]})
     if listed:
         chunk({"tool_calls": [call | {"index": number} for number, call in enumerate(listed)]})
-    finish_reason = "tool_calls" if calls else made.finish_reason
+    finish_reason = "tool_calls" if calls else generated.finish_reason
     chunk({}, (), finish_reason)
     message: Json = {"role": "assistant", "content": content}
     if calls:
         message |= {"content": content.strip() or None, "tool_calls": listed}
-    logprobs = _logprobs(generator, request, made.scores)
+    logprobs = _logprobs(runtime, request, generated.scores)
     choice = {"index": index, "message": message, "logprobs": logprobs}
-    return choice | {"finish_reason": finish_reason}, made
+    return choice | {"finish_reason": finish_reason}, generated
 
 
 def _certain_length(call_format: CallFormat, prompt: str, start: str) -> int:
     """Count the characters of an unfinished answer that are thinking or words, and no call."""
-    spoken = after_thinking(opened_by(prompt) + start) or ""
-    return len(start) - len(spoken) + call_format.certainly_words(spoken)
+    answer = after_thinking(opened_by(prompt) + start) or ""
+    return len(start) - len(answer) + call_format.certainly_words(answer)
 
 
 def _separate_calls(
     call_format: CallFormat, prompt: str, text: str, tools: list[Json]
 ) -> tuple[str, list[Call]]:
     """Give an answer's content and its calls. A malformed call stays in the content."""
-    spoken = after_thinking(opened_by(prompt) + text) or ""
-    parsed = call_format.parse(spoken, tools) if tools else None
+    answer = after_thinking(opened_by(prompt) + text) or ""
+    parsed = call_format.parse(answer, tools) if tools else None
     if not (parsed and parsed.calls):
         return text, []
     offered = {tool.get("function", tool)["name"] for tool in tools}
-    if call_format.is_bare(spoken) and not {call.name for call in parsed.calls} <= offered:
+    if call_format.is_bare(answer) and not {call.name for call in parsed.calls} <= offered:
         return text, []  # with no marks around it, that is only JSON which has a name
-    return text.removesuffix(spoken) + parsed.text, parsed.calls
+    return text.removesuffix(answer) + parsed.text, parsed.calls
 
 
 def _tool_call(call: Call) -> Json:
@@ -216,17 +216,17 @@ def _tool_call(call: Call) -> Json:
     return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
 
 
-def _logprobs(generator: Generator, request: ChatRequest, scores: Sequence[Score]) -> Json | None:
+def _logprobs(runtime: Runtime, request: ChatRequest, scores: Sequence[Score]) -> Json | None:
     def entry(token: int, logprob: float) -> Json:
-        text = generator.chat_format.tokenizer.piece(token)
-        spelled = None if "\ufffd" in text else list(text.encode())  # or it is part of a character
-        return {"token": text, "logprob": logprob, "bytes": spelled}
+        text = runtime.chat_format.tokenizer.piece(token)
+        encoded = None if "\ufffd" in text else list(text.encode())  # or it is part of a character
+        return {"token": text, "logprob": logprob, "bytes": encoded}
 
     if not request.logprobs:
         return None
     content = [
-        entry(own.token, own.logprob)
-        | {"top_logprobs": [entry(*best) for best in own.best[: request.top_logprobs]]}
-        for own in scores
+        entry(score.token, score.logprob)
+        | {"top_logprobs": [entry(*best) for best in score.best[: request.top_logprobs]]}
+        for score in scores
     ]
     return {"content": content}

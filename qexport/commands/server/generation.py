@@ -5,15 +5,15 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from qexport.commands.generator import GenerationRequest, Generator, Score, TokenEvent
 from qexport.commands.server.requests import ApiError, Request
 from qexport.config.schema import Sampler
 from qexport.data.checks import prompt_limit
 from qexport.errors import InputError
+from qexport.runtime.interface import GenerationRequest, Runtime, Score, TokenEvent
 from qexport.text.grammar import Grammar
 
 _SEEDS = 1 << 31
-_MOST_CHARACTERS_A_TOKEN = 64
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 OnText = Callable[[str, list[Score]], None]  # new text, and the scores of the tokens that gave it
 
@@ -32,16 +32,18 @@ class _AtStopString(BaseException):
     """Ends an answer. It is no Exception, since it is no failure to report."""
 
 
-def encode_prompt(generator: Generator, text: str, param: str) -> list[int]:
-    tokenizer, most = generator.chat_format.tokenizer, generator.target.longest_prompt
-    ids = tokenizer.encode_with_offsets(text[: _MOST_CHARACTERS_A_TOKEN * (most + 1)], most + 1)[0]
-    return checked_prompt(generator, ids, param)
+def encode_prompt(runtime: Runtime, text: str, param: str) -> list[int]:
+    tokenizer, limit = runtime.chat_format.tokenizer, runtime.target.longest_prompt
+    ids = tokenizer.encode_with_offsets(text[: _MAX_CHARACTERS_PER_TOKEN * (limit + 1)], limit + 1)[
+        0
+    ]
+    return checked_prompt(runtime, ids, param)
 
 
-def fitting(generator: Generator, ids: list[int], param: str) -> list[int]:
-    if len(ids) > generator.target.longest_prompt:
+def within_limit(runtime: Runtime, ids: list[int], param: str) -> list[int]:
+    if len(ids) > runtime.target.longest_prompt:
         raise ApiError(
-            f"The prompt has {len(ids):,} tokens or more, and {prompt_limit(generator.target)}. "
+            f"The prompt has {len(ids):,} tokens or more, and {prompt_limit(runtime.target)}. "
             "Shorten it, or raise target.context_length.",
             param,
             "context_length_exceeded",
@@ -49,17 +51,17 @@ def fitting(generator: Generator, ids: list[int], param: str) -> list[int]:
     return ids
 
 
-def checked_prompt(generator: Generator, ids: list[int], param: str) -> list[int]:
-    vocabulary = range(generator.chat_format.tokenizer.vocab_size)
-    if not fitting(generator, ids, param) or not all(token in vocabulary for token in ids):
+def checked_prompt(runtime: Runtime, ids: list[int], param: str) -> list[int]:
+    vocabulary = range(runtime.chat_format.tokenizer.vocab_size)
+    if not within_limit(runtime, ids, param) or not all(token in vocabulary for token in ids):
         raise ApiError("The prompt is empty, or has a token that this model lacks.", param)
     return ids
 
 
-def sampler_for(generator: Generator, request: Request, choice: int) -> Sampler:
+def sampler_for(runtime: Runtime, request: Request, choice: int) -> Sampler:
     """Take the config's sampler, with what the request sets. A greedy one's top_k is not kept."""
     given = request.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-    base = generator.sampler if generator.sampler.temperature else Sampler(temperature=0)
+    base = runtime.sampler if runtime.sampler.temperature else Sampler(temperature=0)
     seed = secrets.randbelow(_SEEDS) if request.seed is None else (request.seed + choice) % _SEEDS
     sampler = base.model_copy(update=given | {"seed": seed})
     greedy = {"temperature": 0, "top_k": 1, "top_p": 1}
@@ -67,9 +69,9 @@ def sampler_for(generator: Generator, request: Request, choice: int) -> Sampler:
     return sampler.model_copy(update=limits)
 
 
-def grammar_for(generator: Generator, request: Request) -> Grammar | None:
+def grammar_for(runtime: Runtime, request: Request) -> Grammar | None:
     if not (wanted := request.response_format):
-        return generator.grammar
+        return runtime.grammar
     if wanted.type == "text":
         return None
     schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
@@ -79,36 +81,40 @@ def grammar_for(generator: Generator, request: Request) -> Grammar | None:
         raise ApiError(str(error), "response_format", "unsupported_value") from None
 
 
-def generate(
-    generator: Generator, ask: GenerationRequest, stops: Sequence[str], on_text: OnText
+def generate_choice(
+    runtime: Runtime, request: GenerationRequest, stops: Sequence[str], on_text: OnText
 ) -> Generated:
     """Answer, and stream what is certain not to be a stop string or the start of one."""
-    made, sent, scores_sent = Generated(), 0, 0
+    generated, sent, scores_sent = Generated(), 0, 0
 
     def send(end: int) -> None:
         nonlocal sent, scores_sent
-        if end > sent or len(made.scores) > scores_sent:
-            on_text(made.text[sent:end], made.scores[scores_sent:])
-        sent, scores_sent = max(end, sent), len(made.scores)
+        if end > sent or len(generated.scores) > scores_sent:
+            on_text(generated.text[sent:end], generated.scores[scores_sent:])
+        sent, scores_sent = max(end, sent), len(generated.scores)
 
-    def hear(heard: TokenEvent) -> None:
-        ask.check()
-        if heard.is_stop:
-            made.stop_score = heard.score
+    def on_token(event: TokenEvent) -> None:
+        request.check_cancelled()
+        if event.is_stop:
+            generated.stop_score = event.score
             return
-        (made.prompt_scores if heard.of_prompt else made.scores).extend(filter(None, [heard.score]))
-        if heard.of_prompt:
+        (generated.prompt_scores if event.of_prompt else generated.scores).extend(
+            filter(None, [event.score])
+        )
+        if event.of_prompt:
             return
-        made.text, made.tokens = made.text + heard.text, made.tokens + 1
-        if found := [at for stop in stops if (at := made.text.find(stop, sent)) >= 0]:
-            made.text, made.finish_reason = made.text[: min(found)], "stop"
+        generated.text, generated.tokens = generated.text + event.text, generated.tokens + 1
+        if found := [at for stop in stops if (at := generated.text.find(stop, sent)) >= 0]:
+            generated.text, generated.finish_reason = generated.text[: min(found)], "stop"
             raise _AtStopString
-        starts = range(sent, len(made.text))
-        doubtful = (at for at in starts if any(stop.startswith(made.text[at:]) for stop in stops))
-        send(next(doubtful, len(made.text)))
+        starts = range(sent, len(generated.text))
+        partial_stops = (
+            at for at in starts if any(stop.startswith(generated.text[at:]) for stop in stops)
+        )
+        send(next(partial_stops, len(generated.text)))
 
     with contextlib.suppress(_AtStopString):
-        if generator.answer(ask, hear):
-            made.finish_reason = "stop"
-    send(len(made.text))
-    return made
+        if runtime.generate(request, on_token):
+            generated.finish_reason = "stop"
+    send(len(generated.text))
+    return generated

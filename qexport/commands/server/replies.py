@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qexport.commands.generator import Generator
 from qexport.commands.server.generation import Generated
 from qexport.commands.server.requests import ApiError, Request
+from qexport.runtime.interface import Runtime
 
 Json = dict[str, Any]
 
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 class Exchange:
     """Connects one request to the model and to its client."""
 
-    generator: Generator
+    runtime: Runtime
     model: str  # its name
     gives_logprobs: bool
     send: Callable[[Json], None]  # the whole reply, or a chunk of a stream

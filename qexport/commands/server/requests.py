@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
-from qexport.commands.generator import MOST_ALTERNATIVES
+from qexport.runtime.interface import MAX_TOP_LOGPROBS
 
 _MOST_PROMPTS = 256
 
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 StopText = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
