@@ -41,7 +41,12 @@ def print_error(error: QexportError) -> None:
 
 
 def print_table(table: Table, console: Console = stdout, numbers: bool = True) -> None:
-    """Print a table. `numbers` aligns every column but the first to the right."""
+    console.print()
+    console.print(rich_table(table, console, numbers))
+
+
+def rich_table(table: Table, console: Console, numbers: bool) -> RichTable:
+    """Lay out a table. `numbers` aligns every column but the first to the right."""
     header, *rows = table
     lines = box.SIMPLE_HEAD if console.is_terminal else None
     shown = RichTable(box=lines, show_edge=False, pad_edge=False)
@@ -53,8 +58,7 @@ def print_table(table: Table, console: Console = stdout, numbers: bool = True) -
         )
     for row in rows:
         shown.add_row(*(Text(printable(cell)) for cell in row))
-    console.print()
-    console.print(shown)
+    return shown
 
 
 def print_json(value: object) -> None:

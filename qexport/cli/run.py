@@ -11,7 +11,7 @@ from qexport.cli import output
 from qexport.cli.destinations import refuse_shared_output
 from qexport.cli.progress import show_progress
 from qexport.cli.step_summary import append_step_summary
-from qexport.cli.summary import print_summary
+from qexport.cli.summary import print_summary, print_verdict
 from qexport.config.loader import load_config
 from qexport.config.schema import Config
 from qexport.errors import QexportError
@@ -45,6 +45,7 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
             print_summary(report, console)
             if failure:
                 output.print_error(failure)
+            print_verdict(report, console)
 
     # Every config is read first, so that a typing error in the last shows at once.
     configs: dict[int, Config] = {}
@@ -70,7 +71,7 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
             export(position, config)
 
     named = [(str(file), reports[position]) for position, file in enumerate(files)]
-    if several or len(named[0][1].bundles) > 1:
+    if several:
         output.print_table(tables.outcomes(named), console, numbers=False)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         append_step_summary(Path(summary), named)

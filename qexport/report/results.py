@@ -53,6 +53,11 @@ class TaskScore:
     quantized_calls: CallScore | None = None
     categories: dict[str, "TaskScore"] = field(default_factory=dict)
 
+    @property
+    def gained(self) -> int:
+        """Count the answers that are wrong in float, and right quantized."""
+        return self.quantized_correct - self.float_correct + self.lost
+
 
 @dataclass(frozen=True)
 class Rate:

@@ -8,6 +8,7 @@ from qexport.report.results import Report
 # One window is a noisier measure than many, so the full-context one has more room.
 _FULL_CONTEXT_SLACK = 2
 _FLOAT_MODEL = "float model"
+_MAX_LISTED = 5  # in the headline; each adapter may add several
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def passed(report: Report) -> bool:
 def headline(report: Report) -> str:
     found = checks(report)
     if failed := [check.name for check in found if check.status == "failed"]:
-        return f"FAILED: {', '.join(failed)}"
+        return f"FAILED: {_listed(failed, ', ')}"
     if report.error:
         return "FAILED before the checks were complete"
     if all(check.status != "passed" for check in found if check.name != _FLOAT_MODEL):
@@ -36,9 +37,15 @@ def headline(report: Report) -> str:
     doubts = [f"{check.name} skipped" for check in found if check.status == "skipped"]
     doubts = [doubt for doubt in doubts if not doubt.startswith("task")]  # most runs have no task
     for label, scored in report.by_adapter().items():
-        if scored.task and scored.task.lost:
-            doubts.append(f"{label}{scored.task.lost:,} of {scored.task.total:,} answers lost")
-    return f"PASSED, with {' and '.join(doubts)}" if doubts else "PASSED"
+        if (task := scored.task) and task.lost:
+            lost = f"{task.lost:,} of {task.total:,} answers lost"
+            doubts.append(f"{label}{lost} ({task.gained:,} gained)")
+    return f"PASSED, with {_listed(doubts, ' and ')}" if doubts else "PASSED"
+
+
+def _listed(items: list[str], separator: str) -> str:
+    more = [f"{len(items) - _MAX_LISTED:,} more"] if len(items) > _MAX_LISTED else []
+    return separator.join(items[:_MAX_LISTED] + more)
 
 
 def checks(report: Report) -> list[Check]:
@@ -108,19 +115,19 @@ def _task(report: Report) -> Check:
         return Check("task", "skipped", reason)
     detail = (
         f"{task.quantized_correct:,} of {task.total:,} right, against {task.float_correct:,} in "
-        f"float; {task.changed:,} changed, {task.lost:,} lost"
+        f"float; {task.changed:,} changed, {task.lost:,} lost, {task.gained:,} gained"
     )
     if not task.float_correct:  # the base model, where only an adapter knows the task
         return Check("task", "no gate", f"{detail}: there is none to lose")
-    if report.max_lost is None:
-        if report.max_fall is None:  # in an earlier release's report
-            return Check("task", "no gate", detail)
-        passes = task.float_correct - task.quantized_correct <= report.max_fall * task.total
-        gate = f"{'no' if passes else 'a'} fall of more than {report.max_fall:.0%} of the task"
-        return _judged("task", passes, f"{detail}: {gate}")
-    passes = task.lost <= report.max_lost
-    gate = f"{'within' if passes else 'over'} evaluation.max_lost of {report.max_lost:,}"
-    return _judged("task", passes, f"{detail}, {gate}")
+    if report.max_lost is not None:
+        passes = task.lost <= report.max_lost
+        gate = f"{'within' if passes else 'over'} evaluation.max_lost of {report.max_lost:,}"
+        return _judged("task", passes, f"{detail}: the loss is {gate}")
+    if report.max_fall is None:
+        return Check("task", "no gate", detail)
+    passes = task.lost - task.gained <= report.max_fall * task.total
+    gate = f"{'within' if passes else 'over'} {report.max_fall:.0%} of the task"
+    return _judged("task", passes, f"{detail}: the net loss is {gate}")
 
 
 def _floor(report: Report) -> list[Check]:

@@ -24,7 +24,7 @@ def test_run_prints_its_table_and_a_rerun_needs_no_torch(project):
     first = project.cli("run", project.file, "--set", "output=[b]out :smile:", env=env)
     assert first.returncode == 0
     lines = [line.split()[0] for line in first.stdout.splitlines() if line.strip()]
-    assert lines[0] == "PASSED"
+    assert lines[-1] == "PASSED"
     assert lines[lines.index("Stage") + 1 : lines.index("total")] == list(STAGES)
     assert "Bundle: [b]out :smile: (" in first.stdout
     assert "adb push" in first.stdout

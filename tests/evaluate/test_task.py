@@ -66,7 +66,7 @@ def task(project, checkpoint):
 
 def test_lost_answers_are_counted_shown_first_and_gated(project, checkpoint, task):
     settings, questions, expected = task
-    with pytest.raises(QualityError, match="a fall of more than 1% of the task") as failure:
+    with pytest.raises(QualityError, match="the net loss is over 1% of the task") as failure:
         project.run(*settings, *COARSE, until="evaluate")
     report = failure.value.report
     tokenizer = reference_tokenizer(checkpoint())
