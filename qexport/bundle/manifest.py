@@ -30,10 +30,27 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if manifest.get("format_version") not in range(1, BUNDLE_FORMAT + 1):
         raise InputError(f"{folder} was written by a newer qexport. Upgrade qexport.")
-    with contextlib.suppress(KeyError, TypeError, AttributeError):  # the earliest have no sources
-        for data in manifest["sources"]["data"].values():  # an earlier release keyed them by name
-            data["files"] = data["files"] and by_position(data["files"])
+    migrate_manifest(manifest)
     return manifest
+
+
+def migrate_manifest(manifest: dict[str, Any]) -> None:
+    """Bring an earlier release's manifest to today's form.
+
+    A part that is missing or damaged is skipped, and reported by the code that needs it.
+    """
+    malformed = (KeyError, TypeError, AttributeError, ValueError)
+    with contextlib.suppress(*malformed):  # data files were keyed by their names
+        for data in manifest["sources"]["data"].values():
+            data["files"] = data["files"] and by_position(data["files"])
+    with contextlib.suppress(*malformed):
+        # Before model.vision, no vision encoder was exported.
+        manifest["config"]["model"].setdefault("vision", False)
+        # Before target.runtime, a bundle was for Genie alone, and got no shorter context lengths.
+        if "runtime" not in (target := manifest["config"]["target"]):
+            target["runtime"] = ["genie"] if int(manifest["htp_arch"].lstrip("v")) >= 73 else []
+            if not isinstance(target["context_length"], list):
+                target["context_length"] = [target["context_length"]]
 
 
 def by_position(checksums: Mapping[str, str]) -> dict[str, str]:

@@ -19,6 +19,7 @@ from qexport.bundle.manifest import MANIFEST_FILE, REPORT_HTML, REPORT_JSON, rea
 from qexport.errors import InputError, is_disk_full
 from qexport.files import read_json_object, write_json, write_text
 from qexport.report import verdict
+from qexport.report.compare import task_digest
 from qexport.report.page import render_page
 from qexport.report.results import Report
 
@@ -137,7 +138,7 @@ def read_report(path: Path) -> Report:
     report = _of_all_chips(path, [_read(file) for file in files])
     if not (beside and report.started and beside.started == report.started):
         return report
-    private = ("answers", "task", "adapters", "config")
+    private = ("answers", "task", "adapters", "config", "scored_on")
     return replace(report, **{name: getattr(beside, name) for name in private})
 
 
@@ -158,7 +159,7 @@ def read_last_run(path: Path) -> tuple[Report, bool]:
     if failed and not passed and not path.exists():
         return failed, True
     report = read_report(path)
-    # Earlier releases' reports have no time. Their runs removed a failed one when they passed.
+    # A run that passes removes a failed one's report, so without a start time that is the later.
     if failed and (failed.started > report.started or not report.started):
         return failed, True
     return (passed, True) if passed and passed.started > report.started else (report, False)
@@ -179,9 +180,18 @@ def _read(file: Path) -> Report:
             f"{file} is not a qexport report ({'.'.join(map(str, fault['loc']))}: {fault['msg']}). "
             f"Give a bundle, or the {REPORT_JSON} of a run."
         ) from None
-    if not report.config and file.with_name(MANIFEST_FILE).is_file():  # as in format 1 at first
-        report.config = read_manifest(file.parent).get("config", {})
+    migrate_report(report, file.parent)
     return report
+
+
+def migrate_report(report: Report, folder: Path) -> None:
+    """Bring an earlier release's report, which was read from `folder`, to today's form."""
+    if not report.config and (folder / MANIFEST_FILE).is_file():  # only the manifest had it
+        report.config = read_manifest(folder).get("config", {})
+    if report.answers:  # the task's digest depended on the order of its prompts
+        asked = [(answer["prompt"], answer.get("expected")) for answer in report.answers]
+        match = report.config.get("evaluation", {}).get("match", "exact")
+        report.scored_on["prompts"] = task_digest(asked, match)
 
 
 @contextlib.contextmanager

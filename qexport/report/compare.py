@@ -39,7 +39,7 @@ def caveats(first: Report, last: Report) -> Iterator[str]:
     for label, before, after in _pairs(first, last):
         if before.quality and after.quality and _is_other_float_model(before, after):
             yield f"{label}Their float models differ, so their KL is not compared."
-    if first.pictures and last.pictures and _sees_pictures_otherwise(first, last):
+    if first.pictures and last.pictures and _differ_on_pictures(first, last):
         yield "Their float models differ on pictures, so their KL about those is not compared."
 
 
@@ -119,7 +119,7 @@ def _gaps(first: Report, last: Report) -> Iterator[str]:
             yield "Only the first has a KL."
         elif not _same_tokens(first, last):
             yield "Their KL is of different text (other held-out tokens)."
-    if first.pictures and not _sees_pictures_otherwise(first, last):
+    if first.pictures and not _differ_on_pictures(first, last):
         if not last.pictures:
             yield "Only the first has a KL about pictures."
         elif not _same_pictures(first, last):
@@ -166,35 +166,41 @@ def _is_other_float_model(first: Report, last: Report) -> bool:
 
     On the same tokens their perplexity tells, even of a checkpoint that was saved again.
     """
-    if first.quality and last.quality and _same_tokens(first, last):
-        return not math.isclose(first.quality.float_ppl, last.quality.float_ppl, rel_tol=1e-4)
+    if _same_tokens(first, last):
+        return not _same_float_perplexity(first.quality, last.quality)
     weights = first.scored_on.get("weights"), last.scored_on.get("weights")
     return all(weights) and weights[0] != weights[1]
 
 
 def _same_tokens(first: Report, last: Report) -> bool:
-    if not (first.quality and last.quality):
-        return False
-    if "evaluation" in first.scored_on and "evaluation" in last.scored_on:
-        return first.scored_on["evaluation"] == last.scored_on["evaluation"]
-    # The earliest reports have no digest, but the float model's perplexity is as telling.
-    return math.isclose(first.quality.float_ppl, last.quality.float_ppl, rel_tol=1e-4)
-
-
-def _has_comparable_pictures(first: Report, last: Report) -> bool:
-    return _same_pictures(first, last) and not _sees_pictures_otherwise(first, last)
+    return _same_input(first, last, "evaluation", first.quality, last.quality)
 
 
 def _same_pictures(first: Report, last: Report) -> bool:
-    if not (first.pictures and last.pictures):
+    return _same_input(first, last, "pictures", first.pictures, last.pictures)
+
+
+def _same_input(
+    first: Report, last: Report, key: str, before: Quality | None, after: Quality | None
+) -> bool:
+    """Tell whether two scores are of the same tokens: by digest, or else by float's perplexity."""
+    if not (before and after):
         return False
-    if "pictures" in first.scored_on and "pictures" in last.scored_on:
-        return first.scored_on["pictures"] == last.scored_on["pictures"]
-    # An earlier release's report has no digest, but the float model's perplexity is as telling.
-    return _same_picture_perplexity(first, last)
+    if key in first.scored_on and key in last.scored_on:
+        return first.scored_on[key] == last.scored_on[key]
+    return _same_float_perplexity(before, after)
 
 
-def _sees_pictures_otherwise(first: Report, last: Report) -> bool:
+def _same_float_perplexity(before: Quality | None, after: Quality | None) -> bool:
+    assert before and after
+    return math.isclose(before.float_ppl, after.float_ppl, rel_tol=1e-4)
+
+
+def _has_comparable_pictures(first: Report, last: Report) -> bool:
+    return _same_pictures(first, last) and not _differ_on_pictures(first, last)
+
+
+def _differ_on_pictures(first: Report, last: Report) -> bool:
     """Tell whether the float models differ on pictures, as when only the encoder was trained."""
     if _is_other_float_model(first, last):
         return True
@@ -202,30 +208,19 @@ def _sees_pictures_otherwise(first: Report, last: Report) -> bool:
     return (
         has_other_weights
         and _same_pictures(first, last)
-        and not _same_picture_perplexity(first, last)
+        and not _same_float_perplexity(first.pictures, last.pictures)
     )
 
 
-def _same_picture_perplexity(first: Report, last: Report) -> bool:
-    assert first.pictures and last.pictures
-    return math.isclose(first.pictures.float_ppl, last.pictures.float_ppl, rel_tol=1e-4)
-
-
 def _has_same_task(first: Report, last: Report) -> bool:
-    def digest(report: Report) -> str | None:
-        if not report.answers:
-            return report.scored_on.get("prompts")
-        # An earlier release's own digest depends on the order of the prompts.
-        asked = [(answer["prompt"], answer.get("expected")) for answer in report.answers]
-        return task_digest(asked, report.config.get("evaluation", {}).get("match", "exact"))
-
-    # A bundle of an earlier release does not say which pictures its task had.
+    # A report that has neither answers nor their digest does not say which pictures its task had.
     pictures = {
         task_pictures_digest(report.answers) or report.scored_on.get("task_pictures")
         for report in (first, last)
         if report.answers or "task_pictures" in report.scored_on
     }
-    return bool(first.task and last.task) and digest(first) == digest(last) and len(pictures) <= 1
+    same_prompts = first.scored_on.get("prompts") == last.scored_on.get("prompts")
+    return bool(first.task and last.task) and same_prompts and len(pictures) <= 1
 
 
 def differing_settings(reports: Sequence[Report]) -> dict[str, list[Any]]:

@@ -39,10 +39,9 @@ def render(
     pretrained: Any, template: str, messages: list[dict[str, Any]], /, **options: Any
 ) -> str:
     """Render with the `options` of `apply_chat_template`. Call it from the main thread."""
-    import time_machine
-
+    options = {"strftime_now": _FIXED_DAY.strftime} | options  # it hides the global of that name
     try:
-        with time_machine.travel(_FIXED_DAY.timestamp(), tick=False), _limits():
+        with _limits():
             text: str = pretrained.apply_chat_template(
                 messages, chat_template=template, tokenize=False, **options
             )

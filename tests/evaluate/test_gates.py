@@ -191,3 +191,17 @@ def test_compare_sees_the_failed_run_and_not_the_bundle_before_it(project, chips
     with pytest.raises(KeyboardInterrupt):
         project.run(*settings, listener=interrupt)
     assert "did not pass" in check()[0]
+
+
+def test_an_earlier_reports_task_is_recognized_by_its_answers(tmp_path):
+    def stored(name, *questions):
+        answers = [{"prompt": q, "float": "", "quantized": "", "expected": "a"} for q in questions]
+        (file := tmp_path / name).write_text(
+            json.dumps(scored(prompts=name, answers=answers).to_dict())
+        )
+        return read_report(file)
+
+    first = stored("first", "One?", "Two?")
+    assert compare.regressions(first, stored("shuffled", "Two?", "One?")) == []
+    with pytest.raises(InputError, match="other prompts"):
+        compare.regressions(first, stored("other", "One?", "Three?"))
