@@ -13,14 +13,19 @@ from qexport.errors import InputError
 from qexport.text import template
 from qexport.text.thinking import after_thinking
 from qexport.text.tokenizer import Tokenizer
-from qexport.text.tool_calls import PROBE_CALL, PROBE_TOOL, CallFormat, shared_start
+from qexport.text.tool_calls import (
+    PROBE_CALL,
+    PROBE_TOOL,
+    PROBE_TOOL_NAME,
+    CallFormat,
+    shared_start,
+)
 
 Message = dict[str, Any]  # role and content; tool_calls, name and the like only where present
 
 # Texts that no template holds, by which to find a turn's place in what it renders.
 _QUESTION, _ANSWER, _SYSTEM = "Qzqx7 asked", "Azqx7 answered", "Szqx7 said"
 _ANSWERED = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
-_WORD = re.compile(r"[A-Za-z0-9]{4,}")
 _TOOLS_IN_A_TURN = re.compile(r"""message(\.tools|\[["']tools)""")  # as Phi-4's template has them
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # how special tokens are spelled
 
@@ -33,24 +38,6 @@ class Chat:
     @classmethod
     def asking(cls, question: str) -> "Chat":
         return cls([{"role": "user", "content": question}])
-
-    def missing_from(self, text: str) -> set[str]:
-        """Name the kinds of content that a template has left out of its rendering of this chat."""
-        calls = [call for turn in self.messages for call in turn.get("tool_calls", ())]
-        functions = {"tools": self.tools or [], "tool_calls": calls}
-        wanted = [
-            (kind, str(item.get("function", item).get("name", "")))
-            for kind, items in functions.items()
-            for item in items
-            if isinstance(item.get("function", item), dict)
-        ]
-        # Templates trim a turn, escape a tool's result, and drop an answer's reasoning on purpose.
-        wanted += [
-            (f"{turn['role']} turns", word[0])
-            for turn in self.messages
-            if turn["role"] != "assistant" and (word := _WORD.search(turn["content"]))
-        ]
-        return {kind for kind, part in wanted if part not in text}
 
 
 @dataclass(frozen=True)
@@ -175,9 +162,8 @@ class ChatFormat:
 
     def check_preamble(self) -> None:
         """Refuse a system prompt or tools that the model would never see."""
-        if "tools" in (probe := self.with_preamble(Chat.asking(_QUESTION))).missing_from(
-            self.prompt(probe)
-        ):
+        # Templates trim and escape, so try a tool and a text that survive both.
+        if self.tools and PROBE_TOOL_NAME not in self.prompt(Chat(_ANSWERED[:1], [PROBE_TOOL])):
             raise InputError(
                 "chat.tools: the chat template leaves them out, so the model would never see them. "
                 "Give a template that renders `tools` as chat.template, or describe them in "
@@ -185,7 +171,6 @@ class ChatFormat:
             )
         if not (self._system_prompt or "").strip():
             return
-        # Templates trim and escape, so try a text that survives both.
         chat = Chat([{"role": "system", "content": _SYSTEM}, *_ANSWERED[:1]])
         if _SYSTEM not in self.prompt(chat):
             raise InputError(

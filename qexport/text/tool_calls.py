@@ -23,10 +23,11 @@ PROBE_CALL = {
     "id": "callzqx07",  # Mistral's templates want nine characters
     "function": {"name": _NAME, "arguments": dict(zip(_KEYS, _VALUES, strict=True))},
 }
+PROBE_TOOL_NAME = "tzqx7"
 PROBE_TOOL = {
     "type": "function",
     "function": {
-        "name": "tzqx7",
+        "name": PROBE_TOOL_NAME,
         "description": "A tool.",
         "parameters": {"type": "object", "properties": {}},
     },

@@ -11,7 +11,7 @@ from qexport.commands.runtimes import open_runtime
 from qexport.commands.server.chat_completions import complete_chat
 from qexport.commands.server.chat_request import ChatRequest
 from qexport.commands.server.replies import Exchange
-from qexport.commands.server.requests import CompletionRequest
+from qexport.commands.server.requests import ApiError, CompletionRequest
 from qexport.commands.server.text_completions import complete_text
 from qexport.execution.session import Options
 from tests import tiny
@@ -80,3 +80,15 @@ def test_the_words_around_a_call_are_the_content_whole_or_streamed(project, chec
     assert json.loads(made["function"]["arguments"]) == call["arguments"]
     streamed = "".join(chunk["delta"].get("content", "") for chunk in chunks)
     assert choice["message"]["content"] == streamed == "<think>Hm.</think>One moment.Done."
+
+
+def test_a_turn_that_the_template_drops_is_refused_however_short(project):
+    (template := project.folder / "users.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
+    config = project.config(f"chat.template={template}")
+    with open_runtime(ModelSource(config), Options(), "float") as runtime:
+        assert replies(runtime, messages=ASKED, max_tokens=1)
+        for text in ("Hi", "What"):  # no word to search for, and one that the question has too
+            with pytest.raises(ApiError, match="leaves out the request's system turns"):
+                replies(runtime, messages=[{"role": "system", "content": text}, *ASKED])

@@ -22,8 +22,9 @@ from qexport.data.picture_fields import take_pictures
 from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
 from qexport.runtime.interface import GenerationRequest, Runtime, Score
-from qexport.text.chat import Chat, ChatFormat, Message
-from qexport.text.pictures import ImageProcessor, ProcessedPrompt, pictures_of
+from qexport.text.chat import Chat, Message
+from qexport.text.omissions import omitted_parts
+from qexport.text.pictures import ImageProcessor, ProcessedPrompt, pictures_of, without_pictures
 from qexport.text.thinking import after_thinking, opened_by
 from qexport.text.tool_calls import Call, CallFormat
 
@@ -43,7 +44,7 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     else:
         prompt = image_processor.chat_format.prompt(chat)
         ids = encode_prompt(runtime, prompt, "messages")
-    if missing := chat.missing_from(prompt) | _missing_names(chat, image_processor.chat_format):
+    if missing := omitted_parts(image_processor.chat_format, without_pictures(chat)):
         raise ApiError(
             f"The model's chat template leaves out the request's {', '.join(sorted(missing))}, so "
             "the model would never see them. Leave them out, or set chat.template.",
@@ -77,18 +78,6 @@ def _image_processor(request: ChatRequest, runtime: Runtime) -> ImageProcessor:
                 "unsupported_parameter",
             )
     return ImageProcessor(runtime.chat_format.with_options(options), runtime.image_processor.tiling)
-
-
-def _missing_names(chat: Chat, chat_format: ChatFormat) -> set[str]:
-    """Report the speakers' names if the template ignores them. A tool's only labels its result."""
-    unnamed = [
-        {key: value for key, value in turn.items() if key != "name" or turn["role"] == "tool"}
-        for turn in chat.messages
-    ]
-    is_ignored = unnamed != chat.messages and (
-        chat_format.prompt(Chat(unnamed, chat.tools)) == chat_format.prompt(chat)
-    )
-    return {"`name` fields"} if is_ignored else set()
 
 
 def _chat(request: ChatRequest, runtime: Runtime) -> Chat:
