@@ -8,6 +8,7 @@ import contextlib
 import re
 import resource
 import signal
+import string
 import sys
 from collections.abc import Iterator
 from datetime import datetime
@@ -24,6 +25,14 @@ _MEMORY_BYTES = 1 << 30
 _ADDED_CHARACTERS = 1 << 22  # beyond a few times the chat's own
 # Some templates print today's date, which would change the calibration from day to day.
 _FIXED_DAY = datetime(2025, 1, 15)
+# transformers gives a template plain data and no functions, so a macro replaces its strftime_now.
+_DATE_MACRO = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, value in date_fields %}{% set date.text = date.text.replace(code, value) %}"
+    "{% endfor %}{{ date.text }}{% endmacro %}\n"
+)
+_DATE_CODES = [f"%{flag}{letter}" for flag in ("", *"-_0^") for letter in string.ascii_letters]
+_DATE_FIELDS = [("%%", "\0"), *((c, _FIXED_DAY.strftime(c)) for c in _DATE_CODES), ("\0", "%")]
 _DATE_FORMAT = re.compile(r"""strftime_now\(\s*["'](.+?)["']""")
 
 
@@ -39,7 +48,8 @@ def render(
     pretrained: Any, template: str, messages: list[dict[str, Any]], /, **options: Any
 ) -> str:
     """Render with the `options` of `apply_chat_template`. Call it from the main thread."""
-    options = {"strftime_now": _FIXED_DAY.strftime} | options  # it hides the global of that name
+    if "strftime_now" in template:
+        template, options = _DATE_MACRO + template, options | {"date_fields": _DATE_FIELDS}
     try:
         with _limits():
             text: str = pretrained.apply_chat_template(

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from datetime import datetime
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.runtime.decoding import sample
 from qexport.runtime.interface import GenerationRequest
+from qexport.text import template
 from qexport.text.grammar import Grammar
 from tests import tiny
 from tests.evaluate.test_task import greedy, last_logits
@@ -179,3 +181,15 @@ def test_byte_tokens_neither_leak_from_the_prompt_nor_end_an_answer(project, che
                 heard.append,
             )
         assert "\ufffd" in "".join(own.text for own in heard)
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d, %Y", "%Y-%m-%d %H:%M", "100%% %%d %j"])
+def test_a_template_gets_the_fixed_date_in_any_format(checkpoint, form):
+    source = "\n{% macro day() %}{{ strftime_now(form) }}{% endmacro %}"
+    source += "{% if strftime_now is defined %}{{ day() }}{% endif %}"
+    tokenizer, chat = reference_tokenizer(checkpoint()), [{"role": "user", "content": "Hi"}]
+    wanted = "\n" + datetime(2025, 1, 15).strftime(form)
+    assert template.render(tokenizer, source, chat, form=form) == wanted
+    assert wanted != tokenizer.apply_chat_template(
+        chat, chat_template=source, tokenize=False, form=form
+    )
