@@ -55,7 +55,7 @@ class _Compare(Job[list[str]]):
     def run(self, meter: Meter) -> list[str]:
         found = read_binary(self.file)
         if found and not self.lists_names:
-            graphs = {_HASHED.sub(r"\1", name): own for name, own in found.graphs.items()}
+            graphs = {_HASHED.sub(r"\1", name): graph for name, graph in found.graphs.items()}
             found = replace(found, graphs=graphs)
         return list(differences(found, self.meant))
 

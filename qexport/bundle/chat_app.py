@@ -1,4 +1,4 @@
-"""Spells a chat template as the six strings with which Qualcomm's ChatApp writes its prompts.
+"""Converts a chat template to the six strings with which Qualcomm's ChatApp writes its prompts.
 
 ChatApp opens a conversation with `system_prefix`, the default prompt and `system_suffix`. Every
 turn, the first included, is then `user_prefix`, the text, `user_suffix` and `assistant_prefix`.

@@ -28,7 +28,7 @@ def metadata(
         "precision": f"w{bits}a16",
         "tool_versions": {"qairt": manifest["qairt_version"]},
         # With no graph listed, GenieX refuses the bundle. It would otherwise run it, and wrongly.
-        "model_files": {name: _ports(own) for name, own in graphs.items() if for_geniex},
+        "model_files": {name: _ports(graph) for name, graph in graphs.items() if for_geniex},
         "genie": {
             "chat_template": dict(chat_template),
             "context_lengths": manifest["context_lengths"],
@@ -46,7 +46,7 @@ def _ports(graph: Mapping[str, Any]) -> dict[str, Any]:
         return tensor | {"quantization_parameters": _picked(encoding, ("scale", "zero_point"))}
 
     sides = _picked(graph, ("inputs", "outputs")).items()
-    return {side: {name: described(own) for name, own in ports.items()} for side, ports in sides}
+    return {side: {name: described(port) for name, port in ports.items()} for side, ports in sides}
 
 
 def _geniex(dialog: Mapping[str, Any]) -> dict[str, Any]:

@@ -78,8 +78,8 @@ def public_report(report: Report) -> Report:
         answers=[],
         task=_without_categories(report.task),
         adapters={
-            name: replace(own, answers=[], task=_without_categories(own.task))
-            for name, own in report.adapters.items()
+            name: replace(scores, answers=[], task=_without_categories(scores.task))
+            for name, scores in report.adapters.items()
         },
     )
 

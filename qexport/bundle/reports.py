@@ -124,12 +124,12 @@ def _outputs(folder: Path) -> list[Path]:
 
 
 def read_report(path: Path) -> Report:
-    """Read a report.json, a bundle, a folder of chips' bundles, or beside an output without any.
+    """Read the report at a path: a report.json, a bundle, a folder of bundles, or an output.
 
     A bundle's report gets its answers back from beside it, if those are of the same run.
     """
     beside = next(_reports_beside(path, PRIVATE), None)
-    files = [own for own in (path, path / REPORT_JSON) if own.is_file()]
+    files = [file for file in (path, path / REPORT_JSON) if file.is_file()]
     files = files or sorted(path.glob(f"[!.]*/{REPORT_JSON}"))
     if not files:
         if beside:
@@ -145,12 +145,14 @@ def read_report(path: Path) -> Report:
 def _of_all_chips(folder: Path, reports: Sequence[Report]) -> Report:
     """Join the reports of one run's chips, which share their scores."""
     first, *others = reports
-    if any((own.quality, own.task) != (first.quality, first.task) for own in others):
-        chips = ", ".join(bundle.soc for own in reports for bundle in own.bundles)
+    if any((other.quality, other.task) != (first.quality, first.task) for other in others):
+        chips = ", ".join(bundle.soc for report in reports for bundle in report.bundles)
         raise InputError(f"{folder} holds bundles of different runs. Give one chip's: {chips}.")
     lists = ("bundles", "speed", "verification", "in_genie")
-    joined: Any = {key: [item for own in reports for item in getattr(own, key)] for key in lists}
-    return replace(min(reports, key=lambda own: own.started), **joined)
+    joined: Any = {
+        key: [item for report in reports for item in getattr(report, key)] for key in lists
+    }
+    return replace(min(reports, key=lambda report: report.started), **joined)
 
 
 def read_last_run(path: Path) -> tuple[Report, bool]:

@@ -47,18 +47,20 @@ def explain(
 
 def _print_answers(found: Answers) -> None:
     print_table([["Model", "Greedy answer"], *map(list, found.answers.items())], numbers=False)
-    if not (parting := found.parting):
+    if not (divergence := found.parting):
         print_line("\nThe two answers are the same.", "bold green")
         return
-    after = f"after {parting.shared[-60:]!r}" if parting.shared else "at once"
-    print_line(f"\nThey part at token {parting.position + 1} of the answer, {after}.", "bold")
+    after = f"after {divergence.shared[-60:]!r}" if divergence.shared else "at once"
+    print_line(f"\nThey diverge at token {divergence.position + 1} of the answer, {after}.", "bold")
     rows = [
         [cell for choice in pair for cell in (repr(choice.token), f"{choice.probability:.1%}")]
-        for pair in zip(*parting.choices.values(), strict=True)
+        for pair in zip(*divergence.choices.values(), strict=True)
     ]
     print_table([["Float", "", "Quantized", ""], *rows], numbers=False)
-    verdict = "a near-tie, which any rounding can turn" if parting.near_tie else "more than a tie"
+    verdict = (
+        "a near-tie, which any rounding can flip" if divergence.near_tie else "more than a tie"
+    )
     print_line(
-        f"\nFloat prefers its own choice by a margin of {parting.margin:.2f} nats, and the "
-        f"quantized model its own by {parting.quantized_margin:.2f}: {verdict}."
+        f"\nFloat prefers its own choice by a margin of {divergence.margin:.2f} nats, and the "
+        f"quantized model its own by {divergence.quantized_margin:.2f}: {verdict}."
     )

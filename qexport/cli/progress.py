@@ -12,12 +12,12 @@ from qexport.cli.output import print_line, print_note, stderr
 from qexport.execution.events import Event, Listener, Notice, Progress
 
 _LINE_EVERY_S = 10
-_MOST_COUNTED = 9999  # a larger total, such as of bytes, is shown as a share
+_MAX_COUNTED = 9999  # a larger total, such as of bytes, is shown as a share
 
 
 def _status(task: progress.Task) -> str:
     elapsed = (task.finished_time if task.finished else task.elapsed) or 0
-    is_count = 1 < (task.total or 0) <= _MOST_COUNTED
+    is_count = 1 < (task.total or 0) <= _MAX_COUNTED
     done = f"{task.completed:.0f}/{task.total:.0f}" if is_count else f"{task.percentage:.0f}%"
     expected = task.fields["expected_s"]
     left = 0 if task.finished else (expected - elapsed if expected else task.time_remaining) or 0

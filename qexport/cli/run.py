@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from qexport import pipeline
@@ -26,10 +26,6 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
     several, printing = len(files) > 1, threading.Lock()
     reports: dict[int, Report] = {}
 
-    def failed(error: QexportError) -> Report:
-        report: Report = error.report or Report("", "", error=str(error), exit_code=error.exit_code)
-        return report
-
     def export(position: int, config: Config) -> None:
         failure = None
         prefix = f"{files[position]}: " if several and options.scheduler else ""
@@ -37,7 +33,7 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
             with show_progress(prefix) as listener:
                 report = pipeline.run(config, **vars(options) | {"listener": listener})
         except QexportError as error:
-            report, failure = failed(error), error
+            report, failure = _failed(error), error
         reports[position] = report
         with printing:
             if several:
@@ -56,16 +52,10 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
             configs[position] = config
         except QexportError as error:
             output.print_error(error)
-            reports[position] = failed(error)
+            reports[position] = _failed(error)
 
     if several and options.scheduler:  # a cluster has room for them all at once
-        threads = [
-            threading.Thread(target=export, args=job, daemon=True) for job in configs.items()
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        _run_concurrently(export, configs)
     else:
         for position, config in configs.items():
             export(position, config)
@@ -79,3 +69,16 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
         values = [to_json(report) for _, report in named]
         output.print_json(values if several else values[0])
     return max(report.exit_code for _, report in named)
+
+
+def _failed(error: QexportError) -> Report:
+    report: Report = error.report or Report("", "", error=str(error), exit_code=error.exit_code)
+    return report
+
+
+def _run_concurrently(export: Callable[[int, Config], None], configs: dict[int, Config]) -> None:
+    threads = [threading.Thread(target=export, args=job, daemon=True) for job in configs.items()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

@@ -43,7 +43,7 @@ def append_step_summary(file: Path, reports: Sequence[tuple[str, Report]]) -> No
 
 def _without_private_text(report: Report) -> Report:
     def pointer(kind: str, message: str) -> str:
-        return f"{kind}{_model_source(message)}: see the job's log."
+        return f"{kind}{_about_key(message)}: see the job's log."
 
     bundles = [
         replace(
@@ -61,7 +61,7 @@ def _without_private_text(report: Report) -> Report:
     )
 
 
-def _model_source(message: str) -> str:
+def _about_key(message: str) -> str:
     """Name the config key that a message begins with, if any."""
     *path, key = (first_word := message.partition(" ")[0].removesuffix(":")).split(".")
     section = sections().get(tuple(path))

@@ -29,7 +29,7 @@ class Conversation:
         """
         runtime, pieces = self.runtime, list[str]()
         prompt = self._add_turn(with_pictures(Chat.asking(question), pictures).messages[0])
-        space = runtime.chat_format.tokenizer.own_space
+        space = runtime.chat_format.tokenizer.prefix_space
 
         def on_token(event: TokenEvent) -> None:
             pieces.append(event.text if any(pieces) else event.text.removeprefix(space))

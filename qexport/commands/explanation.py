@@ -56,7 +56,7 @@ class FirstDivergence:
 @dataclass(frozen=True)
 class Answers:
     answers: dict[str, str]  # of each model
-    parting: FirstDivergence | None
+    parting: FirstDivergence | None  # the name of the JSON field
 
 
 @dataclass(frozen=True)

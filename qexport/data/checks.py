@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from qexport.config.schema import BUILTIN, Calibration, Config, Target
 from qexport.data.prepared import Question, Texts
 
-_LEAST_SHARE = 0.25  # of the evaluation's tokens that were asked for
+_MIN_SHARE = 0.25  # of the evaluation's tokens that were asked for
 # Calibration takes each tensor's range from its text. Data that gives less than one usual window
 # is most likely the wrong file or column, and no setting may ask for under a quarter of that.
-_LEAST_CALIBRATION_DATA, _LEAST_CALIBRATION_TOKENS = 512, 128
-_MOST_CALIBRATED_PROMPTS = 0.1  # as a share of the task; a few short ones may be alike by chance
+_MIN_CALIBRATION_DATA, _MIN_CALIBRATION_TOKENS = 512, 128
+_MAX_CALIBRATED_PROMPTS = 0.1  # as a share of the task; a few short ones may be alike by chance
 
 
 def data_faults(config: Config, texts: Texts) -> Iterator[str]:
@@ -17,13 +17,13 @@ def data_faults(config: Config, texts: Texts) -> Iterator[str]:
     yield from texts.faults
     yield from _calibration_faults(config.calibration, texts.calibration_tokens)
     found = sum(map(len, texts.evaluation))
-    if found < _LEAST_SHARE * evaluation.tokens and texts.overlap:
+    if found < _MIN_SHARE * evaluation.tokens and texts.overlap:
         yield (
             f"evaluation.data overlaps calibration.data: without what was calibrated on, it gives "
             f"only {found:,} of the {evaluation.tokens:,} tokens asked for. Evaluate on other "
             f"text, or set evaluation.data: {BUILTIN}."
         )
-    elif found < _LEAST_SHARE * evaluation.tokens:
+    elif found < _MIN_SHARE * evaluation.tokens:
         yield (
             f"evaluation.data: too little text: it gives only {found:,} of the "
             f"{evaluation.tokens:,} tokens asked for, so its KL would say little. Give it more, or "
@@ -52,12 +52,12 @@ def data_faults(config: Config, texts: Texts) -> Iterator[str]:
 
 
 def _calibration_faults(calibration: Calibration, found: int) -> Iterator[str]:
-    if calibration.tokens < _LEAST_CALIBRATION_TOKENS:
+    if calibration.tokens < _MIN_CALIBRATION_TOKENS:
         yield (
             f"calibration.tokens: {calibration.tokens} tokens are too few to find the ranges of "
-            f"the activations. Remove the key, or use at least {_LEAST_CALIBRATION_TOKENS}."
+            f"the activations. Remove the key, or use at least {_MIN_CALIBRATION_TOKENS}."
         )
-    elif found < (least := min(calibration.tokens - 1, _LEAST_CALIBRATION_DATA)):
+    elif found < (least := min(calibration.tokens - 1, _MIN_CALIBRATION_DATA)):
         yield (
             f"calibration.data: too little text: it gives only {found:,} tokens, and other text "
             f"would exceed the ranges that those have. Give it at least {least:,}, or set "
@@ -81,7 +81,7 @@ def _task_faults(config: Config, questions: Sequence[Question]) -> Iterator[str]
             "every prompt one, or none."
         )
     calibrated = [n for n, question in numbered.items() if question.was_calibrated]
-    if len(calibrated) > _MOST_CALIBRATED_PROMPTS * len(questions):
+    if len(calibrated) > _MAX_CALIBRATED_PROMPTS * len(questions):
         yield (
             f"the task overlaps the calibration: {_some(calibrated)} a question or a picture that "
             "was calibrated on, so the score would be too good. Take those out of the task, or out "
@@ -103,7 +103,11 @@ def unreachable_answers(config: Config, missed: Mapping[int, Question]) -> Itera
     if config.evaluation.match in ("regex", "number"):  # the answer may be far shorter than these
         return
     if config.evaluation.match == "tool_call":
-        missed = {n: own for n, own in missed.items() if own.expected and own.expected.calls}
+        missed = {
+            n: question
+            for n, question in missed.items()
+            if question.expected and question.expected.calls
+        }
     context, allowed = config.target.context_lengths[-1], config.evaluation.answer_tokens
     if cut := [n for n, question in missed.items() if question.expected_tokens > allowed]:
         yield (
@@ -121,7 +125,7 @@ def unreachable_answers(config: Config, missed: Mapping[int, Question]) -> Itera
 def surely_unreachable_answers(config: Config, questions: Sequence[Question]) -> Iterator[str]:
     """Name, without running the model, the expected answers that are too long to be given.
 
-    A model may spell a text in fewer tokens than the tokenizer, so this allows one and a tenth.
+    A model may spell a text in fewer tokens than the tokenizer, so the limit has some slack.
     """
     context, allowed = config.target.context_lengths[-1], config.evaluation.answer_tokens
     too_long = {

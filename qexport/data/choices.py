@@ -41,8 +41,8 @@ def find_options(record: Mapping[str, Any]) -> tuple[AnswerOptions, list[str]] |
         value = parse_cell(record[name])
         if isinstance(value, Mapping) and isinstance(value.get("text"), list):  # ARC
             value = dict(zip(value.get("label") or count(), value["text"], strict=False))
-        elif isinstance(value, list) and all(isinstance(own, Mapping) for own in value):
-            value = {own.get("label", n): own.get("text") for n, own in enumerate(value)}
+        elif isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+            value = {item.get("label", n): item.get("text") for n, item in enumerate(value)}
         elif isinstance(value, list):
             return (AnswerOptions(list(map(str, value)), []), [name]) if len(value) > 1 else None
         if isinstance(value, Mapping) and len(value) > 1 and all(len(str(k)) <= 2 for k in value):
@@ -63,10 +63,10 @@ def _position(names: Sequence[object], answer: str) -> int | None:
 
 
 _READINGS: dict[str, Callable[[AnswerOptions, str], int | None]] = {
-    "a label": lambda own, answer: _position(own.labels, answer.strip("(). ")),
-    "a letter": lambda own, answer: _position(list(own.lettered), answer.strip("(). ")),
-    "a position from 0": lambda own, answer: _position(range(len(own.texts)), answer),
-    "the choice itself": lambda own, answer: _position(own.texts, answer),
+    "a label": lambda options, answer: _position(options.labels, answer.strip("(). ")),
+    "a letter": lambda options, answer: _position(list(options.lettered), answer.strip("(). ")),
+    "a position from 0": lambda options, answer: _position(range(len(options.texts)), answer),
+    "the choice itself": lambda options, answer: _position(options.texts, answer),
 }
 
 
@@ -79,13 +79,15 @@ def right_options(rows: Sequence[tuple[AnswerOptions, str]]) -> list[int]:
     def read(reading: Callable[[AnswerOptions, str], int | None]) -> list[Any]:
         return [reading(options, answer.strip().casefold()) for options, answer in rows]
 
-    found = {name: own for name, way in _READINGS.items() if None not in (own := read(way))}
+    found = {
+        name: positions for name, way in _READINGS.items() if None not in (positions := read(way))
+    }
     if "a label" in found:  # the file's own labels are surely what it means
         return found["a label"]
-    from_one = read(lambda own, answer: _position(range(1, len(own.texts) + 1), answer))
+    from_one = read(lambda options, answer: _position(range(1, len(options.texts) + 1), answer))
     if "a position from 0" not in found and None not in from_one:
         found["a position from 1"] = from_one
-    if len({tuple(own) for own in found.values()}) == 1:
+    if len({tuple(positions) for positions in found.values()}) == 1:
         return next(iter(found.values()))
     if found:
         raise ValueError(f"each answer may be {' or '.join(found)}, and those disagree")

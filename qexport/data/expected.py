@@ -38,7 +38,7 @@ class Expected:
 def to_expected(value: Any, match: str, is_cell: bool = False) -> Expected | None:
     """Read a field's value; None if it is empty. Raises ValueError if it is ambiguous.
 
-    A table's cell can only spell a list or an object. Any other text is the answer as it stands.
+    Only in a table's cell is text parsed as a list or an object. Other text is the answer itself.
     """
     if value is None or value == "" or value != value:  # only NaN differs from itself
         return None
@@ -51,14 +51,14 @@ def to_expected(value: Any, match: str, is_cell: bool = False) -> Expected | Non
         parsed = value
     if isinstance(parsed, Mapping) and _holds_answers(parsed):
         inner = [to_expected(parsed[key], match) for key in _INNER if key in parsed]
-        texts = [text for own in inner if own for text in own.texts]
-    elif isinstance(parsed, list) and not any(isinstance(own, Mapping | list) for own in parsed):
+        texts = [text for expected in inner if expected for text in expected.texts]
+    elif isinstance(parsed, list) and not any(isinstance(item, Mapping | list) for item in parsed):
         if match != "number" and len(set(parsed)) > 1 and not any(strings(parsed)):
             raise ValueError(
                 f"{as_json(parsed)[:40]} may be one answer or several. Write one as a string, or "
                 "several as a list of strings"
             )
-        texts = [text for own in parsed if own is not None for text in _texts(own, match)]
+        texts = [text for item in parsed if item is not None for text in _texts(item, match)]
     else:
         texts = _texts(value, match)
     return Expected(list(dict.fromkeys(texts))) if texts else None
@@ -67,7 +67,7 @@ def to_expected(value: Any, match: str, is_cell: bool = False) -> Expected | Non
 def with_calls_read(expected: Expected, call_format: CallFormat, tools: Tools = ()) -> Expected:
     """Read an expected answer that spells out its tool calls as text."""
     formats = (call_format, CallFormat(), CallFormat("python"))
-    found = (own.read(text, tools) for text in expected.texts for own in formats)
+    found = (candidate.read(text, tools) for text in expected.texts for candidate in formats)
     return Expected(calls=calls) if (calls := next(filter(None, found), None)) else expected
 
 
@@ -77,7 +77,7 @@ def _holds_answers(value: Mapping[str, Any]) -> bool:
 
 
 def _as_calls(value: Any, match: str) -> list[Call]:
-    """Read calls. Under another `match`, only what can be nothing else counts as one."""
+    """Read tool calls. Unless `match` is tool_call, only an unmistakable call counts."""
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
         if not isinstance(value, str) and (match == "tool_call" or '"arguments"' in as_json(value)):
             return calls_in(cleaned(value))

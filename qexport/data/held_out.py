@@ -14,7 +14,7 @@ _KEY = "evaluation.data"
 # Two different data sets may share this much by chance. Leaving it in keeps the scored text the
 # same for every recipe, so that their runs can be compared.
 _CHANCE_OVERLAP = 0.05
-_MOST_EXTRA_TOKENS = 1 << 20  # that are read in search of text that was not calibrated on
+_MAX_EXTRA_TOKENS = 1 << 20  # that are read in search of text that was not calibrated on
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def read_held_out(
     extra = 2 * config.calibration.tokens
     while overlap:
         corpus = read(wanted + extra)
-        is_all = len(corpus.tokens) < wanted + extra or extra >= _MOST_EXTRA_TOKENS
+        is_all = len(corpus.tokens) < wanted + extra or extra >= _MAX_EXTRA_TOKENS
         calibrated.remove_from(corpus)
         if is_all or len(corpus.tokens) >= wanted:
             break

@@ -41,8 +41,8 @@ def is_turn(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
     names = {str(name).strip().lower() for name in value}
-    said = names & {"content", "value", "parts", *_CALLS}
-    return bool(said and "role" in names) or {"from", "value"} <= names
+    content_keys = names & {"content", "value", "parts", *_CALLS}
+    return bool(content_keys and "role" in names) or {"from", "value"} <= names
 
 
 def to_messages(turns: Sequence[Mapping[str, Any]], left_out: dict[str, Any]) -> list[Message]:
@@ -76,8 +76,8 @@ def to_message(turn: Mapping[str, Any], left_out: dict[str, Any]) -> Message:
     """
     turn = {str(name).strip().lower(): value for name, value in turn.items()}
     role = _role(turn)
-    said = next((name for name in _CONTENT if turn.get(name) is not None), "content")
-    content, calls = turn.get(said), turn.get("tool_calls") or turn.get("function_call")
+    content_key = next((name for name in _CONTENT if turn.get(name) is not None), "content")
+    content, calls = turn.get(content_key), turn.get("tool_calls") or turn.get("function_call")
     if role in _CALLING_ROLES and not calls:
         content, calls = None, content
     message: Message = {"role": _ROLES.get(role, role), "content": _content(content, left_out)}
@@ -86,7 +86,7 @@ def to_message(turn: Mapping[str, Any], left_out: dict[str, Any]) -> Message:
     for name, value in turn.items():
         if name in _KEPT and value:
             message[name] = value
-        elif name not in ("role", "from", said, *_CALLS) and value:
+        elif name not in ("role", "from", content_key, *_CALLS) and value:
             left_out[name] = value
     return dict(cleaned(message))
 

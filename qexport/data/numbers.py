@@ -94,12 +94,12 @@ def _from_digits(text: str) -> Fraction:
 
 
 def idiom_spans(text: str) -> list[tuple[int, int]]:
-    """Locate the number words that are no numbers, such as the "one" of "no one knows"."""
+    """Locate the number words that are used as idioms, such as the "one" of "no one knows"."""
     return [match.span(match.lastindex) for match in _IDIOM.finditer(text) if match.lastindex]
 
 
 def without_idioms(text: str) -> str:
-    """Replace each number word that is no number by another word."""
+    """Replace each number word that is used as an idiom by another word."""
     for start, end in reversed(idiom_spans(text)):
         text = f"{text[:start]}it{text[end:]}"
     return text
@@ -132,7 +132,7 @@ def with_lists_spaced(text: str, also_ambiguous: bool = False) -> str:
 def numbers_in(text: str) -> list[Fraction]:
     """List the numbers in a text. Those in words count only if there is none in digits."""
     found = re.findall(NUMBER, text.casefold())
-    values = map(value_of, [own for own in found if re.search("[0-9]", own)] or found)
+    values = map(value_of, [number for number in found if re.search("[0-9]", number)] or found)
     return [value for value in values if value is not None]
 
 

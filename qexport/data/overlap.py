@@ -16,7 +16,7 @@ from qexport.data.windows import TEMPLATE, Asked, Corpus, Window
 
 _RUN_TOKENS = 24
 _BOILERPLATE_DOCUMENTS = 3
-_MOST_SHARED_BY_A_CHAT = 0.25  # of its runs; a chat that shares more is left out whole
+_MAX_SHARED_PER_CHAT = 0.25  # of its runs; a chat that shares more is left out whole
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 Hashes = NDArray[np.uint64]
@@ -74,7 +74,9 @@ class CalibratedText:
     def remove_from(self, corpus: Corpus) -> None:
         """Take the chats and the passages that were calibrated on out of a corpus's tokens."""
         kept = np.flatnonzero(~self._mask(corpus))
-        corpus.starts = {int(np.searchsorted(kept, at)): own for at, own in corpus.starts.items()}
+        corpus.starts = {
+            int(np.searchsorted(kept, at)): asked for at, asked in corpus.starts.items()
+        }
         corpus.tokens, corpus.authors = (
             np.array(column)[kept].tolist() for column in (corpus.tokens, corpus.authors)
         )
@@ -88,7 +90,7 @@ class CalibratedText:
             is_same = document.digest in self._digests
             if document.is_chat:
                 mask[document.span] = (
-                    is_same or is_shared.sum() > _MOST_SHARED_BY_A_CHAT * distinct_runs
+                    is_same or is_shared.sum() > _MAX_SHARED_PER_CHAT * distinct_runs
                 )
             elif is_shared.any():
                 is_covered = np.convolve(is_shared, np.ones(_RUN_TOKENS)) > 0

@@ -66,7 +66,7 @@ def take_pictures(
         rest = {name: finder.with_marks(value) for name, value in record.items()}
         listed = finder.take_fields(rest, answers)
     # A part that names no picture stands for the next one of the fields.
-    found = [own or (listed.pop(0) if listed else None) for own in finder.in_turns] + listed
+    found = [picture or (listed.pop(0) if listed else None) for picture in finder.in_turns] + listed
     if None in found:
         raise InputError("An image part has no picture. Give it a file's name, or its bytes.")
     return rest, list(filter(None, found))
@@ -106,12 +106,16 @@ class _Finder:
             pictures = list(map(self.by_content, items))
             if earlier and _ALIAS.fullmatch(plain):
                 known = set(map(_content, earlier)) if any(pictures) else set()
-                pictures = [own if own and _content(own) not in known else None for own in pictures]
+                pictures = [
+                    picture if picture and _content(picture) not in known else None
+                    for picture in pictures
+                ]
             elif plain in _ALWAYS_PICTURES or (
                 _LIKELY_PICTURES.fullmatch(plain) and items and all(map(_is_picture_path, items))
             ):
                 pictures = [
-                    own or self._by_name(item) for own, item in zip(pictures, items, strict=True)
+                    picture or self._by_name(item)
+                    for picture, item in zip(pictures, items, strict=True)
                 ]
             if all(pictures) and (pictures or plain in _ALWAYS_PICTURES):
                 found += filter(None, pictures)

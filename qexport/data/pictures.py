@@ -63,6 +63,6 @@ def with_pictures(chat: Chat, sources: Sequence[Source]) -> Chat:
         )
     left = iter(sources)
     for turn in messages:
-        if own := [next(left) for _ in range(turn["content"].count(MARK))]:
-            turn["pictures"] = own
+        if pictures := [next(left) for _ in range(turn["content"].count(MARK))]:
+            turn["pictures"] = pictures
     return replace(chat, messages=messages)

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from qexport.config.schema import Config
@@ -29,15 +30,10 @@ def prepare_texts(
     folder: Path,
     tiling: Tiling | None = None,
 ) -> Texts:
-    calibration, evaluation, tokenizer = (
-        config.calibration,
-        config.evaluation,
-        chat_format.tokenizer,
-    )
+    evaluation, tokenizer = config.evaluation, chat_format.tokenizer
     sample = chat_format.prompt(Chat.asking(config.chat.sample_prompt or _QUESTION))
     probe_ids = tokenizer.encode(chat_format.prompt(Chat.asking(_QUESTION)))
     opening = tokenizer.opening
-    lead = probe_ids if chat_format.has_template else []
     pictures = ImagePrompts(config, chat_format, tiling, folder)
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -45,15 +41,14 @@ def prepare_texts(
         def fields() -> Fields:
             return Fields(takes_pictures=bool(tiling), picture_folder=Path(scratch))
 
-        pool = windows.calibration_pool(calibration)
-        seen = windows.read_corpus(calibration, "calibration.data", pool, chat_format, fields())
-        chosen = windows.calibration_windows(calibration, seen.tokens, opening, lead)
-        with_pictures = pictures.calibration(seen.with_pictures) if tiling else []
-        (folder / CALIBRATION_FILE).write_text(json.dumps(chosen + with_pictures))
-        positions = windows.calibration_windows(
-            calibration, range(len(seen.tokens)), [-1] * len(opening), [-1] * len(lead)
+        pool = windows.calibration_pool(config.calibration)
+        corpus = windows.read_corpus(
+            config.calibration, "calibration.data", pool, chat_format, fields()
         )
-        calibrated = CalibratedText(seen, positions)
+        template_ids = probe_ids if chat_format.has_template else []
+        text_windows, calibrated = _cut_calibration(config, corpus, opening, template_ids)
+        with_pictures = pictures.calibration(corpus.with_pictures) if tiling else []
+        (folder / CALIBRATION_FILE).write_text(json.dumps(text_windows + with_pictures))
 
         held_out, about_pictures = HeldOut(), []
         if evaluation.tokens:
@@ -66,7 +61,7 @@ def prepare_texts(
     def scored(tokens: list[int], opening: Window) -> list[Window]:
         return windows.cut(tokens, evaluation.sequence_length, opening, max(evaluation.tokens, 2))
 
-    corpora = {"calibration": seen, "evaluation": held_out.corpus, "prompts": task.corpus}
+    corpora = {"calibration": corpus, "evaluation": held_out.corpus, "prompts": task.corpus}
     _write_documents(corpora, folder)
     authors = scored(held_out.corpus.authors, [TEMPLATE] * len(opening))
     first_turn, later_turn = chat_format.wrappings
@@ -99,11 +94,20 @@ def prepare_texts(
         fixed_tokens=len(tokenizer.encode(fixed)),
         stop_tokens=chat_format.stop_tokens(),
         stop_sequences=config.target.stop_sequences,
-        calibration_tokens=sum(map(len, chosen)),
+        calibration_tokens=sum(map(len, text_windows)),
         overlap=held_out.overlap,
         warnings=[*chat_format.warnings(), *_unused_text(corpora)],
         faults=[*filter(None, [ending_fault]), *pictures.faults, *task.faults],
     )
+
+
+def _cut_calibration(
+    config: Config, corpus: Corpus, opening: Window, template_ids: Window
+) -> tuple[list[Window], CalibratedText]:
+    """Cut the calibration windows, and note which of the corpus's tokens they hold."""
+    cut = partial(windows.calibration_windows, config.calibration)
+    positions = cut(range(len(corpus.tokens)), [-1] * len(opening), [-1] * len(template_ids))
+    return cut(corpus.tokens, opening, template_ids), CalibratedText(corpus, positions)
 
 
 def _write_documents(corpora: dict[str, Corpus], folder: Path) -> None:

@@ -67,9 +67,9 @@ class Texts:
 
     @property
     def windows_to_run(self) -> list[list[int]]:
-        """List the windows to run.
+        """List the evaluation windows that need a forward pass.
 
-        The first and the full context start alike, so one run serves both.
+        The first window is a prefix of the full-context one, so one pass serves both.
         """
         first, *others = self.evaluation
         return [max(first, self.full_context, key=len), *others]

@@ -88,7 +88,7 @@ def read_prompts(settings: Evaluation, fields: Fields) -> list[Prompt]:
     prompts = _with_right_options(found)
     unread = sorted(name for name in fields.ignored if not _NO_ANSWER.fullmatch(plain_name(name)))
     unread += sorted(name for name in fields.used if plain_name(name) == "category")
-    if unread and not settings.expected_column and not any(own.expected for own in prompts):
+    if unread and not settings.expected_column and not any(prompt.expected for prompt in prompts):
         raise InputError(
             f"{_KEY}: no expected answer was found, so nothing would be scored, yet the records "
             f"also have {', '.join(map(repr, unread))}. Set evaluation.expected_column to the one "
@@ -124,7 +124,11 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
 def _with_right_options(found: Sequence[tuple[Prompt, AnswerOptions | None]]) -> list[Prompt]:
     """Turn each multiple-choice answer into a letter. Only the whole file tells how to read one."""
     prompts = [prompt for prompt, _ in found]
-    rows = {n: (own, p.expected.texts[0]) for n, (p, own) in enumerate(found) if own and p.expected}
+    rows = {
+        n: (options, p.expected.texts[0])
+        for n, (p, options) in enumerate(found)
+        if options and p.expected
+    }
     try:
         positions = right_options(list(rows.values()))
     except ValueError as error:
@@ -151,7 +155,7 @@ class _Record:
         if not fields.takes_pictures:  # it would be shown a picture's name, or nothing
             others = {str(name): named[name] for name in named if plain_name(name) not in answers}
             self._unread = {
-                name: own for name, own in others.items() if holds_picture(own, folders)
+                name: value for name, value in others.items() if holds_picture(value, folders)
             }
         self._rest = {plain_name(name): value for name, value in named.items()}
         self._spelling = {plain_name(name): str(name) for name in named}
@@ -179,7 +183,7 @@ class _Record:
         if (
             options
             and expected
-            and len({own.casefold() for own in expected.texts} - {"yes", "no"}) > 1
+            and len({text.casefold() for text in expected.texts} - {"yes", "no"}) > 1
         ):
             raise ValueError("it has several right choices, and one letter is asked for. Give one")
         if options:
@@ -241,7 +245,7 @@ class _Record:
                 rank and len(self._spelling) == 1 and not self._pictures
             ):  # a lone column is the question
                 break
-            found = {n: own for n in present if (own := self._answer_in(n))}
+            found = {n: answer for n in present if (answer := self._answer_in(n))}
             if len(set(map(str, found.values()))) > 1:
                 raise InputError(
                     f"{self._where}: the right answer may be in "
@@ -275,7 +279,7 @@ class _Record:
             # A text that does not repeat the question is more likely the passage that it is about.
             if "text" in unused and str(question) not in str(self._rest["text"]):
                 self._unread[self._spelling["text"]] = self._rest["text"]
-            self._rest = {name: own for name, own in self._rest.items() if name not in unused}
+            self._rest = {name: value for name, value in self._rest.items() if name not in unused}
         # A field called prompt holds its context already, and so does a chat.
         has_context = not asked_by and self._rest.keys() & {"prompt", *_CHATS}
         contexts = [name for name in _CONTEXTS if name in self._rest and not has_context]
@@ -301,8 +305,8 @@ class _Record:
                 f"{self._where}: a tool call lacks its name, or its arguments are not a JSON "
                 "object. Correct it."
             ) from None
-        said = to_expected(closing[-1]["content"], self._settings.match) if closing else None
-        return Chat(asked, chat.tools), Expected(calls=calls) if calls else said
+        in_words = to_expected(closing[-1]["content"], self._settings.match) if closing else None
+        return Chat(asked, chat.tools), Expected(calls=calls) if calls else in_words
 
 
 def _is_chat(value: Any) -> bool:

@@ -36,7 +36,7 @@ def read_questions(
     pictures: ImagePrompts,
     calibrated_questions: Collection[Asked],
 ) -> TaskPrompts:
-    """Read the task. `calibrated_questions` are what the chats that calibration had ask."""
+    """Read the task. `calibrated_questions` are the user turns of the calibration's chats."""
     corpus, questions = Corpus(fields=fields), []
     omitted: dict[str, int] = {}  # each kind of content, with the first prompt that loses it
     for number, prompt in enumerate(read_prompts(settings, fields) if settings.prompts else (), 1):

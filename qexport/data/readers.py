@@ -59,7 +59,8 @@ def split_record(
         fields.used |= set(map(str, record.keys() - rest.keys()))
     folder = fields.picture_folder
     return rest, [
-        Embedded.save(own, folder) if folder and isinstance(own, bytes) else own for own in pictures
+        Embedded.save(picture, folder) if folder and isinstance(picture, bytes) else picture
+        for picture in pictures
     ]
 
 

@@ -54,19 +54,19 @@ def to_document(
     unread = {} if unread is None else unread
     if not isinstance(record, Mapping):
         left_out: dict[str, Any] = {}
-        said = _said(record, left_out)
+        content = _to_content(record, left_out)
         unread |= {f"messages.{name}": value for name, value in left_out.items()}
-        return said if isinstance(said, str) else Chat(said) if said else ""
+        return content if isinstance(content, str) else Chat(content) if content else ""
     row = _Row(record)
-    said = _body(row) if column is None else _column(row, column)
-    document = _with_preamble(row, said, column) if said else ""
+    content = _body(row) if column is None else _column(row, column)
+    document = _with_preamble(row, content, column) if content else ""
     row.report(fields, document)
     unread |= row.unread()
     return document
 
 
 def is_known_field(name: str, column: str | None) -> bool:
-    """Tell whether a field of this name makes what holds it a record."""
+    """Tell whether an object that has a field of this name is a record."""
     known = [column.lower()] if column else [*_WHOLE, "prompt", "instruction"]
     return name.strip().lower() in known
 
@@ -100,7 +100,7 @@ def strings(value: Any) -> Iterator[str]:
 
 
 class _Row:
-    """A record whose fields are found in any case, and which knows those that were taken."""
+    """A record with case-insensitive field names, which tracks the fields that were read."""
 
     def __init__(self, record: Mapping[Any, Any]) -> None:
         self.record = record
@@ -122,11 +122,11 @@ class _Row:
         self.taken.add(self.spelling[name])
         return self.get(name)
 
-    def said(self, name: str) -> str | list[Message]:
+    def content(self, name: str) -> str | list[Message]:
         left_out: dict[str, Any] = {}
-        said = _said(self.take(name), left_out)
+        content = _to_content(self.take(name), left_out)
         self.left_out |= {f"{self.spelling[name]}.{key}": value for key, value in left_out.items()}
-        return said
+        return content
 
     def unread(self) -> dict[str, Any]:
         rest = {str(name): value for name, value in self.record.items() if name not in self.taken}
@@ -152,15 +152,15 @@ def _column(row: _Row, column: str) -> str | list[Message]:
         row.spelling[column.lower()] = column
     if column.lower() not in row:
         raise ValueError(f"there is no column {column!r}; set column to one of {list(row.record)}")
-    return row.said(column.lower())
+    return row.content(column.lower())
 
 
 def _body(row: _Row) -> str | list[Message]:
     if name := row.first(_WHOLE):
-        said = row.said(name)
-        if isinstance(said, list) and said and said[-1]["role"] != "assistant":
-            return _joined(said, _answer(row, ("chosen",)))
-        return said
+        content = row.content(name)
+        if isinstance(content, list) and content and content[-1]["role"] != "assistant":
+            return _joined(content, _answer(row, ("chosen",)))
+        return content
     for asked, answered in _PAIRS:
         if asked in row and answered in row and (row.get(asked) or row.get(answered)):
             answer = _answer(row, (answered, *_ANSWERS))
@@ -169,13 +169,13 @@ def _body(row: _Row) -> str | list[Message]:
         if answer := _answer(row, _ANSWERS):
             return _joined(_turns("user", _question(row, name)), answer)
         if name == "prompt":
-            return row.said(name)
+            return row.content(name)
         if name in _ASKING:
             return _question(row, name)
     if name := row.first(("conversation", "chosen")):  # the prompt is part of `chosen`
-        return row.said(name)
+        return row.content(name)
     if len(row.spelling) == 1 and "id" not in row:
-        return row.said(*row.spelling)
+        return row.content(*row.spelling)
     if not row.spelling or any(known in row for known in _WHOLE + _ASKING):
         return ""
     raise ValueError(
@@ -185,7 +185,7 @@ def _body(row: _Row) -> str | list[Message]:
 
 
 def _question(row: _Row, name: str) -> str | list[Message]:
-    question = row.said(name)
+    question = row.content(name)
     # A field called prompt is taken to hold its context already.
     for extra in ("input",) if name == "prompt" else ("input", "context"):
         if extra != name and isinstance(question, str) and isinstance(row.get(extra), str):
@@ -205,7 +205,7 @@ def _answer(row: _Row, names: tuple[str, ...]) -> list[Message]:
             return _turns("assistant", str(row.take(name)))
         holds_turns = is_turn(value) or (isinstance(value, list) and all(map(_is_object, value)))
         if value and (isinstance(value, str) or holds_turns):
-            return _turns("assistant", row.said(name))
+            return _turns("assistant", row.content(name))
     return []
 
 
@@ -218,17 +218,17 @@ def _joined(prompt: list[Message], answer: list[Message]) -> list[Message]:
     return answer if repeated else prompt + answer
 
 
-def _with_preamble(row: _Row, said: str | list[Message], column: str | None) -> Document:
+def _with_preamble(row: _Row, content: str | list[Message], column: str | None) -> Document:
     """Add the system prompt, the earlier turns and the tools that stand in fields of their own."""
     system = row.first(tuple(name for name in _SYSTEM if isinstance(row.get(name), str)))
     tools = None
     with contextlib.suppress(ValueError):  # a field of that name that is something else
         tools = to_tools(row.get(row.first(_TOOLS) or "")) or None
-    if isinstance(said, str):
+    if isinstance(content, str):
         is_question = column is None and any(row.spelling.get(q) in row.taken for q in _QUESTIONS)
         if not (is_question and (system or tools)):
-            return said
-    messages = _turns("user", said)
+            return content
+    messages = _turns("user", content)
     history = row.get("history")
     if column is None and isinstance(history, list) and all(map(_is_exchange, history)):
         earlier = (_turns("user", q) + _turns("assistant", a) for q, a in row.take("history"))
@@ -248,25 +248,25 @@ def _is_object(value: Any) -> bool:
     return isinstance(parse_cell(value), Mapping)
 
 
-def _turns(role: str, said: str | list[Message]) -> list[Message]:
-    if isinstance(said, list):
-        return said
-    return [{"role": role, "content": said}] if said else []
+def _turns(role: str, content: str | list[Message]) -> list[Message]:
+    if isinstance(content, list):
+        return content
+    return [{"role": role, "content": content}] if content else []
 
 
-def _said(value: Any, left_out: dict[str, Any]) -> str | list[Message]:
+def _to_content(value: Any, left_out: dict[str, Any]) -> str | list[Message]:
     """Read a field's value as text, or as the turns of a chat."""
     if value is None:
         return ""
     if isinstance(value, str):
         if _CHAT_CELL.match(value) and isinstance(turns := parse_cell(value), list) and turns:
             with contextlib.suppress(ValueError):  # or it is text that happens to be JSON
-                return _said(turns, left_out)
+                return _to_content(turns, left_out)
         return str(cleaned(value))
     if is_turn(value):
         if all(isinstance(inner, list) for inner in value.values()):  # a list for each field
             turns = zip(*value.values(), strict=True)
-            return _said([dict(zip(value, turn, strict=True)) for turn in turns], left_out)
+            return _to_content([dict(zip(value, turn, strict=True)) for turn in turns], left_out)
         value = [value]
     if isinstance(value, list) and all(map(_is_object, value)):
         return to_messages([parse_cell(turn) for turn in value], left_out)

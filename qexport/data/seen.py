@@ -33,7 +33,7 @@ _SAME_PICTURE_LEVELS = 10
 
 
 class ImagePrompts:
-    """Writes the tiles of all that it has been shown to a folder."""
+    """Tokenizes chats that have images, and writes their tiles to a folder."""
 
     def __init__(
         self, config: Config, chat_format: ChatFormat, tiling: Tiling | None, folder: Path
@@ -124,7 +124,7 @@ class ImagePrompts:
 
 
 def _even_shares(total: int, most: int) -> list[range]:
-    """Divide range(total) into at most so many ranges of about one length."""
+    """Divide range(total) into a limited number of ranges of about equal length."""
     count = min(most, total)
     return [range(n * total // count, (n + 1) * total // count) for n in range(count)]
 

@@ -62,7 +62,7 @@ def data_files(data: str, key: str, split: str = "train") -> list[Path]:
             "folder, or at the working directory when it is given with --set."
         )
     files = list(_walk(path, key, split))
-    content = [file for file in files if not _is_paperwork(file)]
+    content = [file for file in files if not _is_metadata(file)]
     has_card = any(map(_is_card, files))
     if has_card or any(file_format(file) in RECORD_SUFFIXES for file in content):
         files = content
@@ -104,7 +104,7 @@ def _saved_shards(folder: Path, key: str) -> list[Path]:
     return shards
 
 
-def _is_paperwork(file: Path) -> bool:
+def _is_metadata(file: Path) -> bool:
     """Tell whether a file only describes the data. An image folder's metadata is its records."""
     if file.name.lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet"):
         return not any(path.suffix.lower() in SUFFIXES for path in file.parent.rglob("*"))

@@ -1,4 +1,4 @@
-"""Lays documents end to end as tokens, and cuts them into windows."""
+"""Concatenates tokenized documents, and cuts them into windows."""
 
 import re
 from bisect import bisect_right
@@ -31,7 +31,7 @@ _SHORT_PREAMBLE, _PREAMBLE_SHARE = 48, 0.25  # tokens; and the most of the text 
 
 @dataclass
 class Corpus:
-    """The start of a data set."""
+    """The first tokens of a data set, with the documents that they come from."""
 
     documents: list[tuple[str, list[int]]] = field(default_factory=list)  # text and ids
     tokens: list[int] = field(default_factory=list)  # the documents, end to end
@@ -45,9 +45,9 @@ class Corpus:
 
 @dataclass
 class _Preambles:
-    """Keeps a long system prompt or list of tools, which each chat repeats, to a share of all.
+    """Limits the share of the tokens that a repeated system prompt or list of tools takes.
 
-    A chat that loses its own reads as a later turn of the one before.
+    A chat whose preamble is dropped reads as a continuation of the previous chat.
     """
 
     budget: int  # the tokens that will be used
@@ -71,7 +71,7 @@ class _Preambles:
 
 
 def user_turns(document: Document) -> Asked:
-    """Give what a document asks. A plain text is a question as a whole."""
+    """Give a chat's user turns. A plain text counts as one turn."""
     turns = (Chat.asking(document) if isinstance(document, str) else document).messages
     return tuple(turn["content"].strip() for turn in turns if turn["role"] == "user")
 
@@ -80,7 +80,9 @@ def _preamble_length(document: Document, text: str) -> int:
     turns = () if isinstance(document, str) else document.messages
     system = [turn["content"].strip() for turn in turns if turn["role"] == "system"][:1]
     question = next((turn["content"].strip() for turn in turns if turn["role"] == "user"), "")
-    after = max((text.find(own) + len(own) for own in system if own in text), default=0)
+    after = max(
+        (text.find(content) + len(content) for content in system if content in text), default=0
+    )
     return max(_find(question, text, after), 0)
 
 
@@ -115,7 +117,9 @@ def read_corpus(
         corpus.documents.append((text, ids))
         authors = _authors(document, text, ids, ends, chat_format)
         skipped = preambles.surplus(ids[: bisect_right(ends, lead)], len(corpus.tokens))
-        ids, authors = (own[: skipped.start] + own[skipped.stop :] for own in (ids, authors))
+        ids, authors = (
+            column[: skipped.start] + column[skipped.stop :] for column in (ids, authors)
+        )
         # A template's own opening token would otherwise stand in the middle of a window.
         start = len(tokenizer.opening) if ids[:1] == tokenizer.opening else 0
         before = gap if corpus.tokens else []

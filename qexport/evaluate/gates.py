@@ -30,7 +30,7 @@ def check_float(check: FloatCheck) -> None:
         raise QualityError(
             f"qexport's float model differs from transformers' in {check.part}: they agree to "
             f"{check.sqnr_db:g} dB, and must to {check.min_db:g}. So qexport reads something in "
-            "config.json otherwise, and its bundle would be another model. Remove any key that "
+            "config.json differently, and its bundle would be another model. Remove any key that "
             "does not belong to this model_type, and report this with the config.json."
         )
 
@@ -54,7 +54,7 @@ def quality_failure(report: Report, baseline: Report | None) -> str | None:
 
 def blames_quantization(report: Report, baseline: Report | None) -> bool:
     """Tell whether quantization is the cause. It is not of a gate that float fails too."""
-    tasks = [own.task for own in report.by_adapter().values() if own.task]
+    tasks = [scored.task for scored in report.by_adapter().values() if scored.task]
     if report.min_correct and all(t.float_correct / t.total < report.min_correct for t in tasks):
         report = replace(report, min_correct=None)
     if baseline and compare.float_fell(baseline, report):
@@ -64,10 +64,10 @@ def blames_quantization(report: Report, baseline: Report | None) -> bool:
 
 def failing_adapter(report: Report) -> str | None:
     """Name the switchable adapter that the first failed gate is about."""
-    model_source = _failed(report)[0].name.rpartition(": ")[0]
-    if not model_source and report.regressions:
-        model_source = report.regressions[0].partition(": ")[0]
-    return model_source if model_source in report.adapters else None
+    adapter = _failed(report)[0].name.rpartition(": ")[0]
+    if not adapter and report.regressions:
+        adapter = report.regressions[0].partition(": ")[0]
+    return adapter if adapter in report.adapters else None
 
 
 def _failed(report: Report) -> list[verdict.Check]:
@@ -92,13 +92,13 @@ def judge_graph(
     return min(checks, key=lambda check: check.sqnr_db - check.min_db)
 
 
-def judge_genie(soc: str, spec: ModelSpec, heard: Sequence[TurnResult]) -> GenieCheck:
+def judge_genie(soc: str, spec: ModelSpec, turns: Sequence[TurnResult]) -> GenieCheck:
     """Judge a conversation in Genie, where the errors of all the splits add up."""
     limit = least_decibels(len(spec.blocks))
-    faults = (f"in turn {n}, {turn.fault}" for n, turn in enumerate(heard, 1) if turn.fault)
-    worst = min(turn.sqnr_db for turn in heard)
+    faults = (f"in turn {n}, {turn.fault}" for n, turn in enumerate(turns, 1) if turn.fault)
+    worst = min(turn.sqnr_db for turn in turns)
     return GenieCheck(
-        soc, len(heard), worst, limit - _CONVERSATION_ALLOWANCE_DB, next(faults, None)
+        soc, len(turns), worst, limit - _CONVERSATION_ALLOWANCE_DB, next(faults, None)
     )
 
 

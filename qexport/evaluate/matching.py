@@ -17,7 +17,7 @@ from qexport.errors import InputError
 from qexport.evaluate.tokens import UNSPACED, Token, tokenize
 from qexport.text.tool_calls import Call
 
-_MOST_SECONDS = 2  # for one pattern on one answer
+_MAX_SECONDS = 2  # for one pattern on one answer
 _DECORATION = " \n\t*_`\"'\u201c\u201d\u2018\u2019"
 _ANNOUNCED = r"(?:\banswer\b(?: is| would be|\**:| ?=)|\b(?:option|choice) (?:is|would be))"
 
@@ -30,7 +30,7 @@ def is_right(answer: str, expected: Expected, match: str) -> bool:
 
 
 def _bare(text: str) -> str:
-    """Take off the quotes, emphasis and closing stop that change nothing."""
+    """Strip the quotes, the emphasis and the final full stop."""
     return text.strip(_DECORATION).rstrip(".!\u3002").strip(_DECORATION) or text
 
 
@@ -39,15 +39,15 @@ def _readings(text: str) -> set[str]:
     return {with_lists_spaced(text), with_lists_spaced(text, also_ambiguous=True)}
 
 
-def _same(said: Sequence[Token], wanted: Sequence[Token]) -> bool:
-    if len(wanted) == 1 and wanted[0].value is not None and any(t.value is None for t in said):
+def _same(given: Sequence[Token], wanted: Sequence[Token]) -> bool:
+    if len(wanted) == 1 and wanted[0].value is not None and any(t.value is None for t in given):
         return False  # the number one is expected, and the "one" of "no one" is not it
-    return len(said) == len(wanted) and all(map(Token.matches, said, wanted))
+    return len(given) == len(wanted) and all(map(Token.matches, given, wanted))
 
 
 def _exact(answer: str, expected: str) -> bool:
-    def same(said: str, wanted: str) -> bool:
-        return _same(tokenize(said), tokenize(wanted, is_expected=True))
+    def same(given: str, wanted: str) -> bool:
+        return _same(tokenize(given), tokenize(wanted, is_expected=True))
 
     texts = _bare(answer), _bare(expected)
     # White space does not count, so 1,2 is also the list 1, 2.
@@ -57,10 +57,10 @@ def _exact(answer: str, expected: str) -> bool:
 def _contains(answer: str, expected: str) -> bool:
     phrases = [tokenize(text, is_expected=True) for text in _readings(_bare(expected))]
     return any(
-        _same(said[at : at + len(wanted)], wanted)
-        for said in map(tokenize, _readings(answer))
+        _same(given[at : at + len(wanted)], wanted)
+        for given in map(tokenize, _readings(answer))
         for wanted in phrases
-        for at in range(len(said))
+        for at in range(len(given))
     )
 
 
@@ -83,13 +83,13 @@ def _verbatim(answer: str, expected: str) -> bool:
 def _regex(answer: str, pattern: str) -> bool:
     try:
         return any(
-            regex.search(pattern.strip(), text, regex.IGNORECASE, timeout=_MOST_SECONDS)
+            regex.search(pattern.strip(), text, regex.IGNORECASE, timeout=_MAX_SECONDS)
             for text in (answer.strip(), " ".join(answer.split()))
         )
     except TimeoutError:
         raise InputError(
             f"evaluation.prompts: the pattern {pattern[:80]!r} backtracks for over "
-            f"{_MOST_SECONDS} s on the answer {answer[:80]!r}. Avoid a repeat inside a repeat."
+            f"{_MAX_SECONDS} s on the answer {answer[:80]!r}. Avoid a repeat inside a repeat."
         ) from None
 
 
@@ -153,9 +153,12 @@ def _chosen(answer: str, choices: Mapping[str, str]) -> str | None:
     ):
         if found := re.findall(pattern, text):
             return str(found[-1]).upper()
-    if len(named := [key for key, own in choices.items() if _exact(text, own)]) == 1:
+    if len(named := [key for key, choice in choices.items() if _exact(text, choice)]) == 1:
         return named[0]
-    named = [*re.findall(alone, text), *(k for k, own in choices.items() if _contains(text, own))]
+    named = [
+        *re.findall(alone, text),
+        *(k for k, choice in choices.items() if _contains(text, choice)),
+    ]
     is_denied = re.search(r"(?i)\b(not|wrong|incorrect)\b|n't", text)
     return named[0] if len(set(named)) == 1 and not is_denied else None
 
@@ -166,7 +169,7 @@ def same_names(made: Sequence[Call], wanted: Sequence[Call]) -> bool:
 
 def same_calls(made: Sequence[Call], wanted: Sequence[Call]) -> bool:
     """Compare calls in any order, and their arguments as JSON."""
-    first, second = (Counter(_comparable(vars(call)) for call in own) for own in (made, wanted))
+    first, second = (Counter(_comparable(vars(call)) for call in calls) for calls in (made, wanted))
     return first == second
 
 

@@ -1,4 +1,4 @@
-"""Marks a task's answers, and counts those that quantization lost."""
+"""Grades a task's answers, and counts those that quantization lost."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from qexport.report.results import (
 )
 from qexport.text.thinking import after_thinking, without_answer_tags
 
-_MOST_UNFINISHED = 0.1  # of the float answers may end before their thinking does
+_MAX_UNFINISHED = 0.1  # of the float answers may end before their thinking does
 _FORMULA = regex.compile(r"\A[(\[].*,|\d\^|\\(sqrt|pi|infty)")
 
 
@@ -33,19 +33,19 @@ def judge(
         return None, None
     for sequence in texts.stop_sequences:  # the device stops there
         answer = answer.partition(sequence)[0]
-    spoken = after_thinking(question.thinking + answer) or ""
-    made = texts.call_format.read(spoken, question.tools or ())
+    final = after_thinking(question.thinking + answer) or ""
+    calls_made = texts.call_format.read(final, question.tools or ())
     if not expected.calls:
         calls_instead = (
-            made != [] and (match == "tool_call" or bool(question.tools)) and match != "json"
+            calls_made != [] and (match == "tool_call" or bool(question.tools)) and match != "json"
         )
-        spoken = spoken if match == "regex" else without_answer_tags(spoken)
-        return not calls_instead and is_right(spoken, expected, match), None
-    if not made:
-        return False, "no call" if made == [] else "malformed"
-    if same_calls(made, expected.calls):
+        final = final if match == "regex" else without_answer_tags(final)
+        return not calls_instead and is_right(final, expected, match), None
+    if not calls_made:
+        return False, "no call" if calls_made == [] else "malformed"
+    if same_calls(calls_made, expected.calls):
         return True, "right"
-    return False, "wrong arguments" if same_names(made, expected.calls) else "wrong name"
+    return False, "wrong arguments" if same_names(calls_made, expected.calls) else "wrong name"
 
 
 def check_expected(evaluation: Evaluation, questions: Sequence[Question]) -> None:
@@ -57,14 +57,14 @@ def check_expected(evaluation: Evaluation, questions: Sequence[Question]) -> Non
                 f"evaluation.{gate}: no prompt has an expected answer. Give each record of "
                 "evaluation.prompts an `expected` field, or a closing assistant turn."
             )
-    if evaluation.match == "tool_call" and not any(own.calls for own in expected.values()):
+    if evaluation.match == "tool_call" and not any(answer.calls for answer in expected.values()):
         raise InputError(
             "evaluation.match: no prompt expects a tool call. Close each chat with an assistant's "
             'turn that has tool_calls, or give `expected` as {"name": ..., "arguments": {...}}.'
         )
-    for number, own in expected.items():
+    for number, answer in expected.items():
         try:
-            for text in () if own.choices else own.texts:
+            for text in () if answer.choices else answer.texts:
                 _check_text(text, evaluation.match)
         except (regex.error, ValueError, RecursionError, OverflowError) as error:
             raise InputError(
@@ -84,17 +84,20 @@ def _check_text(text: str, match: str) -> None:
         raise ValueError(f"{text[:80]!r} is neither words nor a call with a name and arguments")
 
 
-def check_float_answers(config: Config, texts: Texts, sides: Sequence[Sequence[str]]) -> None:
+def check_float_answers(
+    config: Config, texts: Texts, float_answers: Sequence[Sequence[str]]
+) -> None:
     """Stop if the float model's answers cannot be marked, or if none is right.
 
-    `sides` has the float answers of the base model, and with each switchable adapter.
+    `float_answers` has those of the base model, and then those with each switchable adapter.
     """
     settings = config.evaluation
     scored = {n: question for n, question in enumerate(texts.prompts) if question.expected}
     unfinished = min(
-        sum(after_thinking(q.thinking + own[n]) is None for n, q in scored.items()) for own in sides
+        sum(after_thinking(q.thinking + answers[n]) is None for n, q in scored.items())
+        for answers in float_answers
     )
-    if unfinished > _MOST_UNFINISHED * len(scored):
+    if unfinished > _MAX_UNFINISHED * len(scored):
         raise InputError(
             f"evaluation.answer_tokens: after {settings.answer_tokens:,} tokens the float model is "
             f"still thinking in {unfinished:,} of {len(scored):,} answers, so there is nothing to "
@@ -103,7 +106,9 @@ def check_float_answers(config: Config, texts: Texts, sides: Sequence[Sequence[s
     missed = {
         n + 1: question
         for n, question in scored.items()
-        if not any(judge(question, own[n], settings.match, texts)[0] for own in sides)
+        if not any(
+            judge(question, answers[n], settings.match, texts)[0] for answers in float_answers
+        )
     }
     if faults := list(unreachable_answers(config, missed)):
         raise InputError("\n".join(faults))
@@ -112,33 +117,33 @@ def check_float_answers(config: Config, texts: Texts, sides: Sequence[Sequence[s
         raise InputError(
             f"evaluation.prompts: the float model gets none of the {len(scored):,} expected "
             f"answers right, so the task would compare nothing. To prompt {first + 1} it says "
-            f"{sides[-1][first][:200]!r}, and {str(question.expected)[:200]!r} is expected. Check "
-            "evaluation.match, evaluation.answer_tokens and chat.system_prompt."
+            f"{float_answers[-1][first][:200]!r}, and {str(question.expected)[:200]!r} is "
+            "expected. Check evaluation.match, evaluation.answer_tokens and chat.system_prompt."
         )
 
 
 def mark(texts: Texts, floats: Sequence[str], quantized: Sequence[str], match: str) -> list[Answer]:
     """Mark the answers, and put the lost ones first, then the others that changed."""
     answers = []
-    for number, (question, *said) in enumerate(
+    for number, (question, *generated) in enumerate(
         zip(texts.prompts, floats, quantized, strict=True), 1
     ):
-        original, ours = (judge(question, own, match, texts) for own in said)
+        original, simulated = (judge(question, text, match, texts) for text in generated)
         answer = Answer(
             prompt=question.asked,
-            float=said[0],
-            quantized=said[1],
+            float=generated[0],
+            quantized=generated[1],
             number=number,
             id=question.id,
             category=question.category,
             expected=str(question.expected) if question.expected else None,
             float_correct=original[0],
-            quantized_correct=ours[0],
+            quantized_correct=simulated[0],
         )
         if question.thumbnails:
             answer["pictures"] = list(question.thumbnails)
-        if original[1] and ours[1]:
-            answer |= {"float_call": original[1], "quantized_call": ours[1]}
+        if original[1] and simulated[1]:
+            answer |= {"float_call": original[1], "quantized_call": simulated[1]}
         answers.append(answer)
     return sorted(answers, key=urgency)
 
@@ -150,7 +155,9 @@ def score(answers: Sequence[Answer]) -> TaskScore | None:
         return None
     names = sorted({answer.get("category") or "" for answer in scored})
     categories = {
-        name or "(none)": _count([own for own in scored if (own.get("category") or "") == name])
+        name or "(none)": _count(
+            [answer for answer in scored if (answer.get("category") or "") == name]
+        )
         for name in (names if any(names) else ())
     }
     return replace(_count(scored), categories=categories)
@@ -169,6 +176,6 @@ def _count(answers: Sequence[Answer]) -> TaskScore:
         quantized_correct=sum(bool(answer["quantized_correct"]) for answer in answers),
         lost=sum(map(is_lost, answers)),
         changed=sum(map(is_changed, answers)),
-        float_calls=calls([own["float_call"] for own in called]) if called else None,
-        quantized_calls=calls([own["quantized_call"] for own in called]) if called else None,
+        float_calls=calls([answer["float_call"] for answer in called]) if called else None,
+        quantized_calls=calls([answer["quantized_call"] for answer in called]) if called else None,
     )

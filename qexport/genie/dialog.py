@@ -35,13 +35,15 @@ class RefusedConfig(InputError):
 def parse_config(config: Mapping[str, Any]) -> c_void_p:
     """Have Genie parse a config. Genie gives its reason for a refusal only on standard error."""
     handle, before = c_void_p(), os.dup(2)
-    with tempfile.TemporaryFile() as said:
-        os.dup2(said.fileno(), 2)
+    with tempfile.TemporaryFile() as captured:
+        os.dup2(captured.fileno(), 2)
         try:
             call("GenieDialogConfig_createFromJson", json.dumps(config).encode(), byref(handle))
         except CompilerError as error:
-            said.seek(0)
-            words = said.read(600).decode(errors="replace").rpartition("dialog config: ")[2].split()
+            captured.seek(0)
+            words = (
+                captured.read(600).decode(errors="replace").rpartition("dialog config: ")[2].split()
+            )
             reason = (" ".join(words) or str(error)).rstrip(".")
             refusal = RefusedConfig(f"Genie refuses genie_config.json: {reason}. Correct the file.")
             refusal.reason = reason

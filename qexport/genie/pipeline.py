@@ -69,11 +69,11 @@ class Pipeline:
             call("GeniePipeline_addNode", self._handle, self._nodes[kind])
         decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a token can end mid-character
 
-        def hear(piece: bytes | None, *_: object) -> int:
+        def on_piece(piece: bytes | None, *_: object) -> int:
             on_text(decoder.decode(piece or b""))
             return 0
 
-        generator, self._callback = self._nodes[GENERATOR], _TextCallback(hear)
+        generator, self._callback = self._nodes[GENERATOR], _TextCallback(on_piece)
         call("GenieNode_setTextCallback", generator, _TEXT_OUT, self._callback)
         for kind, output in _OUTPUTS.items():
             link = self._nodes[kind], output, generator, _GENERATOR_IN

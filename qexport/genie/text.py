@@ -1,4 +1,4 @@
-"""The tokenizer.json that ships, and the check that Genie reads and writes text rightly with it.
+"""The tokenizer.json that ships, and the check that Genie encodes and decodes correctly with it.
 
 Genie decodes one token at a time. So a decoder step that treats the start of a text specially, as
 SentencePiece's do, would take the space from before every word.
@@ -51,7 +51,7 @@ def for_a_grammar(shipped_json: str, prompt: str) -> str:
             step["prepend_scheme"] = "never"
     changed = json.dumps(saved, ensure_ascii=False)
     before, after = (
-        tokenizers.Tokenizer.from_str(own).encode(prompt) for own in (shipped_json, changed)
+        tokenizers.Tokenizer.from_str(text).encode(prompt) for text in (shipped_json, changed)
     )
     return changed if before.ids == after.ids else shipped_json
 

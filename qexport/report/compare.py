@@ -100,7 +100,7 @@ def float_fell(first: Report, last: Report) -> bool:
 def _pairs(first: Report, last: Report) -> Iterator[tuple[str, Report, Report]]:
     """Pair the base models, and each adapter that both runs have."""
     earlier, later = first.by_adapter(), last.by_adapter()
-    return ((label, own, later[label]) for label, own in earlier.items() if label in later)
+    return ((label, scored, later[label]) for label, scored in earlier.items() if label in later)
 
 
 def _gaps(first: Report, last: Report) -> Iterator[str]:
@@ -247,7 +247,9 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 def _by_prompt(answers: Iterable[Answer]) -> dict[tuple[str, int], Answer]:
     found: dict[tuple[str, int], Answer] = {}
     repeats: Counter[str] = Counter()
-    for answer in sorted(answers, key=lambda own: (own.get("id") or "", own.get("number", 0))):
+    for answer in sorted(
+        answers, key=lambda answer: (answer.get("id") or "", answer.get("number", 0))
+    ):
         asked = digest_of([answer["prompt"], answer.get("pictures", [])])
         repeats[asked] += 1
         found[asked, repeats[asked]] = answer
@@ -302,8 +304,11 @@ def figures(report: Report) -> dict[str, Any]:
         "picture_kl": report.pictures and report.pictures.kl,
         "task": report.task and asdict(report.task),
         "adapters": {
-            name: {"kl": own.quality and own.quality.kl, "task": own.task and asdict(own.task)}
-            for name, own in report.adapters.items()
+            name: {
+                "kl": scores.quality and scores.quality.kl,
+                "task": scores.task and asdict(scores.task),
+            }
+            for name, scores in report.adapters.items()
         },
     }
 
@@ -321,9 +326,9 @@ def figures_table(names: Sequence[str], reports: Sequence[Report]) -> tables.Tab
 
     def speeds(report: Report) -> str:
         known = {
-            own.soc: f"{tables.speed_range(own)} in {tables.RUNTIME_NAMES[own.runtime]}"
-            + ("" if own.rates else ", by an earlier and too hopeful estimate")
-            for own in report.speed
+            speed.soc: f"{tables.speed_range(speed)} in {tables.RUNTIME_NAMES[speed.runtime]}"
+            + ("" if speed.rates else ", by an earlier and too hopeful estimate")
+            for speed in report.speed
         }
         return "\n".join(f"{b.soc}: {known.get(b.soc, 'no figures')}" for b in report.bundles)
 
@@ -343,9 +348,11 @@ def figures_table(names: Sequence[str], reports: Sequence[Report]) -> tables.Tab
     }
     cells = {label: [cell(report) for report in reports] for label, cell in rows.items()}
     scored = [report.by_adapter() for report in reports]
-    for prefix in dict.fromkeys(prefix for own in scored for prefix in own):
+    for prefix in dict.fromkeys(prefix for by_label in scored for prefix in by_label):
         for label, cell in scores.items():
-            cells[prefix + label] = [prefix in own and cell(own[prefix]) for own in scored]
+            cells[prefix + label] = [
+                prefix in by_label and cell(by_label[prefix]) for by_label in scored
+            ]
     shown = [[label, *(str(c or "-") for c in row)] for label, row in cells.items() if any(row)]
     return [["", *names], *shown]
 

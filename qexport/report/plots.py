@@ -56,19 +56,24 @@ def sizes(components: Mapping[str, int]) -> Plot:
 def candidates(tried: Sequence[Candidate], max_kl: float | None) -> Plot:
     """Plot each candidate's KL, or else its share of wrong answers, against its bytes a token."""
 
-    def loss(own: Candidate) -> float:
-        wrong = 1 - own.task.quantized_correct / own.task.total if own.task else 0
-        return wrong if own.kl is None else own.kl
+    def loss(candidate: Candidate) -> float:
+        wrong = 1 - candidate.task.quantized_correct / candidate.task.total if candidate.task else 0
+        return wrong if candidate.kl is None else candidate.kl
 
-    end = max(own.bytes_per_token for own in tried)
+    end = max(candidate.bytes_per_token for candidate in tried)
     top = 1.1 * max(*map(loss, tried), max_kl or 0, 1e-6)
     plot, floor, rise = Plot(194), 170, 150
     for step in range(5):
         plot.rules.append(y := floor - rise * step / 4)
         plot.labels.append((_LEFT - 8, y + 4, f"{top * step / 4:.2g}", "end"))
-    for number, own in enumerate(tried, 1):
-        x, y = _LEFT + _INNER * own.bytes_per_token / end, floor - rise * loss(own) / top
-        plot.dots.append((x, y, "chosen" if own.chosen else "passed" if own.passed else "failed"))
+    for number, candidate in enumerate(tried, 1):
+        x, y = (
+            _LEFT + _INNER * candidate.bytes_per_token / end,
+            floor - rise * loss(candidate) / top,
+        )
+        plot.dots.append(
+            (x, y, "chosen" if candidate.chosen else "passed" if candidate.passed else "failed")
+        )
         plot.labels.append((x + 9, y + 4, str(number), "start"))
     if max_kl is not None:
         y = floor - rise * max_kl / top

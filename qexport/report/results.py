@@ -284,7 +284,9 @@ class Report:
 
     def by_adapter(self) -> dict[str, "Report"]:
         """Give this report with each adapter's scores, by label prefix; the base's is empty."""
-        adapted = {f"{name}: ": replace(self, **vars(own)) for name, own in self.adapters.items()}
+        adapted = {
+            f"{name}: ": replace(self, **vars(scores)) for name, scores in self.adapters.items()
+        }
         return {"": self} | adapted
 
     def to_dict(self) -> dict[str, Any]:

@@ -59,12 +59,12 @@ def quality(report: Report) -> Table:
 
     scored = {
         label + name: found
-        for label, own in report.by_adapter().items()
+        for label, scored in report.by_adapter().items()
         for name, found in (
-            ("held-out", own.quality),
-            ("assistant's tokens", own.assistant),
-            ("full context", own.full_context),
-            ("about pictures", own.pictures),
+            ("held-out", scored.quality),
+            ("assistant's tokens", scored.assistant),
+            ("full context", scored.full_context),
+            ("about pictures", scored.pictures),
         )
     }
     return [
@@ -101,7 +101,7 @@ def kinds(errors: Sequence[KindError]) -> Table:
 
 def labelled_answers(report: Report) -> list[tuple[str, Answer]]:
     """List the answers of the base model and of every adapter, the most urgent first."""
-    found = [(label, a) for label, own in report.by_adapter().items() for a in own.answers]
+    found = [(label, a) for label, scored in report.by_adapter().items() for a in scored.answers]
     return sorted(found, key=lambda item: urgency(item[1]))
 
 
@@ -141,7 +141,7 @@ def answers(report: Report, most: int | None = None) -> Table:
 def task_parts(report: Report) -> Table:
     """Break the task's score down by category, and its tool calls by how far they got."""
     rows: list[list[Any]] = []
-    for label, task in ((label, own.task) for label, own in report.by_adapter().items()):
+    for label, task in ((label, scored.task) for label, scored in report.by_adapter().items()):
         for name, part in task.categories.items() if task else ():
             rows.append([label + name, part.total, part.float_correct, part.quantized_correct])
         if task and task.float_calls and task.quantized_calls:
@@ -160,28 +160,30 @@ def candidates(tried: Sequence[Candidate]) -> Table:
     rows = [
         {
             "Candidate": str(number),
-            "Weights": f"{own.average_bits:.2f} bits",
-            "Head": f"{own.head_bits} bits",
-            "Cache": f"{own.kv_cache_bits} bits",
-            "Size": units.size(own.bytes),
-            "A token": units.size(own.bytes_per_token),
-            "Est. tokens/s": f"{own.tokens_per_s:,.0f}" if own.tokens_per_s else "-",
-            "KL": "-" if own.kl is None else f"{own.kl:.4f}",
-            "Task": f"{own.task.quantized_correct:,} of {own.task.total:,}" if own.task else "-",
+            "Weights": f"{candidate.average_bits:.2f} bits",
+            "Head": f"{candidate.head_bits} bits",
+            "Cache": f"{candidate.kv_cache_bits} bits",
+            "Size": units.size(candidate.bytes),
+            "A token": units.size(candidate.bytes_per_token),
+            "Est. tokens/s": f"{candidate.tokens_per_s:,.0f}" if candidate.tokens_per_s else "-",
+            "KL": "-" if candidate.kl is None else f"{candidate.kl:.4f}",
+            "Task": f"{candidate.task.quantized_correct:,} of {candidate.task.total:,}"
+            if candidate.task
+            else "-",
             "Result": "CHOSEN"
-            if own.chosen
+            if candidate.chosen
             else "passed"
-            if own.passed
-            else f"failed {', '.join(own.failed)}",
+            if candidate.passed
+            else f"failed {', '.join(candidate.failed)}",
         }
-        for number, own in enumerate(tried, 1)
+        for number, candidate in enumerate(tried, 1)
     ]
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
 def speed_lines(chips: Sequence[str], speeds: Sequence[Speed]) -> Iterator[str]:
     for chip in chips:
-        if not (speed := next((own for own in speeds if own.soc == chip), None)):
+        if not (speed := next((speed for speed in speeds if speed.soc == chip), None)):
             yield f"No speed estimate for {chip}: there are no published figures to fit one to."
             continue
         for runtime, rates in groupby(speed.rates, lambda rate: rate.runtime):

@@ -132,10 +132,10 @@ def _task(report: Report) -> Check:
 
 def _floor(report: Report) -> list[Check]:
     """Hold the task to its floor. Of switchable adapters, the one that knows the task counts."""
-    tasks = [own.task for own in report.by_adapter().values() if own.task]
+    tasks = [scored.task for scored in report.by_adapter().values() if scored.task]
     if report.min_correct is None or not tasks:
         return []
-    task = max(tasks, key=lambda own: (own.float_correct, own.quantized_correct))
+    task = max(tasks, key=lambda task: (task.float_correct, task.quantized_correct))
     share, original = (count / task.total for count in (task.quantized_correct, task.float_correct))
     passes = share >= report.min_correct
     detail = (

@@ -1,4 +1,4 @@
-"""Holds the host's models to a grammar with XGrammar, the library that Genie has inside."""
+"""Grammar-constrained decoding with XGrammar, the library that Genie uses too."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch import Tensor
 from qexport.errors import InputError
 from qexport.text.grammar import Grammar
 
-_JUMP = 3  # the fewest tokens of forced text for which Genie jumps
+_MIN_JUMP_TOKENS = 3  # the fewest tokens of forced text for which Genie jumps
 
 
 class Matcher:
@@ -26,7 +26,7 @@ class Matcher:
         self._bits = xgrammar.allocate_token_bitmask(1, compiled.tokenizer_info.vocab_size)
 
     def allowed(self, logits: Tensor) -> Tensor:
-        """Give the logits with those of the tokens that may not come next at minus infinity."""
+        """Return `logits`, [vocabulary], with minus infinity for tokens the grammar forbids."""
         import xgrammar
 
         masked = logits.to("cpu", torch.float32, copy=True)
@@ -39,9 +39,9 @@ class Matcher:
         return masked
 
     def accept(self, token: int) -> list[int]:
-        """Take the model's choice, and give the tokens that follow it without one.
+        """Accept a sampled token, and return any tokens that the grammar then forces.
 
-        From an answer's second token on, Genie jumps over text that the grammar forces: it takes
+        From an answer's second token on, Genie skips forced text (jump-forward decoding): it takes
         all but the last of that text's tokens, if there are enough of them. It then feeds the model
         those alone, and never the token that was chosen. The host's models must do the same.
         """
@@ -54,10 +54,12 @@ class Matcher:
         except UnicodeDecodeError:  # the rest of a character
             return []
         ids = self._tokenizer.encode(forced, add_special_tokens=False).ids
-        return list(takewhile(self._matcher.accept_token, ids[:-1] if len(ids) >= _JUMP else []))
+        return list(
+            takewhile(self._matcher.accept_token, ids[:-1] if len(ids) >= _MIN_JUMP_TOKENS else [])
+        )
 
     def replay(self, answer: Sequence[int]) -> list[int]:
-        """Take the start of an answer, and give the tokens that the model was fed for it."""
+        """Accept the start of an answer, and return the tokens that the model was fed for it."""
         fed: list[int] = []
         position = 0
         while position < len(answer):

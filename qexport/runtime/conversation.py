@@ -1,7 +1,7 @@
-"""Holds conversations with the float or the simulated model, on this host.
+"""Runs the forward passes of the float or the simulated model, and keeps their KV caches.
 
-A runtime has three verbs: start a conversation, step some tokens, and copy a conversation. How it
-keeps their state is its own affair, so answering and chatting never see a cache.
+A `ModelRunner` starts a conversation, feeds it tokens, and copies it. Its callers never see a KV
+cache or a recurrent state.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from qexport.runtime.packed_batch import SHARED, PackedBatch
 
 @dataclass(frozen=True, eq=False)
 class ConversationState:
-    """Stands for one conversation's state. Only the runtime that made it looks inside."""
+    """A handle to one conversation's state. Only the runner that made it reads its fields."""
 
     pack: PackedBatch
     owner: int
@@ -33,7 +33,7 @@ class ModelRunner:
         return ConversationState(PackedBatch(), SHARED)
 
     def copy(self, conversation: ConversationState, count: int = 1) -> list[ConversationState]:
-        """Make conversations that each go on from where this one is.
+        """Make conversations that each continue from this one.
 
         Those that are made together are packed into one cache, so they step fastest together.
         """
@@ -50,10 +50,10 @@ class ModelRunner:
         on_layer: Callable[[], None] = lambda: None,
         every_token: bool = False,
     ) -> Tensor:
-        """Give each conversation its tokens, and return the logits of what follows.
+        """Feed each conversation its tokens, and return the next token's logits.
 
-        Those have a row for each conversation or, with `every_token`, for each token. Each layer
-        is read once for them all.
+        They are [conversations, vocabulary] or, with `every_token`, [tokens, vocabulary]. Each
+        layer is loaded once for all conversations.
         """
         rows: dict[PackedBatch, list[int]] = {}  # the new tokens of each pack
         earlier_rows: dict[PackedBatch, list[int]] = {}

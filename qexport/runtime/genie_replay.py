@@ -1,7 +1,7 @@
 """Makes Genie repeat a simulated conversation, and notes where it differs.
 
-A custom sampler hands Genie the simulation's tokens, so that a near-tie cannot part the two. Call
-`replay` in a child process only.
+A custom sampler hands Genie the simulation's tokens, so that a near-tie cannot make them diverge.
+Call `replay` in a child process only.
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,6 +38,7 @@ class TurnResult:
 def replay(
     config: Mapping[str, Any], turns: Sequence[ReplayedTurn], simulated: Sequence["Array"]
 ) -> list[TurnResult]:
+    """Replay the turns. `simulated` has each turn's logits, [answer tokens, vocabulary]."""
     import numpy as np
 
     forced: list[int] = []
@@ -50,26 +51,26 @@ def replay(
     sampler = _Sampler(sample)
     call("GenieSampler_registerCallback", _SAMPLER_NAME.encode(), sampler)
     parse_config(config)  # as it ships
-    dialog, heard = Dialog(_with_our_sampler(config, max(len(t.answer) for t in turns))), []
+    dialog, results = Dialog(_with_replay_sampler(config, max(len(t.answer) for t in turns))), []
     for turn, wanted in zip(turns, simulated, strict=True):
         forced[:], logits[:] = turn.answer, []
         pieces: list[str] = []
         dialog.ask(turn.prompt, pieces.append)
         steps = min(len(logits), len(wanted))
-        got, meant = (
+        actual, expected = (
             x[:steps] - x[:steps].mean(-1, keepdims=True)
             for x in (np.array(logits, ndmin=2), wanted)
         )
-        error = np.square(got - meant).sum() / np.square(meant).sum() if steps else 1
+        error = np.square(actual - expected).sum() / np.square(expected).sum() if steps else 1
         fault = _fault(turn, "".join(pieces), len(logits), dialog.held_tokens())
-        heard.append(TurnResult(round(decibels(float(error)), 1), fault))
-    return heard
+        results.append(TurnResult(round(decibels(float(error)), 1), fault))
+    return results
 
 
-def _with_our_sampler(config: Mapping[str, Any], most_tokens: int) -> dict[str, Any]:
-    """Take out all that would choose or end the tokens in our place."""
+def _with_replay_sampler(config: Mapping[str, Any], max_tokens: int) -> dict[str, Any]:
+    """Install the replaying sampler, and remove the settings that would override its tokens."""
     changes = {
-        "max-num-tokens": most_tokens + 1,
+        "max-num-tokens": max_tokens + 1,
         "stop-sequence": None,
         "context": {"grammar": None},
         # On a host, polling threads starve the emulator.

@@ -2,8 +2,8 @@
 
 A block takes one row of tokens, so sequences are packed side by side in it, and the mask keeps
 each from seeing the others. A prefix that they share, such as a system prompt, is there only once.
-That takes carried tensors that are appended to. A state belongs to one sequence, so a pack of a
-model that has any holds just one.
+Packing needs a KV cache. A recurrent state belongs to one sequence, so with a model that has such
+a state, a pack holds just one.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from qexport.runtime.inputs import (
     rope_tables,
 )
 
-SHARED = -1  # the owner of a token that every sequence in the pack sees
+SHARED = -1  # in place of a sequence's number, for a token that all sequences attend to
 
 SPARE_SLOTS = 128
 _ROWS = 256  # tokens a call; it bounds the memory of the attention scores
@@ -41,7 +41,7 @@ class PackedBatch:
 
     owners: Tensor = field(default_factory=_no_tokens)
     positions: Tensor = field(default_factory=_no_tokens)
-    picture_rows: dict[int, int] = field(default_factory=dict)  # that each owner has seen
+    picture_rows: dict[int, int] = field(default_factory=dict)  # image tokens, by sequence
     # By layer, with room to spare: caches that grew a token at a time would fragment the heap.
     pasts: dict[int, Past] = field(default_factory=dict)
 
@@ -56,7 +56,9 @@ class PackedBatch:
         if len(seen) < len(self.owners):
             for n, past in pasts.items():
                 carried = zip(spec.layer_kinds[n].carried, past, strict=True)
-                pasts[n] = tuple(x.index_select(own.axis, seen.to(x.device)) for own, x in carried)
+                pasts[n] = tuple(
+                    x.index_select(tensor.axis, seen.to(x.device)) for tensor, x in carried
+                )
         return PackedBatch(
             torch.full_like(seen, SHARED),
             self.positions[seen],
@@ -68,7 +70,7 @@ class PackedBatch:
         return self.picture_rows.get(owner, self.picture_rows.get(SHARED, 0))
 
     def append(self, owner: int, ids: Sequence[int]) -> list[int]:
-        """Add tokens, and count the pictures' rows before each."""
+        """Add tokens to a sequence, and return the number of image tokens before each."""
         count, is_row = len(ids), (token < 0 for token in ids)
         *earlier, self.picture_rows[owner] = accumulate(is_row, initial=self._rows_seen(owner))
         seen = int(((self.owners == owner) | (self.owners == SHARED)).sum())
@@ -84,7 +86,7 @@ class PackedBatch:
         hidden: Tensor,
         forward_context: ForwardContext,
     ) -> Tensor:
-        """Run the tokens that were appended last through a layer."""
+        """Run the tokens that were appended last, [1, 1, T, hidden size], through a layer."""
         if spec.layer_kinds[layer].has_state:
             hidden, self.pasts[layer] = advance(
                 block, spec, layer, hidden, forward_context, self.pasts.get(layer)
@@ -94,8 +96,10 @@ class PackedBatch:
         caches = self.pasts.get(layer) or empty_past(spec, layer, hidden)
         if carried and (missing := len(self.owners) - caches[0].shape[carried[0].axis]) > 0:
             caches = self.pasts[layer] = tuple(
-                torch.cat([old, old.new_zeros(own.input_shape(0, missing + SPARE_SLOTS))], own.axis)
-                for own, old in zip(carried, caches, strict=True)
+                torch.cat(
+                    [old, old.new_zeros(tensor.input_shape(0, missing + SPARE_SLOTS))], tensor.axis
+                )
+                for tensor, old in zip(carried, caches, strict=True)
             )
         first = seen = len(self.owners) - hidden.shape[2]
         for step in hidden.split(_ROWS, 2):
@@ -120,4 +124,4 @@ class PackedBatch:
 
 def _slots(spec: ModelSpec, layer: int, caches: Past, start: int, stop: int) -> Past:
     carried = zip(spec.layer_kinds[layer].carried, caches, strict=True)
-    return tuple(cache.narrow(own.axis, start, stop - start) for own, cache in carried)
+    return tuple(cache.narrow(tensor.axis, start, stop - start) for tensor, cache in carried)

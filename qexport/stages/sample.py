@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
 _FILE = "answer.json"
 _MOST_TOKENS = 32
-_MOST_SPARE_BYTES = 1 << 30  # since compiles run beside it
+_MAX_SPARE_BYTES = 1 << 30  # since compiles run beside it
 _LARGE_PARAMETERS = 500_000_000  # above this a token takes seconds, so the answer is half as long
 _INCOMPLETE = "\ufffd"  # what is left of a character that the last token cuts
-_NEAR_TIE = 0.5  # in nats. The NPU rounds a few values otherwise, which can tip so small a lead.
+_NEAR_TIE = 0.5  # in nats. The NPU's rounding differs slightly, and can flip so small a margin.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SampleAnswer:
 
 @dataclass(frozen=True, kw_only=True)
 class AnswersSample(Task[Result]):
-    """Gives the sample prompt to the simulated model."""
+    """The base of the tasks that run the sample prompt through the simulated model."""
 
     packages = ("torch", "tokenizers")
 
@@ -53,7 +53,7 @@ class AnswersSample(Task[Result]):
     @staticmethod
     def fields(session: Session, plan: Plan, loaded: Loaded, model: Quantized) -> dict[str, Any]:
         least, spare = answering_memory(plan, session.options)
-        spare = min(spare, _MOST_SPARE_BYTES)
+        spare = min(spare, _MAX_SPARE_BYTES)
         return {
             "model": model,
             "texts": loaded.texts,

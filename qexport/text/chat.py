@@ -42,7 +42,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Wrapping:
-    """What stands around the user's text."""
+    """The template's text before and after the user's."""
 
     before: str
     after: str
@@ -127,11 +127,13 @@ class ChatFormat:
         calling = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
         try:
             asked = self.prompt(Chat(_ANSWERED[:1], [PROBE_TOOL])).partition(_QUESTION)[2]
-            said = self.render(Chat([_ANSWERED[0], calling], [PROBE_TOOL])).partition(_QUESTION)[2]
+            calling_text = self.render(Chat([_ANSWERED[0], calling], [PROBE_TOOL])).partition(
+                _QUESTION
+            )[2]
         except template.Refused:
             return CallFormat()
-        shared = shared_start(asked.partition("<think>")[0], said)
-        turn = after_thinking(said.removeprefix(shared)) or ""
+        shared = shared_start(asked.partition("<think>")[0], calling_text)
+        turn = after_thinking(calling_text.removeprefix(shared)) or ""
         return CallFormat.learn(turn.partition(self.closing)[0] if self.closing else turn)
 
     @cached_property
@@ -179,9 +181,9 @@ class ChatFormat:
             )
 
     def ending_fault(self, stop_sequences: Sequence[str] = ()) -> str | None:
-        """Say so if nothing would stop the model where the template ends an answer.
+        """Return an error message if no stop token is where the template ends an answer.
 
-        An EOS token in `chat.stop_tokens` is the user's word that the model was trained to end so.
+        An EOS token in `chat.stop_tokens` tells that the model was trained to end with EOS.
         """
         if not self.has_template or self._closing_token is not None:
             return None

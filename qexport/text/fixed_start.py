@@ -4,7 +4,7 @@ from qexport.text.chat import Wrapping
 from qexport.text.tokenizer import Tokenizer
 
 _QUESTIONS = ("Hello", " hello", "\nHello", "1", "日本", "...")
-_MOST_LEFT = 100  # characters
+_MAX_TRIMMED = 100  # characters
 
 
 def fixed_start(tokenizer: Tokenizer, turn: Wrapping) -> str:
@@ -18,5 +18,5 @@ def fixed_start(tokenizer: Tokenizer, turn: Wrapping) -> str:
             for rest in rests
         )
 
-    cuts = range(len(turn.before), max(len(turn.before) - _MOST_LEFT, 0), -1)
+    cuts = range(len(turn.before), max(len(turn.before) - _MAX_TRIMMED, 0), -1)
     return turn.before[: next(filter(is_clean, cuts), 0)]

@@ -49,4 +49,4 @@ def omitted_parts(chat_format: ChatFormat, chat: Chat, ask: bool = True) -> set[
     chat = chat_format.with_preamble(chat)
     tools = [marked_function(tool, "tools") for tool in chat.tools or ()]
     text = chat_format.render(Chat(list(map(marked_turn, chat.messages)), tools), ask)
-    return {kind for own, kind in kinds.items() if own not in text}
+    return {kind for mark, kind in kinds.items() if mark not in text}

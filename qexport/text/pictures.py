@@ -29,7 +29,7 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 OTHER_SUFFIXES = (".heic", ".heif", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".jxl")  # not read
 MOST_PIXELS = 80_000_000
 NO_PICTURES = "This model takes no pictures: it has no image encoder, or model.vision is false."
-_MOST_ASPECT = 200  # the longer side over the shorter
+_MAX_ASPECT = 200  # the longer side over the shorter
 _THUMBNAIL = (256, 256)
 _ORIENTATION_TAG = 0x0112
 # What turns a picture upright, by its EXIF orientation.
@@ -61,7 +61,7 @@ Source = Path | bytes | Embedded
 
 @dataclass(frozen=True)
 class ProcessedPrompt:
-    """Is a prompt as the model gets it."""
+    """A tokenized prompt, with placeholder tokens for its images."""
 
     parts: list[str | int]  # texts and tiles' keys, in order
     ids: list[int]
@@ -100,7 +100,7 @@ def open_picture(source: Source) -> "Image":
             width, height = picture.size
             if width * height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            if max(width, height) > _MOST_ASPECT * min(width, height):
+            if max(width, height) > _MAX_ASPECT * min(width, height):
                 raise InputError(
                     f"{name} is {width:,} by {height:,} pixels. Crop it nearer a square."
                 )
@@ -166,7 +166,7 @@ def without_pictures(chat: Chat) -> Chat:
 def _with_content(chat: Chat, content: Callable[[str], Any]) -> Chat:
     """Rewrite the turns that have pictures, as a template is to get them."""
     messages = [
-        {name: own for name, own in turn.items() if name != "pictures"}
+        {name: value for name, value in turn.items() if name != "pictures"}
         | ({"content": content(turn["content"])} if turn.get("pictures") else {})
         for turn in chat.messages
     ]
@@ -174,7 +174,7 @@ def _with_content(chat: Chat, content: Callable[[str], Any]) -> Chat:
 
 
 class ImageProcessor:
-    """Makes prompts. Without a `tiling`, the model takes no pictures.
+    """Renders and tokenizes chats with their images. Without a `tiling`, the model takes none.
 
     The tiles of the last `cached` pictures are kept, since a chat shows them again at each turn.
     """
@@ -201,11 +201,11 @@ class ImageProcessor:
         text, keys = texts[0], []
         tiles: dict[int, Any] = {}
         for source, after in zip(sources, texts[1:], strict=True):
-            grid, own = self._cut(source)
+            grid, pieces = self._cut(source)
             text += self.tiling.spelled(*grid, placeholder) + after
             # Two tiles of a picture may be alike, and then have one key.
-            keys += [int.from_bytes(blake3(tile.tobytes()).digest(6)) for tile in own]
-            tiles |= dict(zip(keys[-len(own) :], own, strict=True))
+            keys += [int.from_bytes(blake3(tile.tobytes()).digest(6)) for tile in pieces]
+            tiles |= dict(zip(keys[-len(pieces) :], pieces, strict=True))
         first, *others = text.split(placeholder)
         parts = [first, *(part for pair in zip(keys, others, strict=True) for part in pair)]
         ids = [
@@ -213,7 +213,7 @@ class ImageProcessor:
             for part in parts
         ]
         return ProcessedPrompt(
-            [part for part in parts if part != ""], [n for own in ids for n in own], tiles
+            [part for part in parts if part != ""], [n for part in ids for n in part], tiles
         )
 
     def around_pictures(self, chat: Chat, ask: bool) -> list[str]:
@@ -240,7 +240,7 @@ class ImageProcessor:
         )
 
     def _cut_anew(self, source: Source) -> tuple[tuple[int, int], Any]:
-        """Give the rows and columns of a picture's pieces, and its tiles as bytes."""
+        """Tile a picture. Return the grid's rows and columns, and the tiles as 8-bit pixels."""
         import numpy as np
         import transformers
 

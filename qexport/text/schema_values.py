@@ -10,7 +10,7 @@ from typing import Any
 Schema = dict[str, Any]
 
 _LARGEST_INTEGER = 10**18 - 1  # XGrammar counts in 64 bits
-_MOST_RANGES = 200
+_MAX_RANGES = 200
 _LARGEST_NUMBER_BOUND = 100
 # Under a whole `maximum` such as 1, XGrammar also allows 1.5. It does not under a maximum that is
 # larger by less than the six decimals that it writes.
@@ -63,8 +63,8 @@ def integer_ranges(rules: Schema) -> list[Schema]:
     if low > high:
         raise Unenforced(list(rules)[-1], "No integer of up to 18 digits is in range. Correct it.")
     negative = ((-last, -first) for first, last in _exact_ranges(max(-high, 1), -low))
-    ranges = sorted(islice(chain(negative, _exact_ranges(max(low, 0), high)), _MOST_RANGES + 1))
-    if len(ranges) > _MOST_RANGES:
+    ranges = sorted(islice(chain(negative, _exact_ranges(max(low, 0), high)), _MAX_RANGES + 1))
+    if len(ranges) > _MAX_RANGES:
         raise Unenforced(list(rules)[-1], "Use rounder bounds, such as 200000 in place of 150000.")
     return [{"type": "integer", "minimum": first, "maximum": last} for first, last in ranges]
 

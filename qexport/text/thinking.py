@@ -18,7 +18,7 @@ _ANSWER = re.compile(r"<(answer|solution)>(.*?)</\1>", re.S | re.I)
 
 
 def opened_by(prompt: str) -> str:
-    """Give the mark with which a prompt ends, if its template begins the thinking itself."""
+    """Give the opening thinking tag, if the template put one at the end of the prompt."""
     return next((mark for mark in _MARKS if prompt.rstrip().endswith(mark)), "")
 
 
@@ -37,6 +37,6 @@ def after_thinking(text: str) -> str | None:
 
 
 def without_answer_tags(text: str) -> str:
-    """Give what a model that was trained to tag its answer has tagged."""
+    """Give the text inside the answer tags, if the model wrote any."""
     tagged = _ANSWER.findall(text)
     return str(tagged[-1][1]) if tagged else text

@@ -77,22 +77,22 @@ class Tokenizer:
         return str(self.pretrained.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def piece(self, token: int) -> str:
-        """Spell one token as it reads inside a text, with any space that it begins with."""
+        """Decode one token as it reads inside a text, with any space that it begins with."""
         before = self.encode("a")[-1:]
         return self.decode([*before, token]).removeprefix(self.decode(before))
 
     @cached_property
-    def own_space(self) -> str:
+    def prefix_space(self) -> str:
         """Give the space that this tokenizer puts before a text's first word, if it puts one."""
         return " " * self.piece(self.encode("a")[0]).startswith(" ")
 
     def token_id(self, text: str) -> int | None:
-        """Find the one token of the model that is spelled so, if there is one."""
+        """Find the one token of the model that has this text, if there is one."""
         token: int | None = self._backend.token_to_id(text)
         return token if token is not None and token < self.vocab_size else None
 
     def is_like(self, other: "Tokenizer") -> bool:
-        """Tell whether two tokenizers have the same tokens, however their files are spelled."""
+        """Tell whether two tokenizers have the same tokens, however their files are formatted."""
         same_tokens = self._backend.get_vocab() == other._backend.get_vocab()
         same_split = self.pretrained.encode(_PROBE) == other.pretrained.encode(_PROBE)
         return bool(same_tokens and same_split)

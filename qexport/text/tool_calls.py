@@ -78,13 +78,15 @@ class CallFormat:
     tags: tuple[str, ...] = ()
 
     @classmethod
-    def learn(cls, said: str) -> "CallFormat":
+    def learn(cls, rendered: str) -> "CallFormat":
         """Work out the format from the turn in which a template has rendered PROBE_CALL."""
-        parts = re.split(_PROBE_PARTS, said)
+        parts = re.split(_PROBE_PARTS, rendered)
         if len(parts) != 6:
             return cls()
         lead, after_name, after_key, after_value, _, trail = parts
-        quote = re.split("[:=]", after_key, maxsplit=1)[-1].strip() if _VALUES[1] in said else ""
+        quote = (
+            re.split("[:=]", after_key, maxsplit=1)[-1].strip() if _VALUES[1] in rendered else ""
+        )
         closer = "".join(re.findall(_MARKUP, trail.removeprefix(quote))[:1])
         if "{" in lead:
             return cls("object", lead.partition("{")[0].rstrip(" \n[").lstrip(), closer)
@@ -114,7 +116,7 @@ class CallFormat:
 
     @property
     def first_mark(self) -> str:
-        """Give the part of the opener from which on an answer is a call, or a malformed one."""
+        """Give the opener's first marker. An answer that has it is a call, if a malformed one."""
         markup = re.match(_MARKUP, self.opener)
         return markup[0] if markup else self.opener
 
@@ -125,7 +127,7 @@ class CallFormat:
         return bool(not self.opener and start and scanner.peek(start))
 
     def certainly_words(self, start: str) -> int:
-        """Count the characters of an unfinished answer that cannot turn out to be a call."""
+        """Count the leading characters of an unfinished answer that cannot be part of a call."""
         if mark := self.first_mark:
             places = range(len(start))
             doubtful = (at for at in places if mark.startswith(start[at : at + len(mark)]))

@@ -37,7 +37,7 @@ from qexport.errors import InputError
 from qexport.runtime.interface import Runtime
 
 MAX_BODY_BYTES, _WITH_PICTURES_BYTES = 2 << 20, 48 << 20
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 
 Handler = Callable[[Any, Exchange], None]
 
@@ -63,7 +63,7 @@ class _Job:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Take the address, so that a busy one is known before the model is loaded."""
+    """Bind the socket, so that an address in use is reported before the model is loaded."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
@@ -78,7 +78,7 @@ class Server:
         self, runtime: Runtime, model: str, gives_logprobs: bool, listener: socket.socket
     ) -> None:
         self._exchange = partial(Exchange, runtime, model, gives_logprobs)
-        self._listener, self._jobs = listener, queue.Queue[_Job](_MOST_WAITING)
+        self._listener, self._jobs = listener, queue.Queue[_Job](_MAX_WAITING)
         self._most_bytes = (
             _WITH_PICTURES_BYTES if runtime.image_processor.tiling else MAX_BODY_BYTES
         )

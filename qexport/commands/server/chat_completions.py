@@ -156,7 +156,7 @@ def _choice(
 
     def on_text(new: str, scores: list[Score]) -> None:
         nonlocal text, sent
-        text += new if text else new.removeprefix(runtime.chat_format.tokenizer.own_space)
+        text += new if text else new.removeprefix(runtime.chat_format.tokenizer.prefix_space)
         certain = _certain_length(call_format, generation.prompt, text) if tools else len(text)
         if certain > sent or (scores and request.logprobs):
             chunk({"content": text[sent:certain]}, scores)

@@ -42,7 +42,7 @@ class Exchange:
 
 
 def usage(prompt_tokens: int, made: Sequence[Generated]) -> Json:
-    tokens = sum(own.tokens for own in made)
+    tokens = sum(choice.tokens for choice in made)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": tokens,

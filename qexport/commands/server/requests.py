@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 
 from qexport.runtime.interface import MAX_TOP_LOGPROBS
 
-_MOST_PROMPTS = 256
+_MAX_PROMPTS = 256
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 StopText = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -128,9 +128,7 @@ class CompletionRequest(Request):
     prompt: (
         str
         | Annotated[list[StrictInt], Field(min_length=1)]
-        | Annotated[
-            list[str] | list[list[StrictInt]], Field(min_length=1, max_length=_MOST_PROMPTS)
-        ]
+        | Annotated[list[str] | list[list[StrictInt]], Field(min_length=1, max_length=_MAX_PROMPTS)]
     )
     max_tokens: Annotated[int, Field(ge=0)] = 16
     logprobs: Alternatives | None = None
