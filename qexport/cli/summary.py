@@ -19,7 +19,7 @@ from qexport.execution.events import STAGES
 from qexport.qairt import release
 from qexport.report import tables, verdict
 from qexport.report.markdown import printable
-from qexport.report.results import Bundle, Report, got_worse, is_changed, is_lost
+from qexport.report.results import Bundle, Report, got_worse, is_lost
 
 Section = list[RenderableType]
 
@@ -90,16 +90,12 @@ def _checks(report: Report, console: Console, room: int) -> Section:
 
 
 def _answers(report: Report, console: Console) -> Section:
-    """Show the first answers that got worse, were lost or changed, each on one line."""
-    count = sum(
-        got_worse(answer) or is_lost(answer) or is_changed(answer)
-        for _, answer in tables.labelled_answers(report)
-    )
-    if not count:
+    """Show the first answers, each on one line. Those that got worse or were lost come first."""
+    if not report.answers:
         return []
     columns = [
         column
-        for column in zip(*tables.answers(report, count), strict=True)
+        for column in zip(*tables.answers(report, _MAX_ANSWERS), strict=True)
         if column[0] not in ("Category", "Baseline")
     ]
     labels = [
@@ -112,7 +108,8 @@ def _answers(report: Report, console: Console) -> Section:
     width = (console.width - taken) // len(texts)
     clipped = [[_clipped(cell, width) for cell in column] for column in texts]
     rows = [list(row) for row in zip(*labels, *clipped, strict=True)]
-    return _table(rows, console, _MAX_ANSWERS, numbers=False)
+    omitted = len(tables.labelled_answers(report)) - _MAX_ANSWERS
+    return _table(rows, console, numbers=False) + _more(omitted)
 
 
 def _outcome(report: Report, console: Console) -> Section:
@@ -179,10 +176,12 @@ def _table(
         return []
     header, *rows = table
     shown = rows[:max_rows]
-    section: Section = [_line(""), rich_table([header, *shown], console, numbers)]
-    if omitted := len(rows) - len(shown):
-        section.append(_line(f"... and {omitted:,} more in the report.", "dim"))
-    return section
+    laid_out = rich_table([header, *shown], console, numbers)
+    return [_line(""), laid_out, *_more(len(rows) - len(shown))]
+
+
+def _more(omitted: int) -> Section:
+    return [_line(f"... and {omitted:,} more in the report.", "dim")] if omitted > 0 else []
 
 
 def _line(text: str, style: str = "") -> Text:
