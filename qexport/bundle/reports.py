@@ -19,6 +19,7 @@ from qexport.bundle.manifest import MANIFEST_FILE, REPORT_HTML, REPORT_JSON, rea
 from qexport.errors import InputError, is_disk_full
 from qexport.files import read_json_object, write_json, write_text
 from qexport.report import verdict
+from qexport.report.compare import task_digest
 from qexport.report.page import render_page
 from qexport.report.results import Report
 
@@ -123,12 +124,12 @@ def _outputs(folder: Path) -> list[Path]:
 
 
 def read_report(path: Path) -> Report:
-    """Read a report.json, a bundle, a folder of chips' bundles, or beside an output without any.
+    """Read the report at a path: a report.json, a bundle, a folder of bundles, or an output.
 
     A bundle's report gets its answers back from beside it, if those are of the same run.
     """
     beside = next(_reports_beside(path, PRIVATE), None)
-    files = [own for own in (path, path / REPORT_JSON) if own.is_file()]
+    files = [file for file in (path, path / REPORT_JSON) if file.is_file()]
     files = files or sorted(path.glob(f"[!.]*/{REPORT_JSON}"))
     if not files:
         if beside:
@@ -137,19 +138,21 @@ def read_report(path: Path) -> Report:
     report = _of_all_chips(path, [_read(file) for file in files])
     if not (beside and report.started and beside.started == report.started):
         return report
-    private = ("answers", "task", "adapters", "config")
+    private = ("answers", "task", "adapters", "config", "scored_on")
     return replace(report, **{name: getattr(beside, name) for name in private})
 
 
 def _of_all_chips(folder: Path, reports: Sequence[Report]) -> Report:
     """Join the reports of one run's chips, which share their scores."""
     first, *others = reports
-    if any((own.quality, own.task) != (first.quality, first.task) for own in others):
-        chips = ", ".join(bundle.soc for own in reports for bundle in own.bundles)
+    if any((other.quality, other.task) != (first.quality, first.task) for other in others):
+        chips = ", ".join(bundle.soc for report in reports for bundle in report.bundles)
         raise InputError(f"{folder} holds bundles of different runs. Give one chip's: {chips}.")
     lists = ("bundles", "speed", "verification", "in_genie")
-    joined: Any = {key: [item for own in reports for item in getattr(own, key)] for key in lists}
-    return replace(min(reports, key=lambda own: own.started), **joined)
+    joined: Any = {
+        key: [item for report in reports for item in getattr(report, key)] for key in lists
+    }
+    return replace(min(reports, key=lambda report: report.started), **joined)
 
 
 def read_last_run(path: Path) -> tuple[Report, bool]:
@@ -158,7 +161,7 @@ def read_last_run(path: Path) -> tuple[Report, bool]:
     if failed and not passed and not path.exists():
         return failed, True
     report = read_report(path)
-    # Earlier releases' reports have no time. Their runs removed a failed one when they passed.
+    # A run that passes removes a failed one's report, so without a start time that is the later.
     if failed and (failed.started > report.started or not report.started):
         return failed, True
     return (passed, True) if passed and passed.started > report.started else (report, False)
@@ -179,9 +182,18 @@ def _read(file: Path) -> Report:
             f"{file} is not a qexport report ({'.'.join(map(str, fault['loc']))}: {fault['msg']}). "
             f"Give a bundle, or the {REPORT_JSON} of a run."
         ) from None
-    if not report.config and file.with_name(MANIFEST_FILE).is_file():  # as in format 1 at first
-        report.config = read_manifest(file.parent).get("config", {})
+    migrate_report(report, file.parent)
     return report
+
+
+def migrate_report(report: Report, folder: Path) -> None:
+    """Bring an earlier release's report, which was read from `folder`, to today's form."""
+    if not report.config and (folder / MANIFEST_FILE).is_file():  # only the manifest had it
+        report.config = read_manifest(folder).get("config", {})
+    if report.answers:  # the task's digest depended on the order of its prompts
+        asked = [(answer["prompt"], answer.get("expected")) for answer in report.answers]
+        match = report.config.get("evaluation", {}).get("match", "exact")
+        report.scored_on["prompts"] = task_digest(asked, match)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from qexport import pipeline
@@ -11,7 +11,7 @@ from qexport.cli import output
 from qexport.cli.destinations import refuse_shared_output
 from qexport.cli.progress import show_progress
 from qexport.cli.step_summary import append_step_summary
-from qexport.cli.summary import print_summary
+from qexport.cli.summary import print_summary, print_verdict
 from qexport.config.loader import load_config
 from qexport.config.schema import Config
 from qexport.errors import QexportError
@@ -26,10 +26,6 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
     several, printing = len(files) > 1, threading.Lock()
     reports: dict[int, Report] = {}
 
-    def failed(error: QexportError) -> Report:
-        report: Report = error.report or Report("", "", error=str(error), exit_code=error.exit_code)
-        return report
-
     def export(position: int, config: Config) -> None:
         failure = None
         prefix = f"{files[position]}: " if several and options.scheduler else ""
@@ -37,7 +33,7 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
             with show_progress(prefix) as listener:
                 report = pipeline.run(config, **vars(options) | {"listener": listener})
         except QexportError as error:
-            report, failure = failed(error), error
+            report, failure = _failed(error), error
         reports[position] = report
         with printing:
             if several:
@@ -45,6 +41,7 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
             print_summary(report, console)
             if failure:
                 output.print_error(failure)
+            print_verdict(report, console)
 
     # Every config is read first, so that a typing error in the last shows at once.
     configs: dict[int, Config] = {}
@@ -55,22 +52,16 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
             configs[position] = config
         except QexportError as error:
             output.print_error(error)
-            reports[position] = failed(error)
+            reports[position] = _failed(error)
 
     if several and options.scheduler:  # a cluster has room for them all at once
-        threads = [
-            threading.Thread(target=export, args=job, daemon=True) for job in configs.items()
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        _run_concurrently(export, configs)
     else:
         for position, config in configs.items():
             export(position, config)
 
     named = [(str(file), reports[position]) for position, file in enumerate(files)]
-    if several or len(named[0][1].bundles) > 1:
+    if several:
         output.print_table(tables.outcomes(named), console, numbers=False)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         append_step_summary(Path(summary), named)
@@ -78,3 +69,16 @@ def run(files: Sequence[Path], overrides: Sequence[str], options: Options, as_js
         values = [to_json(report) for _, report in named]
         output.print_json(values if several else values[0])
     return max(report.exit_code for _, report in named)
+
+
+def _failed(error: QexportError) -> Report:
+    report: Report = error.report or Report("", "", error=str(error), exit_code=error.exit_code)
+    return report
+
+
+def _run_concurrently(export: Callable[[int, Config], None], configs: dict[int, Config]) -> None:
+    threads = [threading.Thread(target=export, args=job, daemon=True) for job in configs.items()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qexport.commands.generator import Generator
 from qexport.commands.server.generation import Generated
 from qexport.commands.server.requests import ApiError, Request
+from qexport.runtime.interface import Runtime
 
 Json = dict[str, Any]
 
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 class Exchange:
     """Connects one request to the model and to its client."""
 
-    generator: Generator
+    runtime: Runtime
     model: str  # its name
     gives_logprobs: bool
     send: Callable[[Json], None]  # the whole reply, or a chunk of a stream
@@ -42,7 +42,7 @@ class Exchange:
 
 
 def usage(prompt_tokens: int, made: Sequence[Generated]) -> Json:
-    tokens = sum(own.tokens for own in made)
+    tokens = sum(choice.tokens for choice in made)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": tokens,
