@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from qexport.checkpoint.reader import Checkpoint
-from qexport.commands.generator import open_generator
 from qexport.commands.model_source import ModelSource
+from qexport.commands.runtimes import open_runtime
 from qexport.evaluate.sample import simulate_steps
 from qexport.execution.session import Options
 from qexport.genie.interface import Role, Variant
@@ -72,8 +72,10 @@ def test_chat(project, checkpoint, kind):
     )
 
     def logits(device):
-        with open_generator(model_source, Options(device=device), kind) as generator:
-            return torch.stack([generator.prefixes.read(ids[:n])[1].cpu() for n in range(30, 41)])
+        with open_runtime(model_source, Options(device=device), kind) as runtime:
+            return torch.stack(
+                [runtime.prefix_cache.prefill(ids[:n])[1].cpu() for n in range(30, 41)]
+            )
 
     assert decibels(logits("cuda"), logits("cpu")) > 35
 

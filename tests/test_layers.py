@@ -50,6 +50,10 @@ def import_cycle(sources, monkeypatch):
     return set()
 
 
+def test_the_package_has_no_import_cycle(monkeypatch):
+    assert import_cycle(code.sources(), monkeypatch) == set()
+
+
 @pytest.mark.parametrize("indent", ["", "    "])
 def test_an_import_cycle_is_found(monkeypatch, indent):
     sources = {"qexport.a": "from qexport.b import f", "qexport.b": "", "qexport.c": ""}

@@ -16,7 +16,7 @@ from qexport.bundle.private import HIDDEN, path_places
 from qexport.bundle.reports import read_host_paths
 from qexport.checkpoint.source import locate, read_config
 from qexport.config.loader import config_from, load_config
-from qexport.config.schema import BUILTIN, GENIE, Config
+from qexport.config.schema import BUILTIN, Config
 from qexport.errors import InputError
 from qexport.model.tower import has_tower
 from qexport.qairt import is_newer
@@ -106,17 +106,10 @@ def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:
     config = copy.deepcopy(dict(manifest["config"]))
     recipe, target, chat = config["quantizer"], config["target"], config.get("chat", {})
     recipe["rules"] = recipe["rules"][: len(recipe["rules"]) - len(manifest["chosen_rules"])]
-    config["model"].setdefault("vision", False)  # an earlier release exported no tower
     if manifest.get("chosen_kv_bits"):
         recipe["kv_cache"]["bits"] = "auto"
     if manifest.get("chosen_runtimes"):
         target["runtime"] = None
-    elif (
-        "runtime" not in target
-    ):  # an earlier release's, which knew Genie alone and added no graphs
-        target["runtime"] = [GENIE] if int(manifest["htp_arch"].lstrip("v")) >= 73 else []
-        if not isinstance(target["context_length"], list):
-            target["context_length"] = [target["context_length"]]
     paths = read_host_paths(bundle)
     for dotted, section, key in path_places(config):
         if section[key].startswith(HIDDEN):

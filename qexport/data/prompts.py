@@ -231,7 +231,8 @@ class _Record:
         value = self._take(name)
         if name == "correct_answers" and isinstance(parse_cell(value), str):
             value = value.split("; ")  # TruthfulQA's table
-        is_cell = name.endswith("s") or bool(re.search(r"\.[ct]sv(\.\w+)?:\d+$", self._where, re.I))
+        is_plural = name.endswith("s") and not name.endswith(("ss", "us", "is"))  # class, status
+        is_cell = is_plural or bool(re.search(r"\.[ct]sv(\.\w+)?:\d+$", self._where, re.I))
         return to_expected(value, self._settings.match, is_cell)
 
     def _expected(self) -> tuple[Expected | None, bool]:

@@ -54,9 +54,10 @@ class ConversationTask(AnswersSample[Entry]):
         import torch
         from tokenizers import Tokenizer
 
-        from qexport.runtime.conversation import HostRuntime
+        from qexport.runtime.conversation import ModelRunner
+        from qexport.runtime.decoding import decode
 
-        texts, runtime = self.texts, HostRuntime(self.simulated(meter))
+        texts, runner = self.texts, ModelRunner(self.simulated(meter))
         tokenizer = Tokenizer.from_file(str(self.load_entry.path / TOKENIZER_FILE))
         prompts = [(texts.sample_prompt, texts.sample_ids)]
         if self.follow_up and texts.stop_tokens:
@@ -64,18 +65,17 @@ class ConversationTask(AnswersSample[Entry]):
             later = later if self.has_table else texts.stop_tokens[:1] + later  # Genie's doing
             if len(texts.sample_ids) + _ANSWER_TOKENS + len(later) <= self.longest_prompt:
                 prompts.append((self.follow_up, later))
-        conversation, turns, logits, held = runtime.start(), [], [], 0
+        conversation, turns, logits, held = runner.start(), [], [], 0
         with torch.inference_mode():
             for text, ids in prompts:
-                answer: list[int] = []
-                rows = [runtime.step([(conversation, ids)])[0]]
-                while len(answer) < _ANSWER_TOKENS and rows[-1].argmax() not in texts.stop_tokens:
-                    answer.append(int(rows[-1].argmax()))
-                    rows.append(runtime.step([(conversation, answer[-1:])])[0])
+                first = runner.step([(conversation, ids)])
+                limits = _ANSWER_TOKENS + 1, texts.stop_tokens
+                steps = list(decode(runner, [conversation], first, *limits))
+                answer = [step.token for step in steps[:-1]]  # a stop token replaces the last
                 held += len(ids) + len(answer)
                 printed = tokenizer.decode(answer, skip_special_tokens=False)
                 turns.append(ReplayedTurn(text, [*answer, *texts.stop_tokens[:1]], printed, held))
-                logits.append(torch.stack(rows).cpu().numpy())
+                logits.append(torch.stack([step.logits for step in steps]).cpu().numpy())
         write_json(folder / _TURNS_FILE, [asdict(turn) for turn in turns])
         np.savez(folder / _LOGITS_FILE, *logits)
 

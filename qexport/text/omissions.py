@@ -9,7 +9,7 @@ from typing import Any
 
 from qexport.text.chat import Chat, ChatFormat, Message
 
-NAMES = "speakers' names"
+NAMES, TEXT_BESIDE_CALLS = "speakers' names", "text beside tool_calls"
 
 
 def omitted_parts(chat_format: ChatFormat, chat: Chat, ask: bool = True) -> set[str]:
@@ -38,7 +38,7 @@ def omitted_parts(chat_format: ChatFormat, chat: Chat, ask: bool = True) -> set[
     def marked_turn(turn: Message) -> Message:
         marked, calls = dict(turn), turn.get("tool_calls")
         if turn["content"].strip():
-            kind = "text beside tool_calls" if calls else f"{turn['role']} turns"
+            kind = TEXT_BESIDE_CALLS if calls else f"{turn['role']} turns"
             marked["content"] += marker(kind)
         if calls:
             marked["tool_calls"] = [marked_function(call, "tool_calls") for call in calls]

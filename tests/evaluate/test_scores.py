@@ -413,3 +413,9 @@ def test_a_tool_call_counts_among_the_assistants_tokens(read, tmp_path, checkpoi
     (ids,), (positions,) = texts.evaluation, texts.assistant
     said = reference_tokenizer(checkpoint("qwen3")).decode([ids[at] for at in positions])
     assert said == '{"name": "tides", "arguments": {"pier": "north"}}<|im_end|>'
+
+
+@pytest.mark.parametrize(("field", "right"), [("answers", [1]), ("status", [0]), ("class", [0])])
+def test_only_a_plural_field_spells_several_answers(marks, field, right):
+    record = {"question": "Which?", field: '["north", "south"]'}
+    assert marks([record], "north", expected_column=field) == right

@@ -17,8 +17,8 @@ import torch
 
 from qexport.commands.conversation import Conversation
 from qexport.commands.explanation import explain
-from qexport.commands.generator import open_generator
 from qexport.commands.model_source import ModelSource, open_model_source
+from qexport.commands.runtimes import open_runtime
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
 from qexport.lower import tower as lowering
@@ -91,8 +91,8 @@ def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind
 
     answers = []
     for form in ("compiled", "simulated"):
-        with open_generator(open_model_source(project.output, []), Options(), form) as generator:
-            Conversation(generator, 2, print).say(
+        with open_runtime(open_model_source(project.output, []), Options(), form) as runtime:
+            Conversation(runtime, 2, print).reply(
                 "What?", (said := []).append, [project.folder / "a.png"]
             )
         answers.append("".join(said))

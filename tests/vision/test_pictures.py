@@ -18,7 +18,7 @@ from qexport.data.records import Fields, to_document
 from qexport.errors import InputError
 from qexport.model.reading import read_spec
 from qexport.model.tower import read_tower
-from qexport.runtime.conversation import HostRuntime
+from qexport.runtime.conversation import ModelRunner
 from qexport.runtime.models import FloatModel
 from qexport.stages.load import open_chat_format
 from qexport.text import pictures
@@ -58,7 +58,7 @@ def both_sides(folder, files, question, adapter=None):
     shown = image_processor.show(chat)
     assert [image_processor.tiling.placeholder if n < 0 else n for n in shown.ids] == ids
     model.see(shown.tiles)
-    runtime = HostRuntime(model)
+    runtime = ModelRunner(model)
     runtime.step([(start := runtime.start(), shown.ids[:1])])
     ours, _ = runtime.copy(start, 2)
     steps = shown.ids[1:14], shown.ids[14:-2], shown.ids[-2:]  # the second starts within a picture

@@ -23,7 +23,7 @@ from qexport.data.pictures import with_pictures
 from qexport.errors import InputError
 from qexport.runtime.interface import GenerationRequest, Runtime, Score
 from qexport.text.chat import Chat, Message
-from qexport.text.omissions import omitted_parts
+from qexport.text.omissions import TEXT_BESIDE_CALLS, omitted_parts
 from qexport.text.pictures import ImageProcessor, ProcessedPrompt, pictures_of, without_pictures
 from qexport.text.thinking import after_thinking, opened_by
 from qexport.text.tool_calls import Call, CallFormat
@@ -44,7 +44,9 @@ def complete_chat(request: ChatRequest, exchange: Exchange) -> None:
     else:
         prompt = image_processor.chat_format.prompt(chat)
         ids = encode_prompt(runtime, prompt, "messages")
-    if missing := omitted_parts(image_processor.chat_format, without_pictures(chat)):
+    # A client sends back the answer that it got, so it cannot be refused for that answer's text.
+    omitted = omitted_parts(image_processor.chat_format, without_pictures(chat))
+    if missing := omitted - {TEXT_BESIDE_CALLS}:
         raise ApiError(
             f"The model's chat template leaves out the request's {', '.join(sorted(missing))}, so "
             "the model would never see them. Leave them out, or set chat.template.",
