@@ -24,13 +24,11 @@ from qexport.kernels.softmax import SlicedSoftmax
 from qexport.model.decoder import float_head
 from qexport.model.sublayers.modules import Weights
 from qexport.model.tiling import Tiles, tile_ids
-from qexport.quantize.fisher import carry_back, head_gradients
+from qexport.quantize.fisher import FisherPass
 from qexport.quantize.tower import rotated_weights
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError, TensorKind
-from qexport.runtime.activation_store import ActivationStore
-from qexport.runtime.context import ForwardContext
-from qexport.runtime.inputs import advance
+from qexport.runtime.blocks import Windows, run_blocks, run_blocks_backward
 
 
 def attribute(
@@ -54,37 +52,19 @@ def attribute(
         names = activation_names(spec, layer, block), partial(weight_name, spec, layer)
         return _Layer(layer, block, weights, device, *names)
 
-    embedded = [rotation.hidden(checkpoint.embed(torch.tensor(ids))) for ids in windows]
-    hidden, inputs, forward_contexts = (
-        embedded,
-        [],
-        [ForwardContext(checkpoint, ids, rotation.hidden) for ids in windows],
-    )
-    for layer in range(spec.num_hidden_layers):
-        inputs.append(ActivationStore.temporary(hidden, scratch, device))
-        block = load(layer)
-        hidden = [
-            advance(block, spec, layer, *own)[0]
-            for own in zip(hidden, forward_contexts, strict=True)
-        ]
+    def charge(block: _Layer, layer: int) -> None:
+        found.extend(block.errors(tokens))
         step()
-    found = list(_head_errors(checkpoint, rotation, model.block(-1), torch.cat(hidden, 2)))
-    gradients = head_gradients(checkpoint, rotation, hidden)
-    for ids, gradient in zip(windows, gradients, strict=True) if tower else ():
+
+    fisher = FisherPass(checkpoint, rotation, windows, load, scratch, step)
+    found = list(_head_errors(checkpoint, rotation, model.block(-1), torch.cat(fisher.outputs, 2)))
+    for ids, gradient in zip(windows, fisher.output_gradients, strict=True) if tower else ():
         gradient[:, :, : _after_tiles(ids)] = 0
-    for layer in reversed(range(spec.num_hidden_layers)):
-        charged = load(layer)
-        gradients = list(
-            map(
-                partial(carry_back, charged, spec, layer), inputs.pop(), gradients, forward_contexts
-            )
-        )
-        found += charged.errors(tokens)
-        step()
+    gradients = fisher.backward(load, charge)
     if tower:
         return tower.errors(rotation, model, windows, gradients)
     table, cost = model.block(0), 0.0
-    for ids, exact, gradient in zip(windows, embedded, gradients, strict=True):
+    for ids, exact, gradient in zip(windows, fisher.embedded, gradients, strict=True):
         cost += _cost(simulate.embed(table, torch.tensor(ids), device) - exact, gradient)
     bits = next(iter(table.weights.values())).bits
     found.append(TensorError(EMBEDDING_TENSOR, None, cost / tokens, "weight", bits))
@@ -116,23 +96,30 @@ class TowerErrors:
             weights = rotated_weights(self._checkpoint, self._recipe, number, rotation)
             return _Layer(None, block, weights, device, *tower_names(tower, number, block))
 
-        main = tower.blocks[: tower.projectors[0] + 1]  # the path to the embedding's rows
-        ids, flat = [token for own in windows for token in own], torch.cat(list(gradients), 2)
+        def forward(block: _Layer, number: int, x: Tensor, _: object) -> Tensor:
+            return block(x)[0]
+
+        def backward(block: _Layer, number: int, x: Tensor, gradient: Tensor, _: object) -> Tensor:
+            return torch.autograd.grad(block(x)[0], x, gradient)[0]
+
+        ids, flat = [token for window in windows for token in window], torch.cat(list(gradients), 2)
         starts = (ids.index(tile_ids(key, 1)[0]) for key in self._tiles)
-        owed = [flat[:, :, start : start + tower.tiling.tokens] for start in starts]
-        inputs = [
-            [torch.from_numpy(tower.tiling.pixels(x)).to(device) for x in self._tiles.values()]
+        by_tile = [flat[:, :, start : start + tower.tiling.tokens] for start in starts]
+        tiles, tokens = list(self._tiles.values()), sum(len(w) - _after_tiles(w) for w in windows)
+        inputs: list[Windows] = [
+            [torch.from_numpy(tower.tiling.pixels(x)).to(device) for x in tiles]
         ]
-        for block in map(load, main[:-1]):
-            inputs.append([block(x)[0] for x in inputs[-1]])
         found: list[TensorError] = []
-        for block in map(load, reversed(main)):
-            with torch.enable_grad():
-                owed = [
-                    torch.autograd.grad(block(x.requires_grad_())[0], x, gradient)[0]
-                    for x, gradient in zip(inputs.pop(), owed, strict=True)
-                ]
-            found += block.errors(sum(len(own) - _after_tiles(own) for own in windows))
+
+        def keep(block: _Layer, number: int, outputs: Windows) -> None:
+            inputs.append(outputs)
+
+        def charge(block: _Layer, number: int) -> None:
+            found.extend(block.errors(tokens))
+
+        # Only the path to the first projector, whose features stand among the text's embeddings.
+        run_blocks(load, tower.projectors[0], inputs[0], tiles, forward, after_block=keep)
+        run_blocks_backward(load, inputs, by_tile, tiles, backward, charge)
         return found
 
 

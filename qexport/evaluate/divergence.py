@@ -4,22 +4,21 @@ The float model's side depends only on the checkpoint and the text, so it is run
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qexport.host import windows_at_once
 from qexport.kernels.parallel import map_windows
 from qexport.kernels.softmax import SlicedSoftmax
 from qexport.quantize.weights.rotation import Rotation
 from qexport.runtime.activation_store import ActivationStore, write_windows
+from qexport.runtime.blocks import Windows, forward_sequence, run_blocks
 from qexport.runtime.context import ForwardContext
-from qexport.runtime.inputs import BlockFunction, advance
+from qexport.runtime.inputs import BlockFunction
 from qexport.runtime.models import FloatModel, SimulatedModel, Streamed
 
 _PROBE_TOKENS = 128  # on which each layer's own error is measured
@@ -44,14 +43,13 @@ def run_float(
     model: FloatModel, windows: Sequence[Sequence[int]], folder: Path, step: Callable[[], None]
 ) -> None:
     """Run the float model, leaving in `folder` what `compare` needs. `step` follows each layer."""
-    hidden = ActivationStore.temporary(model.embed(windows), folder, model.device)
-    probes, forward_contexts = [_probe(hidden)], [ForwardContext(model, ids) for ids in windows]
-    for layer in range(model.spec.num_hidden_layers):
-        hidden = ActivationStore.temporary(
-            _through(model, layer, forward_contexts, hidden), folder, model.device
-        )
-        probes.append(_probe(hidden))
+    probes = [_probe(model.embed(windows[:1]))]
+
+    def keep_probe(_: BlockFunction, layer: int, outputs: Windows) -> None:
+        probes.append(_probe(outputs))
         step()
+
+    hidden = _run_layers(model, windows, folder, keep_probe)
     write_windows(folder / _HIDDEN_FILE, hidden)
     write_windows(folder / _PROBES_FILE, probes)
 
@@ -76,22 +74,16 @@ def compare(
     )
     probes = [rotation.entering(layer, probe) for layer, probe in enumerate(stored)]
 
-    hidden = ActivationStore.temporary(quantized.embed(windows), scratch, device)
     layer_errors, running_errors = [], []
-    forward_contexts = [
-        ForwardContext(quantized, ids) for ids in (*windows, windows[0][:_PROBE_TOKENS])
-    ]
-    side_by_side = len(windows) >= windows_at_once(torch.get_num_threads())
-    for layer in range(spec.num_hidden_layers):
-        # The short probe comes last, for a core that would otherwise wait for the last window.
-        # Too few windows to go side by side have every core in turn, so then it follows them.
-        batches = [chain(hidden, [probes[layer]])] if side_by_side else [hidden, [probes[layer]]]
-        outputs = _through(quantized, layer, forward_contexts, *batches)
-        hidden = ActivationStore.temporary(islice(outputs, len(windows)), scratch, device)
-        (alone,) = outputs
+    probe_context = ForwardContext(quantized, windows[0][:_PROBE_TOKENS])
+
+    def measure_layer(block: BlockFunction, layer: int, outputs: Windows) -> None:
+        alone = forward_sequence(block, layer, probes[layer], probe_context)
         layer_errors.append(_relative_error(alone, probes[layer + 1]))
-        running_errors.append(_relative_error(_probe(hidden), probes[layer + 1]))
+        running_errors.append(_relative_error(_probe(outputs), probes[layer + 1]))
         step()
+
+    hidden = _run_layers(quantized, windows, scratch, measure_layer)
 
     # A window's last token has no next one; it is given token 0, and left out of perplexity.
     targets = torch.tensor([token for ids in windows for token in (*ids[1:], 0)], device=device)
@@ -106,7 +98,7 @@ def compare(
 
 
 def _score_slice(
-    score: SlicedSoftmax, first_id: int, heads: Sequence[BlockFunction], *sides: ActivationStore
+    score: SlicedSoftmax, first_id: int, heads: Sequence[BlockFunction], *sides: Windows
 ) -> int:
     """Score one slice of the vocabulary, and return how many ids it has."""
     starts: list[int] = []
@@ -127,25 +119,26 @@ def _score_slice(
     return int(max(map_windows(add, pieces())))
 
 
-def _through(
+def _run_layers(
     model: Streamed,
-    layer: int,
-    forward_contexts: Sequence[ForwardContext],
-    *batches: Iterable[Tensor],
-) -> Iterator[Tensor]:
-    """Run windows through a layer. Each window of the batches has its own forward context."""
-    block, done = model.layer(layer), 0
+    windows: Sequence[Sequence[int]],
+    scratch: Path,
+    after_layer: Callable[[BlockFunction, int, Windows], None],
+) -> Windows:
+    """Give the last layer's output, [1, 1, T, C], for each window of token ids."""
+    return run_blocks(
+        model.layer,
+        model.spec.num_hidden_layers,
+        model.embed(windows),
+        [ForwardContext(model, ids) for ids in windows],
+        forward_sequence,
+        after_block=after_layer,
+        store=partial(ActivationStore.temporary, folder=scratch, device=model.device),
+        parallel=True,
+    )
 
-    def run(first: int, number: int, hidden: Tensor) -> Tensor:
-        return advance(block, model.spec, layer, hidden, forward_contexts[first + number])[0]
 
-    for inputs in batches:
-        for output in map_windows(partial(run, done), inputs):
-            done += 1
-            yield output
-
-
-def _probe(hidden: ActivationStore) -> Tensor:
+def _probe(hidden: Windows) -> Tensor:
     return next(iter(hidden))[:, :, :_PROBE_TOKENS].clone()
 
 

@@ -13,6 +13,7 @@ from qexport.model.spec import LORA_STRENGTH, ModelSpec
 from qexport.model.sublayers.declarations import Carry
 from qexport.model.sublayers.modules import MASKED
 from qexport.qnn.reference import Reference, Step
+from qexport.runtime.blocks import run_blocks
 from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import empty_past, layer_inputs, side_inputs, updated
 from qexport.runtime.models import SimulatedModel, logits
@@ -35,46 +36,61 @@ def usable_prompt(model: SimulatedModel, ids: Sequence[int]) -> list[int]:
 def simulate_steps(
     model: SimulatedModel, prompt: Sequence[int], steps: Sequence[Step]
 ) -> list[Reference]:
-    spec, ids = model.spec, [[prompt[token] for token in step.tokens] for step in steps]
-    prompts = list(model.embed([prompt] * len(steps)))
-    hidden = [[embedded] for embedded in model.embed(ids)]
-    by_layer: list[dict[str, Array]] = [{} for _ in steps]
-    forward_contexts = [(ForwardContext(model, prompt), ForwardContext(model, own)) for own in ids]
-    for layer, part in enumerate(spec.layers):
-        stored, carried = _adapted(model, part.index), spec.layer_kinds[layer].carried
-        block = Simulation(stored, model.device)
-        lora = {
-            name: stored.encodings[name].dequantize(stored.weights[name].data)
-            for name in spec.lora_shapes(layer)
-        }
-        for n, (step, (prompt_forward_context, forward_context)) in enumerate(
-            zip(steps, forward_contexts, strict=True)
-        ):
-            given = prompt_forward_context.inputs(layer)
-            sides = side_inputs(spec, layer, prompts[n], offset=step.start, given=given)
-            prompts[n], *outputs = block(prompts[n], *sides)
-            prompt_forward_context.keep(layer, outputs)
-            after_prompt = tuple(
-                map(updated, carried, empty_past(spec, layer, prompts[n]), outputs)
-            )
-            x, given = hidden[n][-1], forward_context.inputs(layer)
-            given["real"] = torch.from_numpy(step.real)[None, None, :, None]
-            output, *updates = block(x, *_step_inputs(spec, layer, step, after_prompt, x, given))
-            forward_context.keep(layer, updates)
-            hidden[n].append(output)
-            named = lora | {name: tensor.cpu().numpy() for name, tensor in given.items()}
-            for own, past, update in zip(carried, after_prompt, updates, strict=True):
-                named |= {own.name: past.cpu().numpy(), own.output: update.cpu().numpy()}
-            by_layer[n] |= {f"{layer}.{name}": array for name, array in named.items()}
-    scores = logits(model, torch.cat([states[-1] for states in hidden], 2))
+    """Simulate each step after the prompt, and record every layer's inputs and outputs."""
+
+    def load(layer: int) -> Simulation:
+        return Simulation(_adapted(model, model.spec.layers[layer].index), model.device)
+
+    traces = [_StepTrace(model, prompt, step) for step in steps]
+    embedded = [trace.hidden[0] for trace in traces]
+    outputs = run_blocks(load, model.spec.num_hidden_layers, embedded, traces, _trace_layer)
+    scores = logits(model, torch.cat(list(outputs), 2)).split([len(trace.ids) for trace in traces])
     return [
         Reference(
-            np.array(own, np.int32), torch.cat(states)[:, 0].cpu().numpy(), rows.cpu().numpy(), more
+            np.array(trace.ids, np.int32),
+            torch.cat(trace.hidden)[:, 0].cpu().numpy(),
+            rows.cpu().numpy(),
+            trace.tensors,
         )
-        for own, states, rows, more in zip(
-            ids, hidden, scores.split([len(step) for step in ids]), by_layer, strict=True
-        )
+        for trace, rows in zip(traces, scores, strict=True)
     ]
+
+
+class _StepTrace:
+    """One step on its way through the layers, with the prompt that fills its KV caches."""
+
+    def __init__(self, model: SimulatedModel, prompt: Sequence[int], step: Step) -> None:
+        self.step, self.ids = step, [prompt[token] for token in step.tokens]
+        self.context = ForwardContext(model, self.ids)
+        self.prompt_context = ForwardContext(model, prompt)
+        self.prompt_hidden, embedded = model.embed([prompt, self.ids])
+        self.hidden = [embedded]  # [1, 1, T, C] before each layer, and after the last
+        self.tensors: dict[str, Array] = {}  # the other inputs and outputs, by LAYER.NAME
+
+
+def _trace_layer(block: Simulation, layer: int, hidden: Tensor, trace: _StepTrace) -> Tensor:
+    """Run the prompt and then the step, [1, 1, T, C], through a layer."""
+    spec, step, stored = trace.context.spec, trace.step, block.block
+    carried, given = spec.layer_kinds[layer].carried, trace.prompt_context.inputs(layer)
+    sides = side_inputs(spec, layer, trace.prompt_hidden, offset=step.start, given=given)
+    trace.prompt_hidden, *outputs = block(trace.prompt_hidden, *sides)
+    trace.prompt_context.keep(layer, outputs)
+    after_prompt = tuple(map(updated, carried, empty_past(spec, layer, hidden), outputs))
+
+    given = trace.context.inputs(layer)
+    given["real"] = torch.from_numpy(step.real)[None, None, :, None]
+    output, *updates = block(hidden, *_step_inputs(spec, layer, step, after_prompt, hidden, given))
+    trace.context.keep(layer, updates)
+    trace.hidden.append(output)
+
+    for tensor, past, update in zip(carried, after_prompt, updates, strict=True):
+        given |= {tensor.name: past, tensor.output: update}
+    for name in spec.lora_shapes(layer):
+        trace.tensors[f"{layer}.{name}"] = stored.encodings[name].dequantize(
+            stored.weights[name].data
+        )
+    trace.tensors |= {f"{layer}.{name}": values.cpu().numpy() for name, values in given.items()}
+    return output
 
 
 def _step_inputs(

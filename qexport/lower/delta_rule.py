@@ -15,7 +15,7 @@ import numpy as np
 from onnx import TensorProto
 
 from qexport.lower.builder import GraphBuilder, Value
-from qexport.model.sublayers.delta_net import CHUNK_TOKENS, L2_EPS
+from qexport.model.sublayers.delta_constants import CHUNK_TOKENS, L2_EPS
 
 _FASTEST_DECAY = -16.0  # as a logarithm. Nothing is left after it, and a chunk's sum stays finite.
 _NEAR_ONE = -1 / 16  # the logarithm from which a decay is worked out by its series

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import singledispatch
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
 from qexport.model.spec import ADDED_FEATURES, BlockSpec, ModelSpec
 from qexport.model.sublayers.attention import Attention
-from qexport.model.sublayers.declarations import TOKEN_INPUT
+from qexport.model.sublayers.declarations import TOKEN_INPUT, Sublayer
 
 
 def lower_split(
@@ -34,6 +35,24 @@ def lower_split(
     for graph in graphs:
         (folder / f"{graph.name}.onnx").write_bytes(graph.builder.model.SerializeToString())
     return {graph.name: graph.interface for graph in graphs}
+
+
+@singledispatch
+def rewrite_sublayer(
+    sublayer: Sublayer, block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+) -> QuantizedBlock:
+    """Regroup a sublayer's ops for the NPU, without changing their arithmetic."""
+    return block
+
+
+@rewrite_sublayer.register
+def _rewrite_attention(
+    attention: Attention, block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+) -> QuantizedBlock:
+    block = regroup_attention(block, attention, variant.tokens)
+    if variant.sliding_slots:
+        return scatter_cache(block, spec, variant, layer, attention.head_dim)
+    return block
 
 
 class _Graph:
@@ -70,10 +89,9 @@ class _Graph:
                 bound[name] = port.name
                 self._port(port, value)
 
-        if part.layer is not None and (own := self.spec.layer_kinds[part.layer].find(Attention)):
-            block = regroup_attention(block, own, self.variant.tokens)
-            if self.variant.sliding_slots:
-                block = scatter_cache(block, self.spec, self.variant, part.layer, own.head_dim)
+        if part.layer is not None:
+            for sublayer in self.spec.layer_kinds[part.layer].sublayers:
+                block = rewrite_sublayer(sublayer, block, self.spec, self.variant, part.layer)
         lower_block(self.builder, block, f"block{part.index}", bound)
 
         if closing:

@@ -1,17 +1,85 @@
 """Runs the backward pass that tells how much each value matters to the predictions."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 from qexport.checkpoint.reader import Checkpoint
 from qexport.model.decoder import float_head
-from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.rotation import Rotation
+from qexport.runtime.activation_store import ActivationStore
+from qexport.runtime.blocks import (
+    Windows,
+    backward_sequence,
+    forward_sequence,
+    run_blocks,
+    run_blocks_backward,
+)
 from qexport.runtime.context import ForwardContext
-from qexport.runtime.inputs import BlockFunction, side_inputs
+from qexport.runtime.inputs import BlockFunction
+
+BlockT = TypeVar("BlockT", bound=BlockFunction)
 
 
-def head_gradients(
+class FisherPass:
+    """One forward pass through the rotated float decoder, and then one backward pass.
+
+    The backward pass carries gradients g whose mean square is the Fisher information, so a change
+    d of a token's values is expected to cause a KL of (g . d)^2 / 2. `embedded`, `outputs`
+    and `output_gradients` have a [1, 1, T, C] for each window.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        rotation: Rotation,
+        windows: Sequence[Sequence[int]],
+        load: Callable[[int], BlockFunction],
+        scratch: Path,
+        step: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Run the forward pass through the layers that `load` gives. `step` follows each."""
+        self._contexts = [ForwardContext(checkpoint, ids, rotation.hidden) for ids in windows]
+        self.embedded = [rotation.hidden(checkpoint.embed(torch.tensor(ids))) for ids in windows]
+        self._inputs: list[Windows] = [self.embedded]
+
+        def keep(_: BlockFunction, layer: int, outputs: Windows) -> None:
+            self._inputs.append(outputs)
+            step()
+
+        layers = checkpoint.spec.num_hidden_layers
+        store = partial(ActivationStore.temporary, folder=scratch, device=checkpoint.device)
+        run_blocks(
+            load,
+            layers,
+            self.embedded,
+            self._contexts,
+            forward_sequence,
+            after_block=keep,
+            store=store,
+        )
+        self.outputs = list(self._inputs.pop())
+        self.output_gradients = _head_gradients(checkpoint, rotation, self.outputs)
+
+    def backward(
+        self, load: Callable[[int], BlockT], after_layer: Callable[[BlockT, int], None]
+    ) -> Sequence[Tensor]:
+        """Run the backward pass, and give the gradients of `embedded`."""
+        return run_blocks_backward(
+            load,
+            self._inputs,
+            self.output_gradients,
+            self._contexts,
+            backward_sequence,
+            after_layer,
+        )
+
+
+def _head_gradients(
     checkpoint: Checkpoint, rotation: Rotation, hidden: list[Tensor]
 ) -> list[Tensor]:
     """Draw gradients whose mean square is the Fisher information of the model's own predictions.
@@ -35,29 +103,3 @@ def head_gradients(
     with torch.enable_grad():
         (gradient,) = torch.autograd.grad(head.norm(x.requires_grad_()), x, noisy - share * mean)
     return list(gradient.split([window.shape[2] for window in hidden], 2))
-
-
-def carry_back(
-    block: BlockFunction,
-    spec: ModelSpec,
-    layer: int,
-    hidden: Tensor,
-    gradient: Tensor,
-    forward_context: ForwardContext,
-) -> Tensor:
-    """Take a window's gradient from a layer's output to its input. Layers come last first.
-
-    What the layers that borrow a cache owe to it waits in the relay, until its lender's turn.
-    """
-    with torch.enable_grad():
-        for lent in forward_context.lent.values():
-            lent.requires_grad_()
-        sides = side_inputs(spec, layer, hidden, given=forward_context.inputs(layer))
-        outputs = block(hidden := hidden.detach().requires_grad_(), *sides)
-        owed = [
-            gradient,
-            *(forward_context.lent[name].grad for name in forward_context.names(layer)),
-        ]
-        torch.autograd.backward(outputs[: len(owed)], owed)
-    assert hidden.grad is not None
-    return hidden.grad

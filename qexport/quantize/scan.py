@@ -4,6 +4,7 @@ block is calibrated.
 """
 
 from collections.abc import Callable, Sequence
+from functools import singledispatch
 from itertools import chain, islice
 from typing import Any
 
@@ -18,7 +19,7 @@ from qexport.kernels.softmax import SlicedSoftmax
 from qexport.model.decoder import Block, float_block, float_head
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
-from qexport.model.sublayers.gated_mlp import GatedMlp
+from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import CacheObserver
 from qexport.quantize.weights import balance, sink
@@ -30,6 +31,7 @@ from qexport.quantize.weights.rotation import (
     rotate_values,
     rotates_residual,
 )
+from qexport.runtime.blocks import run_blocks
 from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import (
     attention_mask,
@@ -62,33 +64,29 @@ def scan(
     long = list(islice(chain.from_iterable(windows), _LONG_WINDOW))
     exact, rounded = (_Sample(checkpoint, [long]) for _ in range(2))
     sinks, outputs = [sink.sink_states(sample.hidden[0, 0])], []
-    for layer in range(spec.num_hidden_layers):
-        kind, weights = spec.layer_kinds[layer], checkpoint.layer(layer)
-        attention, mlp = kind.find(Attention), kind.find(GatedMlp)
-        output_projections = {
-            own.output_projection: weights[f"{own.output_projection}.weight"]
-            for own in kind.sublayers
-        }
-        with FastLinears(linear, output_projections) as record:
-            if attention and mixes_keys(recipe):
-                _even_out(spec, attention, layer, weights, sample.hidden, found)
+
+    def scan_layer(weights: Weights, layer: int, hidden: Tensor, sample: _Sample) -> Tensor:
+        sublayers = spec.layer_kinds[layer].sublayers
+        neurons = [sublayer.neurons.down for sublayer in sublayers if sublayer.neurons]
+        with FastLinears(linear, {name: weights[f"{name}.weight"] for name in neurons}) as record:
+            for sublayer in sublayers if mixes_keys(recipe) else ():
+                scan_sublayer(sublayer, spec, layer, weights, hidden, found)
             block = float_block(spec, layer, weights)
             sample.advance(block, layer)
-            gains = (
-                sink.dominant_neuron_gains(record.inputs[mlp.output_projection][0, 0])
-                if mlp
-                else None
-            )
+            for name in neurons if recipe.rotate else ():
+                if (gains := sink.dominant_neuron_gains(record.inputs[name][0, 0])) is not None:
+                    found.neuron_gains[layer] = gains
             if measures:
                 cached = exact.advance(block, layer)
-                if attention:
-                    _round_cache(block, *cached)
+                for sublayer in sublayers:
+                    round_cache(sublayer, block, cached)
                 rounded.advance(block, layer)
-        if recipe.rotate and gains is not None:
-            found.neuron_gains[layer] = gains
         sinks.append(sink.sink_states(sample.hidden[0, 0]))
         outputs.append(LayerOutput.of(sample.hidden[0, 0]))
         step()
+        return sample.hidden
+
+    run_blocks(checkpoint.layer, spec.num_hidden_layers, [sample.hidden], [sample], scan_layer)
     found.sink = sink.sink_direction(sinks)
     # A picture's rows can be as large as the knee, and the sample has too few of them to tell.
     if rotates_residual(spec, recipe) and not spec.tower:
@@ -133,17 +131,32 @@ class _Sample:
         return list(carried)
 
 
-def _even_out(
+@singledispatch
+def scan_sublayer(
+    sublayer: Sublayer,
     spec: ModelSpec,
-    attention: Attention,
     layer: int,
     weights: Weights,
     hidden: Tensor,
     found: Outliers,
 ) -> None:
-    """Find the layer's cures for its cache, and apply them to `weights`."""
+    """Find the transforms that prepare a sublayer for an 8-bit cache, and apply them to `weights`.
+
+    `hidden` is the layer's input, [1, 1, T, C].
+    """
+
+
+@scan_sublayer.register
+def _scan_attention(
+    attention: Attention,
+    spec: ModelSpec,
+    layer: int,
+    weights: Weights,
+    hidden: Tensor,
+    found: Outliers,
+) -> None:
     rotate_values(attention, weights)
-    if attention.kv_source_layer is not None:  # its queries make up for the lender's keys
+    if attention.kv_source_layer is not None:  # its queries make up for the shared keys
         found.key_gains[layer] = found.key_gains[attention.kv_source_layer].clone()
         even_cache(attention, layer, weights, found)
         return
@@ -171,11 +184,17 @@ def _mean_rope_tables(spec: ModelSpec) -> list[Tensor]:
     return [size * half.cos(), size * half.sin()]
 
 
-def _round_cache(block: Block, keys: Tensor, values: Tensor) -> None:
-    """From now on the block rounds its keys and values to 8 bits, with ranges that suit these.
+@singledispatch
+def round_cache(sublayer: Sublayer, block: Block, carried: Sequence[Tensor]) -> None:
+    """Make the block round this sublayer's cache to 8 bits from now on, if it has one.
 
-    `keys` are [H, 1, D, T], and `values` [H, 1, T, D].
+    The ranges come from `carried`, the block's outputs after the hidden state.
     """
+
+
+@round_cache.register
+def _round_kv_cache(attention: Attention, block: Block, carried: Sequence[Tensor]) -> None:
+    keys, values = carried  # [H, 1, D, T] and [H, 1, T, D]
     observers = [CacheObserver(torch.uint8, token_axis) for token_axis in (3, 2)]
     for observer, seen in zip(observers, (keys, values), strict=True):
         observer(seen)

@@ -1,8 +1,8 @@
 """Carries what a layer reads besides the residual stream and its own past.
 
-That is its row of a per-layer table for each token, the keys and values that an earlier layer lends
-it, and what pictures change: rows that are added to the stream, and the tokens' positions. Most
-models have none of these, and their relays stay empty.
+That is each token's row of a per-layer embedding table, the KV cache that an earlier layer shares,
+and what images change: the features that are added to the stream, and the tokens' positions. Most
+models have none of these, and their contexts stay empty.
 """
 
 import math
@@ -42,20 +42,21 @@ class ForwardContext:
         """`basis` takes the model's features to the stream's. `earlier_rows` counts, for each
         token, the pictures' rows before it, if the tokens are not one whole sequence."""
         self._model, self._ids, self._basis, self._earlier_rows = model, ids, basis, earlier_rows
-        self.lent: dict[str, Tensor] = {}  # as LAYER.OUTPUT
+        self.spec = model.spec
+        self.lent: dict[str, Tensor] = {}  # the shared KV caches, by LAYER.OUTPUT
 
     def inputs(self, layer: int, start: int = 0, count: int | None = None) -> dict[str, Tensor]:
         """Give a layer's inputs for some of the tokens, by their declared names."""
-        spec, count = self._model.spec, len(self._ids) - start if count is None else count
+        spec, count = self.spec, len(self._ids) - start if count is None else count
         given, ids = {}, self._ids[start : start + count]
-        for own in spec.layer_kinds[layer].tensors:
-            if own.name == TOKEN_INPUT:
-                given[own.name] = self._model.token_inputs(layer, ids)
-            elif own.name == ADDED_FEATURES:
-                given[own.name] = self._added_features(layer, ids)
-            elif own.kv_source_layer is not None and own.carry is Carry.STEP:
-                lent = self.lent[f"{own.kv_source_layer}.{own.output}"]
-                given[own.name] = lent.narrow(own.shape.index(Axis.TOKENS), start, count)
+        for tensor in spec.layer_kinds[layer].tensors:
+            if tensor.name == TOKEN_INPUT:
+                given[tensor.name] = self._model.token_inputs(layer, ids)
+            elif tensor.name == ADDED_FEATURES:
+                given[tensor.name] = self._added_features(layer, ids)
+            elif tensor.kv_source_layer is not None and tensor.carry is Carry.STEP:
+                lent = self.lent[f"{tensor.kv_source_layer}.{tensor.output}"]
+                given[tensor.name] = lent.narrow(tensor.shape.index(Axis.TOKENS), start, count)
         if spec.tower and spec.tower.sections:
             given[SHIFTS] = self._shifts(spec.tower.tiling.tokens)[
                 start : start + count, spec.tower.rope_axes
@@ -64,7 +65,7 @@ class ForwardContext:
 
     def _added_features(self, layer: int, ids: Sequence[int]) -> Tensor:
         features = self._model.features
-        zeros = torch.zeros(1, 1, len(ids), self._model.spec.hidden_size)
+        zeros = torch.zeros(1, 1, len(ids), self.spec.hidden_size)
         if min(ids) >= 0:
             return zeros
         zeros = zeros.to(next(iter(features.values())))
@@ -83,19 +84,19 @@ class ForwardContext:
             else torch.tensor(self._earlier_rows)
         )
         within = rows % tokens
-        own = torch.stack([0 * within, within // side, within % side], 1) - within[:, None]
-        return own - (rows // tokens * (tokens - side))[:, None]
+        offsets = torch.stack([0 * within, within // side, within % side], 1) - within[:, None]
+        return offsets - (rows // tokens * (tokens - side))[:, None]
 
     def names(self, layer: int) -> list[str]:
-        """Name a layer's outputs after the hidden state, if it lends them."""
-        spec = self._model.spec
+        """Name a layer's outputs after the hidden state, if later layers share them."""
+        spec = self.spec
         lent = spec.layer_kinds[layer].carried if layer in spec.kv_source_layers else ()
-        return [f"{layer}.{own.output}" for own in lent]
+        return [f"{layer}.{tensor.output}" for tensor in lent]
 
     def keep(self, layer: int, outputs: Sequence[Tensor]) -> None:
         """Take a layer's outputs after the hidden state. Its steps come in order."""
-        carried = self._model.spec.layer_kinds[layer].carried
-        for name, own, new in zip(self.names(layer), carried, outputs, strict=False):
+        carried = self.spec.layer_kinds[layer].carried
+        for name, tensor, new in zip(self.names(layer), carried, outputs, strict=False):
             self.lent[name] = (
-                torch.cat([self.lent[name], new], own.axis) if name in self.lent else new
+                torch.cat([self.lent[name], new], tensor.axis) if name in self.lent else new
             )

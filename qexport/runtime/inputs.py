@@ -65,13 +65,14 @@ def layer_inputs(
 ) -> tuple[Tensor, ...]:
     """Pick what a layer declares of a step's tensors, and put its past with that."""
     kind, named = spec.layer_kinds[layer], {"mask": mask, "cos": tables[0], "sin": tables[1]}
-    named["real"] = like.new_ones(1, 1, like.shape[2], 1)
+    for sublayer in kind.sublayers:
+        named |= sublayer.step_inputs(like)
     named |= {own.name: tensor for own, tensor in zip(kind.carried, past, strict=True)}
     named |= given or {}
     if SHIFTS in named:
         angles = named[SHIFTS] * torch.tensor(spec.ropes[0].frequencies, dtype=torch.float64)
-        turned = torch.complex(*tables) * torch.polar(torch.ones_like(angles), angles)
-        named |= {"cos": turned.real, "sin": turned.imag}
+        rotated = torch.complex(*tables) * torch.polar(torch.ones_like(angles), angles)
+        named |= {"cos": rotated.real, "sin": rotated.imag}
     return tuple(named[own.name].to(like) for own in kind.tensors)
 
 

@@ -7,6 +7,7 @@ from qexport.kernels import matmul
 from qexport.kernels.matmul import FastLinears
 from qexport.model.decoder import float_block
 from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.gated_mlp import GatedMlp
 from qexport.quantize.weights import gptq
 from qexport.quantize.weights.fit import LayerFit, paired
 from qexport.quantize.weights.gptq import Hessian, round_gptq
@@ -149,7 +150,7 @@ def test_balanced_neurons_compute_the_same_and_round_better():
         return (gate * (x @ weights["up_proj.weight"].T + weights["up_proj.bias"])) @ down.T
 
     wanted, before = output(False), output(True)
-    balance_neurons(weights)
+    balance_neurons(weights, GatedMlp.neurons)
     torch.testing.assert_close(output(False), wanted, atol=1e-3, rtol=0)
     assert (output(True) - wanted).norm() < 0.85 * (before - wanted).norm()
 

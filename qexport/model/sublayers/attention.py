@@ -24,6 +24,7 @@ _MASK, _TABLE = (1 / 512, 65535), (1 / 32767, 32768)
 class Attention(Sublayer):
     name, module = "attention", "self_attn"
     output_projection = "o_proj"
+    first_token_weights = (12.0, 4.0)  # its keys and values matter most
 
     heads: int
     kv_heads: int
@@ -81,6 +82,12 @@ class Attention(Sublayer):
     def turns_values(self) -> bool:
         """Tell whether o_proj can undo a change of the values' basis."""
         return not self.gated
+
+    @property
+    def per_head_linears(self) -> dict[str, int]:
+        """Before a norm this does harm: a row with a small gain seems free to move far, and then
+        dominates the norm's divisor."""
+        return {} if self.qk_norm else dict.fromkeys(("q_proj", "k_proj"), self.head_dim)
 
     @property
     def inner_norms(self) -> dict[str, int]:

@@ -76,6 +76,18 @@ class Constant:
     shape: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Neurons:
+    """Names the linears of a sublayer that computes down(activation(gate(x)) * up(x)).
+
+    Its neurons can be reordered, and a factor can move from a row of `up` to a column of `down`.
+    """
+
+    gate: str
+    up: str
+    down: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sublayer(ABC):
     """Declares one branch of a decoder layer, which computes
@@ -84,6 +96,11 @@ class Sublayer(ABC):
 
     Only its `input_projections` read the normed residual stream, and only its `output_projection`
     writes to it. That is all that rotation and GPTQ need. Its parts' names are unique in a layer.
+
+    A hook whose code belongs to a later stage is a `functools.singledispatch` function there, which
+    does nothing unless a sublayer registers with it: `scan_sublayer` and `round_cache` in
+    quantize/scan.py, `transform_sublayer` in quantize/weights/rotation.py, `annotate_sublayer` in
+    quantize/pt2e/quantizer.py, and `rewrite_sublayer` in lower/split.py.
     """
 
     name: ClassVar[str]  # in the report's sizes, and in the names of its two norms
@@ -91,6 +108,12 @@ class Sublayer(ABC):
     output_projection: ClassVar[str]
     scales_stream: ClassVar[bool] = False  # the sum is then multiplied by its `stream_gain`
     delicate: ClassVar[tuple[str, ...]] = ()  # linears that are 8-bit unless a rule names them
+    neurons: ClassVar[Neurons | None] = None
+    # How much KL an error in its input projections causes, relative to another sublayer's.
+    input_sensitivity: ClassVar[float] = 1
+    # How many tokens the first one counts for in GPTQ's Hessians, of the input projections and of
+    # the output projection. In a decoder, every later token attends to it.
+    first_token_weights: ClassVar[tuple[float, float]] = (4.0, 4.0)
 
     hidden_size: int
     has_norm: bool
@@ -115,9 +138,10 @@ class Sublayer(ABC):
     def inner(
         self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
     ) -> tuple["Tensor", ...]:
-        """Compute the writer's input from the normed stream, and then each carried tensor's output.
+        """Compute the output projection's input, and then each carried tensor's output.
 
-        `block` has the layer's linears, norms and `modules` under their names.
+        `x` is the normed stream, [1, 1, T, C]. `block` has the layer's linears, norms and `modules`
+        under their names.
         """
 
     @property
@@ -133,6 +157,15 @@ class Sublayer(ABC):
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         return ()
+
+    @property
+    def per_head_linears(self) -> dict[str, int]:
+        """Give the head size of each linear whose rows GPTQ should round a head at a time."""
+        return {}
+
+    def step_inputs(self, hidden: "Tensor") -> dict[str, "Tensor"]:
+        """Make defaults for those of its `tensors` that follow from `hidden`, [1, 1, T, C]."""
+        return {}
 
     def modules(self, mix_keys: bool) -> dict[str, Any]:
         """Build the torch modules that `inner` needs besides its linears and norms."""

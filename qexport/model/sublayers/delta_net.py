@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
     from qexport.model.sublayers.modules import Weights
 
-CHUNK_TOKENS = 128  # a prefill step rounds the state once for so many
-L2_EPS = 1e-6  # under the root of a query's or a key's length
-
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet(Sublayer):
@@ -80,6 +77,9 @@ class DeltaNet(Sublayer):
     @property
     def ops(self) -> int:
         return 120
+
+    def step_inputs(self, hidden: "Tensor") -> dict[str, "Tensor"]:
+        return {"real": hidden.new_ones(1, 1, hidden.shape[2], 1)}  # no token is padding
 
     def modules(self, mix_keys: bool) -> dict[str, Any]:
         from qexport.model.sublayers.delta_rule import DeltaRule

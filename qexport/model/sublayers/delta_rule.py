@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qexport.model.sublayers.delta_net import CHUNK_TOKENS, L2_EPS
+from qexport.model.sublayers.delta_constants import CHUNK_TOKENS, L2_EPS
 
 
 def delta_rule(

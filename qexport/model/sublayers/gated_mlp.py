@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.declarations import Neurons, Sublayer
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -16,6 +16,8 @@ ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 class GatedMlp(Sublayer):
     name = module = "mlp"
     output_projection = "down_proj"
+    neurons = Neurons("gate_proj", "up_proj", "down_proj")
+    input_sensitivity = 3
 
     inner_size: int
     activation: str

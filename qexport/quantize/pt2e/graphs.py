@@ -18,7 +18,7 @@ from qexport.model.decoder import Block, Embedding, Head, with_weights
 from qexport.model.spec import LayerKind, ModelSpec
 from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
-from qexport.quantize.pt2e.quantizer import DECLARED, HtpQuantizer
+from qexport.quantize.pt2e.quantizer import DECLARED, SUBLAYERS, HtpQuantizer
 from qexport.quantize.weights.rounding import QuantParams
 
 # Example sizes only. No op of the decoder names them, so the exported graphs take any number of new
@@ -46,11 +46,11 @@ def export_block(
         inputs += [torch.empty(own.input_shape(_TOKENS, _PAST)) for own in kind.tensors]
         exported = export(Block(spec, kind, mix_keys, scaled), inputs)
     # The quantizer and the lowering find a block's inputs by their declared names.
-    for node, own in zip(
-        exported.graph.find_nodes(op="placeholder")[1:], kind.tensors, strict=True
-    ):
-        node.name = node.target = own.name
-        node.meta[DECLARED] = own
+    hidden, *others = exported.graph.find_nodes(op="placeholder")
+    hidden.meta[SUBLAYERS] = kind.sublayers
+    for node, tensor in zip(others, kind.tensors, strict=True):
+        node.name = node.target = tensor.name
+        node.meta[DECLARED] = tensor
     exported.graph.set_codegen(CodeGen())
     exported.recompile()
     return exported

@@ -6,6 +6,7 @@ encoding that follows from another is derived from it, so neither costs any cali
 
 import math
 from collections.abc import Callable, Sequence
+from functools import singledispatch
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from qexport.config.recipe import Recipe
 from qexport.ir.block import MASK_MARGIN, MOVES, WITH_FLOAT16_STATE, Encoding
 from qexport.ir.flatten import op_name
 from qexport.model.spec import ADDED_FEATURES, HEAD, LORA_STRENGTH
-from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry
+from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry, Sublayer
 from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
     CacheObserver,
@@ -42,6 +44,7 @@ _MORE_FOR_LOGITS = 1.6  # times the headroom, since their range comes from a sam
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 _SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
 DECLARED = "qexport_tensor"  # in the `meta` of a layer's input, its TensorSpec
+SUBLAYERS = "qexport_sublayers"  # in the `meta` of a layer's first input, its sublayers
 
 
 class HtpQuantizer(Quantizer):  # type: ignore[misc]
@@ -68,12 +71,11 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         for node in model.graph.find_nodes(op="placeholder"):
             if DECLARED in node.meta and node.meta[DECLARED].carry is Carry.SLIDE:
                 # One observer for the old rows, the new ones and so their concatenation.
-                annotate_output_qspec(node, self._observed())
+                annotate_output_qspec(node, self.observed())
                 new_rows = next(iter(node.users)).all_input_nodes[1]
                 annotate_output_qspec(new_rows, SharedQuantizationSpec(node))
-        if model.graph.find_nodes(op="placeholder", target="mask"):
-            self._annotate_rotary(model)
-            self._annotate_attention(model)
+        for sublayer in model.graph.find_nodes(op="placeholder")[0].meta.get(SUBLAYERS, ()):
+            annotate_sublayer(sublayer, self, model)
         return model
 
     def validate(self, model: GraphModule) -> None:
@@ -98,7 +100,7 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             if DECLARED in node.meta and (fixed := node.meta[DECLARED].encoding) and node.users:
                 return _spec(FixedObserver, scale=fixed[0], zero_point=fixed[1])
             if node.name == ADDED_FEATURES:
-                return self._observed(headroom=TOWER_HEADROOM)
+                return self.observed(headroom=TOWER_HEADROOM)
             # These have an earlier block's encodings, which are set for each layer.
             if DECLARED in node.meta and node.meta[DECLARED].kv_source_layer is not None:
                 return _spec(FixedObserver, self.recipe.kv_cache.width)
@@ -106,20 +108,20 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
         if name in WITH_FLOAT16_STATE:
             return None
         if name == "getitem" and op_name(node.all_input_nodes[0]) in WITH_FLOAT16_STATE:
-            return self._observed() if node.args[1] == 0 else None
+            return self.observed() if node.args[1] == 0 else None
         if name == "embedding":
             by_row, table = self.recipe.embedding_by_row, node.all_input_nodes[0]
             return _spec(MinMaxObserver) if by_row else SharedQuantizationSpec(table)
         constants = [str(read.target) for read in node.all_input_nodes if read.op == "get_attr"]
         if constants in ([f"{HEAD}.weight"], ["soft_cap.span"], ["soft_cap.cap"]):
-            return self._observed(headroom=_MORE_FOR_LOGITS * self.headroom)
+            return self.observed(headroom=_MORE_FOR_LOGITS * self.headroom)
         if any(".lora_" in constant for constant in constants):
-            return self._observed(below=_SMALLEST_LORA_RANGE)
+            return self.observed(below=_SMALLEST_LORA_RANGE)
         if name in ("masked_softmax", "softmax", "sigmoid"):
             return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
-        return None if name in MOVES or name in ("getitem", "output") else self._observed()
+        return None if name in MOVES or name in ("getitem", "output") else self.observed()
 
-    def _observed(
+    def observed(
         self,
         bits: int = 16,
         symmetric: bool = False,
@@ -131,43 +133,50 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             observer, bits, symmetric=symmetric, headroom=headroom or self.headroom, below=below
         )
 
-    def _annotate_rotary(self, model: GraphModule) -> None:
-        """Bound RoPE's values for every position, not just those that calibration reached."""
-        for joined in _ops_in(model, "rotary", "cat"):
-            sums = joined.all_input_nodes
-            products = [product for total in sums for product in total.all_input_nodes]
-            source = _turned_by(joined)
-            annotate_output_qspec(source, self._observed(symmetric=True, headroom=_ROTARY_HEADROOM))
-            for node in products + sums:
-                annotate_output_qspec(node, _derived([source], lambda same: same))
 
-    def _annotate_attention(self, model: GraphModule) -> None:
-        inputs = {node.name: node for node in model.graph.find_nodes(op="placeholder")}
-        _, key, value = model.graph.output_node().all_input_nodes
-        bits = self.recipe.kv_cache.width
-        # The observer sees new keys as [1, H, T, D], and new values as [1, T, H, D].
-        caches = (key, inputs["past_key"], 2), (value, inputs["past_value"], 1)
-        for new, past, token_axis in (
-            caches if caches[0][1].meta[DECLARED].kv_source_layer is None else ()
-        ):
-            # One observer for the past, the new tokens and so their concatenation.
-            producer = new.all_input_nodes[0]
-            if bits == 8:
-                annotate_output_qspec(past, _spec(CacheObserver, bits, token_axis=token_axis))
-                annotate_input_qspec_map(new, producer, SharedQuantizationSpec(past))
-            else:
-                wide = self._observed(symmetric=True, headroom=_ROTARY_HEADROOM)
-                annotate_output_qspec(past, wide)
-                source = _computed_by(producer)
-                source = _turned_by(source) if op_name(source) == "cat" else source
-                annotate_output_qspec(source, SharedQuantizationSpec(past))
+@singledispatch
+def annotate_sublayer(sublayer: Sublayer, quantizer: HtpQuantizer, model: GraphModule) -> None:
+    """Override the default annotations of a sublayer's nodes, in its layer's graph."""
 
-        for softmax in inputs["mask"].users:
-            annotate_output_qspec(softmax.all_input_nodes[0], self._observed(below=MASK_MARGIN))
 
-        first, *others = _ops_in(model, "attention", "cat")[-1].all_input_nodes
-        for group in others:
-            annotate_output_qspec(group, SharedQuantizationSpec(first))
+def _annotate_rotary(quantizer: HtpQuantizer, model: GraphModule) -> None:
+    """Bound RoPE's values for every position, not just those that calibration reached."""
+    for joined in _ops_in(model, "rotary", "cat"):
+        sums = joined.all_input_nodes
+        products = [product for total in sums for product in total.all_input_nodes]
+        source = _rope_input(joined)
+        annotate_output_qspec(source, quantizer.observed(symmetric=True, headroom=_ROTARY_HEADROOM))
+        for node in products + sums:
+            annotate_output_qspec(node, _derived([source], lambda same: same))
+
+
+@annotate_sublayer.register
+def _annotate_attention(attention: Attention, quantizer: HtpQuantizer, model: GraphModule) -> None:
+    _annotate_rotary(quantizer, model)
+    inputs = {node.name: node for node in model.graph.find_nodes(op="placeholder")}
+    _, key, value = model.graph.output_node().all_input_nodes
+    bits = quantizer.recipe.kv_cache.width
+    # The observer sees new keys as [1, H, T, D], and new values as [1, T, H, D].
+    caches = (key, inputs["past_key"], 2), (value, inputs["past_value"], 1)
+    for new, past, token_axis in caches if attention.kv_source_layer is None else ():
+        # One observer for the past, the new tokens and so their concatenation.
+        producer = new.all_input_nodes[0]
+        if bits == 8:
+            annotate_output_qspec(past, _spec(CacheObserver, bits, token_axis=token_axis))
+            annotate_input_qspec_map(new, producer, SharedQuantizationSpec(past))
+        else:
+            wide = quantizer.observed(symmetric=True, headroom=_ROTARY_HEADROOM)
+            annotate_output_qspec(past, wide)
+            source = _computed_by(producer)
+            source = _rope_input(source) if op_name(source) == "cat" else source
+            annotate_output_qspec(source, SharedQuantizationSpec(past))
+
+    for softmax in inputs["mask"].users:
+        annotate_output_qspec(softmax.all_input_nodes[0], quantizer.observed(below=MASK_MARGIN))
+
+    first, *others = _ops_in(model, "attention", "cat")[-1].all_input_nodes
+    for group in others:
+        annotate_output_qspec(group, SharedQuantizationSpec(first))
 
 
 def _as_16_bits(encoding: Encoding) -> Encoding:
@@ -194,7 +203,7 @@ def _computed_by(node: Node) -> Node:
     return node
 
 
-def _turned_by(joined: Node) -> Node:
+def _rope_input(joined: Node) -> Node:
     """Walk from RoPE's closing concatenation back to the op that computed its input."""
     product = joined.all_input_nodes[0].all_input_nodes[0]
     return _computed_by(product.all_input_nodes[0])

@@ -36,7 +36,7 @@ class TowerQuantizer(HtpQuantizer):
         # Under RoPE, no rotation that would flatten the keys can be folded into the weights.
         has_rope = any(node.target == "cos" for node in softmax.graph.find_nodes(op="get_attr"))
         for reader, bits in ((transpose, 16 if has_rope else width), (weighted, width)):
-            narrow = self._observed(bits, symmetric=True, headroom=1 if bits == 8 else None)
+            narrow = self.observed(bits, symmetric=True, headroom=1 if bits == 8 else None)
             annotate_input_qspec_map(reader, reader.all_input_nodes[-1], narrow)
         if op_name(softmax) == "masked_softmax":
-            annotate_output_qspec(scores, self._observed(below=MASK_MARGIN))
+            annotate_output_qspec(scores, self.observed(below=MASK_MARGIN))

@@ -1,8 +1,8 @@
 """Finds a basis for the residual stream in which 4-bit weights round well.
 
-The linears read some directions of the stream several times as loudly as others, much alike in
-every layer. One rotation of them all would round the weights of a faint direction as coarsely as
-those of a loud one. So the directions are sorted by loudness into bands, which are rotated apart.
+The linears weigh some directions of the stream several times as much as others, much alike in every
+layer. One rotation of them all would round the small weights as coarsely as the large ones. So the
+directions are sorted by the weights' magnitude into bands, which are rotated separately.
 A band is as wide as a block of weights, whose scale then suits all of it.
 """
 
@@ -13,13 +13,11 @@ from torch import Tensor
 
 from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
-from qexport.model.sublayers.gated_mlp import GatedMlp
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import is_coarse_gptq, rotate, rotates_residual
 
 _WIDTH = 32
-_MLP_WEIGHT = 3  # against another sublayer's readers, by the KL that they cause
 
 
 def with_bands(outliers: Outliers, checkpoint: Checkpoint, recipe: Recipe) -> Outliers:
@@ -32,19 +30,17 @@ def with_bands(outliers: Outliers, checkpoint: Checkpoint, recipe: Recipe) -> Ou
 
 def _basis(checkpoint: Checkpoint) -> Tensor:
     """Give an orthogonal matrix, whose rows are the new channels."""
-    directions = torch.linalg.eigh(_loudness(checkpoint)).eigenvectors
+    directions = torch.linalg.eigh(_second_moments(checkpoint)).eigenvectors
     return rotate(directions.unflatten(1, (-1, _WIDTH))).flatten(1).T.contiguous()
 
 
-def _loudness(checkpoint: Checkpoint) -> Tensor:
+def _second_moments(checkpoint: Checkpoint) -> Tensor:
     """Sum the second moments of the rows of all linears that read the stream."""
     moments = Moments(checkpoint.spec.hidden_size, checkpoint.device)
     for layer, kind in enumerate(checkpoint.spec.layer_kinds):
         weights = checkpoint.layer(layer)
         for sublayer in kind.sublayers:
-            share = (_MLP_WEIGHT if isinstance(sublayer, GatedMlp) else 1) / len(
-                sublayer.input_projections
-            )
+            share = sublayer.input_sensitivity / len(sublayer.input_projections)
             for reader in sublayer.input_projections:
                 rows = weights[f"{reader}.weight"].mul_(weights[f"{sublayer.norm}.weight"])
                 lengths = rows.norm(dim=1, keepdim=True).clamp_(min=1e-20)

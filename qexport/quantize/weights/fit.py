@@ -28,11 +28,10 @@ from qexport.kernels.matmul import (
 from qexport.kernels.parallel import map_windows
 from qexport.model.decoder import Block, float_block
 from qexport.model.spec import ModelSpec
-from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.modules import Linear, Weights
 from qexport.quantize.weights.gptq import Hessian, round_gptq
-from qexport.quantize.weights.heads import HEAD_LINEARS, head_sensitivities, round_heads
+from qexport.quantize.weights.heads import head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.rounding import QuantParams
 from qexport.runtime.activation_store import ActivationStore
@@ -44,8 +43,6 @@ _PROBED_WINDOWS, _PROBED_TOKENS = 4, 512  # on which the heads' sensitivities ar
 # How much of the least-squares correction a linear applies. Much of it fits only the calibration
 # text, and what a writer to the residual stream leaves undone, the next one can still mend.
 _READER_CORRECTION, _WRITER_CORRECTION = 0.35, 0.25
-# Every later token attends to the first, so it counts for more than one, above all in its values.
-_FIRST_TOKEN_WEIGHT, _FIRST_KEYS_AND_VALUES_WEIGHT = 4.0, 12.0
 
 
 def paired(windows: Iterable[T], every: int) -> Iterator[T]:
@@ -175,11 +172,11 @@ class LayerFit:
         self._sensitivities = self._probe_heads(inputs)
         while self._branches:
             branch = self._branches.pop(0)
-            self._round_readers(branch, float_inputs, inputs)
+            self._round_input_projections(branch, float_inputs, inputs)
             inner = self._keep(
                 map_windows(partial(self._inner, branch.sublayer, bf16_kernel()), inputs)
             )
-            self._round_writer(branch, inner, float_inputs, inputs)
+            self._round_output_projection(branch, inner, float_inputs, inputs)
             float_inputs, inputs = (
                 branch.float_outputs,
                 self._keep(map(branch.output, inputs, branch.products(inner))),
@@ -216,43 +213,45 @@ class LayerFit:
     def _probe_heads(self, inputs: ActivationStore) -> dict[str, Tensor]:
         """Find the sensitivities of the projections that `round_heads` is good for.
 
-        At 8 bits there is too little error to be worth it. Before a norm it does harm: a row whose
-        gain is faint seems free to move far, and then takes over the norm's divisor.
+        At 8 bits there is too little error to be worth it.
         """
-        attention = self._block.kind.find(Attention)
-        if not attention or attention.qk_norm:
-            return {}
-        coarse = [name for name in HEAD_LINEARS if self.formats[name].bits == 4]
-        if not coarse:
-            return {}
-        probed = enumerate(x[:, :, :_PROBED_TOKENS] for x in islice(inputs, _PROBED_WINDOWS))
-        windows = ((x, *self.side_inputs(n * self.paired_every, x)) for n, x in probed)
-        found = head_sensitivities(self._block, attention, windows)
-        return {name: found[name] for name in coarse}
+        sensitivities = {}
+        for sublayer in self._block.kind.sublayers:
+            if coarse := [n for n in sublayer.per_head_linears if self.formats[n].bits == 4]:
+                probed = enumerate(
+                    x[:, :, :_PROBED_TOKENS] for x in islice(inputs, _PROBED_WINDOWS)
+                )
+                windows = ((x, *self.side_inputs(n * self.paired_every, x)) for n, x in probed)
+                found = head_sensitivities(self._block, sublayer, windows)
+                sensitivities |= {name: found[name] for name in coarse}
+        return sensitivities
 
     def _inner(self, sublayer: Sublayer, kernel: Kernel, number: int, hidden: Tensor) -> Tensor:
         tensors = self.side_inputs(number * self.paired_every, hidden)
         with FastLinears(kernel):
             return self._block.inner(sublayer, hidden, tensors)[0]
 
-    def _round_readers(
+    def _round_input_projections(
         self, branch: _Branch, float_inputs: ActivationStore, inputs: ActivationStore
     ) -> None:
-        attends = isinstance(branch.sublayer, Attention)
-        first_token = _FIRST_KEYS_AND_VALUES_WEIGHT if attends else _FIRST_TOKEN_WEIGHT
+        first_token = branch.sublayer.first_token_weights[0]
         fit = fit_after_norm(branch.norm, float_inputs, inputs, self.paired_every, first_token)
         for name in branch.sublayer.input_projections:
             self._round(fit, name)
 
-    def _round_writer(
+    def _round_output_projection(
         self,
         branch: _Branch,
         inner: ActivationStore,
         float_inputs: ActivationStore,
         inputs: ActivationStore,
     ) -> None:
-        own = partial(paired, every=self.paired_every)
-        float_side = own(float_inputs), branch.float_products, own(branch.float_outputs)
+        only_paired = partial(paired, every=self.paired_every)
+        float_side = (
+            only_paired(float_inputs),
+            branch.float_products,
+            only_paired(branch.float_outputs),
+        )
         for x, product, residual, float_residual, float_product, float_output in zip(
             inner, branch.products(inner), inputs, *float_side, strict=True
         ):
@@ -270,7 +269,7 @@ class LayerFit:
         """
         normed = branch.with_bias(product) if branch.sublayer.has_out_norm else output
         weights = (normed.square().mean(-1, keepdim=True) + self.spec.rms_norm_eps).rsqrt()
-        weights[0, 0, 0] *= _FIRST_TOKEN_WEIGHT
+        weights[0, 0, 0] *= branch.sublayer.first_token_weights[1]
         return weights
 
     def _round(self, fit: Fit, name: str) -> None:

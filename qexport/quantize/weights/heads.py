@@ -14,45 +14,44 @@ from torch import Tensor, nn
 from qexport.config.rules import Format
 from qexport.kernels.matmul import FastLinears, bf16_kernel
 from qexport.model.decoder import Block
-from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.declarations import Sublayer
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.rounding import QuantParams
 
-HEAD_LINEARS = ("q_proj", "k_proj")
 _PASSES = 4  # a head's rows are rounded in so many groups; eight would gain a tenth more
 _DAMPING = 0.1
 
 
 def head_sensitivities(
-    block: Block, attention: Attention, windows: Iterable[Sequence[Tensor]]
+    block: Block, sublayer: Sublayer, windows: Iterable[Sequence[Tensor]]
 ) -> dict[str, Tensor]:
     """Measure each head's [D, D] second moments of the gradient at q_proj's and k_proj's outputs.
 
     A window is the block's inputs. The gradient is that of a random direction of o_proj's output.
     """
-    size, projected = attention.head_dim, []
+    head_sizes, projected = sublayer.per_head_linears, []
     generator = torch.Generator().manual_seed(0)
 
     def keep(_: nn.Module, inputs: object, output: Tensor) -> Tensor:
         projected.append(output.requires_grad_())
         return output
 
-    hooks = [block.get_submodule(name).register_forward_hook(keep) for name in HEAD_LINEARS]
+    hooks = [block.get_submodule(name).register_forward_hook(keep) for name in head_sizes]
     kernel, backwards = (
         bf16_kernel(),
-        block.get_parameter(f"{attention.output_projection}.weight").T,
+        block.get_parameter(f"{sublayer.output_projection}.weight").T,
     )
-    sums = dict.fromkeys(HEAD_LINEARS, torch.tensor(0.0))
+    sums = dict.fromkeys(head_sizes, torch.tensor(0.0))
     for hidden, *tensors in windows:
         direction = torch.randn(hidden.shape, generator=generator).to(hidden)
         with torch.enable_grad(), FastLinears(kernel):
-            attended = block.inner(attention, hidden, tensors)[0]
+            attended = block.inner(sublayer, hidden, tensors)[0]
         gradients = torch.autograd.grad(attended, projected, kernel(direction, backwards))
         projected.clear()
-        for name, gradient in zip(HEAD_LINEARS, gradients, strict=True):
+        for name, gradient in zip(head_sizes, gradients, strict=True):
             lengths = gradient.norm(dim=-1, keepdim=True)  # so that a few tokens do not decide
             alike = gradient / (lengths + 1e-3 * lengths.mean() + 1e-30)
-            by_head = alike[0, 0].unflatten(1, (-1, size)).transpose(0, 1)
+            by_head = alike[0, 0].unflatten(1, (-1, head_sizes[name])).transpose(0, 1)
             sums[name] = sums[name] + by_head.mT @ by_head
     for hook in hooks:
         hook.remove()
@@ -64,9 +63,11 @@ def round_heads(
 ) -> tuple[Tensor, QuantParams]:
     """Round as `round_gptq` does, each head's costliest rows first and the rest moved to suit."""
     heads, size, _ = sensitivity.shape
-    own = sensitivity.diagonal(dim1=1, dim2=2)
-    damped = sensitivity + torch.diag_embed(_DAMPING * own + (1e-6 * float(own.mean()) or 1))
-    costs = own * weight.square().mean(1).view(heads, size)
+    diagonal = sensitivity.diagonal(dim1=1, dim2=2)
+    damped = sensitivity + torch.diag_embed(
+        _DAMPING * diagonal + (1e-6 * float(diagonal.mean()) or 1)
+    )
+    costs = diagonal * weight.square().mean(1).view(heads, size)
     order = costs.argsort(dim=1, descending=True, stable=True)
     damped = damped.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
     rows = order + size * torch.arange(heads, device=order.device)[:, None]

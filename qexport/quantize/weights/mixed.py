@@ -16,13 +16,10 @@ from qexport.config.recipe import Recipe, Rule, WeightFormat
 from qexport.config.rules import Format, linear_modules
 from qexport.model.decoder import Block, Head, float_block, float_head
 from qexport.model.spec import HEAD
-from qexport.quantize.fisher import carry_back, head_gradients
+from qexport.quantize.fisher import FisherPass
 from qexport.quantize.weights.gptq import Hessian
 from qexport.quantize.weights.rotation import Rotation
 from qexport.quantize.weights.rounding import search_scales
-from qexport.runtime.activation_store import ActivationStore
-from qexport.runtime.context import ForwardContext
-from qexport.runtime.inputs import advance
 
 _WINDOWS, _LENGTH = 8, 256  # the sample that gradients are taken on
 
@@ -60,38 +57,24 @@ def expected_kl(
     scratch: Path,
 ) -> dict[str, list[float]]:
     """Give the KL a token that each named module is expected to cause, in each of its formats."""
-    spec, device, gptq = checkpoint.spec, checkpoint.device, recipe.rounding == "gptq"
+    spec, gptq = checkpoint.spec, recipe.rounding == "gptq"
     windows = [ids[:_LENGTH] for ids in windows[:: max(len(windows) // _WINDOWS, 1)][:_WINDOWS]]
 
     def load(layer: int) -> Block:
         return float_block(spec, layer, rotation.layer(layer, checkpoint.layer(layer)))
 
-    hidden = [rotation.hidden(checkpoint.embed(torch.tensor(window))) for window in windows]
-    inputs, forward_contexts = (
-        [],
-        [ForwardContext(checkpoint, window, rotation.hidden) for window in windows],
-    )
-    for layer in range(spec.num_hidden_layers):
-        inputs.append(ActivationStore.temporary(hidden, scratch, device))
-        block = load(layer)
-        hidden = [
-            advance(block, spec, layer, *own)[0]
-            for own in zip(hidden, forward_contexts, strict=True)
-        ]
-    gradients = head_gradients(checkpoint, rotation, hidden)
+    fisher = FisherPass(checkpoint, rotation, windows, load, scratch)
+    gains: dict[str, list[float]] = {}
+    if HEAD in formats:
+        gains[HEAD] = _head_kl(checkpoint, rotation, fisher.outputs, formats[HEAD], gptq)
+    probes: dict[str, _Probe] = {}
 
-    gains = (
-        {HEAD: _head_kl(checkpoint, rotation, hidden, formats[HEAD], gptq)}
-        if HEAD in formats
-        else {}
-    )
-    for layer in reversed(range(spec.num_hidden_layers)):
+    def load_with_probes(layer: int) -> Block:
         block = load(layer)
-        probes = {name: _Probe(block.get_submodule(name)) for name in block.kind.linears}
-        for number, x in enumerate(inputs.pop()):
-            gradients[number] = carry_back(
-                block, spec, layer, x, gradients[number], forward_contexts[number]
-            )
+        probes.update({name: _Probe(block.get_submodule(name)) for name in block.kind.linears})
+        return block
+
+    def read_probes(_: Block, layer: int) -> None:
         for name, probe in probes.items():
             if (module := spec.module_name(layer, name)) in formats:
                 share = _uncancelled(torch.cat(probe.inputs)) if gptq else 1
@@ -99,8 +82,11 @@ def expected_kl(
                     share * _rounding_kl(probe.weight, form, probe.row_information)
                     for form in formats[module]
                 ]
+        probes.clear()
+
+    fisher.backward(load_with_probes, read_probes)
     tokens = sum(map(len, windows))
-    return {name: [kl / tokens for kl in own] for name, own in gains.items()}
+    return {name: [kl / tokens for kl in sums] for name, sums in gains.items()}
 
 
 def _head_kl(

@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qexport.model.spec import LayerKind, ModelSpec
-from qexport.model.sublayers.gated_mlp import GatedMlp
 from qexport.quantize.weights.compander import CompanderSpan
 
 _FILE = "outliers.safetensors"
@@ -33,7 +32,11 @@ class Outliers:
         return [
             replace(
                 kind,
-                side_linears=(GatedMlp.output_projection,) * (layer in self.neuron_gains),
+                side_linears=tuple(
+                    sublayer.neurons.down
+                    for sublayer in kind.sublayers
+                    if sublayer.neurons and layer in self.neuron_gains
+                ),
                 has_compander=layer in ends,
             )
             for layer, kind in enumerate(spec.layer_kinds)

@@ -2,12 +2,12 @@
 
 After QuaRot (Ashkboos et al., 2024): fold each norm's gain into the linears that read it, so that
 the norm commutes with a rotation of the residual stream; rotate between V and O; and, for an 8-bit
-KV cache, rotate Q and K. The cures for the outliers that calibration found are applied here too.
+KV cache, rotate Q and K. The outlier transforms that the scan chose are applied here too.
 """
 
 import math
 import random
-from functools import cache
+from functools import cache, singledispatch
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from qexport.config.recipe import Recipe
 from qexport.kernels.matmul import Kernel, bf16_linear, linear
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
-from qexport.model.sublayers.gated_mlp import GatedMlp
+from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.modules import Weights, by_input, by_output
 from qexport.quantize.weights.balance import balance_keys, balance_values
 from qexport.quantize.weights.channels import channel_scales, shrink_channels
@@ -179,11 +179,11 @@ class Rotation:
     def layer(self, layer: int, weights: Weights) -> Weights:
         """Bring a layer's weights into the new bases, in place."""
         kind = self.spec.layer_kinds[layer]
-        if self.neurons and kind.find(GatedMlp):
-            balance_neurons(weights)
-        if layer in self.outliers.neuron_gains:
-            shrink_neurons(weights, self.outliers.neuron_gains[layer])
         for sublayer in kind.sublayers:
+            if sublayer.neurons and self.neurons:
+                balance_neurons(weights, sublayer.neurons)
+            if sublayer.neurons and layer in self.outliers.neuron_gains:
+                shrink_neurons(weights, sublayer.neurons, self.outliers.neuron_gains[layer])
             if self.scales is not None:
                 shrink_channels(sublayer, weights, self.scales)
             if self.residual:
@@ -192,11 +192,7 @@ class Rotation:
                     _even_columns(weights, sublayer.norm, sublayer.input_projections)
                 for name in by_output(weights, sublayer.output_projection):
                     weights[name] = self._outputs(weights[name])
-        if attention := kind.find(Attention):
-            if self.values:
-                rotate_values(attention, weights)
-            if self.keys:
-                even_cache(attention, layer, weights, self.outliers)
+            transform_sublayer(sublayer, self, layer, weights)
         if compander := self.outliers.compander:
             weights |= compander.weights(layer, weights[f"{kind.sublayers[0].norm}.weight"])
         return weights
@@ -206,6 +202,23 @@ class Rotation:
         for name in (name for reader in input_projections for name in by_input(weights, reader)):
             weights[name] = self.hidden(weights[name].mul_(gain))
         weights[f"{norm}.weight"] = torch.ones_like(gain)
+
+
+@singledispatch
+def transform_sublayer(
+    sublayer: Sublayer, rotation: Rotation, layer: int, weights: Weights
+) -> None:
+    """Change the bases inside a sublayer, in place, without changing what it computes."""
+
+
+@transform_sublayer.register
+def _transform_attention(
+    attention: Attention, rotation: Rotation, layer: int, weights: Weights
+) -> None:
+    if rotation.values:
+        rotate_values(attention, weights)
+    if rotation.keys:
+        even_cache(attention, layer, weights, rotation.outliers)
 
 
 def _even_columns(weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:

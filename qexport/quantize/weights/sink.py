@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from qexport.model.sublayers.declarations import Neurons
 from qexport.model.sublayers.modules import SIDE_NEURONS, Weights, by_input, by_output
 
 SINK_SIZE = 20.0  # a token's length over the median token's, from which it is a sink
@@ -74,20 +75,22 @@ def dominant_neuron_gains(expanded: Tensor) -> Tensor | None:
     return torch.ones_like(peaks).index_fill_(0, order[: best + 1], gains[best])
 
 
-def shrink_neurons(weights: Weights, gains: Tensor) -> None:
+def shrink_neurons(weights: Weights, neurons: Neurons, gains: Tensor) -> None:
     """Divide the neurons by their gains, and move the shrunk ones to where the side linear reads.
 
     down_proj keeps its columns: multiplied by the gains, they would own every row's scale.
     """
     order = gains.argsort(descending=True, stable=True)
     gains = gains[order]
-    for name in by_output(weights, "gate_proj") + by_output(weights, "up_proj"):
+    for name in by_output(weights, neurons.gate) + by_output(weights, neurons.up):
         weights[name] = weights[name][order]
-    for name in by_output(weights, "up_proj"):
+    for name in by_output(weights, neurons.up):
         weights[name].view(len(gains), -1).div_(gains[:, None])
-    for name in by_input(weights, "down_proj"):
+    for name in by_input(weights, neurons.down):
         weights[name] = weights[name][:, order]
-    if "down_proj.stacked_a" in weights:
-        weights["down_proj.stacked_a"] *= gains
+    if f"{neurons.down}.stacked_a" in weights:
+        weights[f"{neurons.down}.stacked_a"] *= gains
     side = slice(SIDE_NEURONS)
-    weights["down_proj.side.weight"] = weights["down_proj.weight"][:, side] * (gains[side] - 1)
+    weights[f"{neurons.down}.side.weight"] = weights[f"{neurons.down}.weight"][:, side] * (
+        gains[side] - 1
+    )
