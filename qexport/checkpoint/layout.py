@@ -75,8 +75,8 @@ def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     shapes[spec.family.final_norm] = table[1:]
     if not spec.tie_word_embeddings:
         shapes[HEAD_TENSOR] = table
-    if tower := spec.tower:
-        shapes |= {name: shape for block in tower.blocks for _, name, shape in tower.places(block)}
+    if spec.vision:
+        shapes |= spec.vision.stored_shapes
     if width := spec.token_table_width:
         shapes[TOKEN_ROWS_TENSOR] = (spec.vocab_size, width)
         shapes[TOKEN_PROJECTION_TENSOR] = (width, spec.hidden_size)
@@ -88,7 +88,7 @@ def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 def is_harmless(name: str, spec: ModelSpec) -> bool:
     """Tell whether a tensor is known to have no effect on the model that is exported."""
-    if spec.multimodal_type and not spec.tower and is_in_encoder(name):
+    if spec.multimodal_type and not spec.vision and is_in_encoder(name):
         return True
     if own := _KEYS_AND_VALUES.match(model_name(name) or ""):
         kinds = spec.layer_kinds[int(own[1]) :][:1]

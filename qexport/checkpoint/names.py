@@ -22,11 +22,11 @@ _DECODER_MODULES = (
     "per_layer_projection_norm",
 )
 _HEAD_MODULES = ("lm_head", "unembed_tokens")  # transformers' name, and Tinker's
-_TOWER_MODULES = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "visual")
+_VISION_MODULES = ("vision_model", "connector", "vision_tower", "multi_modal_projector", "visual")
 # The parts of multimodal models that turn images, video or audio into embeddings. They do not run
 # on a prompt of text alone.
 _ENCODER_MODULES = {
-    *_TOWER_MODULES,
+    *_VISION_MODULES,
     *("vision_encoder", "vision_projection", "vision_resampler", "embed_vision", "vit", "vpm"),
     *("image_tower", "image_newline", "video_tower", "audio_tower", "embed_audio"),
     *("projector", "mm_projector", "layerwise_projectors", "spatial_projectors", "mlp1"),
@@ -48,9 +48,9 @@ def _split(name: str) -> tuple[str, list[str]]:
 
 
 def model_name(name: str) -> str | None:
-    """Give the name as LlamaForCausalLM has it, or transformers' for a tower's; None for others."""
+    """Give LlamaForCausalLM's name, or transformers' in a vision encoder; None for any other."""
     module, rest = _split(name)
-    if module in _DECODER_MODULES + _TOWER_MODULES:
+    if module in _DECODER_MODULES + _VISION_MODULES:
         return ".".join(["model", module, *rest])
     return ".".join(["lm_head", *rest]) if module in _HEAD_MODULES else None
 

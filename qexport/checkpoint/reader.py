@@ -26,7 +26,7 @@ from qexport.errors import InputError
 from qexport.kernels.matmul import linear
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.modules import Weights, by_output
-from qexport.model.tower_blocks import Features, with_features
+from qexport.model.vision_blocks import Features, with_features
 
 _WHOLE = slice(None)
 _SLICE_WEIGHTS = 1 << 22

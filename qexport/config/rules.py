@@ -11,9 +11,8 @@ from qexport.config.presets import preset_with
 from qexport.config.recipe import Recipe
 from qexport.model.spec import HEAD, ModelSpec
 
-_TOWER_WORDS = re.compile(
-    "vision|visual|connector|projector"
-)  # a glob without one leaves the tower alone
+# A glob without one of these words leaves the vision encoder alone.
+_VISION_WORDS = re.compile("vision|visual|connector|projector")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +50,13 @@ def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     return {module.name: module for module in modules}
 
 
-def tower_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
-    """List the tower's linears. They are 8-bit unless a rule names them, and its stem always is."""
+def vision_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
+    """List the vision encoder's linears. They are 8-bit unless a rule names them.
+
+    No rule applies to the stem.
+    """
     module = partial(_module, recipe, _match(spec, recipe).last_match)
-    shapes = spec.tower.named_linears if spec.tower else {}
+    shapes = spec.vision.named_linears if spec.vision else {}
     return {name: module((name,), shape, Format(8)) for name, shape in shapes.items()}
 
 
@@ -104,7 +106,7 @@ class _Matches:
 
 def _match(spec: ModelSpec, recipe: Recipe) -> _Matches:
     names = frozenset(name for _, names in _decoder_linears(spec) for name in names)
-    names |= set(list(spec.tower.named_linears)[1:] if spec.tower else ())
+    names |= set(list(spec.vision.named_linears)[1:] if spec.vision else ())
     return _match_globs(names | {HEAD}, tuple(rule.match for rule in recipe.rules))
 
 
@@ -120,8 +122,8 @@ def _match_globs(names: frozenset[str], globs: tuple[str, ...]) -> _Matches:
         candidates = frozenset.intersection(*sorted(map(containing, plain), key=len))
         if "head" not in glob:
             candidates -= {HEAD}  # so that "*" means the decoder
-        if not _TOWER_WORDS.search(glob):
-            candidates = frozenset(name for name in candidates if not _TOWER_WORDS.search(name))
+        if not _VISION_WORDS.search(glob):
+            candidates = frozenset(name for name in candidates if not _VISION_WORDS.search(name))
         decided = fnmatch.filter(candidates & undecided, glob)
         matches.last_match.update(dict.fromkeys(decided, position))
         undecided.difference_update(decided)

@@ -17,7 +17,7 @@ from torch import Tensor
 from qexport.checkpoint.layout import EMBEDDING_TENSOR, HEAD_TENSOR
 from qexport.checkpoint.reader import Checkpoint
 from qexport.config.recipe import Recipe
-from qexport.evaluate.tensor_names import activation_names, tower_names, weight_name
+from qexport.evaluate.tensor_names import activation_names, vision_names, weight_name
 from qexport.ir import simulate
 from qexport.ir.block import MOVES, Encoding, Op, QuantizedBlock, QuantizedModel
 from qexport.kernels.softmax import SlicedSoftmax
@@ -25,7 +25,7 @@ from qexport.model.decoder import float_head
 from qexport.model.sublayers.modules import Weights
 from qexport.model.tiling import Tiles, tile_ids
 from qexport.quantize.fisher import FisherPass
-from qexport.quantize.tower import rotated_weights
+from qexport.quantize.vision import rotated_weights
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError, TensorKind
 from qexport.runtime.blocks import Windows, run_blocks, run_blocks_backward
@@ -38,11 +38,11 @@ def attribute(
     windows: Sequence[Sequence[int]],
     scratch: Path,
     step: Callable[[], None] = lambda: None,
-    tower: "TowerErrors | None" = None,
+    vision: "VisionErrors | None" = None,
 ) -> list[TensorError]:
     """Rank the tensors by their KL, the worst first. `step` is called twice for each layer.
 
-    With a `tower`, its tensors alone are ranked, by the tokens after each window's last tile.
+    With `vision`, only the vision encoder's tensors are ranked, by the tokens after the last tile.
     """
     spec, device, tokens = checkpoint.spec, checkpoint.device, sum(map(len, windows))
 
@@ -58,11 +58,11 @@ def attribute(
 
     fisher = FisherPass(checkpoint, rotation, windows, load, scratch, step)
     found = list(_head_errors(checkpoint, rotation, model.block(-1), torch.cat(fisher.outputs, 2)))
-    for ids, gradient in zip(windows, fisher.output_gradients, strict=True) if tower else ():
+    for ids, gradient in zip(windows, fisher.output_gradients, strict=True) if vision else ():
         gradient[:, :, : _after_tiles(ids)] = 0
     gradients = fisher.backward(load, charge)
-    if tower:
-        return tower.errors(rotation, model, windows, gradients)
+    if vision:
+        return vision.errors(rotation, model, windows, gradients)
     table, cost = model.block(0), 0.0
     for ids, exact, gradient in zip(windows, fisher.embedded, gradients, strict=True):
         cost += _cost(simulate.embed(table, torch.tensor(ids), device) - exact, gradient)
@@ -75,8 +75,8 @@ def _after_tiles(ids: Sequence[int]) -> int:
     return max(position for position, token in enumerate(ids, 1) if token < 0)
 
 
-class TowerErrors:
-    """Takes the backward pass on through a tower, from the gradient at each tile's features."""
+class VisionErrors:
+    """Continues the backward pass through the vision encoder, from each tile's features."""
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, tiles: Tiles) -> None:
         self._checkpoint, self._recipe, self._tiles = checkpoint, recipe, tiles
@@ -88,13 +88,13 @@ class TowerErrors:
         windows: Sequence[Sequence[int]],
         gradients: Sequence[Tensor],
     ) -> list[TensorError]:
-        tower, device = self._checkpoint.spec.tower, self._checkpoint.device
-        assert tower
+        vision, device = self._checkpoint.spec.vision, self._checkpoint.device
+        assert vision
 
         def load(number: int) -> _Layer:
-            block = QuantizedBlock.load(model.tower[number])
+            block = QuantizedBlock.load(model.vision[number])
             weights = rotated_weights(self._checkpoint, self._recipe, number, rotation)
-            return _Layer(None, block, weights, device, *tower_names(tower, number, block))
+            return _Layer(None, block, weights, device, *vision_names(vision, number, block))
 
         def forward(block: _Layer, number: int, x: Tensor, _: object) -> Tensor:
             return block(x)[0]
@@ -104,10 +104,10 @@ class TowerErrors:
 
         ids, flat = [token for window in windows for token in window], torch.cat(list(gradients), 2)
         starts = (ids.index(tile_ids(key, 1)[0]) for key in self._tiles)
-        by_tile = [flat[:, :, start : start + tower.tiling.tokens] for start in starts]
+        by_tile = [flat[:, :, start : start + vision.tiling.tokens] for start in starts]
         tiles, tokens = list(self._tiles.values()), sum(len(w) - _after_tiles(w) for w in windows)
         inputs: list[Windows] = [
-            [torch.from_numpy(tower.tiling.pixels(x)).to(device) for x in tiles]
+            [torch.from_numpy(vision.tiling.pixels(x)).to(device) for x in tiles]
         ]
         found: list[TensorError] = []
 
@@ -118,7 +118,7 @@ class TowerErrors:
             found.extend(block.errors(tokens))
 
         # Only the path to the first projector, whose features stand among the text's embeddings.
-        run_blocks(load, tower.projectors[0], inputs[0], tiles, forward, after_block=keep)
+        run_blocks(load, vision.projectors[0].index, inputs[0], tiles, forward, after_block=keep)
         run_blocks_backward(load, inputs, by_tile, tiles, backward, charge)
         return found
 

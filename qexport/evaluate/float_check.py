@@ -25,7 +25,7 @@ from qexport.checkpoint.layout import (
 )
 from qexport.checkpoint.reader import Checkpoint
 from qexport.errors import InputError
-from qexport.evaluate.tower_reference import tower_error
+from qexport.evaluate.vision_reference import vision_error
 from qexport.files import write_json
 from qexport.model.decoder import float_block, float_head, with_weights
 from qexport.model.reading import text_config
@@ -101,13 +101,13 @@ def reference_errors(
     head = float_head(spec, checkpoint.head(_LOGITS))
     embedding = {"model.embed_tokens": _error(checkpoint.embed(tokens), states[0])}
     errors = embedding | errors | {"lm_head": _error(head(states[-1])[0], logits)}
-    if spec.tower:
-        errors["the image encoder"] = tower_error(checkpoint, _without_weights(whole, True))
+    if spec.vision:
+        errors["the image encoder"] = vision_error(checkpoint, _without_weights(whole, True))
     return errors
 
 
 class _TextModel(nn.Module):
-    """Stands in for the causal model of a family that transformers has only with its tower."""
+    """Stands in for the causal model of a family that transformers has only as multimodal."""
 
     def __init__(self, whole: Any) -> None:
         super().__init__()
@@ -134,14 +134,14 @@ def _their_config(config: Mapping[str, Any]) -> Any:
             ) from None
 
 
-def _without_weights(settings: Any, with_tower: bool = False) -> Any:
+def _without_weights(settings: Any, with_vision_encoder: bool = False) -> Any:
     """Build transformers' model without weights.
 
     Its buffers, such as RoPE's frequencies, are real.
     """
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    builder: Any = AutoModelForImageTextToText if with_tower else AutoModelForCausalLM
+    builder: Any = AutoModelForImageTextToText if with_vision_encoder else AutoModelForCausalLM
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from qexport.ir.block import MOVES, QuantizedBlock
 from qexport.model.spec import ModelSpec
+from qexport.model.sublayers.encoder_attention import QKV
 from qexport.model.sublayers.modules import COMPANDER
-from qexport.model.tower import QKV, TowerSpec
+from qexport.model.vision import VisionSpec
 from qexport.report.results import TensorKind
 
 
@@ -63,11 +64,11 @@ def activation_names(
     return found
 
 
-def tower_names(
-    tower: TowerSpec, number: int, block: QuantizedBlock
+def vision_names(
+    vision: VisionSpec, number: int, block: QuantizedBlock
 ) -> tuple[dict[str, tuple[str, TensorKind]], Callable[[str], str]]:
-    """Name a tower block's values after the module that came last before each, and its weights."""
-    modules, names = dict(tower.modules(number)), {}
+    """Name a vision block's weights, and its values after the last module before each."""
+    modules, names = dict(vision.modules(number)), {}
     modules |= dict.fromkeys(QKV, modules["qkv"]) if "qkv" in modules else {}
     module = next(iter(modules.values()))
     for op in block.ops:

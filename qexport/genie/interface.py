@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import singledispatch
 
-from qexport.model.spec import (
+from qexport.model.network import (
     ADDED_FEATURES,
+    DECODER,
     DEEPSTACK_PORT,
-    LORA_STRENGTH,
+    VISION,
     BlockKind,
     BlockSpec,
-    ModelSpec,
+    Network,
 )
+from qexport.model.spec import LORA_STRENGTH, ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry, TensorSpec
+from qexport.model.vision import VisionSpec
 
 LORA_ALPHA = "lora_alpha"
 # Genie fails on an image encoder whose tensors have other names, and GenieX looks for this file.
@@ -26,23 +30,22 @@ _STREAM = "residual_stream"
 
 @dataclass(frozen=True)
 class Split:
-    """A run of blocks that is compiled as one."""
+    """A run of a network's blocks that is compiled as one."""
 
     number: int  # from 1
     count: int
     blocks: tuple[BlockSpec, ...]
+    network: str = DECODER
 
     @property
     def label(self) -> str:
         return f"{self.number}_of_{self.count}"
 
 
-NO_SPLIT = Split(1, 1, ())  # an image encoder holds none of the decoder's blocks
-
-
 class Role(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
+    TILE = "tile"  # one tile of an image, through the vision encoder
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Variant:
     sliding_slots: int | None = None
 
     def graph_name(self, split: Split) -> str:
+        if self.role is Role.TILE:
+            return ENCODER_GRAPH
         kind = "token" if self.role is Role.DECODE else "prompt"
         return f"{kind}_ar{self.tokens}_cl{self.context}_{split.label}"
 
@@ -76,6 +81,11 @@ def graph_variants(
         for size in contexts
         for role, tokens in steps
     )
+
+
+def vision_graph(vision: VisionSpec) -> tuple[Split, Variant]:
+    """Describe a vision encoder's only graph, which has all its blocks and no context."""
+    return Split(1, 1, vision.blocks, VISION), Variant(Role.TILE, vision.tiling.tokens, 0)
 
 
 def sliding_slots(spec: ModelSpec, prefill_length: int, context: int) -> int | None:
@@ -116,11 +126,6 @@ def layer_cache(spec: ModelSpec, variant: Variant, layer: int) -> tuple[CacheGro
     return FULL, variant.context
 
 
-def feature_port(projector: int) -> str:
-    """Name the image encoder's output from one of its projectors."""
-    return DEEPSTACK_PORT.format(layer=projector - 1) if projector else FEATURES
-
-
 def lora_name(layer: int, parameter: str) -> str:
     linear, _, part = parameter.partition(".")
     return LORA_ALPHA if part == LORA_STRENGTH else f"lora_{layer}_{linear}_{part[-1].upper()}"
@@ -139,6 +144,29 @@ class Port:
 
 def block_ports(spec: ModelSpec, split: Split, variant: Variant, block: BlockSpec) -> list[Port]:
     """List those of a block's inputs and outputs that are also its graph's."""
+    return _ports(spec.networks[split.network], split, variant, block)
+
+
+@singledispatch
+def _ports(network: Network, split: Split, variant: Variant, block: BlockSpec) -> list[Port]:
+    raise NotImplementedError(f"Genie has no ports for a {network.name} network")
+
+
+@_ports.register
+def _vision_ports(
+    vision: VisionSpec, split: Split, variant: Variant, block: BlockSpec
+) -> list[Port]:
+    if block.kind is BlockKind.EMBEDDING:
+        return [Port("pixels", True, PIXELS, tuple(vision.tiling.input_shape))]
+    if block.kind is BlockKind.LAYER:
+        return []
+    projector, shape = vision.projectors.index(block), (variant.tokens, vision.text_size)
+    name = DEEPSTACK_PORT.format(layer=projector - 1) if projector else FEATURES
+    return [Port("hidden", False, name, shape if vision.tiling.patching else (1, *shape))]
+
+
+@_ports.register
+def _decoder_ports(spec: ModelSpec, split: Split, variant: Variant, block: BlockSpec) -> list[Port]:
     tokens, inputs, outputs = variant.tokens, [], []
     hidden = (1, tokens, spec.hidden_size)
     # Genie joins splits where an output and an input share a name: that of the block it enters.
@@ -151,8 +179,13 @@ def block_ports(spec: ModelSpec, split: Split, variant: Variant, block: BlockSpe
         outputs.append(Port("logits", False, "logits", (1, tokens, spec.vocab_size)))
     elif block == split.blocks[-1]:
         outputs.append(Port("hidden", False, f"{_STREAM}_{block.index + 1}", hidden))
-    own = [] if block.layer is None else list(_layer_ports(spec, variant, block.layer))
-    return [*inputs, *(p for p in own if p.is_input), *outputs, *(p for p in own if not p.is_input)]
+    others = [] if block.layer is None else list(_layer_ports(spec, variant, block.layer))
+    return [
+        *inputs,
+        *(p for p in others if p.is_input),
+        *outputs,
+        *(p for p in others if not p.is_input),
+    ]
 
 
 def _layer_ports(spec: ModelSpec, variant: Variant, layer: int) -> Iterator[Port]:
@@ -176,5 +209,5 @@ def _layer_ports(spec: ModelSpec, variant: Variant, layer: int) -> Iterator[Port
             yield Port(tensor.output, False, f"{name}_out", tensor.output_shape(tokens), tensor)
     for parameter, shape in spec.lora_shapes(layer).items():
         yield Port(parameter, True, lora_name(layer, parameter), shape)
-    if variant.sliding_slots and any(own.carry is Carry.APPEND for own in declared.tensors):
+    if variant.sliding_slots and any(t.carry is Carry.APPEND for t in declared.tensors):
         yield Port("index", True, group.index, (tokens,))

@@ -187,7 +187,7 @@ class QuantizedModel:
 
     folders: Sequence[Path]
     adapter: int | None = None  # the switchable one that is applied
-    tower: Sequence[Path] = ()  # the folders of its blocks
+    vision: Sequence[Path] = ()  # the folders of its blocks
 
     def block(self, index: int) -> QuantizedBlock:
         block = QuantizedBlock.load(self.folders[index])

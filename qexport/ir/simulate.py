@@ -19,7 +19,7 @@ from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, We
 from qexport.kernels.matmul import linear, matmul
 from qexport.model.sublayers.delta_rule import delta_rule
 from qexport.model.sublayers.modules import attend_in_chunks, masked_softmax
-from qexport.model.tower_blocks import patch_linear
+from qexport.model.vision_blocks import patch_linear
 
 # Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -158,3 +158,13 @@ class FastLinears(TorchFunctionMode):
         if name := self._names.get(weight.data_ptr()):
             self.inputs[name], self.products[name] = x, product
         return product
+
+
+def with_fast_linears(block: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+    """Wrap a block so that its linears run through `linear`."""
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        with FastLinears(linear):
+            return block(*inputs)
+
+    return run

@@ -12,7 +12,8 @@ from qexport.lower.attention import regroup_attention
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
-from qexport.model.spec import ADDED_FEATURES, BlockSpec, ModelSpec
+from qexport.model.network import ADDED_FEATURES, BlockSpec
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Sublayer
 
@@ -67,7 +68,7 @@ class _Graph:
     def append(self, part: BlockSpec, block: QuantizedBlock) -> None:
         # Its inputs are named after their roles, and its outputs after the ops that make them.
         outputs = dict(zip(part.outputs, block.outputs, strict=True))
-        first, last = f"residual_{part.index}", f"residual_{part.index + 1}"
+        first, last = f"residual_{part.source + 1}", f"residual_{part.index + 1}"
         bound, closing = {"hidden": first, block.outputs[0]: last}, None
         read = {name for op in block.ops for name in op.inputs}
         for port in block_ports(self.spec, self.split, self.variant, part):
@@ -90,7 +91,9 @@ class _Graph:
                 self._port(port, value)
 
         if part.layer is not None:
-            for sublayer in self.spec.layer_kinds[part.layer].sublayers:
+            for sublayer in (
+                self.spec.networks[self.split.network].layer_kinds[part.layer].sublayers
+            ):
                 block = rewrite_sublayer(sublayer, block, self.spec, self.variant, part.layer)
         lower_block(self.builder, block, f"block{part.index}", bound)
 

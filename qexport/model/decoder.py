@@ -6,12 +6,14 @@ its weights when they are read, so none appears here.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from qexport.model.spec import LayerKind, ModelSpec
+from qexport.model.network import LayerKind, Network
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.modules import (
     COMPANDER,
@@ -27,10 +29,10 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Block(nn.Module):
-    """Computes a decoder layer, from what its sublayers declare."""
+    """Computes a layer of any network, from what its sublayers declare."""
 
     def __init__(
-        self, spec: ModelSpec, kind: LayerKind, mix_keys: bool = False, scaled: bool = False
+        self, spec: Network, kind: LayerKind, mix_keys: bool = False, scaled: bool = False
     ) -> None:
         """`scaled` is for a residual stream whose channels are stored smaller."""
         super().__init__()
@@ -43,7 +45,8 @@ class Block(nn.Module):
             }
             for name, size in sublayer.norms.items():
                 norm = ScaledNorm if scaled and name == sublayer.norm else nn.RMSNorm
-                parts[name] = norm(size, spec.rms_norm_eps)
+                centred = partial(nn.LayerNorm, bias=False)  # a bias is folded into the linears
+                parts[name] = (centred if sublayer.layer_norms else norm)(size, spec.norm_eps)
             for name, shape in sublayer.linears.items():
                 bias, side = name in sublayer.biases, name in kind.side_linears
                 parts[name] = Linear(shape[0], shape[1], bias, ranks.get(name, 0), side)
@@ -64,7 +67,7 @@ class Block(nn.Module):
         return hidden + tensors[-1] if self.kind.added_features else hidden, *outputs
 
     def added(self, sublayer: Sublayer, hidden: Tensor, written: Tensor) -> Tensor:
-        """Give the stream after a sublayer, from its writer's output."""
+        """Give the stream after a sublayer, from its output projection's output."""
         out_norm, gain = map(self.get_submodule, (sublayer.out_norm, sublayer.stream_gain))
         stream: Tensor = gain(hidden + out_norm(written))
         if self.kind.has_compander and sublayer is self.kind.sublayers[-1]:
@@ -74,8 +77,8 @@ class Block(nn.Module):
     def inner(
         self, sublayer: Sublayer, hidden: Tensor, tensors: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
-        """Run a sublayer as far as its writer's input."""
-        named = {own.name: tensor for own, tensor in zip(self.kind.tensors, tensors, strict=True)}
+        """Run a sublayer as far as its output projection's input."""
+        named = {declared.name: x for declared, x in zip(self.kind.tensors, tensors, strict=True)}
         return sublayer.inner(self, self.get_submodule(sublayer.norm)(hidden), named)
 
 
@@ -109,7 +112,7 @@ def with_weights(module: ModuleT, weights: Mapping[str, Tensor]) -> ModuleT:
     return module
 
 
-def float_block(spec: ModelSpec, layer: int, weights: Weights) -> Block:
+def float_block(spec: Network, layer: int, weights: Weights) -> Block:
     """Build one layer in float from its weights, with no switchable adapter applied."""
     sides = tuple(name.partition(".")[0] for name in weights if name.endswith(".side.weight"))
     compands = any(name.startswith(COMPANDER) for name in weights)

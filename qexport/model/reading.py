@@ -15,8 +15,9 @@ from qexport.model.families import (
     Family,
     SlidingLayers,
 )
+from qexport.model.network import LayerKind
 from qexport.model.rope import Rope, read_rope
-from qexport.model.spec import LayerKind, ModelSpec
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.gated_mlp import ACTIVATIONS, GatedMlp

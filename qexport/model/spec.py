@@ -1,87 +1,27 @@
 """Defines ModelSpec: all that the static decoder needs to know of a model."""
 
-from dataclasses import asdict, dataclass, field, replace
-from enum import StrEnum
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from qexport.errors import InputError
 from qexport.model.families import FAMILIES, Family
+from qexport.model.network import DECODER, BlockKind, BlockSpec, LayerKind, Network
 from qexport.model.rope import Rope
 from qexport.model.sublayers.attention import Attention
-from qexport.model.sublayers.declarations import Axis, Carry, Sublayer, TensorSpec
 from qexport.model.tiling import Tiling
-from qexport.model.tower import TowerSpec
-
-SublayerT = TypeVar("SublayerT", bound=Sublayer)
+from qexport.model.vision import VisionSpec
 
 HEAD = "lm_head"
 LORA_STRENGTH = "lora_strength"
-ADDED_FEATURES, DEEPSTACK_PORT = "added_features", "deepstack_visual_embeds_{layer}"
-
-
-class BlockKind(StrEnum):
-    EMBEDDING = "embedding"
-    LAYER = "layer"
-    HEAD = "head"
 
 
 @dataclass(frozen=True)
-class LayerKind:
-    """Holds all that sets one layer's graph apart from another's."""
+class ModelSpec(Network):
+    """The decoder's network, and the other networks of its model."""
 
-    sublayers: tuple[Sublayer, ...]
-    lora_ranks: tuple[tuple[str, int], ...] = ()  # of the linears that a switchable adapter changes
-    side_linears: tuple[str, ...] = ()  # the linears that have one; only calibration can tell
-    has_compander: bool = False  # after its last sublayer; only calibration can tell that too
-    added_features: int = 0  # the width of a tower's rows that are added after it, if any are
+    name = DECODER
 
-    @property
-    def linears(self) -> dict[str, tuple[int, int]]:
-        """Give the [outputs, inputs] of each linear."""
-        return {name: shape for own in self.sublayers for name, shape in own.linears.items()}
-
-    @property
-    def parameters(self) -> int:
-        return sum(rows * columns for rows, columns in self.linears.values())
-
-    @property
-    def tensors(self) -> tuple[TensorSpec, ...]:
-        """List the layer's inputs after the hidden state."""
-        declared = [tensor for own in self.sublayers for tensor in own.tensors]
-        if self.added_features:
-            shape = (1, 1, Axis.TOKENS, self.added_features)
-            declared.append(TensorSpec(ADDED_FEATURES, shape, Carry.STEP, DEEPSTACK_PORT))
-        return tuple(dict.fromkeys(declared))
-
-    @property
-    def carried(self) -> tuple[TensorSpec, ...]:
-        """List those that come from the step before, in the order of the layer's outputs."""
-        return tuple(tensor for tensor in self.tensors if tensor.carry is not Carry.STEP)
-
-    @property
-    def has_state(self) -> bool:
-        return any(tensor.is_state for tensor in self.tensors)
-
-    def find(self, kind: type[SublayerT]) -> SublayerT | None:
-        return next((own for own in self.sublayers if isinstance(own, kind)), None)
-
-    def owner(self, linear: str) -> Sublayer:
-        return next(own for own in self.sublayers if linear in own.linears)
-
-
-@dataclass(frozen=True, slots=True)
-class BlockSpec:
-    """A part of the model that is quantized as one: the embedding, a decoder layer or the head."""
-
-    index: int  # in `ModelSpec.blocks`
-    kind: BlockKind
-    layer: int | None = None
-    outputs: tuple[str, ...] = field(default=("hidden",), compare=False)
-
-
-@dataclass(frozen=True)
-class ModelSpec:
     model_type: str
     vocab_size: int
     hidden_size: int
@@ -102,7 +42,7 @@ class ModelSpec:
     logit_cap: float | None  # a logit x becomes cap * tanh(x / cap)
     token_input_size: int = 0  # of a layer's part of the per-layer table
     query_gain_from: int | None = None  # a position past which our graphs would lack that gain
-    tower: TowerSpec | None = None
+    vision: VisionSpec | None = None
     multimodal_type: str | None = None  # the checkpoint's model_type, if this is its text model
 
     def as_key(self) -> dict[str, Any]:
@@ -117,15 +57,19 @@ class ModelSpec:
     def blocks(self) -> tuple[BlockSpec, ...]:
         """List the blocks in the order in which they run."""
         layers = [
-            BlockSpec(n + 1, BlockKind.LAYER, n, ("hidden", *(own.output for own in kind.carried)))
+            BlockSpec(n + 1, BlockKind.LAYER, n, ("hidden", *(t.output for t in kind.carried)))
             for n, kind in enumerate(self.layer_kinds)
         ]
         head = BlockSpec(len(layers) + 1, BlockKind.HEAD, outputs=("logits",))
         return BlockSpec(0, BlockKind.EMBEDDING), *layers, head
 
     @property
-    def layers(self) -> tuple[BlockSpec, ...]:
-        return tuple(block for block in self.blocks if block.kind is BlockKind.LAYER)
+    def networks(self) -> dict[str, Network]:
+        return {network.name: network for network in (self, self.vision) if network}
+
+    @property
+    def norm_eps(self) -> float:
+        return self.rms_norm_eps
 
     @cached_property
     def has_state(self) -> bool:
@@ -142,11 +86,15 @@ class ModelSpec:
 
     @cached_property
     def head_dims(self) -> set[int]:
-        return {own.head_dim for kind in set(self.layer_kinds) if (own := kind.find(Attention))}
+        return {
+            attention.head_dim
+            for kind in set(self.layer_kinds)
+            if (attention := kind.find(Attention))
+        }
 
     @property
     def tiling(self) -> Tiling | None:
-        return self.tower.tiling if self.tower else None
+        return self.vision.tiling if self.vision else None
 
     @property
     def token_table_width(self) -> int:
@@ -175,20 +123,20 @@ class ModelSpec:
         """Give the window of the sliding layers, if there are any."""
         return max(filter(None, self.sliding_windows), default=None)
 
-    def with_tower(self, tower: TowerSpec) -> "ModelSpec":
-        added = range(len(tower.tapped_layers))
+    def with_vision_encoder(self, vision: VisionSpec) -> "ModelSpec":
+        added = range(len(vision.tapped_layers))
         kinds = tuple(
             replace(kind, added_features=self.hidden_size * (layer in added))
             for layer, kind in enumerate(self.layer_kinds)
         )
         if len(added) > len(kinds) or (
-            tower.sections and sum(tower.sections) != self.head_dim // 2
+            vision.sections and sum(vision.sections) != self.head_dim // 2
         ):
             raise InputError(
                 "The model's config.json has an mrope_section or deepstack_visual_indexes that "
                 "does not fit its text model. Save the model again with transformers."
             )
-        return replace(self, tower=tower, layer_kinds=kinds)
+        return replace(self, vision=vision, layer_kinds=kinds)
 
     def lora_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         """Give the shapes of a layer's parameters that the applied adapter sets."""

@@ -1,4 +1,4 @@
-"""Reads how a model's processor cuts a picture into the square tiles that its tower takes.
+"""Reads how a model's processor cuts a picture into the square tiles that its vision encoder takes.
 
 In a list of token ids, a tile's rows of features have negative ids. Those come from the tile's
 content, so a prompt's ids say all that there is to it, as they do for text.
@@ -59,8 +59,8 @@ class Tiling:
     side: int
     tokens: int  # a tile
     placeholder: int  # the token that a chat template puts where a picture goes
-    # For Qwen, whose tower takes a row for each patch: the pixels along a patch, the patches along
-    # a token, and how many frames a still picture is repeated for.
+    # For Qwen, whose encoder takes a row for each patch: the pixels along a patch, the patches
+    # along a token, and how many frames a still picture is repeated for.
     patching: Sequence[int] = ()
 
     @property
@@ -108,7 +108,7 @@ class Tiling:
 
     @property
     def normalization(self) -> list[tuple[float, float]]:
-        """Give the factor and the offset that take each colour's byte to the tower's input."""
+        """Give the factor and the offset that take each colour's byte to the encoder's input."""
         settings = self.settings
         step = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
         if not settings.get("do_normalize", True):
@@ -117,7 +117,7 @@ class Tiling:
         return [(step / std, -mean / std) for mean, std in colours]
 
     def pixels(self, tile: "NDArray[Any]") -> "NDArray[Any]":
-        """Give the tower's input, as float32."""
+        """Give the vision encoder's input, as float32."""
         import numpy as np
 
         factor, offset = np.array(self.normalization, np.float32).T[..., None, None]
@@ -163,7 +163,9 @@ def read_tiling(folder: Path, layout: Layout, side: int, tokens: int, placeholde
         key = {"internvl": "size", "idefics3": "max_image_size"}.get(layout)
         sides = settings[key].values() if key else [side]
         if {*filter(None, sides)} != {side} or not settings.get("do_resize", True):
-            raise ValueError(f"it does not make tiles of {side} pixels, which the tower takes")
+            raise ValueError(
+                f"it does not make tiles of {side} pixels, which the vision encoder takes"
+            )
         if len(tiling.normalization) != 3 or not 0 < tiling.most_tiles <= 1024:
             raise ValueError("it needs three colours, and from 1 to 1,024 tiles")
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:

@@ -12,7 +12,7 @@ from qexport.checkpoint.prequantized import refuse_foreign_formats
 from qexport.checkpoint.source import Repository, has_weights, local_shards, read_config
 from qexport.checkpoint.tensors import StoredTensor
 from qexport.config.presets import PRESETS
-from qexport.config.rules import linear_modules, tower_modules, unmatched_rules
+from qexport.config.rules import linear_modules, unmatched_rules, vision_modules
 from qexport.config.schema import Config
 from qexport.config.section import nearest
 from qexport.data.sources import data_files
@@ -49,7 +49,7 @@ def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
             f"{_naming_advice(glob, spec)}"
         )
     common_inputs: dict[tuple[int, ...], int] = {}  # what divides the inputs of a rule's modules
-    every = [*modules.values(), *tower_modules(spec, recipe).values()]
+    every = [*modules.values(), *vision_modules(spec, recipe).values()]
     for module in every:
         common_inputs[module.rules] = math.gcd(common_inputs.get(module.rules, 0), module.shape[1])
     reported = set()
@@ -156,10 +156,10 @@ def state_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
 
 def table_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
     """Refuse what does not go with the tables that a model must have."""
-    if not (spec.token_input_size or spec.tower):
+    if not (spec.token_input_size or spec.vision):
         return
     if config.target.embedding == "graph" and "embedding" in config.target.model_fields_set:
-        need = "takes a picture's features" if spec.tower else "looks up per-layer embeddings"
+        need = "takes a picture's features" if spec.vision else "looks up per-layer embeddings"
         yield (
             f"target.embedding: Genie {need} only beside an embedding that is a table. Use table, "
             "or remove the key."
@@ -283,7 +283,7 @@ def chip_faults(config: Config, spec: ModelSpec, soc: Soc) -> Iterator[str]:
 
 
 def model_warnings(config: Config, spec: ModelSpec) -> Iterator[str]:
-    if spec.multimodal_type and config.model.vision and not spec.tower:
+    if spec.multimodal_type and config.model.vision and not spec.vision:
         yield (
             f"model.id is a multimodal model ({spec.multimodal_type}). Only its text model "
             f"({spec.model_type}) is exported, so the bundle takes no images or audio."

@@ -41,17 +41,17 @@ def stage_seconds(plan: Plan, jobs: int, memory: int) -> dict[str, float]:
         "evaluate": scored and 2 * (_START_S + per_token * (decoder + head) * scored),
         "lower": 2 + _READ_S * weights / 4,
     }
-    if (tower := plan.spec.tower) and plan.encoder:
+    if (vision := plan.spec.vision) and plan.encoder:
         # A dozen tiles to calibrate on and one whole picture, and then both sides of the gate.
         tiles = (
-            12 + tower.tiling.most_tiles + 2 * bool(scored) * max(8, 2 * tower.tiling.most_tiles)
+            12 + vision.tiling.most_tiles + 2 * bool(scored) * max(8, 2 * vision.tiling.most_tiles)
         )
-        seconds[VISION] = 3 * _START_S + per_token * tower.products * tiles
+        seconds[VISION] = 3 * _START_S + per_token * vision.products * tiles
         if plan.backend.RUNS_HERE:
             own = plan.encoder.compile_seconds + plan.encoder.verify_seconds * config.target.verify
             seconds[VISION] += own * len(plan.targets)
     if plan.backend.RUNS_HERE:
-        binaries = [own for target in plan.targets for own in target.binaries if own.variants]
+        binaries = [b for target in plan.targets for b in target.binaries if b is not plan.encoder]
         fitting = memory // max(binary.compile_memory for binary in binaries)
         at_once = max(min(jobs, len(binaries), fitting), 1)
         seconds["compile"] = sum(binary.compile_seconds for binary in binaries) / at_once

@@ -12,7 +12,8 @@ from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config
 from qexport.data.windows import calibration_pool
 from qexport.genie.interface import Role, Variant, layer_cache
-from qexport.model.spec import HEAD, BlockKind, BlockSpec, ModelSpec
+from qexport.model.network import BlockKind, BlockSpec
+from qexport.model.spec import HEAD, ModelSpec
 
 MIB = 1 << 20
 
@@ -177,7 +178,7 @@ def load_memory(spec: ModelSpec, config: Config) -> int:
     tokens = calibration_pool(config.calibration) + config.evaluation.tokens
     prompts = Path(config.evaluation.prompts or "")
     size = prompts.stat().st_size if prompts.is_file() else 0
-    if not spec.tower:
+    if not spec.vision:
         return _TOKENIZER_MEMORY + _MEMORY_PER_TOKEN * (tokens + size // 3)
     # A large task file is mostly its pictures. Those are read one at a time, except that one
     # page of a Parquet file may hold them all.

@@ -28,22 +28,23 @@ from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
 from qexport.genie.interface import (
     ENCODER_FILE,
-    ENCODER_GRAPH,
-    NO_SPLIT,
     Split,
     Variant,
     graph_variants,
+    vision_graph,
 )
 from qexport.host import PARENT_MEMORY
+from qexport.model.network import DECODER, BlockKind
 from qexport.model.reading import read_spec
-from qexport.model.spec import BlockKind, ModelSpec
+from qexport.model.spec import ModelSpec
 from qexport.model.tiling import PROCESSOR_FILES
-from qexport.model.tower import has_tower, read_tower
-from qexport.plan import checks, estimates, runtimes, towers
+from qexport.model.vision import has_vision_encoder, read_vision_encoder
+from qexport.plan import checks, estimates, runtimes
 from qexport.plan.contexts import DROPPED, ladder, needs_newer_runtime
 from qexport.plan.estimates import Sizes
 from qexport.plan.splits import Splitter
 from qexport.plan.stored_grid import ROUNDED_TWICE, keeps, with_stored_grid
+from qexport.plan.vision import encoder_estimates, largest_vision_block_bytes, vision_faults
 from qexport.qnn.backends import BACKENDS, Backend
 from qexport.qnn.socs import SOCS, WIDE_MATMUL_ARCH, Soc, find_soc
 from qexport.text.template import NO_TEMPLATE
@@ -60,9 +61,8 @@ class Binary:
     verify_seconds: float
 
     @property
-    def graphs(self) -> dict[str, Variant | None]:
-        """Name its graphs. An image encoder has one, which is no variant of a split."""
-        return {own.graph_name(self.split): own for own in self.variants} or {ENCODER_GRAPH: None}
+    def graphs(self) -> dict[str, Variant]:
+        return {variant.graph_name(self.split): variant for variant in self.variants}
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,24 @@ class Plan:
     sizes: Sizes
     splits: list[Split]
     variants: tuple[Variant, ...]
-    encoder: Binary | None  # the tower's, which is also the last of each target's binaries
+    encoder: Binary | None  # the vision encoder's; also the last of each target's binaries
     targets: list[ChipPlan]
     asked_runtimes: Sequence[str] | None  # `config` has those that the model allows
     quantize_memory: int
     keeps_grid: bool  # the checkpoint is 4-bit already, and the recipe leaves it so
     faults: list[str]
     warnings: list[str]
+
+    @property
+    def graphs(self) -> dict[Split, tuple[Variant, ...]]:
+        """Give the splits of every network, each with the variants that it has graphs for."""
+        decoder = dict.fromkeys(self.splits, self.variants)
+        return decoder | ({self.encoder.split: self.encoder.variants} if self.encoder else {})
+
+    def largest_block_bytes(self, split: Split) -> int:
+        if split.network == DECODER:
+            return max(self.sizes[block].worst_bytes for block in split.blocks)
+        return largest_vision_block_bytes(self.spec)
 
     @property
     def has_table(self) -> bool:
@@ -160,17 +171,17 @@ def make_plan(
         adapter_folder = fetch_adapter(config.model.adapter) if config.model.adapter else None
     except InputError as error:
         adapter_faults.append(str(error))
-    if config.model.vision and has_tower(model_config):
+    if config.model.vision and has_vision_encoder(model_config):
         processor = fetch_processor(repository, adapter_folder)
         watch.add(file for name in PROCESSOR_FILES if (file := processor / name).exists())
-        tower = read_tower(
+        vision = read_vision_encoder(
             model_config,
             processor,
             base_spec.hidden_size,
             config.model.max_tiles,
             config.model.image_size,
         )
-        base_spec = base_spec.with_tower(tower)
+        base_spec = base_spec.with_vision_encoder(vision)
     grid = four_bit_grid(headers := stored_headers(repository), base_spec, model_config)
     config = with_stored_grid(config, base_spec, grid)
     keeps_grid = bool(grid and keeps(config, base_spec, grid))
@@ -196,7 +207,7 @@ def make_plan(
     if kv_cache.bits == "auto" and any(soc.htp_arch < WIDE_MATMUL_ARCH for soc in chips):
         kv_cache.bits = 8
     table_faults = list(checks.table_faults(config, spec))
-    if spec.token_input_size or spec.tower:
+    if spec.token_input_size or spec.vision:
         config.target.embedding = "table"
     target, table_warnings = config.target, list(checks.table_warnings(config, spec))
     asked_runtimes, runtime_faults = target.runtime, list(runtimes.model_faults(config, spec))
@@ -229,9 +240,10 @@ def make_plan(
         )
 
     encoder = None
-    if spec.tower:
+    if spec.vision:
+        split, variant = vision_graph(spec.vision)
         encoder = Binary(
-            ENCODER_FILE, NO_SPLIT, (), *towers.encoder_estimates(spec, config.quantizer)
+            ENCODER_FILE, split, (variant,), *encoder_estimates(spec, config.quantizer)
         )
 
     @cache
@@ -265,7 +277,7 @@ def make_plan(
         *checks.genie_faults(config),
         *checks.state_faults(config, spec),
         *table_faults,
-        *towers.faults(config, spec, memory),
+        *vision_faults(config, spec, memory),
         *runtime_faults,
         *([too_old] if too_old and target.qairt else []),
         *(index_faults(config.output) if publishing and isinstance(target.soc, list) else ()),

@@ -27,7 +27,7 @@ def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
         yield "it does not fill the indices that a sliding window's cache needs"
     if spec.has_state:
         yield "it carries no state of a convolution or a recurrence from step to step"
-    if spec.tower:  # its InternVL driver sends one squashed tile, between another model's tokens
+    if spec.vision:  # its InternVL driver sends one squashed tile, between another model's tokens
         yield "it has no driver that shows this model a picture as its own processor does"
     if spec.token_input_size:
         yield "its plain driver looks up no per-layer embeddings"
@@ -85,7 +85,7 @@ def version_faults(config: Config, spec: ModelSpec, compiler: str | None) -> Ite
         ("2.50", spec.token_input_size, "A model with per-layer embeddings"),
         ("2.50", slides and not spec.token_input_size, _LONGER_THAN_THE_WINDOW),
         ("2.49", spec.has_state, "A model whose layers carry a state"),
-        ("2.49", spec.tower, "An image encoder"),
+        ("2.49", spec.vision, "An image encoder"),
         ("2.49", config.model.adapters, "model.adapters"),
         ("2.49", config.chat.grammar, "chat.grammar"),
         ("2.49", config.quantizer.embedding_by_row, "A table with quantizer.embedding.bits: 8"),

@@ -1,6 +1,6 @@
 """Estimates how fast a plan's model decodes on its chips. Decoding is bound by memory."""
 
-from qexport.model.spec import BlockKind
+from qexport.model.network import BlockKind
 from qexport.plan import estimates
 from qexport.plan.needs import device_memory
 from qexport.plan.planner import ChipPlan, Plan

@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Literal
 
 from qexport.genie.interface import Split, Variant
-from qexport.model.spec import BlockSpec, ModelSpec
+from qexport.model.network import BlockSpec
+from qexport.model.spec import ModelSpec
 from qexport.plan import estimates
 from qexport.plan.estimates import BlockSize, Sizes
 from qexport.qnn.socs import MAX_BINARY_BYTES

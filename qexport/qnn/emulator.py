@@ -10,7 +10,8 @@ import numpy as np
 
 from qexport.genie.interface import Port, Split, Variant, block_ports, layer_cache
 from qexport.ir.block import Array, Encoding
-from qexport.model.spec import BlockSpec, ModelSpec
+from qexport.model.network import BlockSpec
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry
 from qexport.qnn.reference import Reference, Step
 

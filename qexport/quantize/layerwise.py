@@ -1,8 +1,9 @@
 """The per-layer loop: load a block's weights, round them, observe, convert, move on."""
 
 import shutil
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -24,15 +25,16 @@ from qexport.ir.token_table import TokenTable
 from qexport.kernels.matmul import FastLinears, Kernel, bf16_kernel, bf16_linear
 from qexport.kernels.parallel import map_parts, map_windows
 from qexport.model.decoder import float_head
-from qexport.model.spec import ADDED_FEATURES, HEAD, LayerKind, ModelSpec
+from qexport.model.network import ADDED_FEATURES, BlockKind, BlockSpec, LayerKind
+from qexport.model.spec import HEAD, ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT
 from qexport.model.sublayers.modules import Weights
-from qexport.model.tower_blocks import with_features
+from qexport.model.vision_blocks import with_features
 from qexport.quantize.adapters import no_adapter, take_adapters
 from qexport.quantize.pt2e import graphs
 from qexport.quantize.pt2e.graphs import ObservedBlock
 from qexport.quantize.pt2e.observers import covering
-from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM
+from qexport.quantize.pt2e.quantizer import VISION_HEADROOM
 from qexport.quantize.weights.fit import LayerFit, fit_after_norm, paired
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation, mixes_keys, scales_channels
@@ -79,11 +81,25 @@ class Converted:
     block: QuantizedBlock
     errors: Mapping[str, float]  # of rounding, by module
     adapters: Sequence[dict[str, Array]] = ()  # each switchable one's integers for the block
+    write_tables: Callable[[Path], None] | None = None  # that are stored in the block's folder
 
 
-class LayerwiseQuantizer:
-    """Quantizes blocks in order. Each reads its inputs from a folder and writes its outputs to
-    another, and that pair of folders is all there is to resume from."""
+class NetworkQuantizer(ABC):
+    """Quantizes a network's blocks in order. Each reads its inputs from a folder and writes its
+    outputs to another, and that pair of folders is all there is to resume from."""
+
+    @abstractmethod
+    def quantize(
+        self, block: BlockSpec, earlier: Callable[[int], QuantizedBlock], before: Path, after: Path
+    ) -> Converted:
+        """Quantize a block. `earlier` gives a finished one by its index, without its weights.
+
+        An embedding block reads nothing from `before`, and a head writes nothing to `after`.
+        """
+
+
+class LayerwiseQuantizer(NetworkQuantizer):
+    """Quantizes a decoder, on windows of token ids."""
 
     def __init__(
         self,
@@ -104,10 +120,28 @@ class LayerwiseQuantizer:
         self._kinds = outliers.layer_kinds(self.spec)
         self.modules = linear_modules(self.spec, recipe)
         # With each switchable adapter applied, the quantized model has hidden states of its own.
-        self._forward_contexts: dict[
-            str, list[ForwardContext]
-        ] = {}  # of each stream's windows, in the layer at hand
+        self._forward_contexts: dict[str, list[ForwardContext]] = {}  # by stream, for each window
         self._adapted = [f"adapter-{n}.f32" for n in range(len(checkpoint.switchable))]
+
+    def quantize(
+        self, block: BlockSpec, earlier: Callable[[int], QuantizedBlock], before: Path, after: Path
+    ) -> Converted:
+        if block.kind is BlockKind.EMBEDDING:
+            return self.embedding(after)
+        previous = earlier(block.source)
+        hidden = previous.encodings.get(FIRST_INPUT) or previous.encodings[previous.outputs[0]]
+        if block.layer is None:
+            return self.head(hidden, before)
+        settled = {"hidden": hidden}
+        for tensor in self.spec.layer_kinds[block.layer].tensors:
+            if tensor.name == TOKEN_INPUT:
+                settled[tensor.name] = earlier(0).encodings[tensor.name]
+            elif tensor.kv_source_layer is not None:
+                source = earlier((part := self.spec.layers[tensor.kv_source_layer]).index)
+                settled[tensor.name] = source.encodings[
+                    source.outputs[part.outputs.index(tensor.output)]
+                ]
+        return self.layer(block.layer, settled, before, after)
 
     def embedding(self, after: Path) -> Converted:
         slices = self.checkpoint.vocabulary_slices()
@@ -138,15 +172,16 @@ class LayerwiseQuantizer:
                 write_windows(after / _FLOAT, map_parts(self.rotation.hidden, floats, device))
             if features:  # they enter the first layer too, and can be 50 times the text's rows
                 own = block.encodings[block.outputs[0]]
-                reach = max(float(x[:, 0].abs().max()) for x in features.values()) * TOWER_HEADROOM
+                reach = max(float(x[:, 0].abs().max()) for x in features.values()) * VISION_HEADROOM
                 reach = max(reach, own.scale * own.top)
                 block = block.with_encoding(FIRST_INPUT, covering(-reach, reach, 16))
             if self.spec.token_input_size:
                 bound = self.checkpoint.token_table_bound()
                 block = block.with_encoding(TOKEN_INPUT, covering(-bound, bound, 16))
+                return Converted(block, {}, write_tables=partial(self._write_token_table, block))
         return Converted(block, {})
 
-    def write_token_table(self, embedding: QuantizedBlock, folder: Path) -> None:
+    def _write_token_table(self, embedding: QuantizedBlock, folder: Path) -> None:
         checkpoint, encoding = self.checkpoint, embedding.encodings[TOKEN_INPUT]
         slices = (checkpoint.token_table(s).cpu().numpy() for s in checkpoint.vocabulary_slices())
         TokenTable(folder, self.spec.token_table_width, encoding).write(slices, self._table_bits)
@@ -201,11 +236,9 @@ class LayerwiseQuantizer:
         and then a few quantized windows: rounding moves a range by far less than its headroom."""
         small, inputs = _round_small_linears(weights, self._formats(layer)), self._quantized(before)
         observed.load(weights, small)
-        if (
-            layer in self.spec.kv_source_layers
-        ):  # both streams borrow the float one's keys and values
-            lend = partial(self._run, layer, observed, _FLOAT, bf16_kernel())
-            deque(map_windows(lend, self._float(before)), maxlen=0)
+        if layer in self.spec.kv_source_layers:  # both streams share the float one's KV cache
+            fill_cache = partial(self._run, layer, observed, _FLOAT, bf16_kernel())
+            deque(map_windows(fill_cache, self._float(before)), maxlen=0)
         forward_contexts, every = self._forward_contexts[_FLOAT], self._paired_every
         sides = partial(self._side_inputs, layer, forward_contexts)
         fit = LayerFit(self.spec, layer, weights, self._formats(layer), sides, every, after)
@@ -362,7 +395,7 @@ class LayerwiseQuantizer:
 
 
 def _with_added(layer: int, hidden: Tensor, forward_context: ForwardContext) -> Tensor:
-    """Add the tower's rows that follow a layer's sublayers, if it has any."""
+    """Add the vision encoder's rows that follow a layer's sublayers, if it has any."""
     added = forward_context.inputs(layer).get(ADDED_FEATURES)
     return hidden if added is None else hidden + added.to(hidden)
 

@@ -89,7 +89,7 @@ def scan(
     run_blocks(checkpoint.layer, spec.num_hidden_layers, [sample.hidden], [sample], scan_layer)
     found.sink = sink.sink_direction(sinks)
     # A picture's rows can be as large as the knee, and the sample has too few of them to tell.
-    if rotates_residual(spec, recipe) and not spec.tower:
+    if rotates_residual(spec, recipe) and not spec.vision:
         found.compander = choose_compander(outputs)
     return found, _kl(checkpoint, exact.hidden, rounded.hidden) if measures else None
 

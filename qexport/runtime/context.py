@@ -12,9 +12,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from qexport.model.spec import ADDED_FEATURES, ModelSpec
+from qexport.model.network import ADDED_FEATURES
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Axis, Carry
-from qexport.model.tower_blocks import Features, with_features
+from qexport.model.vision_blocks import Features, with_features
 
 SHIFTS = "shifts"  # [T, pairs]: how far each of RoPE's pairs is from the token's plain position
 
@@ -57,9 +58,9 @@ class ForwardContext:
             elif tensor.kv_source_layer is not None and tensor.carry is Carry.STEP:
                 lent = self.lent[f"{tensor.kv_source_layer}.{tensor.output}"]
                 given[tensor.name] = lent.narrow(tensor.shape.index(Axis.TOKENS), start, count)
-        if spec.tower and spec.tower.sections:
-            given[SHIFTS] = self._shifts(spec.tower.tiling.tokens)[
-                start : start + count, spec.tower.rope_axes
+        if spec.vision and spec.vision.sections:
+            given[SHIFTS] = self._shifts(spec.vision.tiling.tokens)[
+                start : start + count, spec.vision.rope_axes
             ]
         return given
 

@@ -11,13 +11,14 @@ from qexport.checkpoint.reader import Checkpoint
 from qexport.ir import simulate
 from qexport.ir.block import QuantizedBlock, QuantizedModel
 from qexport.ir.token_table import TokenTable
-from qexport.kernels.matmul import FastLinears, linear, multiplies_bytes
+from qexport.kernels.matmul import multiplies_bytes, with_fast_linears
 from qexport.model.decoder import float_block, float_head
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT
 from qexport.model.tiling import Tiles
-from qexport.model.tower_blocks import Features, float_blocks, tile_features, with_features
+from qexport.model.vision_blocks import Features, with_features
 from qexport.runtime.inputs import BlockFunction
+from qexport.runtime.vision import float_vision_block, tile_features
 
 
 class Streamed(Protocol):
@@ -53,12 +54,11 @@ class FloatModel:
         return self.checkpoint.features
 
     def see(self, tiles: Tiles) -> None:
-        if tower := self.spec.tower:
-            blocks, known = (
-                partial(float_blocks, tower, self.checkpoint.tensor),
-                self.checkpoint.features,
+        if vision := self.spec.vision:
+            load = partial(float_vision_block, vision, self.checkpoint.tensor)
+            self.checkpoint.features = tile_features(
+                vision, load, tiles, self.features, self.device
             )
-            self.checkpoint.features = tile_features(tower, blocks, tiles, known, self.device)
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         return (self.checkpoint.embed(torch.tensor(ids)) for ids in sequences)
@@ -67,19 +67,11 @@ class FloatModel:
         return self.checkpoint.token_inputs(layer, ids)
 
     def layer(self, layer: int) -> BlockFunction:
-        return _fast(float_block(self.spec, layer, self.checkpoint.layer(layer)))
+        return with_fast_linears(float_block(self.spec, layer, self.checkpoint.layer(layer)))
 
     def head_slices(self) -> Iterator[BlockFunction]:
         for part in self.checkpoint.vocabulary_slices():
-            yield _fast(float_head(self.spec, self.checkpoint.head(part)))
-
-
-def _fast(block: BlockFunction) -> BlockFunction:
-    def run(*inputs: Tensor) -> Sequence[Tensor]:
-        with FastLinears(linear):
-            return block(*inputs)
-
-    return run
+            yield with_fast_linears(float_head(self.spec, self.checkpoint.head(part)))
 
 
 class SimulatedModel:
@@ -96,12 +88,11 @@ class SimulatedModel:
         return self.model.block(0)
 
     def see(self, tiles: Tiles) -> None:
-        def blocks() -> Iterator[BlockFunction]:
-            stored = map(QuantizedBlock.load, self.model.tower)
-            return (simulate.Simulation(block, self.device) for block in stored)
+        def load(index: int) -> BlockFunction:
+            return simulate.Simulation(QuantizedBlock.load(self.model.vision[index]), self.device)
 
-        if tower := self.spec.tower:
-            self.features = tile_features(tower, blocks, tiles, self.features, self.device)
+        if vision := self.spec.vision:
+            self.features = tile_features(vision, load, tiles, self.features, self.device)
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         look_up = partial(simulate.embed, self._table, device=self.device)

@@ -1,36 +1,36 @@
-"""Verify the image encoder's binary on one tile, against the simulation."""
+"""Verify the vision encoder's binary on one tile, against the simulation."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from qexport.evaluate import gates
 from qexport.execution.events import Meter
-from qexport.genie.interface import ENCODER_GRAPH, PIXELS, Split
+from qexport.genie.interface import PIXELS, Split, Variant
 from qexport.report.results import GraphCheck
 from qexport.stages.lower import Lowered
-from qexport.stages.tower import QuantizedTower
+from qexport.stages.vision import QuantizedVision
 
 
 @dataclass(frozen=True)
 class EncoderVerifier:
-    tower: QuantizedTower
+    vision: QuantizedVision
 
     @property
     def key(self) -> str:
-        return self.tower.digest
+        return self.vision.digest
 
     def wait(self, meter: Meter) -> None:
         """Wait for nothing: the simulation's features were stored with the projector."""
 
-    def measure(self, session: Any, lowered: Lowered, variant: object) -> dict[str, float]:
+    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> dict[str, float]:
         from safetensors.numpy import load_file
 
         from qexport.ir.block import Encoding
         from qexport.qnn.emulator import decibels_by_token, on_one_core
 
-        ports = lowered.interface(ENCODER_GRAPH)
+        ports = lowered.interface(variant.graph_name(lowered.split))
         pixels = Encoding(**ports["inputs"][PIXELS]["encoding"])
-        probe = load_file(self.tower.probe)
+        probe = load_file(self.vision.probe)
         with on_one_core():
             results = session.run(
                 list(ports["outputs"]), {PIXELS: pixels.quantize(probe["pixels"])}
@@ -43,10 +43,10 @@ class EncoderVerifier:
         return ratios
 
     def judge(
-        self, soc: str, split: Split, variant: object, ratios: dict[str, float]
+        self, soc: str, split: Split, variant: Variant, ratios: dict[str, float]
     ) -> GraphCheck:
         worst, limit = (
             min(ratios, key=ratios.__getitem__),
-            gates.least_decibels(len(self.tower.folders)),
+            gates.least_decibels(len(split.blocks)),
         )
-        return GraphCheck(soc, ENCODER_GRAPH, worst, ratios[worst], limit)
+        return GraphCheck(soc, variant.graph_name(split), worst, ratios[worst], limit)

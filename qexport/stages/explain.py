@@ -48,7 +48,7 @@ class ExplainTask(Task[list[TensorError]]):
     def build(self, folder: Path, meter: Meter) -> None:
         import torch
 
-        from qexport.evaluate.attribution import TowerErrors, attribute
+        from qexport.evaluate.attribution import VisionErrors, attribute
         from qexport.quantize.device import open_on_device
         from qexport.runtime.models import FloatModel
 
@@ -60,9 +60,9 @@ class ExplainTask(Task[list[TensorError]]):
             found = attribute(checkpoint, rotation, stored, self.windows, Path(scratch), step)
             if tiles := read_tiles(self.texts.path, self.pictures):
                 FloatModel(checkpoint).see(tiles)
-                tower = TowerErrors(checkpoint, model.recipe, tiles)
+                vision = VisionErrors(checkpoint, model.recipe, tiles)
                 found += attribute(
-                    checkpoint, rotation, stored, self.pictures, Path(scratch), tower=tower
+                    checkpoint, rotation, stored, self.pictures, Path(scratch), vision=vision
                 )
                 found.sort(key=lambda error: -error.kl)
         (folder / _FILE).write_bytes(TypeAdapter(list[TensorError]).dump_json(found))

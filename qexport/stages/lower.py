@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from qexport.cache.store import Entry
-from qexport.execution.events import VISION, Meter
+from qexport.execution.events import Meter
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
-from qexport.genie.interface import NO_SPLIT, Split, Variant
-from qexport.model.tower import TowerSpec
+from qexport.genie.interface import Split, Variant
+from qexport.model.network import DECODER
+from qexport.model.spec import ModelSpec
 from qexport.plan.estimates import MIB
 from qexport.plan.planner import Plan
+from qexport.stages.blockwise import QuantizedNetwork
 from qexport.stages.quantize import Quantized
-from qexport.stages.tower import QuantizedTower
 
 INTERFACE_FILE = "graphs.json"
 
@@ -36,61 +37,48 @@ class Lowered:
 
 @dataclass(frozen=True, kw_only=True)
 class LowerTask(Task[Lowered]):
-    stage = "lower"
     packages = ("onnx",)
 
-    model: Quantized
+    spec: ModelSpec
+    network: QuantizedNetwork
     split: Split
     variants: tuple[Variant, ...]
 
     @classmethod
     def of(cls, plan: Plan, model: Quantized, split: Split) -> "LowerTask":
-        memory = 200 * MIB + 3 * max(plan.sizes[block].worst_bytes for block in split.blocks)
-        return cls(model=model, split=split, variants=plan.variants, memory=memory)
+        return cls(
+            spec=plan.spec,
+            network=model.networks[split.network],
+            split=split,
+            variants=plan.graphs[split],
+            memory=200 * MIB + 3 * plan.largest_block_bytes(split),
+        )
+
+    @property
+    def stage(self) -> str:  # type: ignore[override]
+        """Any network but the decoder is timed apart, as a stage with its name."""
+        return "lower" if self.split.network == DECODER else self.split.network
 
     def depends_on(self, digest: FileDigest) -> object:
-        return [self.model.digest, asdict(self.split), [asdict(v) for v in self.variants]]
+        return [self.network.digest, asdict(self.split), [asdict(v) for v in self.variants]]
 
     def items(self) -> dict[str, int]:
-        return {"lower": len(self.variants)}
+        return {self.stage: len(self.variants)}
 
     def build(self, folder: Path, meter: Meter) -> None:
+        from qexport.ir.block import QuantizedModel
         from qexport.lower.split import lower_split
 
-        model, spec = self.model.open(), self.model.spec
-        interfaces = lower_split(model.block, spec, self.split, self.variants, folder)
+        blocks = QuantizedModel(self.network.folders).block
+        interfaces = lower_split(blocks, self.spec, self.split, self.variants, folder)
         write_json(folder / INTERFACE_FILE, interfaces)
 
     def result(self, entry: Entry) -> Lowered:
         return Lowered(self.split, entry.path, entry.digest())
 
 
-@dataclass(frozen=True, kw_only=True)
-class LowerTowerTask(Task[Lowered]):
-    stage = VISION
-    packages = ("onnx",)
-
-    spec: TowerSpec
-    tower: QuantizedTower
-
-    def depends_on(self, digest: FileDigest) -> object:
-        return self.tower.digest
-
-    def build(self, folder: Path, meter: Meter) -> None:
-        from qexport.ir.block import QuantizedBlock
-        from qexport.lower.tower import lower_tower
-
-        blocks = map(QuantizedBlock.load, self.tower.folders)
-        write_json(folder / INTERFACE_FILE, lower_tower(blocks, self.spec, folder))
-
-    def result(self, entry: Entry) -> Lowered:
-        return Lowered(NO_SPLIT, entry.path, entry.digest())
-
-
 def lower(session: Session, plan: Plan, model: Quantized) -> dict[Split, Lowered]:
-    """Lower each split. An image encoder's graph is under `NO_SPLIT`."""
-    started = {split: session.start(LowerTask.of(plan, model, split)) for split in plan.splits}
-    if plan.spec.tower and model.tower:
-        started[NO_SPLIT] = session.start(LowerTowerTask(spec=plan.spec.tower, tower=model.tower))
+    """Lower each split of each network."""
+    started = {split: session.start(LowerTask.of(plan, model, split)) for split in plan.graphs}
     session.show_progress("lower", list(started.values()))
     return {split: pending.result() for split, pending in started.items()}

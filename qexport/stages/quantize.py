@@ -6,6 +6,7 @@ These four stages are one task, which resumes from its last finished block.
 import gc
 import json
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,23 +24,32 @@ from qexport.execution.task import FileDigest, Job, Make
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
 from qexport.host import PARENT_MEMORY
-from qexport.model.spec import BlockKind, BlockSpec, ModelSpec
-from qexport.model.sublayers.declarations import TOKEN_INPUT
+from qexport.model.network import DECODER, VISION, BlockKind, BlockSpec
+from qexport.model.spec import ModelSpec
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
 from qexport.qnn.socs import Soc
+from qexport.stages.blockwise import (
+    ERRORS_FILE,
+    QuantizedNetwork,
+    block_entry,
+    is_finished,
+    quantize_block,
+    remaining_blocks,
+    save_block,
+)
 from qexport.stages.load import Loaded
 from qexport.stages.scan import CalibrationTask, ScanTask
 from qexport.stages.targets import Targets
-from qexport.stages.tower import EncoderTask, ProjectorTask, QuantizedTower
+from qexport.stages.vision import EncoderTask, ProjectorTask, QuantizedVision
 
 if TYPE_CHECKING:
     from qexport.checkpoint.reader import Checkpoint
     from qexport.ir.block import QuantizedModel
-    from qexport.quantize.layerwise import Converted, Graphs, LayerwiseQuantizer
+    from qexport.quantize.layerwise import Graphs, LayerwiseQuantizer
     from qexport.quantize.weights.rotation import Rotation
 
-_CHOICES_FILE, _ERRORS_FILE = "choices.json", "errors.json"
+_CHOICES_FILE = "choices.json"
 _TRIAL_TOKENS = 32
 # Weights times tokens, from which a calibration is long enough to be worth a trial compile first.
 # Reading and converting a weight costs about as much as this many tokens.
@@ -55,22 +65,27 @@ class Quantized:
     outliers: Entry
     folders: tuple[Path, ...]  # of each block
     digest: str  # of the decoder
-    tower: QuantizedTower | None = None
+    vision: QuantizedVision | None = None
+
+    @property
+    def networks(self) -> dict[str, QuantizedNetwork]:
+        decoder = {DECODER: QuantizedNetwork(self.folders, self.digest)}
+        return decoder | ({VISION: self.vision} if self.vision else {})
 
     @property
     def whole_digest(self) -> str:
-        return digest_of([self.digest, self.tower.digest]) if self.tower else self.digest
+        return digest_of([self.digest, self.vision.digest]) if self.vision else self.digest
 
     @property
     def checksum(self) -> str:
         """Identify the model by its graphs, integers and encodings alone, for the manifest."""
-        folders = [*self.folders, *(self.tower.folders if self.tower else ())]
+        folders = [folder for network in self.networks.values() for folder in network.folders]
         listed = [json.loads((folder / CHECKSUMS_FILE).read_text()) for folder in folders]
-        return digest_of([files | {_ERRORS_FILE: None} for files in listed])
+        return digest_of([files | {ERRORS_FILE: None} for files in listed])
 
     @property
     def embedding(self) -> Entry:
-        return _block(self.outliers, self.spec.blocks[0])
+        return block_entry(self.outliers, 0)
 
     def rotation(self, checkpoint: "Checkpoint") -> "Rotation":
         """Give the rotation from the checkpoint's basis to this model's."""
@@ -84,11 +99,11 @@ class Quantized:
     def open(self, adapter: int | None = None) -> "QuantizedModel":
         from qexport.ir.block import QuantizedModel
 
-        return QuantizedModel(self.folders, adapter, self.tower.folders if self.tower else ())
+        return QuantizedModel(self.folders, adapter, self.vision.folders if self.vision else ())
 
     def rounding_errors(self) -> dict[str, float]:
         """Read each module's rounding error."""
-        blocks = (json.loads((folder / _ERRORS_FILE).read_text()) for folder in self.folders)
+        blocks = (json.loads((folder / ERRORS_FILE).read_text()) for folder in self.folders)
         return {name: error for block in blocks for name, error in block.items()}
 
 
@@ -155,13 +170,13 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         return dict(list(items.items())[: {"export": 1, "prepare": 2}.get(self.until)])
 
     def is_done(self, entry: Entry) -> bool:
-        return entry.is_whole() and all(_block(entry, b).is_whole() for b in self.spec.blocks)
+        return entry.is_whole() and all(is_finished(entry, b) for b in self.spec.blocks)
 
     def result(self, entry: Entry) -> Quantized | None:
         """Give the quantized model, or None if `--until` stops the task short of one."""
         if "convert" not in self.items():
             return None
-        blocks = [_block(entry, block) for block in self.spec.blocks]
+        blocks = [block_entry(entry, block.index) for block in self.spec.blocks]
         # The group stands for the float weights that the blocks were made from.
         digest = digest_of([entry.group, *(block.digest() for block in blocks)])
         folders = tuple(block.path for block in blocks)
@@ -188,7 +203,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             return
 
         gc.freeze()  # spares each block's collection the libraries' objects
-        remaining = self._remaining_blocks(entry)
+        remaining = remaining_blocks(entry, self.spec.blocks, resume=entry.is_whole())
         with torch.no_grad():
             if self.trial and self.spec.layers[0] in remaining:
                 self._try_one_layer(self.trial, checkpoint, entry, meter, prepared)
@@ -237,77 +252,22 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         recipe = _with_cache_for(self.recipe, choices["cache_kl"])
         return recipe.model_copy(update={"rules": rules}), choices["cache_kl"]
 
-    def _remaining_blocks(self, entry: Entry) -> tuple[BlockSpec, ...]:
-        """List the blocks from the first missing one.
-
-        Any after it were built on the old one, and go.
-        """
-        blocks = self.spec.blocks
-        first = next((block for block in blocks if not _block(entry, block).is_whole()), blocks[0])
-        if not (entry.is_whole() and _inputs(entry, first).is_whole()):
-            first = blocks[0]
-        for block in blocks:
-            if block.index >= first.index:
-                _block(entry, block).discard()
-            if block != first:
-                _inputs(entry, block).discard()
-        return blocks[first.index :]
-
     def _convert(
         self,
         entry: Entry,
         meter: Meter,
-        stream: "LayerwiseQuantizer",
-        remaining: tuple[BlockSpec, ...],
+        quantizer: "LayerwiseQuantizer",
+        remaining: Sequence[BlockSpec],
     ) -> None:
         blocks = self.spec.blocks
         for stage in ("calibrate", "convert"):
             meter.count(stage, len(set(self.spec.layers) - set(remaining)), cached=True)
         step = meter.progress("calibrate", len(blocks), remaining[0].index)
         for block in remaining:
-            converted = self._convert_block(entry, stream, block)
-            with meter.stage("convert"):
-                with _block(entry, block).writing() as folder:
-                    _save(converted, folder)
-                    if block.kind is BlockKind.EMBEDDING and self.spec.token_input_size:
-                        stream.write_token_table(converted.block, folder)
-                _inputs(entry, block).discard()
-                del converted
-                gc.collect()  # FX graphs are cycles
-                gc.freeze()  # and torchao keeps each one that it has converted
+            quantize_block(entry, quantizer, block, meter)
             for stage in ("calibrate", "convert") if block.kind is BlockKind.LAYER else ():
                 meter.count(stage, 1, cached=False)
             step()
-
-    def _convert_block(
-        self, entry: Entry, stream: "LayerwiseQuantizer", block: BlockSpec
-    ) -> "Converted":
-        from qexport.ir.block import FIRST_INPUT, QuantizedBlock
-
-        # A block's outputs are stored before the block, so a finished one can always go on.
-        inputs, outputs = _inputs(entry, block), _outputs(entry, block)
-        if block.kind is BlockKind.EMBEDDING:
-            with outputs.writing() as folder:
-                return stream.embedding(folder)
-
-        def earlier(other: BlockSpec) -> QuantizedBlock:
-            return QuantizedBlock.load(_block(entry, other).path, with_weights=False)
-
-        previous = earlier(self.spec.blocks[block.index - 1])
-        hidden = previous.encodings.get(FIRST_INPUT) or previous.encodings[previous.outputs[0]]
-        if block.layer is None:
-            return stream.head(hidden, inputs.path)
-        settled = {"hidden": hidden}
-        for own in self.spec.layer_kinds[block.layer].tensors:
-            if own.name == TOKEN_INPUT:
-                settled[own.name] = earlier(self.spec.blocks[0]).encodings[own.name]
-            elif own.kv_source_layer is not None:
-                kv_source_layer = earlier(part := self.spec.layers[own.kv_source_layer])
-                settled[own.name] = kv_source_layer.encodings[
-                    kv_source_layer.outputs[part.outputs.index(own.output)]
-                ]
-        with outputs.writing() as folder:
-            return stream.layer(block.layer, settled, inputs.path, folder)
 
     def _try_one_layer(
         self,
@@ -326,11 +286,11 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             with meter.stage("plan"):
                 recipe = self.recipe.model_copy(update={"rounding": "nearest"})
                 windows = [self.windows()[0][:_TRIAL_TOKENS]]
-                stream = LayerwiseQuantizer(
+                quantizer = LayerwiseQuantizer(
                     checkpoint, recipe, Outliers(), prepared, windows, Meter()
                 )
-                _save(stream.lone_layer(Path(scratch)), Path(scratch))
-                del stream
+                save_block(quantizer.lone_layer(Path(scratch)), Path(scratch))
+                del quantizer
             with closing(Child(trial.stage, trial.log)) as child:
                 child.run(replace(trial, folder=Path(scratch)), meter.send)
         step()
@@ -343,28 +303,11 @@ def _with_cache_for(recipe: Recipe, cache_kl: float | None) -> Recipe:
     return recipe.model_copy(update={"kv_cache": KvCache(bits=8 if cache_kl <= limit else 16)})
 
 
-def _block(entry: Entry, block: BlockSpec) -> Entry:
-    return replace(entry, item=f"block-{block.index}")
-
-
-def _inputs(entry: Entry, block: BlockSpec) -> Entry:
-    return replace(entry, item=f"state-{block.index}")
-
-
-def _outputs(entry: Entry, block: BlockSpec) -> Entry:
-    return replace(entry, item=f"state-{block.index + 1}")
-
-
-def _save(converted: "Converted", folder: Path) -> None:
-    converted.block.save(folder, converted.adapters)
-    write_json(folder / _ERRORS_FILE, converted.errors)
-
-
 def start_quantize(
     session: Session, plan: Plan, loaded: Loaded, targets: Targets
 ) -> Pending[Quantized | None]:
     options, encoder = session.options, None
-    if plan.spec.tower and not session.stops_before("calibrate"):
+    if plan.spec.vision and not session.stops_before("calibrate"):
         encoder = session.ensure(EncoderTask.of(plan, loaded.files, loaded.entry, options.device))
     task = QuantizeTask.of(plan, loaded.files, loaded.entry, encoder)
     scan = ScanTask(
@@ -380,7 +323,7 @@ def start_quantize(
         task = replace(task, trial=trial, memory=max(task.memory, trial.memory))
     pending = session.start(task)
 
-    def with_tower() -> Quantized | None:
+    def with_vision_encoder() -> Quantized | None:
         if not (model := pending.read()) or not encoder:
             return model
         projector = ProjectorTask(
@@ -393,9 +336,9 @@ def start_quantize(
             encoder=encoder,
             outliers=model.outliers,
         )
-        return replace(model, tower=projector.quantized(session.ensure(projector)))
+        return replace(model, vision=projector.quantized(session.ensure(projector)))
 
-    return Pending(pending.job, with_tower)
+    return Pending(pending.job, with_vision_encoder)
 
 
 def _is_long(plan: Plan, loaded: Loaded) -> bool:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 QUANTIZING_CODE = (
     *("quantize", "ir", "checkpoint", "model", "kernels", "config", "files", "stages.scan"),
+    *("stages.blockwise", "runtime.blocks", "runtime.vision"),
     *("runtime.inputs", "runtime.context", "runtime.activation_store"),
 )
 FEATURES_FILE = "features.safetensors"

@@ -49,12 +49,11 @@ class Verifier:
         """
         self.simulation.run(meter)
 
-    def measure(self, session: Any, lowered: Lowered, variant: Variant | None) -> Ratios:
+    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> Ratios:
         """Measure the worst of a graph's steps. `session` is the graph on the emulator."""
         from qexport.qnn.emulator import check_step
         from qexport.qnn.reference import Reference, steps
 
-        assert variant
         folder = self.simulation.entry.path
         prompt = json.loads((folder / _PROMPT_FILE).read_text())
         graph = (
@@ -70,8 +69,7 @@ class Verifier:
         ]
         return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
 
-    def judge(self, soc: str, split: Split, variant: Variant | None, ratios: Ratios) -> GraphCheck:
-        assert variant
+    def judge(self, soc: str, split: Split, variant: Variant, ratios: Ratios) -> GraphCheck:
         return gates.judge_graph(soc, self.spec, split, variant, ratios)
 
 
@@ -131,5 +129,5 @@ def start_reference(
         device=session.options.device,
         memory=evaluate_memory(plan.spec, plan.config),
     )
-    encoder = EncoderVerifier(model.tower) if model.tower else None
+    encoder = EncoderVerifier(model.vision) if model.vision else None
     return Verifier(plan.spec, session.job(task), encoder), session.start(task)

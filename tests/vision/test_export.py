@@ -21,7 +21,7 @@ from qexport.commands.generator import open_generator
 from qexport.commands.model_source import ModelSource, open_model_source
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
-from qexport.lower import tower as lowering
+from qexport.lower import split as lowering
 from qexport.plan.planner import make_plan
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.markdown import printable
@@ -115,7 +115,7 @@ def test_a_fault_in_the_encoders_graph_is_caught(project, tower, monkeypatch):
     real = lowering.lower_block
 
     def faulty(graph, block, prefix, bound):
-        if prefix == "block1":
+        if prefix == "block1" and "fc2.weight" in block.weights:
             weight = block.weights["fc2.weight"]
             block = block.with_weight("fc2.weight", replace(weight, scales=weight.scales * 1.5))
         real(graph, block, prefix, bound)

@@ -17,7 +17,7 @@ from qexport.data.pictures import picture_files, with_pictures
 from qexport.data.records import Fields, to_document
 from qexport.errors import InputError
 from qexport.model.reading import read_spec
-from qexport.model.tower import read_tower
+from qexport.model.vision import read_vision_encoder
 from qexport.runtime.conversation import HostRuntime
 from qexport.runtime.models import FloatModel
 from qexport.stages.load import open_chat_format
@@ -40,7 +40,9 @@ def open_whole(folder, adapter=None, tiles=None):
     config = json.loads((folder / "config.json").read_text())
     spec = read_spec(config)
     side = SIDE if "qwen" in config["model_type"] else None
-    spec = spec.with_tower(read_tower(config, folder, spec.hidden_size, tiles, side))
+    spec = spec.with_vision_encoder(
+        read_vision_encoder(config, folder, spec.hidden_size, tiles, side)
+    )
     model = FloatModel(
         Checkpoint(spec, [folder / "model.safetensors"], [adapter] if adapter else [])
     )

@@ -90,7 +90,7 @@ class Neurons:
 
 @dataclass(frozen=True, kw_only=True)
 class Sublayer(ABC):
-    """Declares one branch of a decoder layer, which computes
+    """Declares one branch of a layer, which computes
 
         hidden + out_norm(output_projection(inner(norm(hidden))))
 
@@ -118,6 +118,7 @@ class Sublayer(ABC):
     hidden_size: int
     has_norm: bool
     has_out_norm: bool
+    layer_norms: bool = False  # its norms subtract the mean, where an RMSNorm does not
     biases: tuple[str, ...] = ()  # the linears that have one
 
     @property

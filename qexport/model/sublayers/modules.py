@@ -28,6 +28,18 @@ torch.library.define("qexport::masked_softmax", "(Tensor scores, Tensor mask) ->
 torch.library.impl("qexport::masked_softmax", "default", masked_softmax)
 
 
+def _exportable_masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """Use the registered op only in an export. It has no gradient, which a Fisher pass needs."""
+    softmax = torch.ops.qexport.masked_softmax if torch.compiler.is_exporting() else masked_softmax
+    weights: Tensor = softmax(scores, mask)
+    return weights
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The NPU has one GELU for the exact form and for this, which is within 0.0005 of it."""
+    return functional.gelu(x, approximate="tanh")
+
+
 def attend_in_chunks(
     attend: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
     group: Tensor,  # [1, heads, T, D]
@@ -215,12 +227,41 @@ class GroupedAttention(nn.Module):
         return torch.cat(attended, 1).permute(0, 2, 1, 3).reshape(1, 1, -1, heads * size)
 
     def _attend(self, group: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        # The registered op has no gradient, which the search for mixed precision needs.
-        softmax = (
-            torch.ops.qexport.masked_softmax if torch.compiler.is_exporting() else masked_softmax
-        )
-        attended: Tensor = softmax(self.soft_cap(group @ keys), mask) @ values
-        return attended
+        return _exportable_masked_softmax(self.soft_cap(group @ keys), mask) @ values
+
+
+class AttentionByHead(nn.Module):
+    """Attends one head at a time, since all the heads' scores together would overflow VTCM."""
+
+    def __init__(self, heads: int, size: int, tokens: int, has_rope: bool, mask_rows: int) -> None:
+        super().__init__()
+        self.sizes = [size] * heads
+        self.mask = nn.Parameter(torch.empty(1, 1, mask_rows, tokens)) if mask_rows else None
+        self.rotary = Rotary() if has_rope else None
+        if has_rope:
+            self.cos, self.sin = (
+                nn.Parameter(torch.empty(1, tokens, 1, size // 2)) for _ in range(2)
+            )
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The three inputs and the result are [1, 1, T, heads x D]."""
+        by_head = (x.split(self.sizes, -1) for x in (self._rope(query), self._rope(key), value))
+        attended = [
+            self._softmax(q @ k.permute(0, 1, 3, 2)) @ v for q, k, v in zip(*by_head, strict=True)
+        ]
+        return torch.cat(attended, -1)
+
+    def _rope(self, x: Tensor) -> Tensor:
+        if self.rotary is None:
+            return x
+        heads = x.reshape(1, -1, len(self.sizes), self.sizes[0])
+        rotated: Tensor = self.rotary(heads, self.cos, self.sin)
+        return rotated.reshape(x.shape)
+
+    def _softmax(self, scores: Tensor) -> Tensor:
+        if self.mask is None:
+            return scores.softmax(-1)
+        return _exportable_masked_softmax(scores, self.mask)
 
 
 def _heads(x: Tensor) -> tuple[Tensor, ...]:

@@ -15,7 +15,8 @@ from qexport.config.recipe import Recipe
 from qexport.ir.block import Encoding, QuantizedBlock, Weight
 from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, with_weights
-from qexport.model.spec import LayerKind, ModelSpec
+from qexport.model.network import LayerKind
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
 from qexport.quantize.pt2e.quantizer import DECLARED, SUBLAYERS, HtpQuantizer

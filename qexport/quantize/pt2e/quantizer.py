@@ -25,7 +25,8 @@ from torchao.quantization.pt2e.quantizer import (
 from qexport.config.recipe import Recipe
 from qexport.ir.block import MASK_MARGIN, MOVES, WITH_FLOAT16_STATE, Encoding
 from qexport.ir.flatten import op_name
-from qexport.model.spec import ADDED_FEATURES, HEAD, LORA_STRENGTH
+from qexport.model.network import ADDED_FEATURES
+from qexport.model.spec import HEAD, LORA_STRENGTH
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry, Sublayer
 from qexport.quantize.pt2e.observers import (
@@ -39,7 +40,7 @@ from qexport.quantize.pt2e.observers import (
 
 _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
-TOWER_HEADROOM = 2.0  # a few patches of an unseen picture go far past what a dozen pictures showed
+VISION_HEADROOM = 2.0  # a few patches of an unseen picture go far past what a dozen pictures showed
 _MORE_FOR_LOGITS = 1.6  # times the headroom, since their range comes from a sample of the tokens
 _ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
 _SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
@@ -100,7 +101,7 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             if DECLARED in node.meta and (fixed := node.meta[DECLARED].encoding) and node.users:
                 return _spec(FixedObserver, scale=fixed[0], zero_point=fixed[1])
             if node.name == ADDED_FEATURES:
-                return self.observed(headroom=TOWER_HEADROOM)
+                return self.observed(headroom=VISION_HEADROOM)
             # These have an earlier block's encodings, which are set for each layer.
             if DECLARED in node.meta and node.meta[DECLARED].kv_source_layer is not None:
                 return _spec(FixedObserver, self.recipe.kv_cache.width)

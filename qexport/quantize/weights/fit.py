@@ -27,7 +27,7 @@ from qexport.kernels.matmul import (
 )
 from qexport.kernels.parallel import map_windows
 from qexport.model.decoder import Block, float_block
-from qexport.model.spec import ModelSpec
+from qexport.model.network import Network
 from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.modules import Linear, Weights
 from qexport.quantize.weights.gptq import Hessian, round_gptq
@@ -143,7 +143,7 @@ class LayerFit:
 
     def __init__(
         self,
-        spec: ModelSpec,
+        spec: Network,
         layer: int,
         weights: Weights,
         formats: Mapping[str, Format],
@@ -215,7 +215,7 @@ class LayerFit:
 
         At 8 bits there is too little error to be worth it.
         """
-        sensitivities = {}
+        sensitivities: dict[str, Tensor] = {}
         for sublayer in self._block.kind.sublayers:
             if coarse := [n for n in sublayer.per_head_linears if self.formats[n].bits == 4]:
                 probed = enumerate(
@@ -268,7 +268,7 @@ class LayerFit:
         keeps the first token's huge activations from owning the Hessian.
         """
         normed = branch.with_bias(product) if branch.sublayer.has_out_norm else output
-        weights = (normed.square().mean(-1, keepdim=True) + self.spec.rms_norm_eps).rsqrt()
+        weights = (normed.square().mean(-1, keepdim=True) + self.spec.norm_eps).rsqrt()
         weights[0, 0, 0] *= branch.sublayer.first_token_weights[1]
         return weights
 

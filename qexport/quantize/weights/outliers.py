@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from qexport.model.spec import LayerKind, ModelSpec
+from qexport.model.network import LayerKind
+from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.compander import CompanderSpan
 
 _FILE = "outliers.safetensors"

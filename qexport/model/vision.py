@@ -1,29 +1,34 @@
-"""Describes a vision-language model's tower: its image encoder, and the projector after it.
+"""Describes a vision-language model's vision encoder, with the projector after it.
 
-The tower takes one tile at a time, and gives the rows that stand for it among the text's
-embeddings. Its blocks are a stem, which embeds the patches, the layers, and the projector.
-Qwen3-VL has more projectors, on earlier layers, whose rows are added after the decoder's first
+It takes one tile of an image at a time, and gives the features that stand for the tile among the
+text's embeddings. Its blocks are a stem, which embeds the patches, the layers, and the projector.
+Qwen3-VL has more projectors, on earlier layers, whose features are added after the decoder's first
 layers (DeepStack).
 """
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from qexport.errors import InputError
 from qexport.model.dialects import size
+from qexport.model.network import VISION, BlockKind, BlockSpec, LayerKind, Network
+from qexport.model.sublayers.encoder_attention import QKV, EncoderAttention
+from qexport.model.sublayers.encoder_mlp import EncoderMlp
 from qexport.model.tiling import ROWS, Layout, Tiling, read_tiling
 
 Shape = tuple[int, ...]
-QKV = ("q_proj", "k_proj", "v_proj")
-_FIXED_SIDE = 448  # for a tower that takes any size. Patches of 14 and of 16 both divide it.
+_FIXED_SIDE = (
+    448  # for a vision encoder that takes any size. Patches of 14 and of 16 both divide it.
+)
 TEXT_ALONE = "Set model.vision: false to export its text model alone"
 
 
 @dataclass(frozen=True)
-class TowerFamily:
+class VisionFamily:
     layout: Layout
     defaults: Mapping[str, Any]  # transformers' own, for the config and its vision_config
     stem: Mapping[str, str]  # our name for each module or tensor, and the checkpoint's
@@ -36,7 +41,7 @@ class TowerFamily:
     activations: tuple[str, ...] = ("gelu", "gelu_pytorch_tanh")
 
 
-_IDEFICS = TowerFamily(
+_IDEFICS = VisionFamily(
     "idefics3",
     {
         "hidden_size": 1152,
@@ -68,7 +73,7 @@ _IDEFICS = TowerFamily(
     },
     requires={},
 )
-_INTERNVL = TowerFamily(
+_INTERNVL = VisionFamily(
     "internvl",
     {
         "hidden_size": 1024,
@@ -119,7 +124,7 @@ _QWEN_LAYER = {
     "o_proj": "attn.proj",
     "mlp_norm": "norm2",
 }
-_QWEN2_5 = TowerFamily(
+_QWEN2_5 = VisionFamily(
     "qwen",
     {
         **_QWEN_KEYS,
@@ -144,7 +149,7 @@ _QWEN2_5 = TowerFamily(
     activations=("silu",),
 )
 _QWEN3_MERGER = {"inner": "linear_fc1", "out": "linear_fc2"}
-_QWEN3 = TowerFamily(
+_QWEN3 = VisionFamily(
     "qwen",
     {
         **_QWEN_KEYS,
@@ -161,16 +166,16 @@ _QWEN3 = TowerFamily(
     layers="model.visual.blocks",
     layer=_QWEN_LAYER | {"fc1": "mlp.linear_fc1", "fc2": "mlp.linear_fc2"},
     projector={
-        ours: f"model.visual.merger.{own}"
-        for ours, own in ({"norm": "norm"} | _QWEN3_MERGER).items()
+        ours: f"model.visual.merger.{stored}"
+        for ours, stored in ({"norm": "norm"} | _QWEN3_MERGER).items()
     },
     requires={},
     side_projector={
-        ours: f"model.visual.deepstack_merger_list.{{}}.{own}"
-        for ours, own in ({"wide_norm": "norm"} | _QWEN3_MERGER).items()
+        ours: f"model.visual.deepstack_merger_list.{{}}.{stored}"
+        for ours, stored in ({"wide_norm": "norm"} | _QWEN3_MERGER).items()
     },
 )
-TOWERS = {
+VISION_ENCODERS = {
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
     "internvl": _INTERNVL,
@@ -193,15 +198,17 @@ _CANNOT = {
 
 
 @dataclass(frozen=True)
-class TowerSpec:
+class VisionSpec(Network):
+    name = VISION
+
     model_type: str
     hidden_size: int
     inner_size: int
-    layers: int
+    depth: int  # in layers
     heads: int
     patch: int  # pixels along its side
     shuffle: int  # so many patches along each side make one row of features
-    eps: float
+    norm_eps: float
     attention_bias: bool
     text_size: int
     tiling: Tiling
@@ -215,8 +222,8 @@ class TowerSpec:
     sections: tuple[int, ...] = ()
 
     @property
-    def family(self) -> TowerFamily:
-        return TOWERS[self.model_type]
+    def family(self) -> VisionFamily:
+        return VISION_ENCODERS[self.model_type]
 
     @property
     def grid(self) -> int:
@@ -233,22 +240,45 @@ class TowerSpec:
         compiler takes no odd number."""
         return self.grid * (self.grid + self.has_class_token)
 
-    @property
-    def blocks(self) -> range:
-        return range(self.layers + 2 + len(self.tapped_layers))
+    @cached_property
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        layers = [BlockSpec(n + 1, BlockKind.LAYER, n) for n in range(self.depth)]
+        taps = [None, *(layer + 1 for layer in self.tapped_layers)]
+        projectors = (
+            BlockSpec(n, BlockKind.HEAD, taps=tap) for n, tap in enumerate(taps, self.depth + 1)
+        )
+        return BlockSpec(0, BlockKind.EMBEDDING), *layers, *projectors
 
     @property
-    def projectors(self) -> range:
-        return self.blocks[self.layers + 1 :]
+    def projectors(self) -> tuple[BlockSpec, ...]:
+        return self.blocks[self.depth + 1 :]
 
-    def source(self, block: int) -> int:
-        """Give the block whose output a block reads; -1 is the pixels."""
-        side = block - self.layers - 2
-        return block - 1 if side < 0 else self.tapped_layers[side] + 1
+    @cached_property
+    def layer_kinds(self) -> tuple[LayerKind, ...]:
+        shared: dict[str, Any] = {
+            "hidden_size": self.hidden_size,
+            "has_norm": True,
+            "has_out_norm": False,
+            "layer_norms": not self.family.rms_norms,
+        }
+        gated, has_rope = "gate" in self.family.layer, bool(self.rope_theta)
+        mlp = EncoderMlp(
+            **shared, biases=("gate", "fc1", "fc2"), inner_size=self.inner_size, gated=gated
+        )
 
-    def has_mask(self, block: int) -> bool:
-        """Tell whether a layer hides some patches from some others."""
-        return self.has_class_token or (bool(self.window) and block - 1 not in self.full_layers)
+        def attention(layer: int) -> EncoderAttention:
+            # A mask hides the blank patches after a class token, or the patches of other windows.
+            is_windowed = self.window and layer not in self.full_layers
+            return EncoderAttention(
+                **shared,
+                biases=("q_proj", "o_proj", *["k_proj"] * has_rope),
+                heads=self.heads,
+                tokens=self.rows,
+                has_rope=has_rope,
+                mask_rows=self.rows if is_windowed else int(self.has_class_token),
+            )
+
+        return tuple(LayerKind((attention(layer), mlp)) for layer in range(self.depth))
 
     @property
     def rope_axes(self) -> list[int]:
@@ -260,12 +290,14 @@ class TowerSpec:
 
     def modules(self, block: int) -> Mapping[str, str]:
         """Give the checkpoint's names for a block's parts."""
-        family, side = self.family, block - self.layers - 2
+        family, side = self.family, block - self.depth - 2
         if side >= 0:
-            return {ours: own.format(side) for ours, own in family.side_projector.items()}
-        if not 0 < block <= self.layers:
+            return {ours: stored.format(side) for ours, stored in family.side_projector.items()}
+        if not 0 < block <= self.depth:
             return family.projector if block else family.stem
-        return {ours: f"{family.layers}.{block - 1}.{own}" for ours, own in family.layer.items()}
+        return {
+            ours: f"{family.layers}.{block - 1}.{stored}" for ours, stored in family.layer.items()
+        }
 
     def linears(self, block: int) -> dict[str, tuple[int, int]]:
         """Give the [outputs, inputs] of a block's linears, as the checkpoint has them."""
@@ -306,6 +338,11 @@ class TowerSpec:
                 shapes = {"": (1, 1, hidden) if name == "class_token" else (hidden,)}
             yield from ((name + part, stored + part, shape) for part, shape in shapes.items())
 
+    @property
+    def stored_shapes(self) -> dict[str, Shape]:
+        """Give every tensor's shape, by the checkpoint's name."""
+        return {name: shape for block in self.blocks for _, name, shape in self.places(block.index)}
+
     def _has_bias(self, linear: str) -> bool:
         lacking = {
             **dict.fromkeys(QKV, not self.attention_bias),
@@ -318,47 +355,51 @@ class TowerSpec:
     def named_linears(self) -> dict[str, tuple[int, int]]:
         """Give every linear's shape, by the checkpoint's name."""
         return {
-            self.modules(block)[name]: shape
+            self.modules(block.index)[name]: shape
             for block in self.blocks
-            for name, shape in self.linears(block).items()
+            for name, shape in self.linears(block.index).items()
         }
 
     @property
     def products(self) -> int:
         """Count the multiplications for one tile."""
         layer = sum(rows * columns for rows, columns in self.linears(1).values())
-        return self.layers * self.rows * (layer + 2 * self.rows * self.hidden_size)
+        return self.depth * self.rows * (layer + 2 * self.rows * self.hidden_size)
 
 
-def has_tower(config: Mapping[str, Any]) -> bool:
-    return bool(config.get("vision_config")) or config["model_type"] in {*TOWERS, *_CANNOT}
+def has_vision_encoder(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("vision_config")) or config["model_type"] in {*VISION_ENCODERS, *_CANNOT}
 
 
-def read_tower(
+def read_vision_encoder(
     config: Mapping[str, Any],
     folder: Path,
     text_size: int,
     most_tiles: int | None = None,
     side: int | None = None,
-) -> TowerSpec:
-    """Read the tower of a `config.json`, and its processor's files in `folder`.
+) -> VisionSpec:
+    """Read the vision encoder of a `config.json`, and its processor's files in `folder`.
 
     The last two are model.max_tiles and model.image_size.
     """
     kind = config["model_type"]
-    if kind not in TOWERS:
-        reason = _CANNOT.get(kind, f"qexport has the towers of {', '.join(TOWERS)}, and no other")
+    if kind not in VISION_ENCODERS:
+        reason = _CANNOT.get(
+            kind, f"qexport has the vision encoders of {', '.join(VISION_ENCODERS)}, and no other"
+        )
         raise InputError(f"model.id ({kind}) takes images, but {reason}. {TEXT_ALONE}.")
     try:
-        tower = _read_tower(kind, _keys(config, side), folder, text_size)
+        vision = _read_spec(kind, _keys(config, side), folder, text_size)
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
-        raise InputError(f"This {kind}'s tower is not supported: {error}. {TEXT_ALONE}.") from None
-    return replace(tower, tiling=tower.tiling.limited(most_tiles))
+        raise InputError(
+            f"This {kind}'s vision encoder is not supported: {error}. {TEXT_ALONE}."
+        ) from None
+    return replace(vision, tiling=vision.tiling.limited(most_tiles))
 
 
 def _keys(config: Mapping[str, Any], side: int | None) -> dict[str, Any]:
-    """Gather the tower's keys, in the words of Idefics."""
-    family, text = TOWERS[config["model_type"]], config.get("text_config") or config
+    """Gather the vision encoder's keys, in the words of Idefics."""
+    family, text = VISION_ENCODERS[config["model_type"]], config.get("text_config") or config
     outer = {key: config[key] for key in _OUTER_KEYS if key in config}
     keys = {**family.defaults, **outer, **(config.get("vision_config") or {})}
     for key, value in {**family.requires, "num_channels": 3, "in_channels": 3}.items():
@@ -386,34 +427,34 @@ def _keys(config: Mapping[str, Any], side: int | None) -> dict[str, Any]:
     return keys
 
 
-def _read_tower(kind: str, keys: Mapping[str, Any], folder: Path, text_size: int) -> TowerSpec:
-    family = TOWERS[kind]
+def _read_spec(kind: str, keys: Mapping[str, Any], folder: Path, text_size: int) -> VisionSpec:
+    family = VISION_ENCODERS[kind]
     side, patch, shuffle = (size(keys, key) for key in ("image_size", "patch_size", "scale_factor"))
     hidden, heads = size(keys, "hidden_size"), size(keys, "num_attention_heads")
     tokens, layers = (side // patch // shuffle) ** 2, size(keys, "num_hidden_layers")
     if side // patch % shuffle or hidden % heads or not 0 < tokens <= ROWS:
         raise ValueError("its patches or its heads do not divide evenly")
-    tower = TowerSpec(
+    vision = VisionSpec(
         model_type=kind,
         hidden_size=hidden,
         inner_size=size(keys, "intermediate_size"),
-        layers=layers,
+        depth=layers,
         heads=heads,
         patch=patch,
         shuffle=shuffle,
-        eps=float(keys.get("layer_norm_eps", 1e-6)),
+        norm_eps=float(keys.get("layer_norm_eps", 1e-6)),
         attention_bias=bool(keys.get("attention_bias", True)),
         text_size=text_size,
         tiling=read_tiling(folder, family.layout, side, tokens, int(keys["image_token_id"])),
     )
     if family.layout != "qwen":
-        return tower
+        return vision
     tapped = tuple(sorted(keys.get("deepstack_visual_indexes", ())))
     if not set(tapped) <= set(range(layers)):
         raise ValueError("deepstack_visual_indexes names a layer that it lacks")
     return replace(
-        tower,
-        tiling=replace(tower.tiling, patching=(patch, shuffle, size(keys, "temporal_patch_size"))),
+        vision,
+        tiling=replace(vision.tiling, patching=(patch, shuffle, size(keys, "temporal_patch_size"))),
         stored_grid=math.isqrt(keys.get("num_position_embeddings", 0)),
         window=keys.get("window_size", 0) // patch // shuffle * shuffle,
         full_layers=tuple(keys.get("fullatt_block_indexes", ())),

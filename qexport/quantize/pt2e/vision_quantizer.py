@@ -1,4 +1,4 @@
-"""The torchao Quantizer for a tower's blocks."""
+"""The torchao Quantizer for a vision encoder's blocks."""
 
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import (
@@ -10,13 +10,13 @@ from torchao.quantization.pt2e.quantizer import (
 from qexport.config.recipe import Activations
 from qexport.ir.block import MASK_MARGIN
 from qexport.ir.flatten import op_name
-from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM, HtpQuantizer
+from qexport.quantize.pt2e.quantizer import VISION_HEADROOM, HtpQuantizer
 
 
-class TowerQuantizer(HtpQuantizer):
+class VisionHtpQuantizer(HtpQuantizer):
     @property
     def headroom(self) -> float:
-        return super().headroom * TOWER_HEADROOM / Activations().headroom
+        return super().headroom * VISION_HEADROOM / Activations().headroom
 
     def annotate(self, model: GraphModule) -> GraphModule:
         super().annotate(model)
@@ -34,7 +34,9 @@ class TowerQuantizer(HtpQuantizer):
         scores, (weighted,) = softmax.all_input_nodes[0], softmax.users
         transpose, width = scores.all_input_nodes[1], self.recipe.kv_cache.width
         # Under RoPE, no rotation that would flatten the keys can be folded into the weights.
-        has_rope = any(node.target == "cos" for node in softmax.graph.find_nodes(op="get_attr"))
+        has_rope = any(
+            node.target == "heads.cos" for node in softmax.graph.find_nodes(op="get_attr")
+        )
         for reader, bits in ((transpose, 16 if has_rope else width), (weighted, width)):
             narrow = self.observed(bits, symmetric=True, headroom=1 if bits == 8 else None)
             annotate_input_qspec_map(reader, reader.all_input_nodes[-1], narrow)
