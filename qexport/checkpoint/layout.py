@@ -65,8 +65,11 @@ def layer_places(spec: ModelSpec, layer: int) -> Iterator[tuple[str, Place]]:
         for norm, size in sublayer.norms.items():
             stored = f"model.layers.{layer}.{spec.family.norms[norm]}.weight"
             yield f"{norm}.weight", Place(stored, (size,), slice(None))
-        for name, own in sublayer.constants.items():
-            yield name, Place(f"model.layers.{layer}.{own.stored}", own.shape, slice(None))
+        for name, constant in sublayer.constants.items():
+            yield (
+                name,
+                Place(f"model.layers.{layer}.{constant.stored}", constant.shape, slice(None)),
+            )
 
 
 def expected_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -90,8 +93,8 @@ def is_harmless(name: str, spec: ModelSpec) -> bool:
     """Tell whether a tensor is known to have no effect on the model that is exported."""
     if spec.multimodal_type and not spec.vision and is_in_encoder(name):
         return True
-    if own := _KEYS_AND_VALUES.match(model_name(name) or ""):
-        kinds = spec.layer_kinds[int(own[1]) :][:1]
+    if match := _KEYS_AND_VALUES.match(model_name(name) or ""):
+        kinds = spec.layer_kinds[int(match[1]) :][:1]
         if any(tensor.kv_source_layer is not None for kind in kinds for tensor in kind.tensors):
             return True
     return is_auxiliary(name) or bool(_RECOMPUTED.fullmatch(unwrapped(name)))

@@ -86,13 +86,15 @@ class Checkpoint:
         projection = self.tensor(TOKEN_PROJECTION_TENSOR, columns).mul_(spec.hidden_size**-0.5)
         by_layer = linear(self.embedding(rows), projection).unflatten(1, (-1, size))
         normed = rms_norm(by_layer, [size], self.tensor(TOKEN_NORM_TENSOR), spec.rms_norm_eps)
-        own = self.tensor(TOKEN_ROWS_TENSOR, rows, columns)
-        return normed.flatten(1).add_(own, alpha=size**0.5).mul_(0.5**0.5)
+        looked_up = self.tensor(TOKEN_ROWS_TENSOR, rows, columns)
+        return normed.flatten(1).add_(looked_up, alpha=size**0.5).mul_(0.5**0.5)
 
     def token_table_bound(self) -> float:
         """Give a size that no value of that table exceeds, without computing it."""
-        own = max(self.tensor(TOKEN_ROWS_TENSOR, s).abs_().max() for s in self.vocabulary_slices())
-        largest = own + self.tensor(TOKEN_NORM_TENSOR).abs().max()
+        table_peak = max(
+            self.tensor(TOKEN_ROWS_TENSOR, s).abs_().max() for s in self.vocabulary_slices()
+        )
+        largest = table_peak + self.tensor(TOKEN_NORM_TENSOR).abs().max()
         return float(largest * (self.spec.token_input_size / 2) ** 0.5)
 
     def layer(self, layer: int, with_switchable: bool = False) -> Weights:

@@ -38,7 +38,10 @@ def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     module = partial(_module, recipe, _match(spec, recipe).last_match)
     decoder = Format(recipe.weights.bits, recipe.weights.block_size)
     delicate = {
-        name for kind in spec.layer_kinds for own in kind.sublayers for name in own.delicate
+        name
+        for kind in spec.layer_kinds
+        for sublayer in kind.sublayers
+        for name in sublayer.delicate
     }
     fine = Format(max(decoder.bits, 8))
     modules = [

@@ -210,6 +210,8 @@ def _head_errors(
         rounded = simulate.fake_quantize_(exact.clone(), encoding)
         clipped |= bool((exact - rounded).max() > encoding.scale)
         by_logits.add(0, part.start, torch.cat([exact, rounded]))
-    of_weights, of_logits = (float(own.finish()[0].mean()) for own in (by_weights, by_logits))
+    of_weights, of_logits = (
+        float(softmax.finish()[0].mean()) for softmax in (by_weights, by_logits)
+    )
     yield TensorError(HEAD_TENSOR, None, of_weights, "weight", weight.bits)
     yield TensorError("lm_head.output", None, of_logits, "activation", encoding.bits, clipped)

@@ -51,7 +51,9 @@ def reference_errors(
         errors["sliding_window"] = float(
             getattr(settings, "sliding_window", None) != spec.sliding_window
         )
-        spec = replace(spec, sliding_windows=tuple(own and _WINDOW for own in spec.sliding_windows))
+        spec = replace(
+            spec, sliding_windows=tuple(window and _WINDOW for window in spec.sliding_windows)
+        )
     if getattr(settings, "sliding_window", None):
         settings.sliding_window = _WINDOW
     is_alone = type(settings) in MODEL_FOR_CAUSAL_LM_MAPPING
@@ -88,7 +90,7 @@ def reference_errors(
     if spec.token_input_size:
         rows |= dict.fromkeys((TOKEN_PROJECTION_TENSOR, TOKEN_NORM_TENSOR), slice(None))
         rows[TOKEN_ROWS_TENSOR] = tokens
-    with_weights(model, {name: checkpoint.tensor(name, own) for name, own in rows.items()})
+    with_weights(model, {name: checkpoint.tensor(name, part) for name, part in rows.items()})
     for table in model.modules():
         if isinstance(table, nn.Embedding):
             table.padding_idx = None

@@ -104,8 +104,8 @@ def _step_inputs(
     """Make a layer's other inputs, with each cache's slots filled from the prompt's tokens."""
     slots = torch.from_numpy(step.slots).to(like.device)
     past = tuple(
-        tensor.index_select(own.axis, slots) if own.carry is Carry.APPEND else tensor
-        for own, tensor in zip(spec.layer_kinds[layer].carried, after_prompt, strict=True)
+        tensor.index_select(declared.axis, slots) if declared.carry is Carry.APPEND else tensor
+        for declared, tensor in zip(spec.layer_kinds[layer].carried, after_prompt, strict=True)
     )
     mask = torch.from_numpy(~step.mask(spec.sliding_windows[layer]))[None, None] * MASKED
     angles = torch.from_numpy(step.angles(spec))
@@ -123,6 +123,8 @@ def _adapted(model: SimulatedModel, index: int) -> QuantizedBlock:
             if name.endswith("lora_b") and (array != base.weights[name].data).any()
         }
         # The graph has one strength for all its linears.
-        own = [n for n in integers if n.partition(".")[0] in changed or n.endswith(LORA_STRENGTH)]
-        block = block.with_adapter({name: integers[name] for name in own})
+        applied = [
+            n for n in integers if n.partition(".")[0] in changed or n.endswith(LORA_STRENGTH)
+        ]
+        block = block.with_adapter({name: integers[name] for name in applied})
     return block

@@ -37,12 +37,12 @@ def activation_names(
     compander_output = block.outputs[0] if has_compander else None
     for op in block.ops:
         result, owners = op.outputs[0], {name.partition(".")[0] for name in op.inputs}
-        own = next((name for name in kind.linears if name in owners), None)
-        if own and f"{own}.weight" in op.inputs:
-            linear = own
+        owner = next((name for name in kind.linears if name in owners), None)
+        if owner and f"{owner}.weight" in op.inputs:
+            linear = owner
             for name in computed(op.inputs[0]):
                 if not names[name].endswith((".residual", ".input")):
-                    names[name] = f"{spec.module_name(layer, own)}.input"
+                    names[name] = f"{spec.module_name(layer, owner)}.input"
         sublayer = kind.owner(linear)
         if op.target == "add" and residual in op.inputs:
             residual, names[result] = result, f"{prefix}.residual"
@@ -50,15 +50,17 @@ def activation_names(
             names[result] = f"{prefix}.residual"
         elif op.target == "masked_softmax":
             names[op.inputs[0]] = names[result] = f"{prefix}.{sublayer.module}.scores"
-        elif own or linear == sublayer.output_projection:
-            names[result] = f"{spec.module_name(layer, own or linear)}.output"
+        elif owner or linear == sublayer.output_projection:
+            names[result] = f"{spec.module_name(layer, owner or linear)}.output"
         else:
             names[result] = f"{prefix}.{sublayer.module or sublayer.name}.activations"
-    found: dict[str, tuple[str, TensorKind]] = {n: (own, "activation") for n, own in names.items()}
+    found: dict[str, tuple[str, TensorKind]] = {
+        n: (label, "activation") for n, label in names.items()
+    }
     for tensor, output in zip(kind.carried, block.outputs[1:], strict=True):
         if tensor.is_state or tensor.kv_source_layer is not None:
             continue
-        module = next(own.module for own in kind.sublayers if tensor in own.tensors)
+        module = next(sublayer.module for sublayer in kind.sublayers if tensor in sublayer.tensors)
         cache: tuple[str, TensorKind] = f"{prefix}.{module}.{tensor.output}_cache", "cache"
         found |= dict.fromkeys(computed(output), cache)
     return found

@@ -76,7 +76,7 @@ def lower_delta_rule(graph: GraphBuilder, out: Sequence[Value], *arguments: Any)
     """Write `qexport::delta_rule`, whose arguments these are."""
     *values, (key_heads, heads, key_size, value_size), eps = arguments
     query, key, value, step, write, real, state, log_rates, gain = (
-        _Half(graph, graph.dequantized(own)) for own in values
+        _Half(graph, graph.dequantized(operand)) for operand in values
     )
 
     def unit_heads(x: _Half) -> _Half:
@@ -95,8 +95,8 @@ def lower_delta_rule(graph: GraphBuilder, out: Sequence[Value], *arguments: Any)
     outputs = []
     for start in range(0, graph.tokens, CHUNK_TOKENS):
         size = min(CHUNK_TOKENS, graph.tokens - start)
-        own = rows if size == graph.tokens else [x.rows(start, start + size) for x in rows]
-        output, state = _token(state, *own) if size == 1 else _chunk(size, state, *own)
+        chunk = rows if size == graph.tokens else [x.rows(start, start + size) for x in rows]
+        output, state = _token(state, *chunk) if size == 1 else _chunk(size, state, *chunk)
         outputs.append(output)
     joined = outputs[0].op("Concat", *outputs[1:], axis=2) if outputs[1:] else outputs[0]
     normed = joined.normed(heads, value_size, gain, eps).permute(0, 2, 1, 3)

@@ -132,7 +132,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
             score_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
             score_cap=score_cap,
             table_width=starts[-1],
-            turned_pairs=own_head_dim // 2 - ropes[0].still_pairs,
+            rotary_pairs=own_head_dim // 2 - ropes[0].still_pairs,
             rope_start=None if rope is None else starts[rope],
             rope_gain=1.0 if rope is None else ropes[rope].gain,
             interleaved_rope=family.interleaved_rope,
@@ -168,7 +168,7 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         vocab_size=size(config, "vocab_size"),
         hidden_size=hidden,
         intermediate_size=(
-            wide if any(own is not None for own in kv_source_layers) else mlp
+            wide if any(source is not None for source in kv_source_layers) else mlp
         ).inner_size,
         num_hidden_layers=layers,
         num_attention_heads=heads,
@@ -195,11 +195,11 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
 
 def _kv_source_layers(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:
     """Tell whose cache each layer reads: for the last ones, the last one before of their kind."""
-    own = len(sliding) - (config.get("num_kv_shared_layers") or 0)
-    last = {slides: layer for layer, slides in enumerate(sliding[: max(own, 0)])}
+    unshared = len(sliding) - (config.get("num_kv_shared_layers") or 0)
+    last = {slides: layer for layer, slides in enumerate(sliding[: max(unshared, 0)])}
     if last.keys() != set(sliding):
         raise ValueError("num_kv_shared_layers leaves a layer no cache to read")
-    return [None if layer < own else last[slides] for layer, slides in enumerate(sliding)]
+    return [None if layer < unshared else last[slides] for layer, slides in enumerate(sliding)]
 
 
 def _query_gain_from(config: Mapping[str, Any]) -> int | None:

@@ -144,9 +144,9 @@ class Tiling:
 
 def saved_processor(folder: Path) -> dict[str, Any] | None:
     """Read the image processor's settings, if the folder has any."""
-    own, both = (folder / name for name in PROCESSOR_FILES)
+    image_file, both = (folder / name for name in PROCESSOR_FILES)
     nested = read_json_object(both).get("image_processor") if both.is_file() else None
-    return nested or (read_json_object(own) if own.is_file() else None)
+    return nested or (read_json_object(image_file) if image_file.is_file() else None)
 
 
 def read_tiling(folder: Path, layout: Layout, side: int, tokens: int, placeholder: int) -> Tiling:

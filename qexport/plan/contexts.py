@@ -19,7 +19,7 @@ DROPPED = (
 )
 
 
-def ladder(target: Target, spec: ModelSpec) -> list[int]:
+def context_lengths_to_compile(target: Target, spec: ModelSpec) -> list[int]:
     """List the lengths to compile. A rung is at most half the context, and holds a few steps."""
     context = target.context_length
     if isinstance(context, list) or context <= _LONGEST_ALONE or _may_fail_to_reset(target, spec):

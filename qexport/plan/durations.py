@@ -48,8 +48,10 @@ def stage_seconds(plan: Plan, jobs: int, memory: int) -> dict[str, float]:
         )
         seconds[VISION] = 3 * _START_S + per_token * vision.products * tiles
         if plan.backend.RUNS_HERE:
-            own = plan.encoder.compile_seconds + plan.encoder.verify_seconds * config.target.verify
-            seconds[VISION] += own * len(plan.targets)
+            per_chip = (
+                plan.encoder.compile_seconds + plan.encoder.verify_seconds * config.target.verify
+            )
+            seconds[VISION] += per_chip * len(plan.targets)
     if plan.backend.RUNS_HERE:
         binaries = [b for target in plan.targets for b in target.binaries if b is not plan.encoder]
         fitting = memory // max(binary.compile_memory for binary in binaries)

@@ -70,9 +70,9 @@ def block_sizes(spec: ModelSpec, config: Config) -> Sizes:
     table = head.size * recipe.embedding.bits // 8
     sizes = [BlockSize(BlockKind.EMBEDDING, head.size, table, table, 2)]
     for layer, kind in enumerate(spec.layer_kinds):
-        own = [modules[spec.module_name(layer, linear)] for linear in kind.linears]
-        stored = sum(stored_bytes(m, m.format.bits + extra) for m in own)
-        worst = sum(stored_bytes(m, 8) for m in own) if extra else stored
+        linears = [modules[spec.module_name(layer, linear)] for linear in kind.linears]
+        stored = sum(stored_bytes(m, m.format.bits + extra) for m in linears)
+        worst = sum(stored_bytes(m, 8) for m in linears) if extra else stored
         ops = sum(sublayer.ops for sublayer in kind.sublayers) + 4 * len(kind.lora_ranks)
         sizes.append(BlockSize(BlockKind.LAYER, kind.parameters, stored, worst, ops))
     stored = stored_bytes(head, head.format.bits)

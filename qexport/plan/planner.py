@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from qexport.bundle.index import index_faults
 from qexport.bundle.publish import output_faults
@@ -40,7 +41,7 @@ from qexport.model.spec import ModelSpec
 from qexport.model.tiling import PROCESSOR_FILES
 from qexport.model.vision import has_vision_encoder, read_vision_encoder
 from qexport.plan import checks, estimates, runtimes
-from qexport.plan.contexts import DROPPED, ladder, needs_newer_runtime
+from qexport.plan.contexts import DROPPED, context_lengths_to_compile, needs_newer_runtime
 from qexport.plan.estimates import Sizes
 from qexport.plan.splits import Splitter
 from qexport.plan.stored_grid import ROUNDED_TWICE, keeps, with_stored_grid
@@ -173,34 +174,12 @@ def make_plan(
         adapter_faults.append(str(error))
     if config.model.vision and has_vision_encoder(model_config):
         processor = fetch_processor(repository, adapter_folder)
-        watch.add(file for name in PROCESSOR_FILES if (file := processor / name).exists())
-        vision = read_vision_encoder(
-            model_config,
-            processor,
-            base_spec.hidden_size,
-            config.model.max_tiles,
-            config.model.image_size,
-        )
-        base_spec = base_spec.with_vision_encoder(vision)
+        base_spec = _with_vision(base_spec, config, model_config, processor, watch)
     grid = four_bit_grid(headers := stored_headers(repository), base_spec, model_config)
     config = with_stored_grid(config, base_spec, grid)
     keeps_grid = bool(grid and keeps(config, base_spec, grid))
 
-    def open_adapter(folder: Path, spec: ModelSpec) -> Adapter:
-        watch.add(adapter_files(folder))
-        return read_adapter(folder, spec)
-
-    spec, adapter, switchable = base_spec, None, {}
-    try:
-        if adapter_folder:
-            adapter = open_adapter(adapter_folder, spec)
-            spec = adapter.spec
-        for name, source in config.model.adapters.items():
-            with about(name):
-                switchable[name] = open_adapter(fetch_adapter(source), spec)
-        spec = with_room_for(spec, switchable)
-    except InputError as error:
-        adapter_faults.append(str(error))
+    spec, adapter, switchable, unreadable = _with_adapters(base_spec, config, adapter_folder, watch)
     config = config.model_copy(deep=True)
     config.evaluation.default_to(max_kl=default_max_kl(spec, config.quantizer))
     chips, kv_cache = _chips(config), config.quantizer.kv_cache
@@ -215,43 +194,18 @@ def make_plan(
     config.place_embedding("graph" if table_warnings else target.embedding)
 
     sizes = estimates.block_sizes(spec, config)
-    in_graph = target.embedding == "graph"
-    compiled = {b: size for b, size in sizes.items() if in_graph or b.kind != BlockKind.EMBEDDING}
     # The shorter graphs are a bonus, so a run that fits only without them goes ahead without them.
     all_share = target.weight_sharing and all(soc.has_genie for soc in chips)
-    wanted = ladder(target, spec) if all_share else target.context_lengths
+    wanted = context_lengths_to_compile(target, spec) if all_share else target.context_lengths
     for contexts in (wanted, target.context_lengths):
         variants = graph_variants(spec, target.prefill_length, contexts)
-        splitter = Splitter(spec, compiled, variants, memory - PARENT_MEMORY)
+        splitter = Splitter(spec, _compiled_blocks(config, sizes), variants, memory - PARENT_MEMORY)
         if splitter.fits(splits := splitter.choose(target.splits)):
             break
     quantize_memory = estimates.quantize_memory(spec, config)
 
-    def binary(name: str, split: Split, graphs: tuple[Variant, ...]) -> Binary:
-        own = [sizes[block] for block in split.blocks]
-        return Binary(
-            f"{name}.bin",
-            split,
-            graphs,
-            estimates.binary_bytes(spec, own, graphs),
-            estimates.compile_memory(spec, own, graphs),
-            estimates.compile_seconds(own, len(graphs)),
-            estimates.verify_seconds(spec, own, graphs),
-        )
-
-    encoder = None
-    if spec.vision:
-        split, variant = vision_graph(spec.vision)
-        encoder = Binary(
-            ENCODER_FILE, split, (variant,), *encoder_estimates(spec, config.quantizer)
-        )
-
-    @cache
-    def binaries(shared: bool) -> tuple[Binary, ...]:
-        if shared:
-            return tuple(binary(f"model_{split.label}", split, variants) for split in splits)
-        return tuple(binary(v.graph_name(s), s, (v,)) for v in variants for s in splits)
-
+    encoder = _vision_binary(spec, config)
+    binaries = cache(partial(_decoder_binaries, spec, sizes, splits, variants))
     compiler = BACKENDS[target.backend].qairt_version(target.qairt)
 
     def plan_target(soc: Soc) -> ChipPlan:
@@ -271,6 +225,7 @@ def make_plan(
     too_old = needs_newer_runtime(target, spec)
     faults = [
         *adapter_faults,
+        *unreadable,
         *unchanged_faults(adapter, switchable, base={}),
         *checks.model_faults(config, repository, base_spec, headers),
         *checks.host_faults(config),
@@ -316,6 +271,78 @@ def make_plan(
         obstacle = None if plan.text_files.templates() else NO_TEMPLATE
         faults += runtimes.template_faults(asked_runtimes, obstacle)
     return plan
+
+
+def _with_vision(
+    spec: ModelSpec, config: Config, model_config: dict[str, Any], processor: Path, watch: Watch
+) -> ModelSpec:
+    """Add the vision encoder, from config.json and the processor's files."""
+    watch.add(file for name in PROCESSOR_FILES if (file := processor / name).exists())
+    limits = config.model.max_tiles, config.model.image_size
+    return spec.with_vision_encoder(
+        read_vision_encoder(model_config, processor, spec.hidden_size, *limits)
+    )
+
+
+def _with_adapters(
+    spec: ModelSpec, config: Config, merged_folder: Path | None, watch: Watch
+) -> tuple[ModelSpec, Adapter | None, dict[str, Adapter], list[str]]:
+    """Give the spec with its adapters, the merged one, the switchable ones, and any fault."""
+
+    def open_adapter(folder: Path, spec: ModelSpec) -> Adapter:
+        watch.add(adapter_files(folder))
+        return read_adapter(folder, spec)
+
+    merged, switchable = None, {}
+    try:
+        if merged_folder:
+            merged = open_adapter(merged_folder, spec)
+            spec = merged.spec
+        for name, source in config.model.adapters.items():
+            with about(name):
+                switchable[name] = open_adapter(fetch_adapter(source), spec)
+        return with_room_for(spec, switchable), merged, switchable, []
+    except InputError as error:
+        return spec, merged, switchable, [str(error)]
+
+
+def _compiled_blocks(config: Config, sizes: Sizes) -> Sizes:
+    """Leave out the embedding if it ships as a table."""
+    in_graph = config.target.embedding == "graph"
+    return {b: size for b, size in sizes.items() if in_graph or b.kind != BlockKind.EMBEDDING}
+
+
+def _decoder_binaries(
+    spec: ModelSpec,
+    sizes: Sizes,
+    splits: Sequence[Split],
+    variants: tuple[Variant, ...],
+    shared: bool,
+) -> tuple[Binary, ...]:
+    """Plan a binary for each split if its graphs share their weights, or else for each graph."""
+
+    def binary(name: str, split: Split, graphs: tuple[Variant, ...]) -> Binary:
+        block_sizes = [sizes[block] for block in split.blocks]
+        return Binary(
+            f"{name}.bin",
+            split,
+            graphs,
+            estimates.binary_bytes(spec, block_sizes, graphs),
+            estimates.compile_memory(spec, block_sizes, graphs),
+            estimates.compile_seconds(block_sizes, len(graphs)),
+            estimates.verify_seconds(spec, block_sizes, graphs),
+        )
+
+    if shared:
+        return tuple(binary(f"model_{split.label}", split, variants) for split in splits)
+    return tuple(binary(v.graph_name(s), s, (v,)) for v in variants for s in splits)
+
+
+def _vision_binary(spec: ModelSpec, config: Config) -> Binary | None:
+    if not spec.vision:
+        return None
+    split, variant = vision_graph(spec.vision)
+    return Binary(ENCODER_FILE, split, (variant,), *encoder_estimates(spec, config.quantizer))
 
 
 def _chips(config: Config) -> list[Soc]:

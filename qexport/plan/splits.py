@@ -90,7 +90,9 @@ class Splitter:
         Genie runs such a split only on a prompt's last step, so the state would miss the others.
         """
         *others, last = splits
-        kinds = [self.spec.layer_kinds[own.layer] for own in last.blocks if own.layer is not None]
+        kinds = [
+            self.spec.layer_kinds[block.layer] for block in last.blocks if block.layer is not None
+        ]
         if not others or not kinds or not all(kind.has_state for kind in kinds):
             return splits
         before = replace(others.pop(), blocks=(*splits[-2].blocks, *last.blocks[:-1]))

@@ -49,7 +49,7 @@ def check_step(
         got = Encoding(**fields).dequantize(result) if fields else result.astype(np.float32)
         wanted = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
         if port.tensor and port.tensor.carry is Carry.APPEND:
-            got, wanted = (own.swapaxes(port.tensor.axis, -2) for own in (got, wanted))
+            got, wanted = (array.swapaxes(port.tensor.axis, -2) for array in (got, wanted))
         ratios[port.name] = decibels_by_token(
             got, wanted, fields["scale"] if fields else _FLOAT16_STEP
         )

@@ -46,7 +46,7 @@ from qexport.runtime.inputs import calibrated_positions, side_inputs
 
 # The hidden states between two blocks: the quantized model's and, for GPTQ, the float one's.
 _QUANTIZED, _FLOAT = "quantized.f32", "float.f32"
-_LENT = "lent.safetensors"  # the keys and values that later layers read
+_SHARED_KV = "shared_kv.safetensors"  # the keys and values that later layers read
 # With GPTQ, how much of the quantized stream the observers see: the start of a window that opens
 # with the chat template, and of one that does not.
 _OBSERVED_WINDOWS, _OBSERVED_TOKENS = 2, 256
@@ -171,9 +171,9 @@ class LayerwiseQuantizer(NetworkQuantizer):
                 floats = (self.checkpoint.embed(torch.tensor(ids)) for ids in self.windows)
                 write_windows(after / _FLOAT, map_parts(self.rotation.hidden, floats, device))
             if features:  # they enter the first layer too, and can be 50 times the text's rows
-                own = block.encodings[block.outputs[0]]
+                encoding = block.encodings[block.outputs[0]]
                 reach = max(float(x[:, 0].abs().max()) for x in features.values()) * VISION_HEADROOM
-                reach = max(reach, own.scale * own.top)
+                reach = max(reach, encoding.scale * encoding.top)
                 block = block.with_encoding(FIRST_INPUT, covering(-reach, reach, 16))
             if self.spec.token_input_size:
                 bound = self.checkpoint.token_table_bound()
@@ -209,8 +209,11 @@ class LayerwiseQuantizer(NetworkQuantizer):
         with self.meter.stage("convert"):
             block = observed.convert()
             integers = [
-                {name: block.encodings[name].quantize(x.cpu().numpy()) for name, x in own.items()}
-                for own in adapters
+                {
+                    name: block.encodings[name].quantize(x.cpu().numpy())
+                    for name, x in adapter.items()
+                }
+                for adapter in adapters
             ]
             errors = {
                 self.spec.module_name(layer, name): grid.error for name, grid in grids.items()
@@ -284,25 +287,25 @@ class LayerwiseQuantizer(NetworkQuantizer):
     def _load_forward_contexts(self, folder: Path) -> None:
         streams = (_FLOAT if self.gptq else _QUANTIZED, *self._adapted)
         self._forward_contexts = {
-            own: [
+            stream: [
                 ForwardContext(self.checkpoint, ids, self.rotation.hidden) for ids in self.windows
             ]
-            for own in streams
+            for stream in streams
         }
-        if (folder / _LENT).exists():
-            for key, tensor in load_file(folder / _LENT, str(self.checkpoint.device)).items():
+        if (folder / _SHARED_KV).exists():
+            for key, tensor in load_file(folder / _SHARED_KV, str(self.checkpoint.device)).items():
                 file, window, name = key.split("/")
-                self._forward_contexts[file][int(window)].lent[name] = tensor
+                self._forward_contexts[file][int(window)].shared_kv[name] = tensor
 
     def _save_forward_contexts(self, folder: Path) -> None:
-        lent = {
+        shared = {
             f"{file}/{window}/{name}": tensor.cpu().contiguous()
             for file, forward_contexts in self._forward_contexts.items()
             for window, forward_context in enumerate(forward_contexts)
-            for name, tensor in forward_context.lent.items()
+            for name, tensor in forward_context.shared_kv.items()
         }
-        if lent:
-            save_file(lent, folder / _LENT)
+        if shared:
+            save_file(shared, folder / _SHARED_KV)
 
     def _formats(self, layer: int) -> dict[str, Format]:
         return {

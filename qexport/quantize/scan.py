@@ -171,7 +171,7 @@ def _scan_attention(
         raise FloatingPointError("an activation is NaN or infinite")
     mixing = balance.value_mixing(values, sink.sink_tokens(hidden[0, 0]))
     # A norm commutes with a rotation, and with nothing else.
-    if attention.turns_values and attention.value_norm_eps is None and mixing is not None:
+    if attention.can_rotate_values and attention.value_norm_eps is None and mixing is not None:
         found.value_mixing[layer] = mixing
     even_cache(attention, layer, weights, found)
 

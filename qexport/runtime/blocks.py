@@ -36,10 +36,10 @@ def backward_sequence(
 
     The gradient of a shared KV cache accumulates in the context until its source layer's turn.
     """
-    for shared in context.lent.values():
+    for shared in context.shared_kv.values():
         shared.requires_grad_()
     outputs = block(hidden, *side_inputs(context.spec, layer, hidden, given=context.inputs(layer)))
-    gradients = [gradient, *(context.lent[name].grad for name in context.names(layer))]
+    gradients = [gradient, *(context.shared_kv[name].grad for name in context.names(layer))]
     torch.autograd.backward(outputs[: len(gradients)], gradients)
     assert hidden.grad is not None
     return hidden.grad

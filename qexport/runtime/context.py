@@ -44,7 +44,7 @@ class ForwardContext:
         token, the pictures' rows before it, if the tokens are not one whole sequence."""
         self._model, self._ids, self._basis, self._earlier_rows = model, ids, basis, earlier_rows
         self.spec = model.spec
-        self.lent: dict[str, Tensor] = {}  # the shared KV caches, by LAYER.OUTPUT
+        self.shared_kv: dict[str, Tensor] = {}  # the shared KV caches, by LAYER.OUTPUT
 
     def inputs(self, layer: int, start: int = 0, count: int | None = None) -> dict[str, Tensor]:
         """Give a layer's inputs for some of the tokens, by their declared names."""
@@ -56,8 +56,8 @@ class ForwardContext:
             elif tensor.name == ADDED_FEATURES:
                 given[tensor.name] = self._added_features(layer, ids)
             elif tensor.kv_source_layer is not None and tensor.carry is Carry.STEP:
-                lent = self.lent[f"{tensor.kv_source_layer}.{tensor.output}"]
-                given[tensor.name] = lent.narrow(tensor.shape.index(Axis.TOKENS), start, count)
+                shared = self.shared_kv[f"{tensor.kv_source_layer}.{tensor.output}"]
+                given[tensor.name] = shared.narrow(tensor.shape.index(Axis.TOKENS), start, count)
         if spec.vision and spec.vision.sections:
             given[SHIFTS] = self._shifts(spec.vision.tiling.tokens)[
                 start : start + count, spec.vision.rope_axes
@@ -91,13 +91,15 @@ class ForwardContext:
     def names(self, layer: int) -> list[str]:
         """Name a layer's outputs after the hidden state, if later layers share them."""
         spec = self.spec
-        lent = spec.layer_kinds[layer].carried if layer in spec.kv_source_layers else ()
-        return [f"{layer}.{tensor.output}" for tensor in lent]
+        shared = spec.layer_kinds[layer].carried if layer in spec.kv_source_layers else ()
+        return [f"{layer}.{tensor.output}" for tensor in shared]
 
     def keep(self, layer: int, outputs: Sequence[Tensor]) -> None:
         """Take a layer's outputs after the hidden state. Its steps come in order."""
         carried = self.spec.layer_kinds[layer].carried
         for name, tensor, new in zip(self.names(layer), carried, outputs, strict=False):
-            self.lent[name] = (
-                torch.cat([self.lent[name], new], tensor.axis) if name in self.lent else new
+            self.shared_kv[name] = (
+                torch.cat([self.shared_kv[name], new], tensor.axis)
+                if name in self.shared_kv
+                else new
             )

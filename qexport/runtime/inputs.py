@@ -44,7 +44,9 @@ def _causal_mask(tokens: int, past: int, window: int | None, device: torch.devic
 
 def empty_past(spec: ModelSpec, layer: int, like: Tensor) -> Past:
     """Make a layer's carried tensors as they are at the start of a conversation."""
-    return tuple(like.new_zeros(own.input_shape(0, 0)) for own in spec.layer_kinds[layer].carried)
+    return tuple(
+        like.new_zeros(declared.input_shape(0, 0)) for declared in spec.layer_kinds[layer].carried
+    )
 
 
 def updated(tensor: TensorSpec, past: Tensor, output: Tensor) -> Tensor:
@@ -67,13 +69,13 @@ def layer_inputs(
     kind, named = spec.layer_kinds[layer], {"mask": mask, "cos": tables[0], "sin": tables[1]}
     for sublayer in kind.sublayers:
         named |= sublayer.step_inputs(like)
-    named |= {own.name: tensor for own, tensor in zip(kind.carried, past, strict=True)}
+    named |= {declared.name: tensor for declared, tensor in zip(kind.carried, past, strict=True)}
     named |= given or {}
     if SHIFTS in named:
         angles = named[SHIFTS] * torch.tensor(spec.ropes[0].frequencies, dtype=torch.float64)
         rotated = torch.complex(*tables) * torch.polar(torch.ones_like(angles), angles)
         named |= {"cos": rotated.real, "sin": rotated.imag}
-    return tuple(named[own.name].to(like) for own in kind.tensors)
+    return tuple(named[declared.name].to(like) for declared in kind.tensors)
 
 
 def side_inputs(
@@ -87,7 +89,9 @@ def side_inputs(
     """Make a layer's other inputs, for tokens whose sequence starts at position `offset`."""
     past = empty_past(spec, layer, hidden) if past is None else past
     carried = zip(spec.layer_kinds[layer].carried, past, strict=True)
-    seen = next((x.shape[own.axis] for own, x in carried if own.carry is Carry.APPEND), 0)
+    seen = next(
+        (x.shape[declared.axis] for declared, x in carried if declared.carry is Carry.APPEND), 0
+    )
     tokens = hidden.shape[2]
     mask = _causal_mask(tokens, seen, spec.sliding_windows[layer], hidden.device)
     tables = rope_tables(spec, torch.arange(tokens) + (offset + seen))

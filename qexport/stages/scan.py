@@ -12,6 +12,10 @@ from qexport.data.prepared import CALIBRATION_FILE
 from qexport.execution.events import Meter
 from qexport.execution.task import FileDigest, Result, Task
 from qexport.files import write_json
+
+# A cache key covers the code that its task imports. Sublayers reach these tasks as data, so import
+# the module that imports them all.
+from qexport.model import reading  # noqa: F401
 from qexport.model.spec import ModelSpec
 
 if TYPE_CHECKING:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from qexport.cache import code
 from qexport.evaluate import float_check as reference
 from qexport.model import families
 from qexport.model.sublayers.declarations import Sublayer
+from qexport.stages.quantize import QuantizeTask
 from tests import tiny
 from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import decibels, forced_logits, random_ids, rename_tensors
@@ -60,3 +62,8 @@ def test_a_new_sublayer_goes_through_every_stage_to_genie(project, monkeypatch, 
     own.forward = lambda hidden_states, **_: (own.o_proj(own.q_proj(hidden_states).sigmoid()), None)
     wanted = model(torch.tensor([ids]), use_cache=False).logits[0, 19:]
     assert decibels(logits, wanted) > RIGHT_DB - 4 * bool(recipe)
+
+
+def test_the_key_of_a_quantized_model_covers_every_sublayer():
+    covered = code.covered_modules(QuantizeTask.__module__, QuantizeTask.code_within)
+    assert {name for name in code.sources() if ".model.sublayers." in name} <= covered

@@ -34,14 +34,12 @@ class Attention(Sublayer):
     score_cap: float | None  # a score x becomes cap * tanh(x / cap)
     table_width: int  # of cos and sin, in which the model's RoPEs lie side by side
     rope_start: int | None  # of this layer's, which is half a head wide; None has no positions
-    turned_pairs: int  # of a head's channels; a partial RoPE's table holds the others still
+    rotary_pairs: int  # of a head's channels; a partial RoPE's table holds the others still
     rope_gain: float
-    interleaved_rope: bool  # the checkpoint turns neighbouring channels, not a head's two halves
+    interleaved_rope: bool  # the checkpoint pairs neighbouring channels, not a head's two halves
     gated: bool = False  # the sigmoid of another projection multiplies the heads' outputs
     value_norm_eps: float | None = None  # with it, each head's values get a norm with no gain
-    kv_source_layer: int | None = (
-        None  # the earlier layer whose keys and values it reads, having none
-    )
+    kv_source_layer: int | None = None  # the earlier layer whose KV cache it shares
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
@@ -79,7 +77,7 @@ class Attention(Sublayer):
         return not self.score_cap and self.kv_source_layer is None
 
     @property
-    def turns_values(self) -> bool:
+    def can_rotate_values(self) -> bool:
         """Tell whether o_proj can undo a change of the values' basis."""
         return not self.gated
 
@@ -102,13 +100,13 @@ class Attention(Sublayer):
 
         def cache(name: str, carry: Carry, slots: Axis, port: str) -> Iterator[TensorSpec]:
             for side, shape in (("key", (self.head_dim, slots)), ("value", (slots, self.head_dim))):
-                own = (
+                fields = (
                     f"{name}_{side}",
                     (self.kv_heads, 1, *shape),
                     carry,
                     f"{{prefix}}{side}_{port}",
                 )
-                yield TensorSpec(*own, output=side, kv_source_layer=self.kv_source_layer)
+                yield TensorSpec(*fields, output=side, kv_source_layer=self.kv_source_layer)
 
         return (
             TensorSpec("mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}", "", _MASK),
@@ -149,19 +147,19 @@ class Attention(Sublayer):
     ) -> tuple["Tensor", ...]:
         rotary, mix, attend = map(block.get_submodule, ("rotary", "mix", "attention"))
 
-        def turned(side: str) -> "Tensor":
+        def with_rope(side: str) -> "Tensor":
             # The norms come before the transposes: after one, QAIRT 2.51 computes wrong keys.
             heads = self.project(block, side, x).permute(0, 2, 1, 3)  # [1, heads, T, D]
-            turned: Tensor = mix(heads if self.rope_start is None else rotary(heads, cos, sin))
-            return turned
+            rotated: Tensor = mix(heads if self.rope_start is None else rotary(heads, cos, sin))
+            return rotated
 
         cos, sin = tensors["cos"], tensors["sin"]
         if self.rope_start is not None and self.table_width > self.head_dim // 2:
-            own = slice(self.rope_start, self.rope_start + self.head_dim // 2)
-            cos, sin = cos[..., own], sin[..., own]
-        query = turned("q")
+            pairs = slice(self.rope_start, self.rope_start + self.head_dim // 2)
+            cos, sin = cos[..., pairs], sin[..., pairs]
+        query = with_rope("q")
         if self.kv_source_layer is None:
-            key = block.get_submodule("key_offset")(turned("k")).permute(1, 0, 3, 2)
+            key = block.get_submodule("key_offset")(with_rope("k")).permute(1, 0, 3, 2)
             value = self.values(block, x).permute(2, 0, 1, 3)
         else:
             key, value = tensors["new_key"], tensors["new_value"]
@@ -186,13 +184,13 @@ class Attention(Sublayer):
         return normed
 
     def fold_constants(self, weights: "Weights") -> None:
-        if self.interleaved_rope or 2 * self.turned_pairs < self.head_dim:
+        if self.interleaved_rope or 2 * self.rotary_pairs < self.head_dim:
             self._pair_halves(weights)
         gain = weights["q_proj.weight"].new_ones(self.head_dim)
         if self._norms_values:
             weights["v_norm.weight"] = gain.clone()
         if self.rope_start is not None:
-            gain.view(2, -1)[:, : self.turned_pairs] = self.rope_gain
+            gain.view(2, -1)[:, : self.rotary_pairs] = self.rope_gain
         self.scale_heads(weights, "q", gain * (self.score_multiplier / ((self.score_cap or 2) / 2)))
         self.scale_heads(weights, "k", gain)
         if self.score_cap:
@@ -211,17 +209,17 @@ class Attention(Sublayer):
             tensor.view(len(tensor) // self.head_dim, self.head_dim, -1).mul_(gain[..., None])
 
     def _pair_halves(self, weights: "Weights") -> None:
-        """Reorder each head's channels, so that the pairs that RoPE turns lie half a head apart.
+        """Reorder each head's channels, so that the pairs RoPE rotates lie half a head apart.
         Queries and keys move alike, which leaves the scores alone."""
         from qexport.model.sublayers.modules import by_output
 
-        turned, still = (
-            list(range(2 * self.turned_pairs)),
-            range(2 * self.turned_pairs, self.head_dim),
+        rotated, still = (
+            list(range(2 * self.rotary_pairs)),
+            range(2 * self.rotary_pairs, self.head_dim),
         )
         if self.interleaved_rope:
-            turned = turned[::2] + turned[1::2]
-        first, second = turned[: self.turned_pairs], turned[self.turned_pairs :]
+            rotated = rotated[::2] + rotated[1::2]
+        first, second = rotated[: self.rotary_pairs], rotated[self.rotary_pairs :]
         order = [*first, *still[::2], *second, *still[1::2]]
         norms = [f"{norm}.weight" for norm in self.inner_norms]
         for name in by_output(weights, "q_proj") + by_output(weights, "k_proj") + norms:

@@ -57,8 +57,8 @@ def attend_in_chunks(
         return attend(group, keys, values, mask)
     chunks = []
     for start in range(0, tokens, size):
-        own, seen = slice(start, start + size), slice(past + start + size)
-        inputs = group[:, :, own], keys[..., seen], values[:, :, seen], mask[:, :, own, seen]
+        rows, seen = slice(start, start + size), slice(past + start + size)
+        inputs = group[:, :, rows], keys[..., seen], values[:, :, seen], mask[:, :, rows, seen]
         chunks.append(attend(*inputs))
     return torch.cat(chunks, 2)
 
@@ -221,8 +221,8 @@ class GroupedAttention(nn.Module):
         _, heads, _, size = query.shape
         groups = torch.split_with_sizes(query, [heads // len(keys)] * len(keys), 1)
         attended = [
-            attend_in_chunks(self._attend, *own, mask)
-            for own in zip(groups, keys, values, strict=True)
+            attend_in_chunks(self._attend, *operands, mask)
+            for operands in zip(groups, keys, values, strict=True)
         ]
         return torch.cat(attended, 1).permute(0, 2, 1, 3).reshape(1, 1, -1, heads * size)
 

@@ -44,7 +44,7 @@ def export_block(
 ) -> GraphModule:
     with torch.device("meta"):
         inputs = [torch.empty(1, 1, _TOKENS, spec.hidden_size)]
-        inputs += [torch.empty(own.input_shape(_TOKENS, _PAST)) for own in kind.tensors]
+        inputs += [torch.empty(tensor.input_shape(_TOKENS, _PAST)) for tensor in kind.tensors]
         exported = export(Block(spec, kind, mix_keys, scaled), inputs)
     # The quantizer and the lowering find a block's inputs by their declared names.
     hidden, *others = exported.graph.find_nodes(op="placeholder")
@@ -137,7 +137,9 @@ class ObservedBlock:
 
     def convert(self) -> QuantizedBlock:
         """Convert a calibrated module, which this consumes."""
-        observed = {own: name for name, node in self._constants.items() for own in node.users}
+        observed = {
+            observer: name for name, node in self._constants.items() for observer in node.users
+        }
         parameters = {
             reader.name: [observed[read] for read in reader.all_input_nodes if read in observed]
             for observer in observed

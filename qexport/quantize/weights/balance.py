@@ -53,7 +53,7 @@ def key_gains(attention: Attention, queries: Tensor, keys: Tensor, removed: Tens
 
     def power(squares: Tensor) -> Tensor:
         mean = squares.view(groups, -1, size).mean(1)
-        turned = mean.view(groups, 2, -1)[..., : attention.turned_pairs]
+        turned = mean.view(groups, 2, -1)[..., : attention.rotary_pairs]
         turned[:] = turned.mean(1, keepdim=True)
         return mean.clamp(min=0) + _LEAST_POWER * mean.median().abs() + 1e-20
 

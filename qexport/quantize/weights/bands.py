@@ -41,8 +41,8 @@ def _second_moments(checkpoint: Checkpoint) -> Tensor:
         weights = checkpoint.layer(layer)
         for sublayer in kind.sublayers:
             share = sublayer.input_sensitivity / len(sublayer.input_projections)
-            for reader in sublayer.input_projections:
-                rows = weights[f"{reader}.weight"].mul_(weights[f"{sublayer.norm}.weight"])
+            for projection in sublayer.input_projections:
+                rows = weights[f"{projection}.weight"].mul_(weights[f"{sublayer.norm}.weight"])
                 lengths = rows.norm(dim=1, keepdim=True).clamp_(min=1e-20)
                 moments.add(rows[None, None], (share / len(rows)) ** 0.5 / lengths)
     return moments.inputs()

@@ -41,8 +41,8 @@ T = TypeVar("T")
 
 _PROBED_WINDOWS, _PROBED_TOKENS = 4, 512  # on which the heads' sensitivities are taken
 # How much of the least-squares correction a linear applies. Much of it fits only the calibration
-# text, and what a writer to the residual stream leaves undone, the next one can still mend.
-_READER_CORRECTION, _WRITER_CORRECTION = 0.35, 0.25
+# text, and what one output projection leaves uncorrected, the next one can still correct.
+_INPUT_CORRECTION, _OUTPUT_CORRECTION = 0.35, 0.25
 
 
 def paired(windows: Iterable[T], every: int) -> Iterator[T]:
@@ -76,7 +76,7 @@ class Fit:
     def _solve(self, block_size: int | None) -> tuple[Hessian, Tensor]:
         moments = self._moments
         hessian = Hessian.factor(moments.inputs(), moments.tokens, block_size)
-        strength = _READER_CORRECTION if self._errors_are_inputs else _WRITER_CORRECTION
+        strength = _INPUT_CORRECTION if self._errors_are_inputs else _OUTPUT_CORRECTION
         strength *= moments.tokens / moments.tokens_with_errors
         solved = hessian.solve(moments.cross()).mul_(strength)
         return hessian, bf16_operand(solved).T.contiguous() if self._errors_are_inputs else solved
@@ -114,14 +114,13 @@ class _Branch:
         self.norm = block.get_submodule(sublayer.norm)
         self.output_projection = cast(Linear, block.get_submodule(sublayer.output_projection))
         self.weight = self.output_projection.get_parameter("weight")
-        self.moments = Moments(self.weight.shape[1], self.weight.device)  # of the writer
+        self.moments = Moments(self.weight.shape[1], self.weight.device)
         self.float_outputs = ActivationStore.temporary((), scratch, self.weight.device)
-        self.float_products = ActivationStore.temporary(
-            (), scratch, self.weight.device
-        )  # paired windows'
+        # The output projection's products, for the paired windows alone.
+        self.float_products = ActivationStore.temporary((), scratch, self.weight.device)
 
     def products(self, inner: ActivationStore) -> Iterator[Tensor]:
-        """Yield the writer's products, with its weight as it is now."""
+        """Yield the output projection's products, with its weight as it is now."""
         kernel = bf16_kernel()
         return map_windows(
             lambda _, x: self.output_projection.with_side(x, kernel(x, self.weight)), inner
@@ -156,7 +155,9 @@ class LayerFit:
         self.grids: dict[str, QuantParams] = {}
         self._block = float_block(spec, layer, weights)
         self._sensitivities: dict[str, Tensor] = {}
-        self._branches = [_Branch(self._block, own, scratch) for own in self._block.kind.sublayers]
+        self._branches = [
+            _Branch(self._block, sublayer, scratch) for sublayer in self._block.kind.sublayers
+        ]
 
     def run(
         self,
@@ -264,8 +265,8 @@ class LayerFit:
     def _token_weights(self, branch: _Branch, product: Tensor, output: Tensor) -> Tensor:
         """Weigh each token's error.
 
-        The next norm divides by each token's size, so a writer's error counts relative to it. That
-        keeps the first token's huge activations from owning the Hessian.
+        The next norm divides by each token's size, so an output's error counts relative to it. That
+        keeps the first token's large activations from dominating the Hessian.
         """
         normed = branch.with_bias(product) if branch.sublayer.has_out_norm else output
         weights = (normed.square().mean(-1, keepdim=True) + self.spec.norm_eps).rsqrt()

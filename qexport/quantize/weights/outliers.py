@@ -29,7 +29,7 @@ class Outliers:
     value_mixing: dict[int, Tensor] = field(default_factory=dict)
 
     def layer_kinds(self, spec: ModelSpec) -> list[LayerKind]:
-        ends = (own.compressed_after, own.expanded_after) if (own := self.compander) else ()
+        ends = (span.compressed_after, span.expanded_after) if (span := self.compander) else ()
         return [
             replace(
                 kind,
@@ -44,12 +44,14 @@ class Outliers:
         ]
 
     def save(self, folder: Path) -> None:
-        tensors = {name: own for name in _WHOLE if (own := getattr(self, name)) is not None}
+        tensors = {name: tensor for name in _WHOLE if (tensor := getattr(self, name)) is not None}
         if self.compander:
             tensors["compander"] = torch.tensor(astuple(self.compander), dtype=torch.float64)
         for kind in _BY_LAYER:
-            tensors |= {f"{kind}.{layer}": own for layer, own in getattr(self, kind).items()}
-        save_file({name: own.cpu().contiguous() for name, own in tensors.items()}, folder / _FILE)
+            tensors |= {f"{kind}.{layer}": tensor for layer, tensor in getattr(self, kind).items()}
+        save_file(
+            {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, folder / _FILE
+        )
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> "Outliers":

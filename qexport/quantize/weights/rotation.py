@@ -75,7 +75,7 @@ def mixes_keys(recipe: Recipe) -> bool:
 
 
 def rotate_values(attention: Attention, weights: Weights) -> None:
-    if not attention.turns_values:
+    if not attention.can_rotate_values:
         return
     for name in by_output(weights, "v_proj"):
         weights[name] = rotate_outputs(weights[name], attention.head_dim)
@@ -99,7 +99,7 @@ def even_cache(attention: Attention, layer: int, weights: Weights, outliers: Out
 
 
 def scales_channels(spec: ModelSpec, recipe: Recipe) -> bool:
-    """Tell whether the stream's huge channels are stored smaller. That takes a norm after each
+    """Tell whether the stream's large channels are stored smaller. That takes a norm after each
     sublayer to shrink them, and one before it to restore them."""
     return recipe.rotate and spec.family.post_norms and "mlp_norm" in spec.family.norms
 
@@ -199,7 +199,9 @@ class Rotation:
 
     def _fold(self, weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
         gain = weights[f"{norm}.weight"]
-        for name in (name for reader in input_projections for name in by_input(weights, reader)):
+        for name in (
+            name for projection in input_projections for name in by_input(weights, projection)
+        ):
             weights[name] = self.hidden(weights[name].mul_(gain))
         weights[f"{norm}.weight"] = torch.ones_like(gain)
 
@@ -222,12 +224,14 @@ def _transform_attention(
 
 
 def _even_columns(weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
-    """Give the size of each column of the readers back to the norm's gain."""
+    """Give the size of each column of the input projections back to the norm's gain."""
     power = torch.zeros_like(weights[f"{norm}.weight"])
-    for reader in input_projections:
-        squares = weights[f"{reader}.weight"].square()
+    for projection in input_projections:
+        squares = weights[f"{projection}.weight"].square()
         power += squares.sum(1).clamp_(min=1e-30).reciprocal_() @ squares / len(squares)
     gain = (power / power.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
-    for name in (name for reader in input_projections for name in by_input(weights, reader)):
+    for name in (
+        name for projection in input_projections for name in by_input(weights, projection)
+    ):
         weights[name] /= gain
     weights[f"{norm}.weight"] = gain
