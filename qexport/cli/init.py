@@ -27,7 +27,7 @@ from qexport.config.section import not_one_of
 from qexport.errors import InputError
 from qexport.files import write_text
 from qexport.model.reading import read_spec
-from qexport.model.tower import TOWERS, has_tower
+from qexport.model.vision import VISION_ENCODERS, has_vision_encoder
 
 
 def init(
@@ -76,11 +76,11 @@ def _folder_or_id(name: str) -> str:
 
 def _fitted(choices: Starter, repository: Repository) -> Starter:
     spec = read_spec(config := read_config(repository))
-    if text_alone := has_tower(config) and config["model_type"] not in TOWERS:
+    if text_alone := has_vision_encoder(config) and config["model_type"] not in VISION_ENCODERS:
         warning = "The model's image encoder is not supported, so the config leaves it out."
         print_note("Warning", warning, "bold yellow")
     # A picture can take most of 4,096 tokens.
-    context = 4096 if has_tower(config) and not text_alone else choices.context
+    context = 4096 if has_vision_encoder(config) and not text_alone else choices.context
     adapter = read_adapter(fetch_adapter(choices.adapter), spec).folder if choices.adapter else None
     fetch_text(repository)
     return replace(

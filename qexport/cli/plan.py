@@ -10,7 +10,7 @@ from qexport.config.loader import load_config
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.genie.interface import Split
-from qexport.model.spec import BlockKind
+from qexport.model.network import BlockKind
 from qexport.pipeline import session_for
 from qexport.plan.durations import stage_seconds, ways_to_shorten
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs
@@ -58,7 +58,7 @@ def _describe(made: Plan, options: Options) -> dict[str, Any]:
         "model_type": made.spec.model_type,
         "preset": made.config.quantizer.preset,
         "longest_prompt_tokens": made.config.target.longest_prompt,
-        "picture": (tower := made.spec.tower)
+        "picture": (tower := made.spec.vision)
         and {"tiles": tower.tiling.most_tiles, "tokens": tower.tiling.most_tokens},
         "kv_cache_bits": made.config.quantizer.kv_cache.bits,
         "context_lengths": made.context_lengths,

@@ -18,7 +18,7 @@ from qexport.checkpoint.source import locate, read_config
 from qexport.config.loader import config_from, load_config
 from qexport.config.schema import BUILTIN, GENIE, Config
 from qexport.errors import InputError
-from qexport.model.tower import has_tower
+from qexport.model.vision import has_vision_encoder
 from qexport.qairt import is_newer
 from qexport.qnn.backends import local
 from qexport.report.compare import flattened
@@ -40,7 +40,7 @@ class ModelSource:
         model = self.config.model
         if self.manifest and not self.changed:
             return "tiling" in self.manifest
-        return bool(model.vision) and has_tower(
+        return bool(model.vision) and has_vision_encoder(
             read_config(locate(model.id, "model.id", model.revision))
         )
 

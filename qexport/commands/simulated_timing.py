@@ -11,7 +11,7 @@ from qexport.execution.events import Meter
 from qexport.execution.session import Options
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
-from qexport.genie.interface import ENCODER_GRAPH, NO_SPLIT, Variant
+from qexport.genie.interface import ENCODER_GRAPH, Variant
 from qexport.plan import estimates
 from qexport.qnn.socs import Soc, simulated_as
 from qexport.stages.lower import Lowered
@@ -79,12 +79,13 @@ def on_simulator(model_source: ModelSource, options: Options) -> list[SimulatedS
         speeds = []
         for target in run.targets:
             speeds += _speeds(run, decoder, target.soc)
-            speeds += [_tile_speed(run, lowered[NO_SPLIT], target.soc)] if run.plan.encoder else []
+            if encoder := run.plan.encoder:
+                speeds.append(_tile_speed(run, lowered[encoder.split], target.soc))
         return speeds
 
 
 def _tile_speed(run: Ungated, lowered: Lowered, soc: Soc) -> SimulatedSpeed:
-    tower, encoder, chip = run.plan.spec.tower, run.plan.encoder, simulated_as(soc)
+    tower, encoder, chip = run.plan.spec.vision, run.plan.encoder, simulated_as(soc)
     assert tower
     assert encoder
     task = CyclesTask(

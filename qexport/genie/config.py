@@ -168,7 +168,7 @@ def _positional_encoding(ropes: Sequence[Rope]) -> dict[str, Any]:
 
 def _picture_positions(spec: ModelSpec) -> dict[str, Any]:
     """Have Genie give a picture's tokens a row and a column, if the model does."""
-    if not (tower := spec.tower) or not tower.sections:
+    if not (tower := spec.vision) or not tower.sections:
         return {}
     scaling = {
         "rope-type": "qwen3vl-mrope" if tower.family.side_projector else "qwen2vl-mrope",

@@ -14,7 +14,7 @@ from qexport.execution.events import VISION, Meter
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Job, Task
 from qexport.files import read_json_object, write_json
-from qexport.genie.interface import NO_SPLIT, Role, Split
+from qexport.genie.interface import Role, Split
 from qexport.plan.planner import Binary, ChipPlan, Plan
 from qexport.qnn.backends import BACKENDS, local
 from qexport.qnn.binary import Contents, differences, read_binary
@@ -84,7 +84,7 @@ class CompileTask(Task[Compiled]):
     @property
     def _stages(self) -> tuple[str, str]:
         """Name the stages that its compile and its verification count toward."""
-        return (VISION, VISION) if self.binary.split == NO_SPLIT else ("compile", "verify")
+        return (VISION, VISION) if self.binary.split.network == VISION else ("compile", "verify")
 
     def is_done(self, entry: Entry) -> bool:
         if not entry.is_whole():

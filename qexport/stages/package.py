@@ -25,7 +25,7 @@ from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.plan.estimates import component_bytes
 from qexport.plan.planner import ChipPlan, Plan
 from qexport.plan.runtimes import why_not_geniex
-from qexport.plan.towers import tower_bytes
+from qexport.plan.vision import vision_bytes
 from qexport.qairt import RESETS_SLIDING_LADDERS, release
 from qexport.qnn.socs import MAX_BINARY_BYTES
 from qexport.report.results import Bundle, Report
@@ -110,7 +110,7 @@ def _for_the_app_team(
     facts["qairt"] = RESETS_SLIDING_LADDERS if is_laddered else release(manifest["qairt_version"])
     facts["restorable"] = plan.spec.sliding_window if slides else plan.context_lengths[-1]
     facts |= {"has_state": plan.spec.has_state, "has_token_table": plan.spec.token_input_size}
-    facts["tower"] = plan.spec.tower
+    facts["tower"] = plan.spec.vision
     made = {
         README_FILE: render_readme(manifest, report, texts, list(files), dialog, **facts),
         ANSWER_FILE: answer.text,
@@ -177,7 +177,7 @@ def _manifest(
         "chosen_kv_bits": model.cache_kl is not None,
         "chosen_runtimes": plan.asked_runtimes is None,
         "longest_prompt_tokens": plan.config.target.longest_prompt,
-        **({"tiling": asdict(plan.spec.tower.tiling)} if plan.spec.tower else {}),
+        **({"tiling": asdict(plan.spec.vision.tiling)} if plan.spec.vision else {}),
         "graphs": graphs,
         "sources": loaded.sources,
         "quantized_checksum": model.checksum,
@@ -187,7 +187,7 @@ def _manifest(
 def _sizes(plan: Plan, model: Quantized, listed: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
     """Count bytes by component. Weights are counted once, as they are in a weight-shared bundle."""
     sizes = component_bytes(plan.spec, model.recipe)
-    sizes |= {"image encoder": tower_bytes(plan.spec, model.recipe)} if plan.spec.tower else {}
+    sizes |= {"image encoder": vision_bytes(plan.spec, model.recipe)} if plan.spec.vision else {}
     tokenizer = listed[TOKENIZER_FILE]["bytes"]
     rest = sum(file["bytes"] for file in listed.values()) - sum(sizes.values()) - tokenizer
     return sizes | {"tokenizer": tokenizer, "graphs and the rest": max(rest, 0)}

@@ -67,7 +67,7 @@ def runtime_files(
         prompts[LATER_TURN_FILE] = before + PLACEHOLDER + texts.later_turn.after
     if config.chat.system_prompt:
         prompts[SYSTEM_PROMPT_FILE] = config.chat.system_prompt
-    if tower := plan.spec.tower:
+    if tower := plan.spec.vision:
         for_pictures = {
             node_file(kind): own
             for kind, own in node_configs(dialog["dialog"], tower.tiling).items()

@@ -17,7 +17,7 @@ from qexport.stages.evaluate import evaluate_task, float_tasks
 from qexport.stages.load import LoadTask, read_texts
 from qexport.stages.lower import LowerTask
 from qexport.stages.quantize import QuantizeTask
-from qexport.stages.tower import EncoderTask
+from qexport.stages.vision import EncoderTask
 
 
 class _Missing(Exception):
@@ -43,7 +43,7 @@ def cached_stages(plan: Plan, root: Path) -> dict[str, bool]:
         files = plan.model_files()
         texts = peek(LoadTask.of(plan))
         cached["load"] = True
-        encoder = peek(EncoderTask.of(plan, files, texts, "auto")) if plan.spec.tower else None
+        encoder = peek(EncoderTask.of(plan, files, texts, "auto")) if plan.spec.vision else None
         model = peek(QuantizeTask.of(plan, files, texts, encoder))
         assert model
         cached["calibrate"] = cached["convert"] = True

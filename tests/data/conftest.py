@@ -9,7 +9,7 @@ from qexport.checkpoint.text_files import TextFiles
 from qexport.config.schema import Config
 from qexport.data.checks import data_faults
 from qexport.data.prepare import prepare_texts
-from qexport.model.tower import read_tower
+from qexport.model.vision import read_vision_encoder
 from qexport.stages.load import open_chat_format
 from tests.vision.conftest import tower  # noqa: F401
 
@@ -42,7 +42,7 @@ def prepare(tmp_path, checkpoint):
         chat_format = open_chat_format(files, 576, config.chat)
         settings, tiling = json.loads((model / "config.json").read_text()), None
         if "vision_config" in settings:
-            tiling = read_tower(settings, model, 96, None, None).tiling
+            tiling = read_vision_encoder(settings, model, 96, None, None).tiling
         texts = prepare_texts(config, chat_format, False, folder, tiling)
         return SimpleNamespace(
             texts=texts,
