@@ -54,12 +54,8 @@ class InlinePool(LocalPool):
 
     def submit(self, job, log, listener):
         future, task = Future(), getattr(job, "task", None)
-        is_compile = isinstance(task, CompileTask) and task.backend == "local"
-        if is_compile and (events := forked.events_of(job)) is not None:
-            for event in events:
-                listener(event)
-            future.set_result(None)
-            return future
+        if isinstance(task, CompileTask) and task.backend == "local":
+            return self._compile(job, log, listener)
         if job.native or getattr(task, "backend", None):
             return super().submit(job, log, listener)
         try:
@@ -67,6 +63,18 @@ class InlinePool(LocalPool):
         except Exception as error:
             future.set_exception(error)
         return future
+
+    def _compile(self, job, log, listener):
+        done = forked.run(job)
+        if error := done.exception():
+            # Only a real child words the error as a user sees it. It must fail there too.
+            done = super().submit(job, log, listener)
+            if not done.exception():
+                pytest.fail(f"A compile failed with {error!r}, and then succeeded.")
+        else:
+            for event in done.result():
+                listener(event)
+        return done
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,9 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import pytest
 
 from qexport.execution.events import Meter
 
@@ -23,8 +26,10 @@ def _silence():
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
-def events_of(job):
-    """Runs a job. If it fails the result is None, and a real child should say why."""
+def run(job):
+    """Returns the job's finished future, whose result is its events. A crash fails the test."""
     with ProcessPoolExecutor(1, _CONTEXT, initializer=_silence) as fork:
         done = fork.submit(_events, job)
-        return None if done.exception() else done.result()
+    if isinstance(done.exception(), BrokenProcessPool):
+        pytest.fail(f"The {job.stage} process crashed.")
+    return done

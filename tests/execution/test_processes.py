@@ -19,6 +19,7 @@ from qexport.execution import cluster as cluster_module
 from qexport.execution import pool as pool_module
 from qexport.execution import session
 from qexport.execution.pool import LocalPool
+from tests import forked
 from tests.execution.jobs import Crash, Hold, Identify, Threads
 
 QUICK = ["evaluation.tokens=0", "target.verify=false", "target.splits=2"]
@@ -148,6 +149,12 @@ def test_a_crash_is_a_message_and_a_log_without_tokens(tmp_path, monkeypatch):
         error = pool.submit(Crash(native=True), tmp_path / "log", lambda event: None).exception()
     assert (error.exit_code, "Segmentation fault" in str(error)) == (4, True)
     assert "token *** and ***" in (tmp_path / "log").read_text()
+
+
+def test_a_crash_in_the_tests_own_fork_fails_the_test():
+    with pytest.raises(pytest.fail.Exception, match="crashed"):
+        forked.run(Crash())
+    assert forked.run(Identify()).result() == []
 
 
 @pytest.fixture
