@@ -1,9 +1,9 @@
-"""Runs the stages of an export in order.
+"""The export as one task graph, from which every command takes the steps that it needs.
 
     plan -> load -> export -> prepare -> calibrate -> convert -> evaluate
          -> lower -> compile -> verify -> package
 
-Each looks in the cache first, and sends what is missing to a child process or a cluster.
+Each step looks in the cache first, and sends what is missing to a child process or a cluster.
 """
 
 import contextlib
@@ -23,24 +23,83 @@ from qexport.config.schema import Config
 from qexport.data.checks import data_faults
 from qexport.data.prepared import CALIBRATION_FILE, DOCUMENTS_FILE
 from qexport.errors import InputError, QexportError, QualityError
-from qexport.evaluate.gates import check_float
 from qexport.execution.events import STAGES
+from qexport.execution.graph import Graph
 from qexport.execution.session import Options, Session, open_session
 from qexport.plan.planner import Plan, make_plan
 from qexport.report.results import Report
-from qexport.stages.compile import finish_compiles, start_compiles
-from qexport.stages.evaluate import FloatSides, check_float_answers, evaluate, start_float
+from qexport.stages import compile, evaluate, package
 from qexport.stages.float_check import start_float_check
 from qexport.stages.genie_run import run_in_genie
-from qexport.stages.load import Loaded, LoadTask, load, read_texts
+from qexport.stages.load import LoadTask, load, read_texts
 from qexport.stages.lower import lower
-from qexport.stages.package import package_all
 from qexport.stages.plan import plan as plan_stage
 from qexport.stages.plan import settle_cache
-from qexport.stages.quantize import Quantized, start_quantize
-from qexport.stages.sample import SampleTask
+from qexport.stages.quantize import start_quantize
 from qexport.stages.targets import Targets
-from qexport.stages.verify import start_reference
+
+
+class Pipeline:
+    """The steps of an export. Nothing runs until a step's `result()` is asked for.
+
+    Without `gated`, no step waits for a quality gate, so a model that fails one can be examined.
+    """
+
+    def __init__(self, session: Session, plan: Plan, targets: Targets, gated: bool = True) -> None:
+        self.graph = Graph(session)
+        step = self.graph.add
+
+        # Fetch the checkpoint and tokenize the text.
+        self.loaded = loaded = step("load", load, plan)
+
+        # Quantize with PT2E, a layer at a time. The result is None if `--until` stops it early.
+        self.quantized = model = step("export", start_quantize, plan, loaded, targets)
+
+        # Meanwhile, check the float model against transformers and run it on the evaluation text.
+        # Either can stop the run long before a large model is quantized.
+        float_errors = step("export", start_float_check, plan, loaded)
+        float_outputs = step("evaluate", evaluate.start_float, plan, loaded)
+        float_gates = [
+            step("export", evaluate.check_float_model, float_errors),
+            step("evaluate", evaluate.check_float_answers, plan, loaded, float_outputs),
+        ]
+        gates = float_gates if gated else []
+
+        # Score the quantized model against the float one, and stop a bad one here.
+        kv_width = step("calibrate", settle_cache, plan, model)
+        self.evaluation = step(
+            "evaluate", evaluate.start_evaluation, plan, loaded, model, float_outputs, after=gates
+        )
+        self.scores = step(
+            "evaluate",
+            evaluate.report_scores,
+            plan,
+            loaded,
+            model,
+            self.evaluation,
+            after=[kv_width],
+        )
+        quality = step("evaluate", evaluate.check_quality, plan, loaded, model, after=[self.scores])
+
+        # Meanwhile, simulate the outputs that the compiled graphs must reproduce.
+        verifier = step("compile", compile.start_verifier, plan, loaded, model, after=gates)
+
+        # Write QDQ ONNX graphs, compile them for each chip, and verify each on the emulator.
+        self.lowered = lowered = step("lower", lower, plan, model, after=[quality] if gated else [])
+        compiling = step("compile", compile.start_compiles, plan, lowered, targets, verifier)
+        # The sample prompt is queued behind the compiles, for a core that would otherwise be idle.
+        answer = step("package", package.start_sample, plan, loaded, model, after=[compiling])
+        self.compiled = compiled = step("compile", compile.finish_compiles, targets, compiling)
+
+        # On request, hold a conversation in Genie. Then write each chip's bundle.
+        built = (plan, loaded, model, targets, compiled)
+        in_genie = step("verify", run_in_genie, *built, lowered)
+        step("package", package.package_all, *built, answer, after=[in_genie])
+
+    def run_until(self, stage: str) -> None:
+        """Run every step of this stage and of the stages before it."""
+        stages = STAGES[: STAGES.index(stage) + 1]
+        self.graph.run(step for step in self.graph.steps if step.stage in stages)
 
 
 def run(config: Config, **options: Any) -> Report:
@@ -55,11 +114,11 @@ def run(config: Config, **options: Any) -> Report:
             replaces_results = scores and mark_unfinished(output, session.report)
             plan, targets = plan_stage(session, config)
             with targets.together():
-                _export(session, plan, targets)
+                Pipeline(session, plan, targets).run_until(settings.until)
                 session.watch.check()
     except QexportError as error:
         report: Report = error.report
-        with contextlib.suppress(QexportError, OSError):  # the first failure is the one to tell
+        with contextlib.suppress(QexportError, OSError):  # report the first failure, not this
             if any(bundle.written for bundle in report.bundles):
                 write_beside(output, PRIVATE, report)
             if isinstance(error, QualityError):
@@ -71,60 +130,6 @@ def run(config: Config, **options: Any) -> Report:
         write_beside(output, PRIVATE, session.report)
         remove_beside(output, FAILED)
     return session.report
-
-
-def _export(session: Session, plan: Plan, targets: Targets) -> None:
-    """Run the stages after the plan, as far as `--until` allows."""
-    if session.stops_before("load"):
-        return
-    loaded = load(session, plan)
-
-    if session.stops_before("export"):
-        return
-    model, float_sides = quantize_checked(session, plan, loaded, targets)
-    if model is None:
-        return
-    settle_cache(session, plan, model)
-
-    if session.stops_before("evaluate"):
-        return
-    if float_sides:
-        evaluate(session, plan, loaded, model, float_sides)
-
-    if session.stops_before("lower"):
-        return
-    lowered = lower(session, plan, model)
-
-    if session.stops_before("compile"):
-        return
-    verifier, simulating = start_reference(session, plan, loaded, model)
-    compiling = start_compiles(session, plan, lowered, targets, verifier)
-    # The sample comes last, for a core that would otherwise wait for the longest compile.
-    sample = SampleTask(**SampleTask.fields(session, plan, loaded, model))
-    answering = None if session.stops_before("package") else session.start(sample)
-    compiled = finish_compiles(session, targets, compiling, simulating)
-
-    if plan.config.target.verify_in_genie and not session.stops_before("verify"):
-        run_in_genie(session, plan, loaded, model, lowered, targets, compiled)
-
-    if answering:
-        package_all(session, plan, loaded, model, targets, compiled, answering.result())
-
-
-def quantize_checked(
-    session: Session, plan: Plan, loaded: Loaded, targets: Targets
-) -> tuple[Quantized | None, FloatSides]:
-    """Export and prepare each distinct block, then calibrate and convert each layer.
-
-    What needs only the float model runs beside that, and can stop a run that would be in vain.
-    """
-    quantizing = start_quantize(session, plan, loaded, targets)
-    checking = start_float_check(session, plan, loaded)
-    float_sides = start_float(session, plan, loaded)
-    session.report.float_check = checking.result()
-    check_float(session.report.float_check)
-    check_float_answers(plan, loaded, float_sides)
-    return quantizing.result(), float_sides
 
 
 def read_text(config: Config, options: Options) -> dict[str, Any]:

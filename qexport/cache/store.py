@@ -67,9 +67,9 @@ class Entry:
         return digest_of(self.checksums())
 
     @contextmanager
-    def locked(self, part: str = "build") -> Iterator[None]:
-        """Hold the group's lock, or that of a `part` of it which several processes may build."""
-        with lock(self.root, f"{self.group}.{part}"):
+    def locked(self) -> Iterator[None]:
+        """Hold the group's lock, so that no other process builds any of its entries."""
+        with lock(self.root, f"{self.group}.build"):
             yield
 
     @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qexport.cli.output import print_json, print_line, print_note, print_table
+from qexport.commands.survey import cached_stages, check_texts
 from qexport.config.loader import load_config
 from qexport.errors import InputError
 from qexport.execution.session import Options
@@ -19,7 +20,6 @@ from qexport.plan.runtimes import why_not_geniex
 from qexport.plan.speed import speeds
 from qexport.report.tables import speed_lines
 from qexport.stages.plan import probe
-from qexport.stages.survey import cached_stages, check_texts
 from qexport.units import duration, size
 
 

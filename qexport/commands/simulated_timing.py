@@ -74,7 +74,8 @@ class CyclesTask(Task[SplitStep]):
 
 def on_simulator(model_source: ModelSource, options: Options) -> list[SimulatedSpeed]:
     with ungated(model_source, options, "lower", backend="local") as run:
-        lowered = run.lower(run.quantize())
+        run.quantize()
+        lowered = run.pipeline.lowered.result()
         decoder = [lowered[split] for split in run.plan.splits]
         speeds = []
         for target in run.targets:

@@ -53,8 +53,8 @@ def on_device(model_source: ModelSource, options: Options) -> list[MeasuredSpeed
     """
     speeds = []
     with ungated(model_source, options, "compile", backend="aihub") as run:
-        session, plan, lowered = run.session, run.plan, run.lower(run.quantize())
-        run.compile(lowered)
+        run.compile()
+        session, plan, lowered = run.session, run.plan, run.pipeline.lowered.result()
         for target in run.targets:
             tasks = [CompileTask.of(plan, target, b, lowered[b.split]) for b in target.binaries]
             jobs = [session.submit(_Profile(task=t, entry=session.entry(t))) for t in tasks]

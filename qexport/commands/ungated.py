@@ -1,4 +1,4 @@
-"""The pipeline without its gates: one may well want to see what a bad model says."""
+"""Opens the pipeline without its gates, for commands that must also work on a bad model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,15 +8,13 @@ from qexport.commands.model_source import ModelSource
 from qexport.commands.provenance import check_quantized, check_sources
 from qexport.config.schema import Evaluation
 from qexport.execution.session import Options, Session
-from qexport.genie.interface import Split
-from qexport.pipeline import session_for
+from qexport.pipeline import Pipeline, session_for
 from qexport.plan.planner import Plan
-from qexport.stages.compile import Compiled, finish_compiles, start_compiles
-from qexport.stages.load import Loaded, load
-from qexport.stages.lower import Lowered, lower
+from qexport.stages.compile import Compiled
+from qexport.stages.load import Loaded
 from qexport.stages.plan import plan as plan_stage
 from qexport.stages.plan import plan_without_compiler
-from qexport.stages.quantize import Quantized, start_quantize
+from qexport.stages.quantize import Quantized
 from qexport.stages.targets import Targets
 
 
@@ -27,19 +25,19 @@ class Ungated:
     targets: Targets
     loaded: Loaded
     model_source: ModelSource
+    pipeline: Pipeline
 
     def quantize(self) -> Quantized:
-        model = start_quantize(self.session, self.plan, self.loaded, self.targets).result()
+        """Quantize the model, and warn if it is not the one in the bundle that was given."""
+        model = self.pipeline.quantized.result()
         assert model is not None
         check_quantized(self.model_source, self.loaded, model, self.session.warn)
         return model
 
-    def lower(self, model: Quantized) -> dict[Split, Lowered]:
-        return lower(self.session, self.plan, model)
-
-    def compile(self, lowered: dict[Split, Lowered]) -> dict[str, list[Compiled]]:
-        compiling = start_compiles(self.session, self.plan, lowered, self.targets)
-        compiled = finish_compiles(self.session, self.targets, compiling)
+    def compile(self) -> dict[str, list[Compiled]]:
+        """Compile each chip's binaries, and raise if any chip fails."""
+        self.quantize()
+        compiled = self.pipeline.compiled.result()
         self.targets.raise_failures()
         return compiled
 
@@ -69,6 +67,7 @@ def ungated(
             plan, targets = plan_without_compiler(session, config), Targets([], [])
         else:
             plan, targets = plan_stage(session, config)
-        loaded = load(session, plan)
+        pipeline = Pipeline(session, plan, targets, gated=False)
+        loaded = pipeline.loaded.result()
         check_sources(model_source, loaded, session.warn)
-        yield Ungated(session, plan, targets, loaded, model_source)
+        yield Ungated(session, plan, targets, loaded, model_source, pipeline)

@@ -62,9 +62,9 @@ class Options:
 
 @dataclass(frozen=True)
 class Pending(Generic[Result]):
-    """A task that was started."""
+    """Work that was started, and whose result may not be there yet."""
 
-    job: Future[None] | None  # None if it was cached
+    job: Future[None] | None  # None if it was cached, or if `read` waits for several jobs
     read: Callable[[], Result]
 
     def result(self) -> Result:

@@ -1,32 +1,32 @@
 """Compile each split's graphs to a QNN context binary, and have those very bytes verified."""
 
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qexport.cache.digests import checksum_file, digest_of
+from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
 from qexport.errors import CompilerError
 from qexport.evaluate import gates
 from qexport.execution.events import VISION, Meter
 from qexport.execution.session import Pending, Session
-from qexport.execution.task import FileDigest, Job, Task
+from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json
-from qexport.genie.interface import NO_SPLIT, Role, Split
+from qexport.genie.interface import NO_SPLIT, Split
 from qexport.plan.planner import Binary, ChipPlan, Plan
 from qexport.qnn.backends import BACKENDS, local
 from qexport.qnn.binary import Contents, differences, read_binary
 from qexport.qnn.socs import Soc
 from qexport.report.results import GraphCheck
 from qexport.stages.encoder import EncoderVerifier
+from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
+from qexport.stages.quantize import Quantized
 from qexport.stages.targets import Targets
-from qexport.stages.verify import Verifier
+from qexport.stages.verify import Verifier, start_reference
 
 _BINARY_FILE, _RATIOS_FILE = "context.bin", "ratios.json"
-_WORTH_A_SPARE_SECONDS = 60  # of a binary's verification
 
 
 @dataclass(frozen=True)
@@ -107,38 +107,13 @@ class CompileTask(Task[Compiled]):
         meter.count(compiling, len(self.graphs), cached=entry.digest() == before)
         if self.verifier is None:
             return
-        slow = self.slow_graphs()
-        for graph in [*(own for own in self.binary.graphs if own not in slow), *reversed(slow)]:
-            self._verify(entry, entry.checksums()[_BINARY_FILE], graph, sessions[graph], meter)
+        for graph, variant in self.binary.graphs.items():
+            ratios = self._ratios(entry, entry.checksums()[_BINARY_FILE], graph)
+            if not ratios.is_whole():
+                with meter.stage(verifying), ratios.writing() as folder:
+                    measured = self.verifier.measure(sessions[graph], self.lowered, variant)
+                    write_json(folder / _RATIOS_FILE, measured)
         meter.count(verifying, len(self.graphs), cached=False)
-
-    def slow_graphs(self) -> list[str]:
-        """Name the graphs that are worth a spare core, the slowest first. `make` does them last."""
-        binary = self.binary
-        is_slow = self.verifier and binary.verify_seconds >= _WORTH_A_SPARE_SECONDS
-        prefills = [own for own in binary.variants if own.role is Role.PREFILL and is_slow]
-        prefills.sort(key=lambda own: -own.context)
-        return [own.graph_name(binary.split) for own in prefills if len(binary.variants) > 1]
-
-    def verify_apart(self, entry: Entry, graph: str, meter: Meter) -> None:
-        """Verify one graph of a compile of one's own, which gives the same bytes."""
-        entry.path.parent.mkdir(parents=True, exist_ok=True)
-        with meter.stage("verify"), tempfile.TemporaryDirectory(dir=entry.path.parent) as scratch:
-            sessions = self._compile(Path(scratch), meter)
-            checksum = checksum_file(Path(scratch) / _BINARY_FILE)
-        self._verify(entry, checksum, graph, sessions[graph], meter)
-
-    def _verify(self, entry: Entry, checksum: str, graph: str, session: Any, meter: Meter) -> None:
-        """Measure a graph on the emulator, unless another process has done so or is doing so."""
-        assert self.verifier
-        self.verifier.wait(meter)
-        ratios, variant = self._ratios(entry, checksum, graph), self.binary.graphs[graph]
-        with entry.locked(graph):
-            if ratios.is_whole():
-                return
-            with meter.stage(self._stages[1]), ratios.writing() as folder:
-                measured = self.verifier.measure(session, self.lowered, variant)
-                write_json(folder / _RATIOS_FILE, measured)
 
     def result(self, entry: Entry) -> Compiled:
         checksum, checks = entry.checksums()[_BINARY_FILE], []
@@ -188,22 +163,17 @@ class CompileTask(Task[Compiled]):
         return replace(entry, item=f"checks-{digest_of(checked)[:32]}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _VerifyApart(Job[None]):
-    stage = "verify"
-    native: bool = True
-
-    task: CompileTask
-    entry: Entry
-    graph: str
-
-    def run(self, meter: Meter) -> None:
-        self.task.verify_apart(self.entry, self.graph, meter)
-
-
 def journal_beside(folder: Path) -> Path:
     """Put the journal outside the binary's entry, where it outlives an attempt that fails."""
     return folder.with_name("journal")
+
+
+def start_verifier(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized
+) -> Pending[Verifier | None] | None:
+    """Start the simulation that the binaries are verified against, if this run verifies them."""
+    verifier, simulation = start_reference(session, plan, loaded, model)
+    return simulation and Pending(simulation.job, lambda: verifier)
 
 
 Compiling = dict[tuple[str, str], Pending[Compiled]]  # by chip and binary
@@ -214,7 +184,7 @@ def start_compiles(
     plan: Plan,
     lowered: Mapping[Split, Lowered],
     targets: Targets,
-    verifier: Verifier | None = None,
+    verifier: Verifier | None,
 ) -> Compiling:
     tasks = [
         replace(
@@ -227,7 +197,6 @@ def start_compiles(
     tasks.sort(key=lambda task: -task.seconds)  # so the last to finish is short
     started = {(task.soc.id, task.binary.name): session.start(task) for task in tasks}
     running = [task for task in tasks if started[task.soc.id, task.binary.name].job]
-    _use_spare_cores(session, running)
     work = [task.seconds for task in running]
     expected_s = sum(work) / min(session.options.parallel_jobs, len(work) or 1)
     label = "compile and verify" if verifier else "compile"
@@ -235,30 +204,10 @@ def start_compiles(
     return started
 
 
-def _use_spare_cores(session: Session, running: Sequence[CompileTask]) -> None:
-    """Give slow prefill graphs a process each, as far as the cores and the memory would lie idle.
-
-    Nothing waits for these jobs: a compile verifies whatever they have not.
-    """
-    options = session.options
-    cores = 0 if options.scheduler else options.parallel_jobs - len(running) - 1  # one simulates
-    # The default budget is all of the machine's memory, which a mere speed-up should not fill.
-    memory = options.memory // 2 - sum(task.memory for task in running)
-    wanted = [(n, task, graph) for task in running for n, graph in enumerate(task.slow_graphs())]
-    for _, task, graph in sorted(wanted, key=lambda own: own[0])[: max(cores, 0)]:
-        if (memory := memory - task.memory) < 0:
-            return
-        entry = session.entry(task)
-        session.submit(_VerifyApart(task=task, entry=entry, graph=graph, memory=task.memory))
-
-
 def finish_compiles(
-    session: Session, targets: Targets, started: Compiling, simulating: Pending[None] | None = None
+    session: Session, targets: Targets, started: Compiling
 ) -> dict[str, list[Compiled]]:
     """Wait for each chip's binaries. One whose compile or verification fails leaves `targets`."""
-    if simulating:
-        simulating.result()  # its failure is no chip's
-
     compiled = {}
     for target in targets:
         with targets.guard(target):

@@ -31,7 +31,7 @@ from qexport.model.spec import ModelSpec
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
 from qexport.report import compare
-from qexport.report.results import Quality, Report, Scores
+from qexport.report.results import FloatCheck, Quality, Report, Scores
 from qexport.stages.explain import advice_for, rank_tensors
 from qexport.stages.load import WEIGHT_SOURCES, Loaded
 from qexport.stages.pictures import PicturesTask
@@ -245,60 +245,81 @@ def answering_memory(plan: Plan, options: Options) -> tuple[int, int]:
     return least, max(spare, 0)
 
 
-def float_tasks(plan: Plan, files: ModelFiles, texts: Entry, options: Options) -> list[FloatTask]:
-    """List the base model's task, and then each switchable adapter's."""
-    evaluation, (least, spare) = plan.config.evaluation, answering_memory(plan, options)
+FloatOutputs = list[tuple[FloatTask, Entry]]  # of the base model, then each switchable adapter
+
+
+def start_float(session: Session, plan: Plan, loaded: Loaded) -> Pending[FloatOutputs]:
+    """Start the float model's side of the evaluation, if there is anything to evaluate on."""
+    evaluation, (least, spare) = plan.config.evaluation, answering_memory(plan, session.options)
     spare = spare if evaluation.prompts else 0
     base = FloatTask(
-        files=files,
+        files=loaded.files,
         spec=plan.spec,
-        texts=texts,
+        texts=loaded.entry,
         answer_tokens=evaluation.answer_tokens,
         context=plan.config.target.context_lengths[-1],
-        device=options.device,
+        device=session.options.device,
         spare_bytes=spare,
         memory=least + spare,
     )
-    return [base, *(replace(base, adapter=number) for number in range(len(plan.switchable)))]
+    tasks = [base, *(replace(base, adapter=number) for number in range(len(plan.switchable)))]
+    has_text = loaded.texts.evaluation or loaded.texts.prompts
+    started = [(side, session.start(side)) for side in tasks if has_text]
+    return Pending(None, lambda: [(side, pending.result()) for side, pending in started])
 
 
-def evaluate_task(side: FloatTask, done: Entry, model: Quantized) -> EvaluateTask:
-    return EvaluateTask(**vars(side), model=model, float_side=done)
+def check_float_model(session: Session, errors: FloatCheck) -> None:
+    """Stop the run if our float model does not compute what transformers does."""
+    session.report.float_check = errors
+    gates.check_float(errors)
 
 
-FloatSides = list[tuple[FloatTask, Pending[Entry]]]
-
-
-def start_float(session: Session, plan: Plan, loaded: Loaded) -> FloatSides:
-    """Begin the float model's side of the evaluation, if this run has one."""
-    if not (loaded.texts.evaluation or loaded.texts.prompts) or session.stops_before("evaluate"):
-        return []
-    tasks = float_tasks(plan, loaded.files, loaded.entry, session.options)
-    return [(side, session.start(side)) for side in tasks]
-
-
-def check_float_answers(plan: Plan, loaded: Loaded, sides: FloatSides) -> None:
-    """Check the float answers as soon as they are there, long before a large model is quantized."""
-    if loaded.texts.prompts and sides:
-        answers = [EvaluationResult.load(done.result().path).answers["float"] for _, done in sides]
+def check_float_answers(session: Session, plan: Plan, loaded: Loaded, sides: FloatOutputs) -> None:
+    """Stop the run if the float model's answers already show that the task's gates are useless."""
+    if loaded.texts.prompts:
+        answers = [EvaluationResult.load(entry.path).answers["float"] for _, entry in sides]
         task.check_float_answers(plan.config, loaded.texts, answers)
 
 
-def evaluate(
-    session: Session, plan: Plan, loaded: Loaded, model: Quantized, sides: FloatSides
-) -> None:
-    """Evaluate, put the results in the report, and apply the gates."""
-    score(session, plan, loaded, model, sides)
-    if failure := failed_gates(session, plan):
+@dataclass(frozen=True)
+class Evaluations:
+    text: list[EvaluationResult]  # of the base model, then each switchable adapter
+    pictures: Quality | None
+
+
+def start_evaluation(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized, sides: FloatOutputs
+) -> Pending[Evaluations] | None:
+    """Start the quantized model's side of the evaluation, if there is a float side."""
+    if not sides:
+        return None
+    pictures = _start_pictures(session, plan, loaded, model) if loaded.texts.pictures else None
+    text = [
+        session.start(EvaluateTask(**vars(side), model=model, float_side=entry))
+        for side, entry in sides
+    ]
+    return Pending(
+        None,
+        lambda: Evaluations(
+            [side.result() for side in text], pictures.result() if pictures else None
+        ),
+    )
+
+
+def check_quality(session: Session, plan: Plan, loaded: Loaded, model: Quantized) -> None:
+    """Stop the run, with advice, if the scores in the report fail a gate."""
+    if session.report.scored_on and (failure := failed_gates(session, plan)):
         raise QualityError("\n".join([failure, *_advice(session, plan, loaded, model)]))
 
 
-def score(
-    session: Session, plan: Plan, loaded: Loaded, model: Quantized, sides: FloatSides
+def report_scores(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized, evaluations: Evaluations | None
 ) -> None:
+    """Mark the answers, and put all scores in the report."""
+    if not evaluations:
+        return
     settings, report, texts = plan.config.evaluation, session.report, loaded.texts
-    scoring = _start_pictures(session, plan, loaded, model) if texts.pictures else None
-    base, *adapted = (session.ensure(evaluate_task(t, done.result(), model)) for t, done in sides)
+    base, *adapted = evaluations.text
 
     def scores(found: EvaluationResult) -> Scores:
         both = found.answers["float"], found.answers["quantized"]
@@ -308,7 +329,7 @@ def score(
         )
 
     vars(report).update(vars(scores(base)))
-    report.pictures = scoring.result() if scoring else None
+    report.pictures = evaluations.pictures
     report.adapters = dict(zip(plan.switchable, map(scores, adapted), strict=True))
     if base.quality:
         report.max_kl, report.layers = settings.max_kl, base.layers

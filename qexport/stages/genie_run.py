@@ -124,11 +124,13 @@ def run_in_genie(
     plan: Plan,
     loaded: Loaded,
     model: Quantized,
-    lowered: Mapping[Split, Lowered],
     targets: Targets,
     compiled: Mapping[str, Sequence[Compiled]],
+    lowered: Mapping[Split, Lowered],
 ) -> None:
-    """Check each chip's bundle. One that fails leaves `targets`."""
+    """Check each chip's bundle, if the config asks for it. One that fails leaves `targets`."""
+    if not plan.config.target.verify_in_genie:
+        return
     texts = loaded.texts
     later = texts.later_turn
     follow_up = texts.later_before(plan.has_table) + _FOLLOW_UP + later.after if later else None

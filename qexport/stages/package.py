@@ -20,7 +20,7 @@ from qexport.cache.versions import BUNDLE_FORMAT, all_versions
 from qexport.config.schema import GENIEX
 from qexport.data.prepared import Texts
 from qexport.errors import CompilerError
-from qexport.execution.session import Session
+from qexport.execution.session import Pending, Session
 from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.plan.estimates import component_bytes
 from qexport.plan.planner import ChipPlan, Plan
@@ -33,8 +33,15 @@ from qexport.stages.compile import Compiled
 from qexport.stages.load import Loaded
 from qexport.stages.quantize import Quantized
 from qexport.stages.runtime_files import runtime_files
-from qexport.stages.sample import SampleAnswer
+from qexport.stages.sample import SampleAnswer, SampleTask
 from qexport.stages.targets import Targets
+
+
+def start_sample(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized
+) -> Pending[SampleAnswer]:
+    """Start answering the sample prompt, for the bundle's acceptance test."""
+    return session.start(SampleTask(**SampleTask.fields(session, plan, loaded, model)))
 
 
 def package_all(

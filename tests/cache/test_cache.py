@@ -11,13 +11,13 @@ import pytest
 
 from qexport.cache import code, digests, upkeep
 from qexport.cache.store import Cache
+from qexport.commands.survey import cached_stages
 from qexport.errors import InputError
 from qexport.execution import task
 from qexport.plan.planner import make_plan
 from qexport.qnn.backends import local
 from qexport.stages.evaluate import EvaluateTask
 from qexport.stages.quantize import QuantizeTask
-from qexport.stages.survey import cached_stages
 from tests import tiny
 from tests.helpers import recomputed
 from tests.tiny_text import corpus_texts

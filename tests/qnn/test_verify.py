@@ -1,6 +1,5 @@
 """Verification must catch a compiled graph that differs from the simulation."""
 
-from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
@@ -8,14 +7,12 @@ import pytest
 import transformers
 
 from qexport.errors import CompilerError, QualityError
-from qexport.execution.session import Pending, Session
 from qexport.ir.block import Encoding
 from qexport.lower import split as lower
 from qexport.lower.builder import GraphBuilder, Value
 from qexport.plan import estimates
 from qexport.qnn.emulator import decibels_by_token
-from qexport.stages import compile, quantize
-from qexport.stages.verify import ReferenceTask
+from qexport.stages import quantize
 from tests import tiny
 from tests.helpers import recomputed
 
@@ -128,66 +125,6 @@ def test_verifying_a_binary_that_was_cached_unverified(project):
     report = project.run()
     assert recomputed(report) == {"verify"}
     assert [check.passed for check in report.verification] == [True, True]
-
-
-def test_a_compile_that_overtakes_the_simulation_does_it_itself(project, monkeypatch):
-    """As it may on a cluster, whose workers take jobs in any order."""
-    in_order = project.run("evaluation.tokens=0", use_cache=False).verification
-    start = Session.start
-
-    def all_but_the_simulation(session, task):
-        is_late = isinstance(task, ReferenceTask)
-        return Pending(None, lambda: None) if is_late else start(session, task)
-
-    monkeypatch.setattr(Session, "start", all_but_the_simulation)
-    assert project.run("evaluation.tokens=0").verification == in_order != []
-
-
-def test_spare_cores_verify_the_prefill_graphs_of_the_same_bytes(project, monkeypatch):
-    settings = ("evaluation.tokens=0", "target.context_length=[64, 128]")
-    alone = project.run(*settings, use_cache=False, jobs=1)
-    binaries, submit, apart = project.binaries(), Session.submit, []
-
-    def spares_first(session, job):
-        """The compile is held back, so it must find that the spare cores' checks are its own."""
-        if isinstance(getattr(job, "task", None), compile.CompileTask) and job.stage == "compile":
-            apart.append((job, Future()))
-            return apart[0][1]
-        done = submit(session, job)
-        if isinstance(job, compile._VerifyApart):
-            done.result()
-            apart.append(job.graph)
-            if len(apart) == 3:
-                measured.update({file: file.stat().st_mtime_ns for file in ratios()})
-                apart[0][1].set_result(submit(session, apart[0][0]).result())
-        return done
-
-    def ratios():
-        return list(project.cache.glob("entries/compile-*/checks-*/ratios.json"))
-
-    measured = {}
-    monkeypatch.setattr(compile, "_WORTH_A_SPARE_SECONDS", 0)
-    monkeypatch.setattr(Session, "submit", spares_first)
-    assert project.run(*settings, jobs=8, max_memory=64 << 30).verification == alone.verification
-    assert project.binaries() == binaries
-    assert apart[1:] == ["prompt_ar16_cl128_1_of_1", "prompt_ar16_cl64_1_of_1"]
-    assert (len(measured), len(ratios())) == (2, 4)
-    assert {file: file.stat().st_mtime_ns for file in measured} == measured
-
-
-@pytest.mark.parametrize(("jobs", "gib", "spares"), [(3, 64, 1), (2, 64, 0), (8, 15, 0)])
-def test_a_spare_core_needs_room_and_may_fail(project, monkeypatch, jobs, gib, spares):
-    submit, lost = Session.submit, []
-
-    def losing(session, job):
-        return lost.append(job) if isinstance(job, compile._VerifyApart) else submit(session, job)
-
-    monkeypatch.setattr(compile, "_WORTH_A_SPARE_SECONDS", 0)
-    monkeypatch.setattr(estimates, "compile_memory", lambda *_: 4 << 30)
-    monkeypatch.setattr(Session, "submit", losing)
-    report = project.run("evaluation.tokens=0", until="verify", jobs=jobs, max_memory=gib << 30)
-    assert [check.passed for check in report.verification] == [True, True]
-    assert len(lost) == spares
 
 
 def test_the_compilers_refusal_comes_first_with_a_remedy_and_a_log(project):

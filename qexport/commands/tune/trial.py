@@ -10,15 +10,15 @@ from qexport.errors import InputError
 from qexport.evaluate import gates, task
 from qexport.execution.session import Options
 from qexport.model.spec import HEAD
-from qexport.pipeline import quantize_checked, session_for
+from qexport.pipeline import Pipeline, session_for
 from qexport.plan import needs
 from qexport.plan.planner import Plan
 from qexport.plan.speed import bytes_per_token
 from qexport.report import verdict
 from qexport.report.results import Candidate, Report, Scores
-from qexport.stages.evaluate import failed_gates, score
-from qexport.stages.load import Loaded, load
-from qexport.stages.plan import plan_without_compiler, settle_cache
+from qexport.stages.evaluate import failed_gates
+from qexport.stages.load import Loaded
+from qexport.stages.plan import plan_without_compiler
 from qexport.stages.quantize import Quantized
 from qexport.stages.targets import Targets
 
@@ -100,10 +100,9 @@ def run_trial(config: Config, options: Options) -> Trial:
         plan = plan_without_compiler(session, config)
         if faults := [fault for target in plan.targets for fault in target.faults]:
             raise InputError("\n".join(faults))
-        loaded = load(session, plan)
-        model, float_sides = quantize_checked(session, plan, loaded, Targets([], []))
+        pipeline = Pipeline(session, plan, Targets([], []))
+        pipeline.scores.result()
+        loaded, model = pipeline.loaded.result(), pipeline.quantized.result()
         assert model
-        settle_cache(session, plan, model)
-        score(session, plan, loaded, model, float_sides)
         failure = failed_gates(session, plan)
     return Trial(config, plan, loaded, model, session.report, failure)
