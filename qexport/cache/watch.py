@@ -19,13 +19,13 @@ class Watch:
 
     def add(self, files: Iterable[Path]) -> "Watch":
         """Call it before the files are read. Returns a watch over these alone."""
-        own = {}
+        added = {}
         for file in files:
             if file not in self.first_seen:
                 time.sleep(seconds_to_settle(file))
                 self.first_seen[file] = identity(file)
-            own[file] = self.first_seen[file]
-        return Watch(own)
+            added[file] = self.first_seen[file]
+        return Watch(added)
 
     def check(self, present: Iterable[Path] = ()) -> None:
         """Stop if an input changed.

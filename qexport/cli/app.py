@@ -43,7 +43,9 @@ Overrides = Annotated[
 CacheDir = Annotated[
     Path | None, typer.Option(envvar="QEXPORT_CACHE_DIR", help="Where stage results are kept.")
 ]
-Jobs = Annotated[int | None, typer.Option(help="Compiles at once. Default: one for each CPU.")]
+Jobs = Annotated[
+    int | None, typer.Option(help="Child processes at once. Default: one for each CPU.")
+]
 MaxMemory = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Such as 6GB. Default: the machine's or the container's."),
@@ -180,6 +182,7 @@ def tune(
     ] = None,
     overrides: Overrides = None,
     cache_dir: CacheDir = None,
+    jobs: Jobs = None,
     max_memory: MaxMemory = None,
     device: Device = "auto",
     as_json: Json = False,
@@ -188,7 +191,7 @@ def tune(
     from qexport.cli.options import make_options
     from qexport.cli.tune import tune
 
-    options = make_options(cache_dir, max_memory, device=device, until="evaluate")
+    options = make_options(cache_dir, max_memory, jobs, device, until="evaluate")
     tune(config, overrides or [], options, output, as_json)
 
 
@@ -202,6 +205,7 @@ def explain(
     adapter: AdapterName = None,
     overrides: Overrides = None,
     cache_dir: CacheDir = None,
+    jobs: Jobs = None,
     max_memory: MaxMemory = None,
     device: Device = "auto",
     as_json: Json = False,
@@ -210,7 +214,7 @@ def explain(
     from qexport.cli.explain import explain
     from qexport.cli.options import make_options
 
-    options = make_options(cache_dir, max_memory, device=device)
+    options = make_options(cache_dir, max_memory, jobs, device)
     explain(config, prompt, overrides or [], options, adapter, max_tokens, as_json)
 
 
@@ -233,14 +237,16 @@ def plan(
     config: ConfigFile,
     overrides: Overrides = None,
     cache_dir: CacheDir = None,
+    jobs: Jobs = None,
     max_memory: MaxMemory = None,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Show what would be built and what it needs, without reading weights."""
     from qexport.cli.options import make_options
     from qexport.cli.plan import plan
 
-    plan(config, overrides or [], make_options(cache_dir, max_memory), as_json)
+    plan(config, overrides or [], make_options(cache_dir, max_memory, jobs, device), as_json)
 
 
 @app.command()
@@ -248,13 +254,16 @@ def data(
     config: ConfigFile,
     overrides: Overrides = None,
     cache_dir: CacheDir = None,
+    jobs: Jobs = None,
+    max_memory: MaxMemory = None,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Show the calibration text, evaluation text and prompts as the model will get them."""
     from qexport.cli.data import data
     from qexport.cli.options import make_options
 
-    data(config, overrides or [], make_options(cache_dir, None), as_json)
+    data(config, overrides or [], make_options(cache_dir, max_memory, jobs, device), as_json)
 
 
 @app.command()
@@ -267,13 +276,14 @@ def profile(
     cache_dir: CacheDir = None,
     jobs: Jobs = None,
     max_memory: MaxMemory = None,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Time the model on a real device, through Qualcomm AI Hub, or on a simulator."""
     from qexport.cli.options import make_options
     from qexport.cli.profile import profile, simulate
 
-    options = make_options(cache_dir, max_memory, jobs)
+    options = make_options(cache_dir, max_memory, jobs, device)
     (simulate if simulated else profile)(config, overrides or [], options, as_json)
 
 

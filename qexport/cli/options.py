@@ -9,8 +9,8 @@ from qexport.units import parse_size
 def make_options(
     cache_dir: Path | None,
     max_memory: str | None,
-    jobs: int | None = None,
-    device: str = "auto",
+    jobs: int | None,
+    device: str,
     until: str = "package",
     use_cache: bool = True,
     scheduler: str | None = None,

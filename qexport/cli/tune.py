@@ -81,5 +81,5 @@ def tune(
 
 def _distance(trial: Trial) -> tuple[int, int, float]:
     """Order the trials that failed by how near they came."""
-    own = trial.candidate()
-    return len(own.failed), -(own.task.quantized_correct if own.task else 0), own.kl or 0
+    found = trial.candidate()
+    return len(found.failed), -(found.task.quantized_correct if found.task else 0), found.kl or 0

@@ -27,6 +27,11 @@ from qexport.text.tools import TOOLS_FILE
 
 # The settings that, beside the data's files, decide the calibration's tokens.
 _SHAPES_CALIBRATION = ("calibration", "chat", "model")
+_FOLLOW_THE_PRESET = (
+    ("quantizer", "embedding"),
+    ("quantizer", "rounding"),
+    ("calibration", "tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class ModelSource:
 
     def changes(self, *keys: str) -> bool:
         """Tell whether an override changes one of these dotted keys, or a key below one."""
-        return any(f"{own}.".startswith(f"{key}.") for own in self.changed for key in keys)
+        return any(f"{dotted}.".startswith(f"{key}.") for dotted in self.changed for key in keys)
 
     def require_sources(self) -> None:
         """Raise an InputError if the bundle came without the paths that it was made from."""
@@ -89,16 +94,35 @@ def open_model_source(path: Path, overrides: Sequence[str]) -> ModelSource:
         values = _as_asked(manifest, path)
     except (KeyError, TypeError, AttributeError, StopIteration):
         raise InputError(f"{path / MANIFEST_FILE} is damaged. Export or copy it again.") from None
-    made, config = (
-        config_from(copy.deepcopy(values), own, path / MANIFEST_FILE) for own in ((), overrides)
-    )
-    before, after = (dict(flattened(own.model_dump(mode="json"))) for own in (made, config))
-    for own, dumped in ((before, made), (after, config)):
-        own |= {f"model.adapters.{name}": at for name, at in dumped.model.adapters.items()}
-        del own["model.adapters"]
+    made, config = _configs(values, overrides, path / MANIFEST_FILE)
+    before, after = (dict(flattened(each.model_dump(mode="json"))) for each in (made, config))
+    for keys, dumped in ((before, made), (after, config)):
+        keys |= {f"model.adapters.{name}": at for name, at in dumped.model.adapters.items()}
+        del keys["model.adapters"]
     changed = {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
     changed -= {key for key in changed if _is_unknown(str(before.get(key)))}
     return ModelSource(config, path, manifest, frozenset(changed))
+
+
+def _configs(values: dict[str, Any], overrides: Sequence[str], file: Path) -> tuple[Config, Config]:
+    """Validate a manifest's config, without the overrides and with them.
+
+    A manifest spells out every default, and those would overrule a new `quantizer.preset`. So a
+    new preset replaces the weights' format, and each other key that the old preset had decided.
+    """
+
+    def validated(given: dict[str, Any], changes: Sequence[str] = ()) -> Config:
+        return config_from(copy.deepcopy(given), changes, file)
+
+    made, config = validated(values), validated(values, overrides)
+    if config.quantizer.preset == made.quantizer.preset:
+        return made, config
+    for section, key in _FOLLOW_THE_PRESET:
+        without = copy.deepcopy(values)
+        without.get(section, {}).pop(key, None)
+        if validated(without).model_dump() == made.model_dump():
+            values = without
+    return made, validated(values | {"quantizer": values["quantizer"] | {"weights": {}}}, overrides)
 
 
 def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:
@@ -106,7 +130,7 @@ def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:
     config = copy.deepcopy(dict(manifest["config"]))
     recipe, target, chat = config["quantizer"], config["target"], config.get("chat", {})
     recipe["rules"] = recipe["rules"][: len(recipe["rules"]) - len(manifest["chosen_rules"])]
-    config["model"].setdefault("vision", False)  # an earlier release exported no tower
+    config["model"].setdefault("vision", False)  # an earlier release exported no vision encoder
     if manifest.get("chosen_kv_bits"):
         recipe["kv_cache"]["bits"] = "auto"
     if manifest.get("chosen_runtimes"):

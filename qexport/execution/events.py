@@ -21,7 +21,7 @@ STAGES = (
     "verify",
     "package",
 )
-VISION = "vision"  # all work on a tower. It is timed apart, and is spread over those stages.
+VISION = "vision"  # all work on a vision encoder, which spans those stages but is timed apart
 TIMED = (*STAGES[:-1], VISION, STAGES[-1])
 
 

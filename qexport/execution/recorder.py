@@ -50,9 +50,9 @@ class Recorder:
             self._sample(relist=len(self._samples) % _RELIST_EVERY == 0)
 
     def _sample(self, relist: bool = True) -> None:
-        own, total = psutil.Process(), 0
+        parent, total = psutil.Process(), 0
         if relist:
-            self._tree = [own, *own.children(recursive=True)]
+            self._tree = [parent, *parent.children(recursive=True)]
         for process in self._tree:
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss

@@ -90,17 +90,17 @@ class LoadTask(Task[Entry]):
         )
 
     def _text_files(self) -> dict[str, Path]:
-        beside = {name: replace(self.files, adapter=own) for name, own in self.switchable.items()}
+        by_adapter = {name: replace(self.files, adapter=at) for name, at in self.switchable.items()}
         chat = self.config.chat
         named = {"tools": chat.tools, "schema": chat.grammar and chat.grammar.json_schema}
-        own_files = {name: Path(file) for name, file in named.items() if file}
+        chat_files = {name: Path(file) for name, file in named.items() if file}
         return (
             self.files.listing()
-            | own_files
+            | chat_files
             | {
                 f"{name}:{part}": file
-                for name, own in beside.items()
-                for part, file in own.listing().items()
+                for name, files in by_adapter.items()
+                for part, file in files.listing().items()
             }
         )
 
@@ -193,10 +193,11 @@ class LoadTask(Task[Entry]):
                 continue
             with about(name):
                 files = replace(self.files, adapter=folder)
-                own = open_chat_format(files, self.vocab_size, self.config.chat)
-            if not own.tokenizer.is_like(base.tokenizer):
+                adapted = open_chat_format(files, self.vocab_size, self.config.chat)
+            if not adapted.tokenizer.is_like(base.tokenizer):
                 raise cannot_switch(name, "tokenizer")
-            if own.wrappings != base.wrappings or set(own.stop_tokens()) - set(base.stop_tokens()):
+            more_stops = set(adapted.stop_tokens()) - set(base.stop_tokens())
+            if adapted.wrappings != base.wrappings or more_stops:
                 raise InputError(
                     f"model.adapters.{name} was saved with another chat template or other stop "
                     "tokens, and a bundle has one of each. Set chat.template and "
@@ -283,7 +284,7 @@ def _sources(task: LoadTask, model: ModelFiles, entry: Entry, digests: Digests) 
     return {
         "weights": by_name([model.config, *model.shards]),
         "adapter": by_name(adapter_files(model.adapter)),
-        "adapters": {name: by_name(adapter_files(own)) for name, own in task.switchable.items()},
+        "adapters": {name: by_name(adapter_files(at)) for name, at in task.switchable.items()},
         "data": {key: data(key, source) for key, source in task.config.data_sources().items()},
         "calibration_tokens": digests.of(entry.path / CALIBRATION_FILE, stored=True),
     }

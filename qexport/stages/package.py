@@ -63,9 +63,7 @@ def package_all(
         if isinstance(plan.config.target.soc, list):
             for warning in retire_others(plan.config.output, [t.soc.id for t in plan.targets]):
                 session.warn(warning)
-            write_index(
-                plan.config.output, [own.soc for own in session.report.bundles if own.written]
-            )
+            write_index(plan.config.output, [b.soc for b in session.report.bundles if b.written])
 
 
 def _package(
@@ -84,17 +82,19 @@ def _package(
     with publish.Publication(target.output, session.cache.digests, session.warn) as publication:
         with session.meter.stage("package"):
             manifest = _manifest(session, plan, loaded, model, target, binaries, bundle)
-            own = _own_report(session.report, bundle)
-            files |= _for_the_app_team(plan, manifest, own, loaded.texts, answer, files)
+            report = _chip_report(session.report, bundle)
+            files |= _for_the_app_team(plan, manifest, report, loaded.texts, answer, files)
             listed = publication.describe(files)
             _refuse_oversized({b.name: listed[b.name] for b in binaries}, len(plan.splits))
-            unchanged = publication.stage(files, manifest | {"files": listed})
+            # As it reads back from disk, where a tuple is a list, so that a rerun finds it equal.
+            stored = json.loads(json.dumps(manifest | {"files": listed}))
+            unchanged = publication.stage(files, stored)
         session.meter.count("package", 1, cached=unchanged)
         bundle.bytes = sum(file["bytes"] for file in listed.values())
         session.report.sizes = _sizes(plan, model, listed)
         session.recorder.update()
         session.watch.check()
-        publication.commit(_own_report(session.report, bundle))
+        publication.commit(_chip_report(session.report, bundle))
     bundle.written = True
 
 
@@ -113,8 +113,10 @@ def _for_the_app_team(
     obstacles = [*why_not_geniex(plan.config, plan.spec), *filter(None, [texts.geniex_obstacle])]
     facts = {"answer": answer, "chat_app": chat_app, "geniex_obstacles": obstacles}
     slides = plan.variants[-1].sliding_slots
-    is_laddered = slides and len(plan.context_lengths) > 1
-    facts["qairt"] = RESETS_SLIDING_LADDERS if is_laddered else release(manifest["qairt_version"])
+    switches_contexts = slides and len(plan.context_lengths) > 1
+    facts["qairt"] = (
+        RESETS_SLIDING_LADDERS if switches_contexts else release(manifest["qairt_version"])
+    )
     facts["restorable"] = plan.spec.sliding_window if slides else plan.context_lengths[-1]
     facts |= {"has_state": plan.spec.has_state, "has_token_table": plan.spec.token_input_size}
     facts["tower"] = plan.spec.tower
@@ -127,7 +129,7 @@ def _for_the_app_team(
     return {name: text.encode(errors="replace") for name, text in made.items()}
 
 
-def _own_report(report: Report, bundle: Bundle) -> Report:
+def _chip_report(report: Report, bundle: Bundle) -> Report:
     """Give a chip's report, without the run's other chips."""
     return replace(
         report,

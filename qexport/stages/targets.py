@@ -33,8 +33,9 @@ class Targets:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Guard a whole run: an error that no `guard` took stops every chip, and the others'
-        follow.
+        """Guard a whole run: an error that no `guard` caught fails every chip.
+
+        Otherwise the failures of single chips are raised at the end.
         """
         try:
             yield

@@ -1,15 +1,16 @@
 """Orders recipes from the finest to the smallest.
 
-Each rung differs from the one above in one module's format, or in the KV cache's width: the change
-that saves bytes at the least expected KL for each.
+They form a Pareto frontier of bytes against KL. Each point differs from the one before in one
+module's format or in the KV cache's width: the change with the least expected KL per byte saved.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from qexport.config.presets import PRESETS
+from qexport.config.recipe import Rule
 from qexport.config.rules import Format, linear_modules
 from qexport.model.spec import HEAD
 from qexport.plan import estimates
@@ -25,9 +26,9 @@ _SEARCHED = {"preset", "weights", "head", "kv_cache", "average_bits", "rules"}
 
 @dataclass(frozen=True)
 class FrontierPoint:
-    changes: int  # how many of the ladder's
+    changes: int  # how many of the frontier's changes it applies
     saved_bytes: int  # of those that a token reads
-    expected_kl: float  # more than the top rung's
+    expected_kl: float  # more than the first point's
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ def four_bit_formats(plan: Plan) -> dict[str, list[Format]]:
 
 
 def recipe_for(plan: Plan, formats: Mapping[str, Format], cache_bits: int | str) -> dict[str, Any]:
-    """Write a `quantizer` section: the commonest format as its preset, and the rest as rules."""
+    """Write a `quantizer` section: the commonest format as its preset, and the rest as rules.
+
+    The user's rules come last, where they win.
+    """
     given, spec = plan.config.quantizer, plan.spec
     modules = linear_modules(spec, given)
     chosen = {
@@ -64,19 +68,20 @@ def recipe_for(plan: Plan, formats: Mapping[str, Format], cache_bits: int | str)
     sizes = Counter[Format]()
     for name in chosen.keys() - {HEAD}:
         sizes[chosen[name]] += modules[name].size
-    presets = {Format(own.bits, own.block_size): name for name, own in PRESETS.items()}
+    presets = {Format(preset.bits, preset.block_size): name for name, preset in PRESETS.items()}
     usual = max(presets, key=sizes.__getitem__)
-    rules = [(HEAD, chosen[HEAD])] * (chosen[HEAD] != _WIDE)
+    rules = [(HEAD, chosen[HEAD])] * (chosen[HEAD] != _WIDE and not modules[HEAD].rules)
     by_linear: dict[str, dict[str, Format]] = {}
     for layer, kind in enumerate(spec.layer_kinds):
         for linear in kind.linears:
             name = spec.module_name(layer, linear)
-            by_linear.setdefault(f"*.{linear}", {})[name] = chosen[name]
+            if not modules[name].rules:
+                by_linear.setdefault(f"*.{linear}", {})[name] = chosen[name]
     for glob, layers in by_linear.items():
         common = Counter(layers.values()).most_common(1)[0][0]
         rules += [(glob, common)] * (common != usual)
-        rules += [(name, own) for name, own in layers.items() if own != common]
-    is_coarse = any(own.bits == 4 for own in chosen.values())
+        rules += [(name, form) for name, form in layers.items() if form != common]
+    is_coarse = any(form.bits == 4 for form in chosen.values())
     return {
         "preset": presets[usual],
         "embedding": {"bits": given.embedding.bits},
@@ -84,10 +89,16 @@ def recipe_for(plan: Plan, formats: Mapping[str, Format], cache_bits: int | str)
         "rounding": "gptq" if is_coarse else "nearest",
         **given.model_dump(exclude=_SEARCHED, exclude_unset=True),
         "rules": [
-            {"match": match, "weights": {"bits": own.bits, "block_size": own.block_size}}
-            for match, own in rules
+            *({"match": match, "weights": asdict(form)} for match, form in rules),
+            *map(_standalone, given.rules),
         ],
     }
+
+
+def _standalone(rule: Rule) -> dict[str, Any]:
+    """Write a rule so that it means the same under any preset."""
+    unused = set() if rule.weights.bits == 4 else {"block_size"}
+    return {"match": rule.match, "weights": rule.weights.model_dump(exclude=unused)}
 
 
 class ParetoFrontier:
@@ -100,7 +111,7 @@ class ParetoFrontier:
             narrow.quantizer.kv_cache.bits = 8
             saved = estimates.kv_cache_bytes(plan.spec, narrow, plan.variants[-1])
             changes.append(_Change(_CACHE, _WIDE, saved, cache_kl))
-        self._changes = sorted(changes, key=lambda own: own.expected_kl / own.saved_bytes)
+        self._changes = sorted(changes, key=_kl_per_byte)
         self.points = [FrontierPoint(0, 0, 0.0)]
         for number, change in enumerate(self._changes, 1):
             last = self.points[-1]
@@ -112,11 +123,15 @@ class ParetoFrontier:
         return recipe_for(self._plan, formats, 8 if _CACHE in formats else self._top_bits)
 
     def eight_bit(self, cache_bits: int) -> FrontierPoint:
-        """Place the recipe with 8-bit weights, which is a rung only with the widest cache."""
+        """Place the recipe with 8-bit weights. With a narrowed cache it is off the frontier."""
         narrowed = [c for c in self._changes if c.part == _CACHE and cache_bits < self._top_bits]
         return FrontierPoint(
             0, sum(c.saved_bytes for c in narrowed), sum(c.expected_kl for c in narrowed)
         )
+
+
+def _kl_per_byte(change: _Change) -> float:
+    return change.expected_kl / change.saved_bytes
 
 
 def _module_changes(plan: Plan, sensitivities: Sensitivities) -> Iterator[_Change]:
@@ -127,11 +142,11 @@ def _module_changes(plan: Plan, sensitivities: Sensitivities) -> Iterator[_Chang
             for form, kl in ({_WIDE: 0.0} | costs).items()
         }
         size, kl = points[_WIDE]
-        # Along the convex hull, so that a module's changes sort in their own order.
+        # Along the convex hull, so that a module's changes sort in order.
         while steps := [
             _Change(name, form, size - other_size, max(other_kl - kl, 0))
             for form, (other_size, other_kl) in points.items()
             if other_size < size
         ]:
-            yield (step := min(steps, key=lambda own: own.expected_kl / own.saved_bytes))
+            yield (step := min(steps, key=_kl_per_byte))
             size, kl = points[step.format]

@@ -1,6 +1,6 @@
-"""Finds the lowest rung of the ladder that passes the config's gates, in a few trials.
+"""Finds the smallest recipe on the Pareto frontier that passes the config's gates, in a few trials.
 
-The sensitivities predict each rung's KL, and every trial corrects the prediction. The search sees
+The sensitivities predict each recipe's KL, and every trial corrects the prediction. The search sees
 only one half of the text and of the task. The other half confirms its choice.
 """
 
@@ -30,6 +30,7 @@ from qexport.plan.planner import make_plan
 from qexport.plan.speed import bytes_per_token
 from qexport.report.compare import has_comparable_kl
 from qexport.stages.sensitivity import SensitivityTask
+from qexport.stages.tower import EncoderTask
 
 _AIM = 0.93  # of the limit on KL, which leaves room for the prediction's error
 _WORTHWHILE = 0.03  # of the bytes a token: a trial that could save less is not run
@@ -67,9 +68,9 @@ class Search:
         least = self.chosen.candidate().bytes_per_token if self.chosen else np.inf
         given = self._plan.config.quantizer
         if any(form.bits == 4 for form in given.formats) and bytes_per_token(self._plan) < least:
-            yield (own := self._try(given.model_dump(exclude_unset=True)))
-            if not own.failure and own.candidate().bytes_per_token < least:
-                self.chosen = own
+            yield (as_given := self._try(given.model_dump(exclude_unset=True)))
+            if not as_given.failure and as_given.candidate().bytes_per_token < least:
+                self.chosen = as_given
 
     def _descend(self) -> Iterator[Trial]:
         has_choice = self._plan.has_wide_matmul
@@ -87,16 +88,16 @@ class Search:
             baseline = read_report(Path(self._plan.config.evaluation.baseline))
             if baseline.quality and has_comparable_kl(baseline, first.report):
                 self._aim = min(self._aim, baseline.quality.kl)
-        ladder = self._ladder(first)
-        start = ladder.eight_bit(fallback.model.recipe.kv_cache.width)
+        frontier = self._frontier(first)
+        start = frontier.eight_bit(fallback.model.recipe.kv_cache.width)
         self._tried[start] = fallback
         least_gain = _WORTHWHILE * fallback.candidate().bytes_per_token
         while True:
             passing = [point for point in self._tried if point is start or self._holds(point)]
             best = max(passing, key=lambda point: point.saved_bytes)
-            point = self._next(ladder, best, least_gain)
+            point = self._next(frontier, best, least_gain)
             if point and len(self.trials) < _MOST_TRIALS:
-                self._tried[point] = self._try(ladder.recipe(point))
+                self._tried[point] = self._try(frontier.recipe(point))
                 yield self._tried[point]
             elif best is start or self._confirm(best):
                 self.chosen = self._tried[best]
@@ -116,9 +117,9 @@ class Search:
         return False
 
     def _next(
-        self, ladder: ParetoFrontier, best: FrontierPoint, least_gain: float
+        self, frontier: ParetoFrontier, best: FrontierPoint, least_gain: float
     ) -> FrontierPoint | None:
-        """Choose the lowest rung that is predicted to pass, above any that has failed."""
+        """Choose the smallest recipe that is predicted to pass and is larger than any failure."""
         failed = [point for point in self._tried if point.saved_bytes > best.saved_bytes]
         floor = np.inf
         for point in failed:
@@ -128,7 +129,7 @@ class Search:
             floor = min(floor, point.saved_bytes - least_gain / 2 if is_explained else halfway)
         hopeful = [
             point
-            for point in ladder.points
+            for point in frontier.points
             if best.saved_bytes + least_gain <= point.saved_bytes <= floor
             and self._predicted_kl(point) <= self._aim
         ]
@@ -148,21 +149,26 @@ class Search:
             self.trials.append(run_trial(config, replace(self._options, listener=listener)))
         return self.trials[-1]
 
-    def _ladder(self, first: Trial) -> ParetoFrontier:
+    def _frontier(self, first: Trial) -> ParetoFrontier:
         plan, formats = self._plan, four_bit_formats(self._plan)
-        coarsest = recipe_for(plan, {name: own[0] for name, own in formats.items()}, 8)
-        task = SensitivityTask(
-            files=first.model.files,
-            spec=plan.spec,
-            recipe=Recipe.model_validate(coarsest),
-            texts=first.loaded.entry,
-            device=self._options.device,
-            outliers=first.model.outliers,
-            formats=formats,
-            memory=first.plan.quantize_memory,
-        )
+        coarsest = recipe_for(plan, {name: forms[0] for name, forms in formats.items()}, 8)
+        files, texts, device = first.loaded.files, first.loaded.entry, self._options.device
         with (
             self._watching() as listener,
             session_for(first.config, replace(self._options, listener=listener)) as session,
         ):
+            features = None
+            if plan.spec.tower:  # the calibration text has pictures
+                features = session.ensure(EncoderTask.of(first.plan, files, texts, device))
+            task = SensitivityTask(
+                files=files,
+                spec=plan.spec,
+                recipe=Recipe.model_validate(coarsest),
+                texts=texts,
+                device=device,
+                features=features,
+                outliers=first.model.outliers,
+                formats=formats,
+                memory=first.plan.quantize_memory,
+            )
             return ParetoFrontier(plan, session.ensure(task), first.model.cache_kl)

@@ -38,9 +38,9 @@ class Trial:
         """Give the report as it would be on every other prompt and run of tokens."""
         report = self.report
 
-        def halved(own: Report | Scores) -> Scores:
-            answers = [answer for answer in own.answers if answer["number"] % 2 != which]
-            quality = own.quality and replace(own.quality, kl=own.quality.halves[which])
+        def halved(scored: Report | Scores) -> Scores:
+            answers = [answer for answer in scored.answers if answer["number"] % 2 != which]
+            quality = scored.quality and replace(scored.quality, kl=scored.quality.halves[which])
             return Scores(quality, quality, None, task.score(answers), answers)
 
         scores, floor = halved(report), report.min_correct
@@ -50,7 +50,7 @@ class Trial:
         return replace(
             report,
             **vars(scores),
-            adapters={name: halved(own) for name, own in report.adapters.items()},
+            adapters={name: halved(scored) for name, scored in report.adapters.items()},
             max_lost=report.max_lost and math.ceil(report.max_lost / 2),
             min_correct=floor,
             regressions=None,
@@ -61,8 +61,8 @@ class Trial:
 
     def kl_on(self, which: int) -> float:
         """Give the highest KL of the base model's and the adapters'."""
-        scored = self.half(which).by_adapter().values()
-        return max((own.quality.kl for own in scored if own.quality), default=0)
+        variants = self.half(which).by_adapter().values()
+        return max((scored.quality.kl for scored in variants if scored.quality), default=0)
 
     def candidate(self) -> Candidate:
         report, recipe = self.report, self.model.recipe

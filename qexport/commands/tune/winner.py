@@ -49,7 +49,7 @@ def write_config(config: Config, file: Path) -> None:
         start = Path.cwd() if dotted == "output" else file.absolute().parent
         if (path := Path(section[key])).is_relative_to(start):
             section[key] = f"./{path.relative_to(start)}"
-    rules = values["quantizer"].pop("rules")
+    rules = values["quantizer"].pop("rules", [])
     values["quantizer"] |= {"rules": [_OneLine(rule) for rule in rules]} if rules else {}
     file.parent.mkdir(parents=True, exist_ok=True)
     text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
