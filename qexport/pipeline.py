@@ -66,33 +66,28 @@ class Pipeline:
         gates = float_gates if gated else []
 
         # Score the quantized model against the float one, and stop a bad one here.
+        inputs = (plan, loaded, model)
         kv_width = step("calibrate", settle_cache, plan, model)
         self.evaluation = step(
-            "evaluate", evaluate.start_evaluation, plan, loaded, model, float_outputs, after=gates
+            "evaluate", evaluate.start_evaluation, *inputs, float_outputs, after=gates
         )
         self.scores = step(
-            "evaluate",
-            evaluate.report_scores,
-            plan,
-            loaded,
-            model,
-            self.evaluation,
-            after=[kv_width],
+            "evaluate", evaluate.report_scores, *inputs, self.evaluation, after=[kv_width]
         )
-        quality = step("evaluate", evaluate.check_quality, plan, loaded, model, after=[self.scores])
+        quality = step("evaluate", evaluate.check_quality, *inputs, after=[self.scores])
 
         # Meanwhile, simulate the outputs that the compiled graphs must reproduce.
-        verifier = step("compile", compile.start_verifier, plan, loaded, model, after=gates)
+        verifier = step("compile", compile.start_verifier, *inputs, after=gates)
 
         # Write QDQ ONNX graphs, compile them for each chip, and verify each on the emulator.
         self.lowered = lowered = step("lower", lower, plan, model, after=[quality] if gated else [])
         compiling = step("compile", compile.start_compiles, plan, lowered, targets, verifier)
         # The sample prompt is queued behind the compiles, for a core that would otherwise be idle.
-        answer = step("package", package.start_sample, plan, loaded, model, after=[compiling])
+        answer = step("package", package.start_sample, *inputs, after=[compiling])
         self.compiled = compiled = step("compile", compile.finish_compiles, targets, compiling)
 
         # On request, hold a conversation in Genie. Then write each chip's bundle.
-        built = (plan, loaded, model, targets, compiled)
+        built = (*inputs, targets, compiled)
         in_genie = step("verify", run_in_genie, *built, lowered)
         step("package", package.package_all, *built, answer, after=[in_genie])
 

@@ -83,7 +83,7 @@ class Export:
         return json.loads(self.cli(*arguments, "--json"))
 
     def answer(self, *arguments, with_picture=True):
-        """The simulated model's answer to "Hi", or with `--compiled` Genie's."""
+        """What `chat` prints when it is given the bundle and one question."""
         options = [*self.adapter, *self.picture * with_picture, "--max-tokens=2", *arguments]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "stdin", SimpleNamespace(buffer=piped(b"Hi\n"), isatty=bool))
@@ -115,9 +115,13 @@ def inspect_and_compare_read_the_bundle(export):
     assert "KL" in export.cli("compare", export.bundle, export.bundle, "--check")
 
 
-def genie_and_the_simulation_give_one_answer(export):
-    options = [*export.adapter, *export.picture, "--max-tokens=2"]
-    assert export.cli("generate", export.bundle, "Hi", *options) == export.answer() != "\n"
+def genie_answers_as_the_host_does(export):
+    letters = "--set=chat.grammar={regex: '[a-z]{8}'}"  # Genie prints no invalid UTF-8
+    options = [*export.adapter, *export.picture, "--max-tokens=2", letters]
+    answer = export.cli("generate", export.bundle, "Hi", *options)
+    simulated, original = export.answer(letters), export.answer(letters, "--float")
+    assert all(text.strip().isalpha() for text in (answer, simulated, original))
+    assert answer in (simulated, original)  # those two differ where two tokens nearly tie
 
 
 def serve_answers_as_chat_does(export):
@@ -182,7 +186,7 @@ COMMANDS = {
     "run": rerun_is_cached,
     "data": data_shows_the_windows,
     "inspect, compare": inspect_and_compare_read_the_bundle,
-    "generate, chat": genie_and_the_simulation_give_one_answer,
+    "generate, chat": genie_answers_as_the_host_does,
     "serve": serve_answers_as_chat_does,
     "explain": explain_ranks_tensors,
     "profile": profile_times_every_graph,

@@ -9,7 +9,7 @@ independent steps run side by side.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
-from typing import Any, Generic, cast
+from typing import Any, Generic, cast, overload
 
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import Result
@@ -19,7 +19,7 @@ from qexport.execution.task import Result
 class Step(Generic[Result]):
     graph: "Graph"
     stage: str  # the earliest `--until` that includes it
-    function: Callable[..., Pending[Result] | Result]
+    function: Callable[..., object]  # returns a Result, or a Pending one
     arguments: tuple[object, ...]
     needs: tuple["Step[Any]", ...]
 
@@ -29,26 +29,39 @@ class Step(Generic[Result]):
         return cast(Result, self.graph.results[self])
 
 
+Steps = Sequence[Step[Any]]
+
+
 class Graph:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.steps: list[Step[Any]] = []
         self.results: dict[Step[Any], object] = {}
 
+    @overload
     def add(
         self,
         stage: str,
-        function: Callable[..., Pending[Result] | Result],
+        function: Callable[..., Pending[Result]],
         *arguments: object,
-        after: Sequence[Step[Any]] = (),
-    ) -> Step[Result]:
+        after: Steps = (),
+    ) -> Step[Result]: ...
+
+    @overload
+    def add(
+        self, stage: str, function: Callable[..., Result], *arguments: object, after: Steps = ()
+    ) -> Step[Result]: ...
+
+    def add(
+        self, stage: str, function: Callable[..., object], *arguments: object, after: Steps = ()
+    ) -> Step[Any]:
         """Add a step that calls `function(session, *arguments)`.
 
         An argument that is a step is replaced by its result. The new step needs those steps, and
         also the ones in `after`, whose results it does not read.
         """
         inputs = [argument for argument in arguments if isinstance(argument, Step)]
-        step: Step[Result] = Step(self, stage, function, arguments, (*after, *inputs))
+        step: Step[Any] = Step(self, stage, function, arguments, (*after, *inputs))
         self.steps.append(step)
         return step
 

@@ -170,10 +170,10 @@ def journal_beside(folder: Path) -> Path:
 
 def start_verifier(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
-) -> Pending[Verifier | None] | None:
+) -> Pending[Verifier | None]:
     """Start the simulation that the binaries are verified against, if this run verifies them."""
     verifier, simulation = start_reference(session, plan, loaded, model)
-    return simulation and Pending(simulation.job, lambda: verifier)
+    return Pending(simulation.job if simulation else None, lambda: verifier)
 
 
 Compiling = dict[tuple[str, str], Pending[Compiled]]  # by chip and binary

@@ -289,11 +289,10 @@ class Evaluations:
 
 def start_evaluation(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized, sides: FloatOutputs
-) -> Pending[Evaluations] | None:
-    """Start the quantized model's side of the evaluation, if there is a float side."""
-    if not sides:
-        return None
-    pictures = _start_pictures(session, plan, loaded, model) if loaded.texts.pictures else None
+) -> Pending[Evaluations]:
+    """Start the quantized model's side of the evaluation, for each float side."""
+    has_pictures = sides and loaded.texts.pictures
+    pictures = _start_pictures(session, plan, loaded, model) if has_pictures else None
     text = [
         session.start(EvaluateTask(**vars(side), model=model, float_side=entry))
         for side, entry in sides
@@ -313,10 +312,10 @@ def check_quality(session: Session, plan: Plan, loaded: Loaded, model: Quantized
 
 
 def report_scores(
-    session: Session, plan: Plan, loaded: Loaded, model: Quantized, evaluations: Evaluations | None
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized, evaluations: Evaluations
 ) -> None:
     """Mark the answers, and put all scores in the report."""
-    if not evaluations:
+    if not evaluations.text:
         return
     settings, report, texts = plan.config.evaluation, session.report, loaded.texts
     base, *adapted = evaluations.text
