@@ -184,7 +184,7 @@ def open_compiled(
                 f"Genie does not support {target.soc.id}. Use --set target.soc=SM8750."
             )
         model = run.quantize()
-        binaries = run.compile(run.lower(model))[target.soc.id]
+        binaries = run.compile()[target.soc.id]
         files = runtime_files(run.session, plan, run.loaded, model, target, binaries)
         lay_out(files, Path(folder))
         chat_format = open_chat_format(plan.text_files, plan.spec.vocab_size, config.chat)

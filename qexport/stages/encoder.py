@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from qexport.evaluate import gates
-from qexport.execution.events import Meter
 from qexport.genie.interface import ENCODER_GRAPH, PIXELS, Split
 from qexport.report.results import GraphCheck
 from qexport.stages.lower import Lowered
@@ -18,9 +17,6 @@ class EncoderVerifier:
     @property
     def key(self) -> str:
         return self.tower.digest
-
-    def wait(self, meter: Meter) -> None:
-        """Wait for nothing: the simulation's features were stored with the projector."""
 
     def measure(self, session: Any, lowered: Lowered, variant: object) -> dict[str, float]:
         from safetensors.numpy import load_file

@@ -2,7 +2,7 @@
 
 Only the process that compiled a weight-shared graph can run it, so the compile task calls
 `Verifier.measure`. What is done apart is the simulation, which needs torch, and which runs
-while the first splits compile.
+beside the evaluation.
 """
 
 import json
@@ -15,7 +15,7 @@ from qexport.cache.store import Entry
 from qexport.evaluate import gates
 from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
-from qexport.execution.task import FileDigest, Make, Task
+from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
 from qexport.model.spec import ModelSpec
@@ -35,19 +35,12 @@ _PROMPT_FILE = "prompt.json"
 @dataclass(frozen=True)
 class Verifier:
     spec: ModelSpec
-    simulation: Make[None]  # which may still be running when a compile starts
+    simulation: Entry
     encoder: EncoderVerifier | None = None
 
     @property
     def key(self) -> str:
-        return self.simulation.entry.group
-
-    def wait(self, meter: Meter) -> None:
-        """Wait for the simulation's values.
-
-        If no other process has begun them, this one does them.
-        """
-        self.simulation.run(meter)
+        return self.simulation.group
 
     def measure(self, session: Any, lowered: Lowered, variant: Variant | None) -> Ratios:
         """Measure the worst of a graph's steps. `session` is the graph on the emulator."""
@@ -55,7 +48,7 @@ class Verifier:
         from qexport.qnn.reference import Reference, steps
 
         assert variant
-        folder = self.simulation.entry.path
+        folder = self.simulation.path
         prompt = json.loads((folder / _PROMPT_FILE).read_text())
         graph = (
             session,
@@ -121,7 +114,7 @@ class ReferenceTask(Task[None]):
 def start_reference(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
 ) -> tuple[Verifier, Pending[None]] | tuple[None, None]:
-    """Start the simulation, which runs beside the first compile."""
+    """Start the simulation, which runs beside the evaluation."""
     if not (plan.config.target.verify and plan.backend.RUNS_HERE) or session.stops_before("verify"):
         return None, None
     task = ReferenceTask(
@@ -132,4 +125,4 @@ def start_reference(
         memory=evaluate_memory(plan.spec, plan.config),
     )
     encoder = EncoderVerifier(model.tower) if model.tower else None
-    return Verifier(plan.spec, session.job(task), encoder), session.start(task)
+    return Verifier(plan.spec, session.entry(task), encoder), session.start(task)

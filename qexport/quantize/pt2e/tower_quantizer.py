@@ -10,7 +10,7 @@ from torchao.quantization.pt2e.quantizer import (
 from qexport.config.recipe import Activations
 from qexport.ir.block import MASK_MARGIN
 from qexport.ir.flatten import op_name
-from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM, HtpQuantizer
+from qexport.quantize.pt2e.quantizer import TOWER_HEADROOM, HtpQuantizer, _computed_by
 
 
 class TowerQuantizer(HtpQuantizer):
@@ -37,6 +37,11 @@ class TowerQuantizer(HtpQuantizer):
         has_rope = any(node.target == "cos" for node in softmax.graph.find_nodes(op="get_attr"))
         for reader, bits in ((transpose, 16 if has_rope else width), (weighted, width)):
             narrow = self._observed(bits, symmetric=True, headroom=1 if bits == 8 else None)
-            annotate_input_qspec_map(reader, reader.all_input_nodes[-1], narrow)
+            operand = reader.all_input_nodes[-1]
+            if bits == 16 and op_name(source := _computed_by(operand)) == "linear":
+                # Requantizing from 16 bits to 16 can lose the symmetry that the compiler needs.
+                annotate_output_qspec(source, narrow)
+            else:
+                annotate_input_qspec_map(reader, operand, narrow)
         if op_name(softmax) == "masked_softmax":
             annotate_output_qspec(scores, self._observed(below=MASK_MARGIN))
