@@ -10,15 +10,15 @@ from qexport.errors import InputError
 from qexport.evaluate import gates, task
 from qexport.execution.session import Options
 from qexport.model.spec import HEAD
-from qexport.pipeline import quantize_checked, session_for
+from qexport.pipeline import Pipeline, session_for
 from qexport.plan import needs
 from qexport.plan.planner import Plan
 from qexport.plan.speed import bytes_per_token
 from qexport.report import verdict
 from qexport.report.results import Candidate, Report, Scores
-from qexport.stages.evaluate import failed_gates, score
-from qexport.stages.load import Loaded, load
-from qexport.stages.plan import plan_without_compiler, settle_cache
+from qexport.stages.evaluate import failed_gates
+from qexport.stages.load import Loaded
+from qexport.stages.plan import plan_without_compiler
 from qexport.stages.quantize import Quantized
 from qexport.stages.targets import Targets
 
@@ -38,9 +38,9 @@ class Trial:
         """Give the report as it would be on every other prompt and run of tokens."""
         report = self.report
 
-        def halved(own: Report | Scores) -> Scores:
-            answers = [answer for answer in own.answers if answer["number"] % 2 != which]
-            quality = own.quality and replace(own.quality, kl=own.quality.halves[which])
+        def halved(scored: Report | Scores) -> Scores:
+            answers = [answer for answer in scored.answers if answer["number"] % 2 != which]
+            quality = scored.quality and replace(scored.quality, kl=scored.quality.halves[which])
             return Scores(quality, quality, None, task.score(answers), answers)
 
         scores, floor = halved(report), report.min_correct
@@ -50,7 +50,7 @@ class Trial:
         return replace(
             report,
             **vars(scores),
-            adapters={name: halved(own) for name, own in report.adapters.items()},
+            adapters={name: halved(scored) for name, scored in report.adapters.items()},
             max_lost=report.max_lost and math.ceil(report.max_lost / 2),
             min_correct=floor,
             regressions=None,
@@ -61,8 +61,8 @@ class Trial:
 
     def kl_on(self, which: int) -> float:
         """Give the highest KL of the base model's and the adapters'."""
-        scored = self.half(which).by_adapter().values()
-        return max((own.quality.kl for own in scored if own.quality), default=0)
+        variants = self.half(which).by_adapter().values()
+        return max((scored.quality.kl for scored in variants if scored.quality), default=0)
 
     def candidate(self) -> Candidate:
         report, recipe = self.report, self.model.recipe
@@ -100,10 +100,9 @@ def run_trial(config: Config, options: Options) -> Trial:
         plan = plan_without_compiler(session, config)
         if faults := [fault for target in plan.targets for fault in target.faults]:
             raise InputError("\n".join(faults))
-        loaded = load(session, plan)
-        model, float_sides = quantize_checked(session, plan, loaded, Targets([], []))
+        pipeline = Pipeline(session, plan, Targets([], []))
+        pipeline.scores.result()
+        loaded, model = pipeline.loaded.result(), pipeline.quantized.result()
         assert model
-        settle_cache(session, plan, model)
-        score(session, plan, loaded, model, float_sides)
         failure = failed_gates(session, plan)
     return Trial(config, plan, loaded, model, session.report, failure)
