@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import singledispatch
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from qexport.lower.attention import regroup_attention
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
-from qexport.model.spec import ADDED_FEATURES, BlockSpec, ModelSpec
+from qexport.model.network import ADDED_FEATURES, BlockSpec
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
-from qexport.model.sublayers.declarations import TOKEN_INPUT
+from qexport.model.sublayers.declarations import TOKEN_INPUT, Sublayer
 
 
 def lower_split(
@@ -36,6 +38,24 @@ def lower_split(
     return {graph.name: graph.interface for graph in graphs}
 
 
+@singledispatch
+def rewrite_sublayer(
+    sublayer: Sublayer, block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+) -> QuantizedBlock:
+    """Regroup a sublayer's ops for the NPU, without changing their arithmetic."""
+    return block
+
+
+@rewrite_sublayer.register
+def _rewrite_attention(
+    attention: Attention, block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+) -> QuantizedBlock:
+    block = regroup_attention(block, attention, variant.tokens)
+    if variant.sliding_slots:
+        return scatter_cache(block, spec, variant, layer, attention.head_dim)
+    return block
+
+
 class _Graph:
     """Joins blocks, and gives the result the inputs and outputs that Genie looks for."""
 
@@ -48,7 +68,7 @@ class _Graph:
     def append(self, part: BlockSpec, block: QuantizedBlock) -> None:
         # Its inputs are named after their roles, and its outputs after the ops that make them.
         outputs = dict(zip(part.outputs, block.outputs, strict=True))
-        first, last = f"residual_{part.index}", f"residual_{part.index + 1}"
+        first, last = f"residual_{part.source + 1}", f"residual_{part.index + 1}"
         bound, closing = {"hidden": first, block.outputs[0]: last}, None
         read = {name for op in block.ops for name in op.inputs}
         for port in block_ports(self.spec, self.split, self.variant, part):
@@ -70,10 +90,11 @@ class _Graph:
                 bound[name] = port.name
                 self._port(port, value)
 
-        if part.layer is not None and (own := self.spec.layer_kinds[part.layer].find(Attention)):
-            block = regroup_attention(block, own, self.variant.tokens)
-            if self.variant.sliding_slots:
-                block = scatter_cache(block, self.spec, self.variant, part.layer, own.head_dim)
+        if part.layer is not None:
+            for sublayer in (
+                self.spec.networks[self.split.network].layer_kinds[part.layer].sublayers
+            ):
+                block = rewrite_sublayer(sublayer, block, self.spec, self.variant, part.layer)
         lower_block(self.builder, block, f"block{part.index}", bound)
 
         if closing:

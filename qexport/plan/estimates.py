@@ -12,7 +12,8 @@ from qexport.config.rules import Module, linear_modules
 from qexport.config.schema import Config
 from qexport.data.windows import calibration_pool
 from qexport.genie.interface import Role, Variant, layer_cache
-from qexport.model.spec import HEAD, BlockKind, BlockSpec, ModelSpec
+from qexport.model.network import BlockKind, BlockSpec
+from qexport.model.spec import HEAD, ModelSpec
 
 MIB = 1 << 20
 
@@ -69,9 +70,9 @@ def block_sizes(spec: ModelSpec, config: Config) -> Sizes:
     table = head.size * recipe.embedding.bits // 8
     sizes = [BlockSize(BlockKind.EMBEDDING, head.size, table, table, 2)]
     for layer, kind in enumerate(spec.layer_kinds):
-        own = [modules[spec.module_name(layer, linear)] for linear in kind.linears]
-        stored = sum(stored_bytes(m, m.format.bits + extra) for m in own)
-        worst = sum(stored_bytes(m, 8) for m in own) if extra else stored
+        linears = [modules[spec.module_name(layer, linear)] for linear in kind.linears]
+        stored = sum(stored_bytes(m, m.format.bits + extra) for m in linears)
+        worst = sum(stored_bytes(m, 8) for m in linears) if extra else stored
         ops = sum(sublayer.ops for sublayer in kind.sublayers) + 4 * len(kind.lora_ranks)
         sizes.append(BlockSize(BlockKind.LAYER, kind.parameters, stored, worst, ops))
     stored = stored_bytes(head, head.format.bits)
@@ -177,7 +178,7 @@ def load_memory(spec: ModelSpec, config: Config) -> int:
     tokens = calibration_pool(config.calibration) + config.evaluation.tokens
     prompts = Path(config.evaluation.prompts or "")
     size = prompts.stat().st_size if prompts.is_file() else 0
-    if not spec.tower:
+    if not spec.vision:
         return _TOKENIZER_MEMORY + _MEMORY_PER_TOKEN * (tokens + size // 3)
     # A large task file is mostly its pictures. Those are read one at a time, except that one
     # page of a Parquet file may hold them all.

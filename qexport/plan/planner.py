@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from qexport.bundle.index import index_faults
 from qexport.bundle.publish import output_faults
@@ -28,22 +29,23 @@ from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
 from qexport.genie.interface import (
     ENCODER_FILE,
-    ENCODER_GRAPH,
-    NO_SPLIT,
     Split,
     Variant,
     graph_variants,
+    vision_graph,
 )
 from qexport.host import PARENT_MEMORY
+from qexport.model.network import DECODER, BlockKind
 from qexport.model.reading import read_spec
-from qexport.model.spec import BlockKind, ModelSpec
+from qexport.model.spec import ModelSpec
 from qexport.model.tiling import PROCESSOR_FILES
-from qexport.model.tower import has_tower, read_tower
-from qexport.plan import checks, estimates, runtimes, towers
-from qexport.plan.contexts import DROPPED, ladder, needs_newer_runtime
+from qexport.model.vision import has_vision_encoder, read_vision_encoder
+from qexport.plan import checks, estimates, runtimes
+from qexport.plan.contexts import DROPPED, context_lengths_to_compile, needs_newer_runtime
 from qexport.plan.estimates import Sizes
 from qexport.plan.splits import Splitter
 from qexport.plan.stored_grid import ROUNDED_TWICE, keeps, with_stored_grid
+from qexport.plan.vision import encoder_estimates, largest_vision_block_bytes, vision_faults
 from qexport.qnn.backends import BACKENDS, Backend
 from qexport.qnn.socs import SOCS, WIDE_MATMUL_ARCH, Soc, find_soc
 from qexport.text.template import NO_TEMPLATE
@@ -60,9 +62,8 @@ class Binary:
     verify_seconds: float
 
     @property
-    def graphs(self) -> dict[str, Variant | None]:
-        """Name its graphs. An image encoder has one, which is no variant of a split."""
-        return {own.graph_name(self.split): own for own in self.variants} or {ENCODER_GRAPH: None}
+    def graphs(self) -> dict[str, Variant]:
+        return {variant.graph_name(self.split): variant for variant in self.variants}
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,24 @@ class Plan:
     sizes: Sizes
     splits: list[Split]
     variants: tuple[Variant, ...]
-    encoder: Binary | None  # the tower's, which is also the last of each target's binaries
+    encoder: Binary | None  # the vision encoder's; also the last of each target's binaries
     targets: list[ChipPlan]
     asked_runtimes: Sequence[str] | None  # `config` has those that the model allows
     quantize_memory: int
     keeps_grid: bool  # the checkpoint is 4-bit already, and the recipe leaves it so
     faults: list[str]
     warnings: list[str]
+
+    @property
+    def graphs(self) -> dict[Split, tuple[Variant, ...]]:
+        """Give the splits of every network, each with the variants that it has graphs for."""
+        decoder = dict.fromkeys(self.splits, self.variants)
+        return decoder | ({self.encoder.split: self.encoder.variants} if self.encoder else {})
+
+    def largest_block_bytes(self, split: Split) -> int:
+        if split.network == DECODER:
+            return max(self.sizes[block].worst_bytes for block in split.blocks)
+        return largest_vision_block_bytes(self.spec)
 
     @property
     def has_table(self) -> bool:
@@ -160,43 +172,21 @@ def make_plan(
         adapter_folder = fetch_adapter(config.model.adapter) if config.model.adapter else None
     except InputError as error:
         adapter_faults.append(str(error))
-    if config.model.vision and has_tower(model_config):
+    if config.model.vision and has_vision_encoder(model_config):
         processor = fetch_processor(repository, adapter_folder)
-        watch.add(file for name in PROCESSOR_FILES if (file := processor / name).exists())
-        tower = read_tower(
-            model_config,
-            processor,
-            base_spec.hidden_size,
-            config.model.max_tiles,
-            config.model.image_size,
-        )
-        base_spec = base_spec.with_tower(tower)
+        base_spec = _with_vision(base_spec, config, model_config, processor, watch)
     grid = four_bit_grid(headers := stored_headers(repository), base_spec, model_config)
     config = with_stored_grid(config, base_spec, grid)
     keeps_grid = bool(grid and keeps(config, base_spec, grid))
 
-    def open_adapter(folder: Path, spec: ModelSpec) -> Adapter:
-        watch.add(adapter_files(folder))
-        return read_adapter(folder, spec)
-
-    spec, adapter, switchable = base_spec, None, {}
-    try:
-        if adapter_folder:
-            adapter = open_adapter(adapter_folder, spec)
-            spec = adapter.spec
-        for name, source in config.model.adapters.items():
-            with about(name):
-                switchable[name] = open_adapter(fetch_adapter(source), spec)
-        spec = with_room_for(spec, switchable)
-    except InputError as error:
-        adapter_faults.append(str(error))
+    spec, adapter, switchable, unreadable = _with_adapters(base_spec, config, adapter_folder, watch)
     config = config.model_copy(deep=True)
     config.evaluation.default_to(max_kl=default_max_kl(spec, config.quantizer))
     chips, kv_cache = _chips(config), config.quantizer.kv_cache
     if kv_cache.bits == "auto" and any(soc.htp_arch < WIDE_MATMUL_ARCH for soc in chips):
         kv_cache.bits = 8
     table_faults = list(checks.table_faults(config, spec))
-    if spec.token_input_size or spec.tower:
+    if spec.token_input_size or spec.vision:
         config.target.embedding = "table"
     target, table_warnings = config.target, list(checks.table_warnings(config, spec))
     asked_runtimes, runtime_faults = target.runtime, list(runtimes.model_faults(config, spec))
@@ -204,42 +194,18 @@ def make_plan(
     config.place_embedding("graph" if table_warnings else target.embedding)
 
     sizes = estimates.block_sizes(spec, config)
-    in_graph = target.embedding == "graph"
-    compiled = {b: size for b, size in sizes.items() if in_graph or b.kind != BlockKind.EMBEDDING}
     # The shorter graphs are a bonus, so a run that fits only without them goes ahead without them.
     all_share = target.weight_sharing and all(soc.has_genie for soc in chips)
-    wanted = ladder(target, spec) if all_share else target.context_lengths
+    wanted = context_lengths_to_compile(target, spec) if all_share else target.context_lengths
     for contexts in (wanted, target.context_lengths):
         variants = graph_variants(spec, target.prefill_length, contexts)
-        splitter = Splitter(spec, compiled, variants, memory - PARENT_MEMORY)
+        splitter = Splitter(spec, _compiled_blocks(config, sizes), variants, memory - PARENT_MEMORY)
         if splitter.fits(splits := splitter.choose(target.splits)):
             break
     quantize_memory = estimates.quantize_memory(spec, config)
 
-    def binary(name: str, split: Split, graphs: tuple[Variant, ...]) -> Binary:
-        own = [sizes[block] for block in split.blocks]
-        return Binary(
-            f"{name}.bin",
-            split,
-            graphs,
-            estimates.binary_bytes(spec, own, graphs),
-            estimates.compile_memory(spec, own, graphs),
-            estimates.compile_seconds(own, len(graphs)),
-            estimates.verify_seconds(spec, own, graphs),
-        )
-
-    encoder = None
-    if spec.tower:
-        encoder = Binary(
-            ENCODER_FILE, NO_SPLIT, (), *towers.encoder_estimates(spec, config.quantizer)
-        )
-
-    @cache
-    def binaries(shared: bool) -> tuple[Binary, ...]:
-        if shared:
-            return tuple(binary(f"model_{split.label}", split, variants) for split in splits)
-        return tuple(binary(v.graph_name(s), s, (v,)) for v in variants for s in splits)
-
+    encoder = _vision_binary(spec, config)
+    binaries = cache(partial(_decoder_binaries, spec, sizes, splits, variants))
     compiler = BACKENDS[target.backend].qairt_version(target.qairt)
 
     def plan_target(soc: Soc) -> ChipPlan:
@@ -259,13 +225,14 @@ def make_plan(
     too_old = needs_newer_runtime(target, spec)
     faults = [
         *adapter_faults,
+        *unreadable,
         *unchanged_faults(adapter, switchable, base={}),
         *checks.model_faults(config, repository, base_spec, headers),
         *checks.host_faults(config),
         *checks.genie_faults(config),
         *checks.state_faults(config, spec),
         *table_faults,
-        *towers.faults(config, spec, memory),
+        *vision_faults(config, spec, memory),
         *runtime_faults,
         *([too_old] if too_old and target.qairt else []),
         *(index_faults(config.output) if publishing and isinstance(target.soc, list) else ()),
@@ -304,6 +271,78 @@ def make_plan(
         obstacle = None if plan.text_files.templates() else NO_TEMPLATE
         faults += runtimes.template_faults(asked_runtimes, obstacle)
     return plan
+
+
+def _with_vision(
+    spec: ModelSpec, config: Config, model_config: dict[str, Any], processor: Path, watch: Watch
+) -> ModelSpec:
+    """Add the vision encoder, from config.json and the processor's files."""
+    watch.add(file for name in PROCESSOR_FILES if (file := processor / name).exists())
+    limits = config.model.max_tiles, config.model.image_size
+    return spec.with_vision_encoder(
+        read_vision_encoder(model_config, processor, spec.hidden_size, *limits)
+    )
+
+
+def _with_adapters(
+    spec: ModelSpec, config: Config, merged_folder: Path | None, watch: Watch
+) -> tuple[ModelSpec, Adapter | None, dict[str, Adapter], list[str]]:
+    """Give the spec with its adapters, the merged one, the switchable ones, and any fault."""
+
+    def open_adapter(folder: Path, spec: ModelSpec) -> Adapter:
+        watch.add(adapter_files(folder))
+        return read_adapter(folder, spec)
+
+    merged, switchable = None, {}
+    try:
+        if merged_folder:
+            merged = open_adapter(merged_folder, spec)
+            spec = merged.spec
+        for name, source in config.model.adapters.items():
+            with about(name):
+                switchable[name] = open_adapter(fetch_adapter(source), spec)
+        return with_room_for(spec, switchable), merged, switchable, []
+    except InputError as error:
+        return spec, merged, switchable, [str(error)]
+
+
+def _compiled_blocks(config: Config, sizes: Sizes) -> Sizes:
+    """Leave out the embedding if it ships as a table."""
+    in_graph = config.target.embedding == "graph"
+    return {b: size for b, size in sizes.items() if in_graph or b.kind != BlockKind.EMBEDDING}
+
+
+def _decoder_binaries(
+    spec: ModelSpec,
+    sizes: Sizes,
+    splits: Sequence[Split],
+    variants: tuple[Variant, ...],
+    shared: bool,
+) -> tuple[Binary, ...]:
+    """Plan a binary for each split if its graphs share their weights, or else for each graph."""
+
+    def binary(name: str, split: Split, graphs: tuple[Variant, ...]) -> Binary:
+        block_sizes = [sizes[block] for block in split.blocks]
+        return Binary(
+            f"{name}.bin",
+            split,
+            graphs,
+            estimates.binary_bytes(spec, block_sizes, graphs),
+            estimates.compile_memory(spec, block_sizes, graphs),
+            estimates.compile_seconds(block_sizes, len(graphs)),
+            estimates.verify_seconds(spec, block_sizes, graphs),
+        )
+
+    if shared:
+        return tuple(binary(f"model_{split.label}", split, variants) for split in splits)
+    return tuple(binary(v.graph_name(s), s, (v,)) for v in variants for s in splits)
+
+
+def _vision_binary(spec: ModelSpec, config: Config) -> Binary | None:
+    if not spec.vision:
+        return None
+    split, variant = vision_graph(spec.vision)
+    return Binary(ENCODER_FILE, split, (variant,), *encoder_estimates(spec, config.quantizer))
 
 
 def _chips(config: Config) -> list[Soc]:

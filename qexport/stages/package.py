@@ -20,12 +20,12 @@ from qexport.cache.versions import BUNDLE_FORMAT, all_versions
 from qexport.config.schema import GENIEX
 from qexport.data.prepared import Texts
 from qexport.errors import CompilerError
-from qexport.execution.session import Session
+from qexport.execution.session import Pending, Session
 from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.plan.estimates import component_bytes
 from qexport.plan.planner import ChipPlan, Plan
 from qexport.plan.runtimes import why_not_geniex
-from qexport.plan.towers import tower_bytes
+from qexport.plan.vision import vision_bytes
 from qexport.qairt import RESETS_SLIDING_LADDERS, release
 from qexport.qnn.socs import MAX_BINARY_BYTES
 from qexport.report.results import Bundle, Report
@@ -33,8 +33,15 @@ from qexport.stages.compile import Compiled
 from qexport.stages.load import Loaded
 from qexport.stages.quantize import Quantized
 from qexport.stages.runtime_files import runtime_files
-from qexport.stages.sample import SampleAnswer
+from qexport.stages.sample import SampleAnswer, SampleTask
 from qexport.stages.targets import Targets
+
+
+def start_sample(
+    session: Session, plan: Plan, loaded: Loaded, model: Quantized
+) -> Pending[SampleAnswer]:
+    """Start answering the sample prompt, for the bundle's acceptance test."""
+    return session.start(SampleTask(**SampleTask.fields(session, plan, loaded, model)))
 
 
 def package_all(
@@ -56,9 +63,7 @@ def package_all(
         if isinstance(plan.config.target.soc, list):
             for warning in retire_others(plan.config.output, [t.soc.id for t in plan.targets]):
                 session.warn(warning)
-            write_index(
-                plan.config.output, [own.soc for own in session.report.bundles if own.written]
-            )
+            write_index(plan.config.output, [b.soc for b in session.report.bundles if b.written])
 
 
 def _package(
@@ -77,17 +82,19 @@ def _package(
     with publish.Publication(target.output, session.cache.digests, session.warn) as publication:
         with session.meter.stage("package"):
             manifest = _manifest(session, plan, loaded, model, target, binaries, bundle)
-            own = _own_report(session.report, bundle)
-            files |= _for_the_app_team(plan, manifest, own, loaded.texts, answer, files)
+            report = _chip_report(session.report, bundle)
+            files |= _for_the_app_team(plan, manifest, report, loaded.texts, answer, files)
             listed = publication.describe(files)
             _refuse_oversized({b.name: listed[b.name] for b in binaries}, len(plan.splits))
-            unchanged = publication.stage(files, manifest | {"files": listed})
+            # As it reads back from disk, where a tuple is a list, so that a rerun finds it equal.
+            stored = json.loads(json.dumps(manifest | {"files": listed}))
+            unchanged = publication.stage(files, stored)
         session.meter.count("package", 1, cached=unchanged)
         bundle.bytes = sum(file["bytes"] for file in listed.values())
         session.report.sizes = _sizes(plan, model, listed)
         session.recorder.update()
         session.watch.check()
-        publication.commit(_own_report(session.report, bundle))
+        publication.commit(_chip_report(session.report, bundle))
     bundle.written = True
 
 
@@ -106,11 +113,13 @@ def _for_the_app_team(
     obstacles = [*why_not_geniex(plan.config, plan.spec), *filter(None, [texts.geniex_obstacle])]
     facts = {"answer": answer, "chat_app": chat_app, "geniex_obstacles": obstacles}
     slides = plan.variants[-1].sliding_slots
-    is_laddered = slides and len(plan.context_lengths) > 1
-    facts["qairt"] = RESETS_SLIDING_LADDERS if is_laddered else release(manifest["qairt_version"])
+    switches_contexts = slides and len(plan.context_lengths) > 1
+    facts["qairt"] = (
+        RESETS_SLIDING_LADDERS if switches_contexts else release(manifest["qairt_version"])
+    )
     facts["restorable"] = plan.spec.sliding_window if slides else plan.context_lengths[-1]
     facts |= {"has_state": plan.spec.has_state, "has_token_table": plan.spec.token_input_size}
-    facts["tower"] = plan.spec.tower
+    facts["tower"] = plan.spec.vision
     made = {
         README_FILE: render_readme(manifest, report, texts, list(files), dialog, **facts),
         ANSWER_FILE: answer.text,
@@ -120,7 +129,7 @@ def _for_the_app_team(
     return {name: text.encode(errors="replace") for name, text in made.items()}
 
 
-def _own_report(report: Report, bundle: Bundle) -> Report:
+def _chip_report(report: Report, bundle: Bundle) -> Report:
     """Give a chip's report, without the run's other chips."""
     return replace(
         report,
@@ -177,7 +186,7 @@ def _manifest(
         "chosen_kv_bits": model.cache_kl is not None,
         "chosen_runtimes": plan.asked_runtimes is None,
         "longest_prompt_tokens": plan.config.target.longest_prompt,
-        **({"tiling": asdict(plan.spec.tower.tiling)} if plan.spec.tower else {}),
+        **({"tiling": asdict(plan.spec.vision.tiling)} if plan.spec.vision else {}),
         "graphs": graphs,
         "sources": loaded.sources,
         "quantized_checksum": model.checksum,
@@ -187,7 +196,7 @@ def _manifest(
 def _sizes(plan: Plan, model: Quantized, listed: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
     """Count bytes by component. Weights are counted once, as they are in a weight-shared bundle."""
     sizes = component_bytes(plan.spec, model.recipe)
-    sizes |= {"image encoder": tower_bytes(plan.spec, model.recipe)} if plan.spec.tower else {}
+    sizes |= {"image encoder": vision_bytes(plan.spec, model.recipe)} if plan.spec.vision else {}
     tokenizer = listed[TOKENIZER_FILE]["bytes"]
     rest = sum(file["bytes"] for file in listed.values()) - sum(sizes.values()) - tokenizer
     return sizes | {"tokenizer": tokenizer, "graphs and the rest": max(rest, 0)}

@@ -12,6 +12,10 @@ from qexport.data.prepared import CALIBRATION_FILE
 from qexport.execution.events import Meter
 from qexport.execution.task import FileDigest, Result, Task
 from qexport.files import write_json
+
+# A cache key covers the code that its task imports. Sublayers reach these tasks as data, so import
+# the module that imports them all.
+from qexport.model import reading  # noqa: F401
 from qexport.model.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
 
 QUANTIZING_CODE = (
     *("quantize", "ir", "checkpoint", "model", "kernels", "config", "files", "stages.scan"),
+    *("stages.blockwise", "runtime.blocks", "runtime.vision"),
     *("runtime.inputs", "runtime.context", "runtime.activation_store"),
 )
 FEATURES_FILE = "features.safetensors"

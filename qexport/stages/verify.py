@@ -2,7 +2,7 @@
 
 Only the process that compiled a weight-shared graph can run it, so the compile task calls
 `Verifier.measure`. What is done apart is the simulation, which needs torch, and which runs
-while the first splits compile.
+beside the evaluation.
 """
 
 import json
@@ -15,7 +15,7 @@ from qexport.cache.store import Entry
 from qexport.evaluate import gates
 from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
-from qexport.execution.task import FileDigest, Make, Task
+from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
 from qexport.model.spec import ModelSpec
@@ -35,27 +35,19 @@ _PROMPT_FILE = "prompt.json"
 @dataclass(frozen=True)
 class Verifier:
     spec: ModelSpec
-    simulation: Make[None]  # which may still be running when a compile starts
+    simulation: Entry
     encoder: EncoderVerifier | None = None
 
     @property
     def key(self) -> str:
-        return self.simulation.entry.group
+        return self.simulation.group
 
-    def wait(self, meter: Meter) -> None:
-        """Wait for the simulation's values.
-
-        If no other process has begun them, this one does them.
-        """
-        self.simulation.run(meter)
-
-    def measure(self, session: Any, lowered: Lowered, variant: Variant | None) -> Ratios:
+    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> Ratios:
         """Measure the worst of a graph's steps. `session` is the graph on the emulator."""
         from qexport.qnn.emulator import check_step
         from qexport.qnn.reference import Reference, steps
 
-        assert variant
-        folder = self.simulation.entry.path
+        folder = self.simulation.path
         prompt = json.loads((folder / _PROMPT_FILE).read_text())
         graph = (
             session,
@@ -70,8 +62,7 @@ class Verifier:
         ]
         return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
 
-    def judge(self, soc: str, split: Split, variant: Variant | None, ratios: Ratios) -> GraphCheck:
-        assert variant
+    def judge(self, soc: str, split: Split, variant: Variant, ratios: Ratios) -> GraphCheck:
         return gates.judge_graph(soc, self.spec, split, variant, ratios)
 
 
@@ -121,7 +112,7 @@ class ReferenceTask(Task[None]):
 def start_reference(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
 ) -> tuple[Verifier, Pending[None]] | tuple[None, None]:
-    """Start the simulation, which runs beside the first compile."""
+    """Start the simulation, which runs beside the evaluation."""
     if not (plan.config.target.verify and plan.backend.RUNS_HERE) or session.stops_before("verify"):
         return None, None
     task = ReferenceTask(
@@ -131,5 +122,5 @@ def start_reference(
         device=session.options.device,
         memory=evaluate_memory(plan.spec, plan.config),
     )
-    encoder = EncoderVerifier(model.tower) if model.tower else None
-    return Verifier(plan.spec, session.job(task), encoder), session.start(task)
+    encoder = EncoderVerifier(model.vision) if model.vision else None
+    return Verifier(plan.spec, session.entry(task), encoder), session.start(task)

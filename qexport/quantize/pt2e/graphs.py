@@ -15,10 +15,11 @@ from qexport.config.recipe import Recipe
 from qexport.ir.block import Encoding, QuantizedBlock, Weight
 from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, with_weights
-from qexport.model.spec import LayerKind, ModelSpec
+from qexport.model.network import LayerKind
+from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
-from qexport.quantize.pt2e.quantizer import DECLARED, HtpQuantizer
+from qexport.quantize.pt2e.quantizer import DECLARED, SUBLAYERS, HtpQuantizer
 from qexport.quantize.weights.rounding import QuantParams
 
 # Example sizes only. No op of the decoder names them, so the exported graphs take any number of new
@@ -43,14 +44,14 @@ def export_block(
 ) -> GraphModule:
     with torch.device("meta"):
         inputs = [torch.empty(1, 1, _TOKENS, spec.hidden_size)]
-        inputs += [torch.empty(own.input_shape(_TOKENS, _PAST)) for own in kind.tensors]
+        inputs += [torch.empty(tensor.input_shape(_TOKENS, _PAST)) for tensor in kind.tensors]
         exported = export(Block(spec, kind, mix_keys, scaled), inputs)
     # The quantizer and the lowering find a block's inputs by their declared names.
-    for node, own in zip(
-        exported.graph.find_nodes(op="placeholder")[1:], kind.tensors, strict=True
-    ):
-        node.name = node.target = own.name
-        node.meta[DECLARED] = own
+    hidden, *others = exported.graph.find_nodes(op="placeholder")
+    hidden.meta[SUBLAYERS] = kind.sublayers
+    for node, tensor in zip(others, kind.tensors, strict=True):
+        node.name = node.target = tensor.name
+        node.meta[DECLARED] = tensor
     exported.graph.set_codegen(CodeGen())
     exported.recompile()
     return exported
@@ -136,7 +137,9 @@ class ObservedBlock:
 
     def convert(self) -> QuantizedBlock:
         """Convert a calibrated module, which this consumes."""
-        observed = {own: name for name, node in self._constants.items() for own in node.users}
+        observed = {
+            observer: name for name, node in self._constants.items() for observer in node.users
+        }
         parameters = {
             reader.name: [observed[read] for read in reader.all_input_nodes if read in observed]
             for observer in observed

@@ -2,12 +2,12 @@
 
 After QuaRot (Ashkboos et al., 2024): fold each norm's gain into the linears that read it, so that
 the norm commutes with a rotation of the residual stream; rotate between V and O; and, for an 8-bit
-KV cache, rotate Q and K. The cures for the outliers that calibration found are applied here too.
+KV cache, rotate Q and K. The outlier transforms that the scan chose are applied here too.
 """
 
 import math
 import random
-from functools import cache
+from functools import cache, singledispatch
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from qexport.config.recipe import Recipe
 from qexport.kernels.matmul import Kernel, bf16_linear, linear
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
-from qexport.model.sublayers.gated_mlp import GatedMlp
+from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.modules import Weights, by_input, by_output
 from qexport.quantize.weights.balance import balance_keys, balance_values
 from qexport.quantize.weights.channels import channel_scales, shrink_channels
@@ -75,7 +75,7 @@ def mixes_keys(recipe: Recipe) -> bool:
 
 
 def rotate_values(attention: Attention, weights: Weights) -> None:
-    if not attention.turns_values:
+    if not attention.can_rotate_values:
         return
     for name in by_output(weights, "v_proj"):
         weights[name] = rotate_outputs(weights[name], attention.head_dim)
@@ -99,7 +99,7 @@ def even_cache(attention: Attention, layer: int, weights: Weights, outliers: Out
 
 
 def scales_channels(spec: ModelSpec, recipe: Recipe) -> bool:
-    """Tell whether the stream's huge channels are stored smaller. That takes a norm after each
+    """Tell whether the stream's large channels are stored smaller. That takes a norm after each
     sublayer to shrink them, and one before it to restore them."""
     return recipe.rotate and spec.family.post_norms and "mlp_norm" in spec.family.norms
 
@@ -179,11 +179,11 @@ class Rotation:
     def layer(self, layer: int, weights: Weights) -> Weights:
         """Bring a layer's weights into the new bases, in place."""
         kind = self.spec.layer_kinds[layer]
-        if self.neurons and kind.find(GatedMlp):
-            balance_neurons(weights)
-        if layer in self.outliers.neuron_gains:
-            shrink_neurons(weights, self.outliers.neuron_gains[layer])
         for sublayer in kind.sublayers:
+            if sublayer.neurons and self.neurons:
+                balance_neurons(weights, sublayer.neurons)
+            if sublayer.neurons and layer in self.outliers.neuron_gains:
+                shrink_neurons(weights, sublayer.neurons, self.outliers.neuron_gains[layer])
             if self.scales is not None:
                 shrink_channels(sublayer, weights, self.scales)
             if self.residual:
@@ -192,29 +192,46 @@ class Rotation:
                     _even_columns(weights, sublayer.norm, sublayer.input_projections)
                 for name in by_output(weights, sublayer.output_projection):
                     weights[name] = self._outputs(weights[name])
-        if attention := kind.find(Attention):
-            if self.values:
-                rotate_values(attention, weights)
-            if self.keys:
-                even_cache(attention, layer, weights, self.outliers)
+            transform_sublayer(sublayer, self, layer, weights)
         if compander := self.outliers.compander:
             weights |= compander.weights(layer, weights[f"{kind.sublayers[0].norm}.weight"])
         return weights
 
     def _fold(self, weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
         gain = weights[f"{norm}.weight"]
-        for name in (name for reader in input_projections for name in by_input(weights, reader)):
+        for name in (
+            name for projection in input_projections for name in by_input(weights, projection)
+        ):
             weights[name] = self.hidden(weights[name].mul_(gain))
         weights[f"{norm}.weight"] = torch.ones_like(gain)
 
 
+@singledispatch
+def transform_sublayer(
+    sublayer: Sublayer, rotation: Rotation, layer: int, weights: Weights
+) -> None:
+    """Change the bases inside a sublayer, in place, without changing what it computes."""
+
+
+@transform_sublayer.register
+def _transform_attention(
+    attention: Attention, rotation: Rotation, layer: int, weights: Weights
+) -> None:
+    if rotation.values:
+        rotate_values(attention, weights)
+    if rotation.keys:
+        even_cache(attention, layer, weights, rotation.outliers)
+
+
 def _even_columns(weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
-    """Give the size of each column of the readers back to the norm's gain."""
+    """Give the size of each column of the input projections back to the norm's gain."""
     power = torch.zeros_like(weights[f"{norm}.weight"])
-    for reader in input_projections:
-        squares = weights[f"{reader}.weight"].square()
+    for projection in input_projections:
+        squares = weights[f"{projection}.weight"].square()
         power += squares.sum(1).clamp_(min=1e-30).reciprocal_() @ squares / len(squares)
     gain = (power / power.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
-    for name in (name for reader in input_projections for name in by_input(weights, reader)):
+    for name in (
+        name for projection in input_projections for name in by_input(weights, projection)
+    ):
         weights[name] /= gain
     weights[f"{norm}.weight"] = gain
