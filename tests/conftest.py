@@ -1,11 +1,9 @@
 import copy
 import functools
 import gc
+import json
 import os
 import shutil
-import subprocess
-import sys
-from concurrent.futures import Future
 
 import pytest
 
@@ -18,21 +16,14 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
-import qexport
 from qexport.execution import session
-from qexport.execution.events import Meter
-from qexport.execution.pool import LocalPool
 from qexport.quantize import layerwise
 from qexport.stages import sample
-from qexport.stages.compile import CompileTask
-from tests import forked, tiny
-
-CONFIG = """\
-model: {id: model}
-calibration: {tokens: 1024, sequence_length: 64}
-evaluation: {tokens: 256, sequence_length: 64, max_kl: 5}
-target: {soc: SM8750, context_length: 64, prefill_length: 16}
-"""
+from tests import tiny
+from tests.helpers import reference_model, reference_tokenizer
+from tests.support.generation import SYSTEM, asked_ids, greedy, last_logits
+from tests.support.project import InlinePool, Project
+from tests.tiny_vision import save_tower
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -46,35 +37,6 @@ def pytest_collection_modifyitems(items):
 
 def pytest_sessionfinish():
     gc.unfreeze()  # or triton, which torch imports, reports the frozen objects as leaks
-
-
-class InlinePool(LocalPool):
-    """Runs torch's jobs in the test's process, which has imported it already. Qualcomm's libraries
-    still get a process of their own."""
-
-    def submit(self, job, log, listener):
-        future, task = Future(), getattr(job, "task", None)
-        if isinstance(task, CompileTask) and task.backend == "local":
-            return self._compile(job, log, listener)
-        if job.native or getattr(task, "backend", None):
-            return super().submit(job, log, listener)
-        try:
-            future.set_result(job.run(Meter(listener)))
-        except Exception as error:
-            future.set_exception(error)
-        return future
-
-    def _compile(self, job, log, listener):
-        done = forked.run(job)
-        if error := done.exception():
-            # Only a real child words the error as a user sees it. It must fail there too.
-            done = super().submit(job, log, listener)
-            if not done.exception():
-                pytest.fail(f"A compile failed with {error!r}, and then succeeded.")
-        else:
-            for event in done.result():
-                listener(event)
-        return done
 
 
 @pytest.fixture(autouse=True)
@@ -99,42 +61,6 @@ def checkpoint(tmp_path_factory):
         return tiny.save(tiny.make_model(family, **changes), tmp_path_factory.mktemp(family))
 
     return saved
-
-
-class Project:
-    """A config, a cache and an output in one temporary folder."""
-
-    def __init__(self, folder, model):
-        self.folder, self.cache, self.output = folder, folder / "cache", folder / "out" / "tiny"
-        self.file = folder / "tiny.yaml"
-        self.file.write_text(CONFIG.replace("id: model", f"id: '{model}'"))
-
-    def config(self, *overrides):
-        return qexport.load_config(self.file, [f"output={self.output}", *overrides])
-
-    def run(self, *overrides, **options):
-        return qexport.run(self.config(*overrides), **options)
-
-    def start(self, *arguments, env=None):
-        """The real command, with real child processes."""
-        return subprocess.Popen(
-            [sys.executable, "-m", "qexport", *map(str, arguments)],
-            cwd=self.folder,
-            env=os.environ | (env or {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
-    def cli(self, *arguments, env=None, stdin=""):
-        process = self.start(*arguments, env=env)
-        stdout, stderr = process.communicate(stdin)
-        assert "Traceback" not in stderr, stderr
-        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
-
-    def binaries(self, folder=None):
-        return {file.name: file.read_bytes() for file in (folder or self.output).glob("*.bin")}
 
 
 @pytest.fixture(scope="session")
@@ -167,3 +93,33 @@ def project(tmp_path, checkpoint, probed_cache, export_once, monkeypatch):
     monkeypatch.setattr(sample, "_MOST_TOKENS", 8)  # a random model never stops by itself
     shutil.copytree(probed_cache / "entries", tmp_path / "cache" / "entries")
     return Project(tmp_path, checkpoint())
+
+
+@pytest.fixture
+def task(project, checkpoint):
+    """Twelve questions. transformers' own answer is expected of all but the last two."""
+    model, tokenizer = reference_model(checkpoint()), reference_tokenizer(checkpoint())
+    questions = [f"Where does parcel {n * 37} go{'?' * n}" for n in range(12)]
+    replies = [greedy(last_logits(model), asked_ids(tokenizer, q), 4) for q in questions]
+    expected = [*tokenizer.batch_decode(replies[:10]), "no", "no"]
+    records = [{"prompt": q, "expected": e} for q, e in zip(questions, expected, strict=True)]
+    records[3] = {
+        "messages": [
+            {"role": "system", "content": SYSTEM},
+            {"role": "user", "content": questions[3]},
+            {"role": "assistant", "content": expected[3]},
+        ]
+    }
+    (project.folder / "task.jsonl").write_text("\n".join(map(json.dumps, records)))
+    settings = [f"evaluation.prompts={project.folder}/task.jsonl", "evaluation.answer_tokens=4"]
+    return (
+        [*settings, f"chat.system_prompt={SYSTEM}", "target.context_length=96"],
+        questions,
+        expected,
+    )
+
+
+@pytest.fixture(scope="session")
+def tower(tmp_path_factory):
+    """A tiny vision-language model on disk. Do not change it: copy it."""
+    return functools.cache(lambda kind="idefics3": save_tower(kind, tmp_path_factory.mktemp(kind)))

@@ -26,7 +26,7 @@ from qexport.commands.model_source import open_model_source
 from qexport.commands.tune import search
 from qexport.errors import InputError
 from tests.helpers import reference_model
-from tests.vision.tiny_towers import save_picture, save_tower
+from tests.tiny_vision import save_picture, save_tower
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*use of fork")
 

@@ -13,9 +13,8 @@ from qexport.genie.interface import Role, Variant
 from qexport.qnn.reference import steps
 from qexport.runtime.models import SimulatedModel
 from tests import tiny
-from tests.evaluate.test_task import task  # noqa: F401
-from tests.genie.test_adapters import save_adapters
 from tests.helpers import cached_model, decibels, open_checkpoint, random_ids
+from tests.support.lora import save_adapters
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -57,7 +56,7 @@ def test_switchable_adapters(project, checkpoint, preset):
         assert got.kl == pytest.approx(wanted.kl, rel=0.25)
 
 
-def test_answers(project, task):  # noqa: F811
+def test_answers(project, task):
     cpu, cuda = on_both(project, *task[0])
     assert [answer["float"] for answer in cuda.answers] == [a["float"] for a in cpu.answers]
     wanted, got = (sum(a["quantized_correct"] for a in run.answers) for run in (cpu, cuda))

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from tests.conftest import Project
 from tests.helpers import SMOLLM, genie_tokens, greedy_regret, reference_model
+from tests.support.project import Project
 
 CONFIG = Path(__file__).parent.parent / "configs" / "llama.yaml"
 STORY = "Maren keeps a shop by the harbour. Her cat is called Biscuit. What is her cat's name?"

@@ -8,12 +8,9 @@ from qexport.bundle import publish
 from qexport.errors import InputError
 from qexport.plan.needs import bundle_bytes
 from qexport.plan.planner import make_plan
+from tests.support.files import contents
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
-
-
-def contents(folder):
-    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
 def test_the_manifest_describes_the_files_and_genies_interface(project):

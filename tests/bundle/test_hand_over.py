@@ -12,7 +12,7 @@ from qexport import load_config
 from qexport.bundle.reports import read_report
 from qexport.commands.model_source import open_model_source
 from tests.helpers import genie_tokens, in_genie, random_ids, reference_model, reference_tokenizer
-from tests.model.test_adapter import save_lora
+from tests.support.lora import save_lora
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 

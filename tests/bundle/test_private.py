@@ -10,10 +10,9 @@ from qexport.bundle.private import host_paths, public_config
 from qexport.commands.model_source import open_model_source
 from qexport.errors import InputError
 from qexport.model.tiling import read_tiling
-from tests.bundle.test_bundle import contents
-from tests.genie.test_adapters import save_adapters
 from tests.helpers import reference_model
-from tests.model.test_adapter import save_lora
+from tests.support.files import contents
+from tests.support.lora import save_adapters, save_lora
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 

@@ -13,7 +13,7 @@ from qexport import load_config
 from qexport.cli import progress
 from qexport.execution.events import STAGES, Progress
 from tests.helpers import reference_model
-from tests.model.test_adapter import save_lora
+from tests.support.lora import save_lora
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 

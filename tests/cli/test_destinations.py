@@ -10,7 +10,7 @@ from qexport.cli.destinations import refuse_shared_output, unclaimed_output
 from qexport.cli.init import init
 from qexport.errors import InputError
 from qexport.report.results import Report
-from tests.conftest import CONFIG
+from tests.support.project import CONFIG
 
 
 @pytest.fixture(autouse=True)

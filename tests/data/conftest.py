@@ -11,7 +11,6 @@ from qexport.data.checks import data_faults
 from qexport.data.prepare import prepare_texts
 from qexport.model.vision import read_vision_encoder
 from qexport.stages.load import open_chat_format
-from tests.vision.conftest import tower  # noqa: F401
 
 
 @pytest.fixture

@@ -1,5 +1,3 @@
-import csv
-import io
 import json
 import random
 
@@ -7,41 +5,12 @@ import pyarrow.parquet
 import pytest
 
 from qexport.checkpoint.text_files import TextFiles
-from qexport.config.schema import Data
-from qexport.data.readers import read_documents
 from qexport.errors import InputError
 from qexport.text import tokenizer as tokenizing
 from qexport.text.chat import Chat
 from tests.helpers import reference_tokenizer
+from tests.support.documents import CHAT, FILES, TEXTS, read
 from tests.tiny_text import corpus_texts
-
-TEXTS = ['Première ligne, "citée"; fin.\nSecond line', "日本語のテキスト", "[not json"]
-CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-
-
-def read(path, **options):
-    return list(read_documents(Data(data=str(path), **options), "calibration.data", 1 << 20))
-
-
-def as_csv(delimiter=",", header=("id", "text")):
-    stream = io.StringIO()
-    csv.writer(stream, delimiter=delimiter, lineterminator="\n").writerows(
-        [header, *enumerate(TEXTS)]
-    )
-    return stream.getvalue()
-
-
-FILES = {
-    "a.jsonl": "".join(json.dumps({"id": 1, "text": text}) + "\n\n" for text in TEXTS),
-    "b.JSON": json.dumps([{"Text": text} for text in TEXTS], indent=2, ensure_ascii=False),
-    "c.json": json.dumps(TEXTS),
-    "d.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
-    "e.csv": as_csv(),
-    "f.csv": "Exported, today\n\n" + as_csv(";", ("ID", " Text ")) + ";\n",
-    "g.tsv": as_csv("\t"),
-    "h.csv": as_csv().replace("0,", "0, ").replace("1,", "1, "),
-    "i.jsonl": "".join(json.dumps({"body": text}) + "\n{}\n" for text in TEXTS),
-}
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -12,7 +12,7 @@ import pytest
 from qexport.config.loader import load_config
 from qexport.data import formats
 from qexport.errors import InputError
-from tests.data.test_data import CHAT, FILES, TEXTS, read
+from tests.support.documents import CHAT, FILES, TEXTS, read
 
 CARD = "---\nlicense: mit\n---\n# A card"
 

@@ -11,9 +11,9 @@ from PIL import Image
 from qexport.data.tiles import read_tiles
 from qexport.evaluate import answers
 from qexport.model.tiling import tile_ids, tile_keys
+from tests.support.vision import open_whole
 from tests.tiny_text import corpus_texts
-from tests.vision.test_pictures import open_whole
-from tests.vision.tiny_towers import save_picture
+from tests.tiny_vision import save_picture
 
 
 def sentences(numbers):

@@ -12,7 +12,7 @@ from qexport.data.prompts import Prompt, read_prompts
 from qexport.data.readers import read_documents
 from qexport.data.records import Fields
 from qexport.text.chat import Chat
-from tests.data.test_data import read
+from tests.support.documents import read
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 ASKED = {"role": "user", "content": "When is high water?"}

@@ -13,7 +13,7 @@ from qexport.errors import InputError
 from qexport.evaluate import task
 from qexport.text.pictures import MARK, pictures_of
 from qexport.text.tool_calls import Call
-from tests.vision.tiny_towers import save_picture
+from tests.tiny_vision import save_picture
 
 ASKED = {"role": "user", "content": "When is high water?"}
 TIDES = {"name": "tides", "arguments": {"pier": "north"}}

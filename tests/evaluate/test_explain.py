@@ -17,7 +17,6 @@ from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import TensorError
 from qexport.runtime.models import SimulatedModel
 from tests import tiny
-from tests.evaluate.test_task import greedy, last_logits
 from tests.helpers import (
     cached_model,
     open_checkpoint,
@@ -26,7 +25,9 @@ from tests.helpers import (
     reference_tokenizer,
     streamed_logits,
 )
-from tests.quantize.test_outliers import EIGHT_BITS, saved, without_cures
+from tests.support.generation import greedy, last_logits
+from tests.support.quantization import saved, without_cures
+from tests.support.settings import EIGHT_BITS
 
 COARSE = ["quantizer.preset=w4a16", "quantizer.rounding=nearest"]
 

@@ -14,7 +14,7 @@ from qexport.evaluate.matching import is_right
 from qexport.report import compare, verdict
 from qexport.report.results import Quality, Report, Scores, TaskScore
 from tests import tiny
-from tests.evaluate.test_task import COARSE, task  # noqa: F401
+from tests.support.settings import COARSE
 
 
 def prompts(project, *records):
@@ -142,7 +142,7 @@ def test_a_task_is_the_same_only_with_the_same_pictures():
         compare.regressions(asked_about("a", "b"), asked_about("a", "c"))
 
 
-def test_a_baseline_holds_whatever_the_order_and_blames_the_right_model(project, task):  # noqa: F811
+def test_a_baseline_holds_whatever_the_order_and_blames_the_right_model(project, task):
     settings, good = [*task[0], "evaluation.max_lost=12"], project.folder / "good"
     settings += ["evaluation.match=contains", "evaluation.answer_tokens=12"]
     project.run(*settings, "target.verify=false", f"output={good}")

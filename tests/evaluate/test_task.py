@@ -18,50 +18,8 @@ from tests.helpers import (
     reference_tokenizer,
     streamed_logits,
 )
-
-COARSE = ["quantizer.preset=w4a16", "quantizer.rounding=nearest"]
-SYSTEM = "You sort letters at a small post office."
-
-
-def asked_ids(tokenizer, question):
-    chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-
-
-def greedy(logits_of, ids, length, stop=(1,)):
-    """The whole sequence anew for each token, with no KV cache and no batch."""
-    answer = []
-    while len(answer) < length and (token := int(logits_of(ids + answer).argmax())) not in stop:
-        answer.append(token)
-    return answer
-
-
-def last_logits(model):
-    return lambda ids: model(torch.tensor([ids])).logits[0, -1]
-
-
-@pytest.fixture
-def task(project, checkpoint):
-    """Twelve questions. transformers' own answer is expected of all but the last two."""
-    model, tokenizer = reference_model(checkpoint()), reference_tokenizer(checkpoint())
-    questions = [f"Where does parcel {n * 37} go{'?' * n}" for n in range(12)]
-    replies = [greedy(last_logits(model), asked_ids(tokenizer, q), 4) for q in questions]
-    expected = [*tokenizer.batch_decode(replies[:10]), "no", "no"]
-    records = [{"prompt": q, "expected": e} for q, e in zip(questions, expected, strict=True)]
-    records[3] = {
-        "messages": [
-            {"role": "system", "content": SYSTEM},
-            {"role": "user", "content": questions[3]},
-            {"role": "assistant", "content": expected[3]},
-        ]
-    }
-    (project.folder / "task.jsonl").write_text("\n".join(map(json.dumps, records)))
-    settings = [f"evaluation.prompts={project.folder}/task.jsonl", "evaluation.answer_tokens=4"]
-    return (
-        [*settings, f"chat.system_prompt={SYSTEM}", "target.context_length=96"],
-        questions,
-        expected,
-    )
+from tests.support.generation import SYSTEM, asked_ids, greedy, last_logits
+from tests.support.settings import COARSE
 
 
 def test_lost_answers_are_counted_shown_first_and_gated(project, checkpoint, task):

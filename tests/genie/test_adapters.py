@@ -11,9 +11,9 @@ from qexport.commands.runtimes import open_runtime
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
 from tests import tiny_text
-from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import decibels, in_genie, random_ids, reference_model, reference_tokenizer
-from tests.model.test_adapter import save_lora
+from tests.support.lora import save_adapters, save_lora
+from tests.support.settings import RIGHT_DB, UNSHARED, WRONG_DB
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -22,27 +22,6 @@ FOUR_BIT_METHODS = [
     "quantizer={preset: w4a16, kv_cache: {bits: 16}, rules: [{match: '*', weights: {bits: 8}}]}",
     "calibration.tokens=4096",
 ]
-
-
-def save_adapters(project, folder):
-    """They differ in rank, in modules and in layers. Returns the settings and the merged models."""
-    torch.manual_seed(0)
-    options = {
-        "Support": {"target_modules": "all-linear", "r": 4, "lora_alpha": 6},
-        "legal": {
-            "target_modules": ["o_proj", "down_proj"],
-            "r": 6,
-            "layers_to_transform": [1],
-            "lora_alpha": 24,
-        },
-    }
-    merged = {}
-    for name, own in options.items():
-        merged[name] = save_lora(
-            reference_model(folder), project.folder / name, **own
-        ).merge_and_unload()
-        reference_tokenizer(folder).save_pretrained(project.folder / name)
-    return [f"model.adapters.{name}={project.folder / name}" for name in options], merged
 
 
 @pytest.mark.parametrize(

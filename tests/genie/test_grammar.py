@@ -11,8 +11,8 @@ import torch
 from qexport.errors import InputError
 from qexport.runtime.constraints import Constraints
 from qexport.text.grammar import Grammar
-from tests.genie.test_logits import RIGHT_DB, UNSHARED
 from tests.helpers import decibels, in_genie, reference_model
+from tests.support.settings import RIGHT_DB, UNSHARED
 
 SCHEMA = {
     "type": "object",

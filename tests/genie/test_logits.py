@@ -8,7 +8,6 @@ import torch
 
 from qexport.text.chat import ChatFormat
 from tests import tiny
-from tests.genie.test_text import FAMILY_OF
 from tests.helpers import (
     assert_genie_text,
     decibels,
@@ -19,10 +18,8 @@ from tests.helpers import (
     reference_tokenizer,
     simulated_logits,
 )
+from tests.support.settings import FAMILY_OF, RIGHT_DB, UNSHARED, WRONG_DB
 from tests.tiny_text import TEXTS
-
-UNSHARED = "target.weight_sharing=false"
-RIGHT_DB, WRONG_DB = 22, 15  # of Genie's logits against transformers'
 
 
 def assert_genie_follows(project, folder):

@@ -13,7 +13,6 @@ from qexport.errors import CompilerError, InputError, QualityError
 from qexport.qnn.backends import local
 from qexport.stages import runtime_files
 from qexport.stages.compile import CompileTask
-from tests.genie.test_adapters import save_adapters
 from tests.helpers import (
     decibels,
     in_genie,
@@ -22,6 +21,7 @@ from tests.helpers import (
     reference_tokenizer,
     simulated_logits,
 )
+from tests.support.lora import save_adapters
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
 IN_GENIE = [*QUICK, "target.verify_in_genie=true", "target.context_length=128"]

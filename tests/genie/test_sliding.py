@@ -8,8 +8,8 @@ import pytest
 
 from qexport.genie import interface
 from qexport.model.reading import read_spec
-from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import reference_model, worst_turn
+from tests.support.settings import RIGHT_DB, UNSHARED, WRONG_DB
 
 WINDOW = 24
 # In all, seven windows long.

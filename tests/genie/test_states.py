@@ -18,8 +18,8 @@ from qexport.plan.planner import make_plan
 from qexport.plan.splits import Splitter
 from qexport.runtime.interface import GenerationRequest
 from qexport.text.grammar import Grammar
-from tests.genie.test_logits import UNSHARED
 from tests.helpers import decibels, in_genie, random_ids, reference_model, worst_turn
+from tests.support.settings import UNSHARED
 
 BAR_DB, BROKEN_DB = 28, 18
 TURNS = [(37, 3), (17, 4), (21, 2)]  # no prompt ends with a prefill step, and the last outgrows 64

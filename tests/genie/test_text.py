@@ -10,22 +10,10 @@ import yaml
 from qexport.errors import InputError
 from qexport.genie import text as genie_tokenizer
 from tests.helpers import assert_genie_text, in_genie, reference_tokenizer
+from tests.support.settings import FAMILY_OF
 
 CONFIGS = Path(__file__).parent.parent.parent / "configs"
-TEXT_CONFIGS = sorted({*CONFIGS.glob("*.yaml")} - {CONFIGS / "smolvlm.yaml"})  # see tests/vision
-FAMILY_OF = {
-    "SmolLM2": "llama",
-    "Llama-3": "llama3",
-    "Phi-4": "phi3",
-    "Qwen3-": "qwen3",
-    "gemma-3": "gemma3",
-    "granite-4": "granite4",
-    "Ministral-3": "ministral3",
-    "Olmo-3": "olmo3",
-    "LFM2": "lfm2",
-    "Qwen3.5": "qwen3_5",
-    "gemma-4": "gemma4",
-}
+TEXT_CONFIGS = sorted({*CONFIGS.glob("*.yaml")} - {CONFIGS / "smolvlm.yaml"})  # see test_vision.py
 QUICK = ["target.weight_sharing=false", "target.verify=false", "evaluation.tokens=0"]
 
 

@@ -22,7 +22,7 @@ from qexport.qnn.cycles import simulate_step
 from qexport.runtime.inputs import advance, side_inputs
 from tests.helpers import no_forward_context
 from tests.lower.runtime import CPU, run_onnx
-from tests.quantize.test_pt2e import convert_first_layer
+from tests.support.quantization import convert_first_layer
 
 CONTEXT = 24
 RECIPES = {

@@ -22,7 +22,7 @@ from tests.helpers import (
     random_ids,
     reference_model,
 )
-from tests.model.test_adapter import save_lora
+from tests.support.lora import save_lora
 
 FAMILIES = ("lfm2", "qwen3_5", "gemma4")
 

@@ -12,8 +12,8 @@ from qexport.model import families
 from qexport.model.sublayers.declarations import Sublayer
 from qexport.stages.quantize import QuantizeTask
 from tests import tiny
-from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import decibels, forced_logits, random_ids, rename_tensors
+from tests.support.settings import RIGHT_DB, UNSHARED, WRONG_DB
 
 
 @dataclass(frozen=True, kw_only=True)

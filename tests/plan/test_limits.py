@@ -10,7 +10,7 @@ from qexport.config.schema import Config
 from qexport.genie.interface import graph_variants
 from qexport.model.reading import read_spec
 from qexport.plan import checks, estimates, splits
-from tests.plan.test_plan import GIB, LLAMA_8B
+from tests.support.plans import GIB, LLAMA_8B
 
 
 def config_with(globs):

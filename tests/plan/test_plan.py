@@ -10,18 +10,7 @@ from qexport.plan.durations import stage_seconds, ways_to_shorten
 from qexport.plan.planner import make_plan
 from qexport.plan.speed import speeds
 from qexport.qnn.backends import local
-
-GIB = 1 << 30
-LLAMA_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
+from tests.support.plans import GIB, LLAMA_8B
 
 
 @pytest.fixture

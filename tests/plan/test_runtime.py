@@ -5,7 +5,7 @@ import pytest
 from qexport.errors import InputError
 from qexport.plan.planner import make_plan
 from qexport.qnn.backends import local
-from tests.inference.test_speed import LLAMA, plan_for
+from tests.support.plans import LLAMA, plan_for
 
 
 @pytest.mark.parametrize("written", ["2.50", '"2.50"', "2.50.40", "'2.050'", "v2.50.0.260101"])

@@ -12,8 +12,8 @@ from qexport.lower.builder import GraphBuilder
 from qexport.model.sublayers.attention import _MASK
 from qexport.stages import verify
 from tests.helpers import reference_model
-from tests.model.test_adapter import save_lora
 from tests.qnn.roundings import WorstOfAllRoundings
+from tests.support.lora import save_lora
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from qexport.quantize.weights.rounding import round_nearest_
 from qexport.quantize.weights.unbiased import constant_inputs, round_unbiased_
 from qexport.runtime.inputs import side_inputs
 from tests import tiny
-from tests.genie.test_logits import RIGHT_DB, UNSHARED
 from tests.helpers import decibels, forced_logits, open_checkpoint, random_ids
+from tests.support.settings import RIGHT_DB, UNSHARED
 
 
 def normal(*shape, seed=0):

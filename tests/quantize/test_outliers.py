@@ -11,12 +11,9 @@ from qexport.model.decoder import float_block, float_head
 from qexport.quantize import scan as scanning
 from qexport.quantize.weights import sink
 from qexport.quantize.weights.bands import with_bands
-from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.rotation import Rotation
 from qexport.runtime.inputs import side_inputs
 from tests import tiny
-from tests.genie.test_adapters import save_adapters
-from tests.genie.test_logits import RIGHT_DB, UNSHARED
 from tests.helpers import (
     decibels,
     forced_logits,
@@ -26,21 +23,15 @@ from tests.helpers import (
     recomputed,
     reference_model,
 )
+from tests.support.lora import save_adapters
+from tests.support.quantization import saved, without_cures
+from tests.support.settings import EIGHT_BITS, RIGHT_DB, UNSHARED
 
 TRAITS = {
     "sink": lambda: tiny.with_sink(tiny.make_model(tie_word_embeddings=False)),
     "uneven keys": lambda: tiny.with_uneven_keys(tiny.make_model()),
     "huge values": lambda: tiny.with_huge_values(tiny.make_model("olmo2")),
 }
-EIGHT_BITS = "quantizer.kv_cache.bits=8"
-
-
-def saved(project, model):
-    return f"model.id={tiny.save(model, project.folder / 'model')}"
-
-
-def without_cures(monkeypatch):
-    monkeypatch.setattr(scanning, "scan", lambda *_: (Outliers(), None))
 
 
 @pytest.mark.parametrize("trait", TRAITS)

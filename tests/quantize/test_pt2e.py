@@ -1,6 +1,5 @@
 """The per-layer recipe: rotation, observers, conversion and the simulation of its result."""
 
-import copy
 import gc
 import weakref
 from unittest import mock
@@ -17,7 +16,7 @@ from qexport.ir.simulate import Simulation, dequantize, fake_quantize_
 from qexport.model.decoder import float_block, float_head
 from qexport.model.sublayers import modules
 from qexport.quantize.pt2e import graphs
-from qexport.quantize.pt2e.observers import ClippingObserver, MinMaxObserver, covering
+from qexport.quantize.pt2e.observers import ClippingObserver, MinMaxObserver
 from qexport.quantize.scan import scan
 from qexport.quantize.weights.bands import with_bands
 from qexport.quantize.weights.outliers import Outliers
@@ -27,6 +26,7 @@ from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance, side_inputs
 from tests import tiny
 from tests.helpers import LINEARS, no_forward_context, open_checkpoint, random_ids, reference_model
+from tests.support.quantization import convert_first_layer
 
 CPU = torch.device("cpu")
 
@@ -115,35 +115,6 @@ def test_an_exported_block_does_not_depend_on_the_example_sizes(checkpoint, fami
     monkeypatch.setattr(graphs, "_TOKENS", 7)
     monkeypatch.setattr(graphs, "_PAST", 11)
     assert code() == before
-
-
-def convert_first_layer(folder, form, kv_bits=8, gain=1):
-    source, recipe = open_checkpoint(folder), Recipe(kv_cache={"bits": kv_bits})
-    spec, rotation = source.spec, Rotation(source, recipe, Outliers())
-    weights = rotation.layer(0, source.layer(0))
-    weights["q_proj.weight"] *= gain
-    names = [*LINEARS, "mix"] if rotation.keys else LINEARS
-    grids = {
-        n: round_nearest_(weights[f"{n}.weight"], Format(8) if n == "mix" else form) for n in names
-    }
-    hidden = rotation.hidden(source.embed(torch.tensor(random_ids(24))))
-    exported = graphs.export_block(
-        spec, spec.layer_kinds[0], rotation.keys, rotation.scales is not None
-    )
-    prepared = graphs.prepare(exported, recipe)
-    observed = graphs.ObservedBlock(
-        prepared, {"hidden": covering(hidden.min().item(), hidden.max().item(), 16)}
-    )
-    observed.load(weights, grids)
-    observed(hidden, *side_inputs(spec, 0, hidden))
-    stock = []
-
-    def keep_a_copy(converted, parameters):
-        stock.append(torch.fx.Interpreter(copy.deepcopy(converted)).run)
-        return flatten(converted, parameters)
-
-    with mock.patch.object(graphs, "flatten", keep_a_copy):
-        return spec, weights, hidden, observed.convert(), stock[0]
 
 
 @pytest.mark.parametrize(

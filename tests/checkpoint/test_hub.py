@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.conftest import CONFIG
+from tests.checkpoint.mock_hub import COMMIT, DROP, LISTING, MockHub
 from tests.helpers import reference_model
-from tests.model.mock_hub import COMMIT, DROP, LISTING, MockHub
-from tests.model.test_adapter import save_lora
-from tests.model.test_files import edit_json, edit_tensors
-from tests.model.test_prequantized import SCHEMES, save_compressed
-from tests.vision.tiny_towers import save_tower
+from tests.support.compressed import SCHEMES, save_compressed
+from tests.support.files import edit_json, edit_tensors
+from tests.support.lora import save_lora
+from tests.support.project import CONFIG
+from tests.tiny_vision import save_tower
 
 # huggingface_hub reads its endpoint when it is imported, so the client is a process of its own.
 # For each line of input it plans a config and fetches its files, as a run does.

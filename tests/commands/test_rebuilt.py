@@ -16,7 +16,7 @@ from qexport.execution.events import Notice
 from qexport.execution.session import Options
 from qexport.ir.block import QuantizedBlock
 from tests import tiny
-from tests.inference.test_chat import QUICK
+from tests.support.settings import QUICK
 
 
 def warnings_of(bundle, *overrides, form="simulated", **options):

@@ -20,7 +20,6 @@ from qexport.runtime.interface import GenerationRequest
 from qexport.text import template
 from qexport.text.grammar import Grammar
 from tests import tiny
-from tests.evaluate.test_task import greedy, last_logits
 from tests.helpers import (
     decibels,
     genie_tokens,
@@ -30,8 +29,8 @@ from tests.helpers import (
     simulated_logits,
     stages,
 )
-
-QUICK = ["evaluation.tokens=0", "target.verify=false"]
+from tests.support.generation import greedy, last_logits
+from tests.support.settings import QUICK
 
 
 def letters_only_model(project, family):

@@ -3,8 +3,6 @@
 import contextlib
 import http.client
 import json
-import re
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,9 +14,10 @@ from qexport.commands.server.app import MAX_BODY_BYTES
 from qexport.runtime.conversation import ModelRunner
 from qexport.runtime.models import FloatModel
 from qexport.runtime.prefix_cache import PrefixCache
-from tests.conftest import Project
-from tests.evaluate.test_task import greedy, last_logits
 from tests.helpers import open_checkpoint, random_ids, reference_model, reference_tokenizer
+from tests.support.generation import greedy, last_logits
+from tests.support.project import Project
+from tests.support.server import serving
 
 FAMILY, ASKED = "qwen3", [{"role": "user", "content": "Where is the pier?"}]
 TOOL = {"type": "function", "function": {"name": "tides", "parameters": {"type": "object"}}}
@@ -30,23 +29,6 @@ def schema_format(schema):
 
 def with_strict(strict):
     return TOOL | {"function": TOOL["function"] | {"strict": strict}}
-
-
-@contextlib.contextmanager
-def serving(project, *arguments):
-    process = project.start(
-        "serve", project.file, "--port=0", f"--cache-dir={project.cache}", *arguments
-    )
-    try:
-        said = ""
-        while not (url := re.search(r"http://127\.0\.0\.1:\d+/v1", said)):
-            said += (line := process.stderr.readline())
-            assert line, said
-        yield openai.OpenAI(base_url=url[0], api_key="none", max_retries=0, timeout=120)
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=30)[1]
-    finally:
-        process.kill()
 
 
 @pytest.fixture(scope="module")

@@ -4,17 +4,11 @@ import json
 
 import pytest
 
-from qexport.plan.planner import make_plan
 from qexport.plan.speed import speeds
 from qexport.report.tables import speed_lines
+from tests.support.plans import LLAMA, QWEN, plan_for
 
 CHIPS = ["SM8750", "SM8850", "SC8380XP", "SC8480XP", "QCS9075", "QCS8275"]
-# Qualcomm's published tokens/s at w4a16 (qai-hub-models 0.65), for each of those chips: Genie with
-# a short prompt, then GenieX at a context of 512, if known, and of 4096.
-LLAMA, QWEN = (
-    {"model_type": "llama", "vocab_size": 128256},
-    {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128},
-)
 PUBLISHED = [
     (LLAMA, (2048, 8192, 16, 32), "67.2 47.6|65.2 50.9|34.2 39.9|83.6 68.4|41.6 38.5|38.6 35.4"),
     (LLAMA, (3072, 8192, 28, 24), "26.5 22.2|28.2 24.5|12.2 18.6|39.8 35.5|16.8 16.9|16.7 16.0"),
@@ -35,16 +29,6 @@ PUBLISHED = [
         "26.7 21.4 16.3|28.0 23.7 15.6|8.3 20.9 13.1|32.2 37.6 26.6|19.9 18.5 12.2|18.1 16.6 12.3",
     ),
 ]
-
-
-def plan_for(project, family, shape, *settings):
-    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    config = {"num_key_value_heads": 8, "max_position_embeddings": 8192} | family
-    (project.folder / "config.json").write_text(
-        json.dumps(config | dict(zip(keys, shape, strict=True)))
-    )
-    settings = [f"model.id={project.folder}", "quantizer.preset=w4a16", *settings]
-    return make_plan(project.config(*settings), 1 << 36)
 
 
 @pytest.mark.parametrize(("family", "shape", "row"), PUBLISHED)

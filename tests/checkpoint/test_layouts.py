@@ -12,7 +12,7 @@ from qexport.errors import InputError
 from qexport.model.reading import read_spec
 from qexport.model.spec import FAMILIES
 from tests.helpers import assert_same_logits, open_checkpoint, reference_model, rename_tensors
-from tests.model.multimodal import KINDS, save_multimodal
+from tests.support.multimodal import KINDS, save_multimodal
 
 
 @pytest.fixture

@@ -25,11 +25,11 @@ from qexport.lower import split as lowering
 from qexport.plan.planner import make_plan
 from qexport.quantize.weights.rotation import Rotation
 from qexport.report.markdown import printable
-from tests.genie.test_logits import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.helpers import decibels, forced_logits, random_ids, recomputed, reference_tokenizer
-from tests.model.multimodal import save_multimodal
-from tests.server.test_serve import serving
-from tests.vision.tiny_towers import reference, save_picture, their_inputs, their_logits
+from tests.support.multimodal import save_multimodal
+from tests.support.server import serving
+from tests.support.settings import RIGHT_DB, UNSHARED, WRONG_DB
+from tests.tiny_vision import reference, save_picture, their_inputs, their_logits
 
 ROOMY = "target.context_length=160"
 

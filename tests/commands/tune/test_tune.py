@@ -12,7 +12,7 @@ from qexport.commands.tune import search
 from qexport.errors import InputError, QualityError
 from qexport.execution.session import Options
 from tests.helpers import recomputed
-from tests.model.test_prequantized import SCHEMES, save_compressed
+from tests.support.compressed import SCHEMES, save_compressed
 
 
 @pytest.fixture

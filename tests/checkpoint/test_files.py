@@ -12,23 +12,13 @@ import pytest
 import sentencepiece
 import tokenizers
 import torch
-from safetensors.torch import load_file, save_file
 
 from qexport.errors import InputError
+from tests.support.files import edit_json, edit_tensors
 from tests.tiny_text import corpus_texts
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 DOWN = "model.layers.1.mlp.down_proj.weight"
-
-
-def edit_tensors(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_json(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def truncate(file, size):

@@ -18,9 +18,9 @@ from qexport.plan.planner import make_plan
 from qexport.text.chat import Chat, ChatFormat
 from qexport.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.conftest import CONFIG
 from tests.helpers import assert_same_logits, reference_model, rename_tensors
-from tests.model.test_adapter import save_lora
+from tests.support.lora import save_lora
+from tests.support.project import CONFIG
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

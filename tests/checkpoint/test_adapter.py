@@ -1,11 +1,9 @@
 """LoRA adapters against PEFT, and those that must be refused or warned of."""
 
-import copy
 import json
 import shutil
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -24,27 +22,15 @@ from tests.helpers import (
     reference_model,
     rename_tensors,
 )
-from tests.model.multimodal import save_multimodal
-from tests.vision.tiny_towers import SIDE, reference, save_tower
+from tests.support.lora import save_lora
+from tests.support.multimodal import save_multimodal
+from tests.tiny_vision import SIDE, reference, save_tower
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 WEIGHTS = "adapter_model.safetensors"
 TABLES = ["embed_tokens", "lm_head"]
 BY_PARAMETER = {"target_modules": ["v_proj"], "target_parameters": ["q_proj.weight"]}
-
-
-def save_lora(model, folder, trained=True, embeddings="auto", **options):
-    options = {"target_modules": ["q_proj"], "r": 4, "lora_alpha": 8} | copy.deepcopy(
-        options
-    )  # PEFT edits the lists
-    config = peft.LoraConfig(**options)
-    tuned = peft.get_peft_model(model, config).eval()
-    for parameter in tuned.parameters():
-        if parameter.requires_grad and trained:
-            parameter.requires_grad_(False).normal_(0, 0.1)
-    tuned.save_pretrained(folder, save_embedding_layers=embeddings)
-    return tuned
 
 
 def edit_config(folder, **changes):

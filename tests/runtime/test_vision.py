@@ -1,7 +1,6 @@
 """From a picture's file to a prompt's ids and the float model's logits."""
 
 import base64
-import json
 import struct
 
 import numpy as np
@@ -9,45 +8,24 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from qexport.checkpoint.reader import Checkpoint
-from qexport.checkpoint.text_files import TextFiles
-from qexport.config import schema
 from qexport.data.picture_fields import take_pictures
 from qexport.data.pictures import picture_files, with_pictures
 from qexport.data.records import Fields, to_document
 from qexport.errors import InputError
-from qexport.model.reading import read_spec
-from qexport.model.vision import read_vision_encoder
 from qexport.runtime.conversation import ModelRunner
-from qexport.runtime.models import FloatModel
-from qexport.stages.load import open_chat_format
 from qexport.text import pictures
 from qexport.text.chat import Chat
-from qexport.text.pictures import MARK, ImageProcessor, open_picture
+from qexport.text.pictures import MARK, open_picture
 from tests.helpers import streamed_logits
-from tests.model.test_adapter import save_lora
-from tests.vision.tiny_towers import (
+from tests.support.lora import save_lora
+from tests.support.vision import open_whole
+from tests.tiny_vision import (
     KINDS,
-    SIDE,
     reference,
     save_picture,
     their_inputs,
     their_logits,
 )
-
-
-def open_whole(folder, adapter=None, tiles=None):
-    config = json.loads((folder / "config.json").read_text())
-    spec = read_spec(config)
-    side = SIDE if "qwen" in config["model_type"] else None
-    spec = spec.with_vision_encoder(
-        read_vision_encoder(config, folder, spec.hidden_size, tiles, side)
-    )
-    model = FloatModel(
-        Checkpoint(spec, [folder / "model.safetensors"], [adapter] if adapter else [])
-    )
-    chat_format = open_chat_format(TextFiles(folder), spec.vocab_size, schema.ChatSection())
-    return model, ImageProcessor(chat_format, spec.tiling)
 
 
 def both_sides(folder, files, question, adapter=None):
