@@ -23,7 +23,7 @@ from tests import tiny
 from tests.helpers import reference_model, reference_tokenizer
 from tests.support.generation import SYSTEM, asked_ids, greedy, last_logits
 from tests.support.project import InlinePool, Project
-from tests.tiny_vision import save_tower
+from tests.tiny_vision import save_vision_model
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -120,6 +120,8 @@ def task(project, checkpoint):
 
 
 @pytest.fixture(scope="session")
-def tower(tmp_path_factory):
+def vision_checkpoint(tmp_path_factory):
     """A tiny vision-language model on disk. Do not change it: copy it."""
-    return functools.cache(lambda kind="idefics3": save_tower(kind, tmp_path_factory.mktemp(kind)))
+    return functools.cache(
+        lambda kind="idefics3": save_vision_model(kind, tmp_path_factory.mktemp(kind))
+    )

@@ -123,10 +123,10 @@ def worst_turn(bundle, reference, lengths, before=()):
         turns.append({"prompt": prompt, "force": answer, "reset": bool(before) and not seed})
         rows += range(len(ids) + asked - 1, len(ids) + asked + answered)
         ids += prompt + answer
-    heard = in_genie(bundle, turns=[*before, *turns])["logits"][-len(rows) :]
+    genie_logits = in_genie(bundle, turns=[*before, *turns])["logits"][-len(rows) :]
     wanted = reference(torch.tensor([ids])).logits[0, rows]
     sizes = [answered + 1 for _, answered in lengths]
-    return min(map(decibels, heard.split(sizes), wanted.split(sizes)))
+    return min(map(decibels, genie_logits.split(sizes), wanted.split(sizes)))
 
 
 def simulated_logits(cache, folder, ids):
@@ -147,12 +147,12 @@ def assert_genie_text(bundle, folder, family):
     ids = tokenizer.encode(text, add_special_tokens=False)
     closing = tokenizer.convert_tokens_to_ids(TEXTS[family].closing)
     turn = {"prompt": "Hi there", "force": [*ids, closing, 20, 21, 1]}
-    heard = in_genie(bundle, turns=[turn], encode=[prompt, text])
-    assert heard["encoded"] == [tokenizer.encode(prompt, add_special_tokens=False), ids]
-    assert heard["answers"][0] in (tokenizer.decode(ids), f" {tokenizer.decode(ids)}")
-    assert text in heard["answers"][0]
+    result = in_genie(bundle, turns=[turn], encode=[prompt, text])
+    assert result["encoded"] == [tokenizer.encode(prompt, add_special_tokens=False), ids]
+    assert result["answers"][0] in (tokenizer.decode(ids), f" {tokenizer.decode(ids)}")
+    assert text in result["answers"][0]
     asked = torch.tensor([tokenizer.encode("Hi there", add_special_tokens=False)])
-    assert decibels(heard["logits"][:1], reference_model(folder)(asked).logits[0, -1:]) > 6
+    assert decibels(result["logits"][:1], reference_model(folder)(asked).logits[0, -1:]) > 6
 
 
 def decibels(got, wanted):

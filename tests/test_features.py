@@ -26,7 +26,7 @@ from qexport.commands.model_source import open_model_source
 from qexport.commands.tune import search
 from qexport.errors import InputError
 from tests.helpers import reference_model
-from tests.tiny_vision import save_picture, save_tower
+from tests.tiny_vision import save_picture, save_vision_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*use of fork")
 
@@ -43,7 +43,10 @@ KINDS = {
     "dense": lambda folder, tiny: {"id": str(tiny())},
     "sliding window": lambda folder, tiny: {"id": str(tiny("olmo3"))},
     "recurrent state": lambda folder, tiny: {"id": str(tiny("lfm2"))},
-    "vision": lambda folder, tiny: {"id": str(save_tower("smolvlm", folder / "m")), "max_tiles": 1},
+    "vision": lambda folder, tiny: {
+        "id": str(save_vision_model("smolvlm", folder / "m")),
+        "max_tiles": 1,
+    },
     "merged LoRA": lambda folder, tiny: {"id": str(tiny()), "adapter": lora(folder, tiny())},
     "switchable adapters": lambda folder, tiny: {
         "id": str(tiny()),

@@ -218,8 +218,8 @@ FAMILIES = {
 
 def make_model(family="llama", seed=0, **changes):
     """Weights are large enough that attention is sharp and the next token is seldom a tie."""
-    model_type, own = FAMILIES[family]
-    settings = json.loads(json.dumps(_SHAPE | own | changes))
+    model_type, family_settings = FAMILIES[family]
+    settings = json.loads(json.dumps(_SHAPE | family_settings | changes))
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")

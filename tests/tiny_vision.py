@@ -11,7 +11,7 @@ from PIL import Image
 from tests import tiny
 
 SIDE = 32
-_TOWER = {
+_ENCODER = {
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
@@ -34,9 +34,9 @@ _IDEFICS = (
     {"size": {"longest_edge": 2 * SIDE}, "max_image_size": {"longest_edge": SIDE}},
 )
 _QWEN_MARKS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
-_QWEN_TOWER = {"hidden_size": 64, "intermediate_size": 96, "depth": 2, "num_heads": 2}
-_QWEN_TOWER |= {"patch_size": 4, "out_hidden_size": 96}
-_QWEN = {  # the tower's own keys, and how many of the decoder's pairs turn with each axis
+_QWEN_ENCODER = {"hidden_size": 64, "intermediate_size": 96, "depth": 2, "num_heads": 2}
+_QWEN_ENCODER |= {"patch_size": 4, "out_hidden_size": 96}
+_QWEN = {  # the encoder's keys, and how many of the decoder's pairs turn with each axis
     "qwen2_5_vl": ({"window_size": 24, "fullatt_block_indexes": [1]}, [2, 5, 5]),
     "qwen3_vl": ({"num_position_embeddings": 36, "deepstack_visual_indexes": [0]}, [6, 5, 5]),
 }
@@ -54,12 +54,12 @@ KINDS = {
 }
 
 
-def save_tower(kind, folder):
+def save_vision_model(kind, folder):
     """Its features are about ten times the text's embeddings."""
     family, marks, processor = KINDS[kind]
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 30.0}}
     text = tiny.make_model(family, vocab_size=576, tie_word_embeddings=False, **rope)
-    decoder, encoder = text.config.to_dict(), _TOWER | {"attention_bias": True}
+    decoder, encoder = text.config.to_dict(), _ENCODER | {"attention_bias": True}
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save(text, folder))
     tokenizer.add_tokens(marks, special_tokens=True)
     tokenizer.chat_template = _PARTS if family == "llama" else tokenizer.chat_template
@@ -68,7 +68,7 @@ def save_tower(kind, folder):
         tokenizer.chat_template = tokenizer.chat_template.replace("{{ bos_token }}", "").replace(
             "</s>", "<|im_end|>"
         )
-        encoder, decoder["model_type"] = _QWEN_TOWER | _QWEN[kind][0], f"{kind}_text"
+        encoder, decoder["model_type"] = _QWEN_ENCODER | _QWEN[kind][0], f"{kind}_text"
         decoder["rope_parameters"] = rope["rope_parameters"] | {"mrope_section": _QWEN[kind][1]}
     config = transformers.AutoConfig.for_model(
         kind,
@@ -109,7 +109,7 @@ def their_inputs(folder, text, files):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     pictures = [Image.open(file) for file in files]
     if "patch_size" in settings:
-        squares = [own.resize((SIDE, SIDE), Image.Resampling.BICUBIC) for own in pictures]
+        squares = [picture.resize((SIDE, SIDE), Image.Resampling.BICUBIC) for picture in pictures]
         cutter = transformers.Qwen2VLImageProcessorPil(**settings)
         pixels = cutter(squares, do_resize=False, return_tensors="pt")["pixel_values"]
         text = text.replace(_QWEN_MARKS[0], _QWEN_MARKS[0] * 16)

@@ -139,31 +139,33 @@ def test_chat_apps_strings_make_the_templates_prompts(checkpoint, family, system
     )
     texts.later_before = lambda table: Texts.later_before(texts, table)
     found = chat_app_template(texts, has_table)
-    own = SimpleNamespace(**found.strings)
+    strings = SimpleNamespace(**found.strings)
 
     def turn(text):
-        return own.user_prefix + text + own.user_suffix + own.assistant_prefix
+        return strings.user_prefix + text + strings.user_suffix + strings.assistant_prefix
 
-    said = own.system_prefix + own.default_system_prompt + own.system_suffix + turn("Hi")
-    said += "\n" * (family == "glm")  # its model writes that itself
-    said += "Hello" + TEXTS[family].closing * (not has_table) + turn("Why?")
+    rendered = (
+        strings.system_prefix + strings.default_system_prompt + strings.system_suffix + turn("Hi")
+    )
+    rendered += "\n" * (family == "glm")  # its model writes that itself
+    rendered += "Hello" + TEXTS[family].closing * (not has_table) + turn("Why?")
     chat = [
         {"role": role, "content": text}
         for role, text in (("user", "Hi"), ("assistant", "Hello"), ("user", "Why?"))
     ]
     prompt = system or (
-        "adds the system prompt" in (found.caveat or "") and own.default_system_prompt
+        "adds the system prompt" in (found.caveat or "") and strings.default_system_prompt
     )
     chat = [{"role": "system", "content": prompt}] * bool(prompt) + chat
     wanted = reference_tokenizer(checkpoint(family)).apply_chat_template(
         chat, add_generation_prompt=True, tokenize=False
     )
-    said, wanted = (re.sub("Today: .*", "", text) for text in (said, wanted))
+    rendered, wanted = (re.sub("Today: .*", "", text) for text in (rendered, wanted))
     if "lack the '\\n'" in (found.caveat or ""):
         assert not system
-        assert said.replace("\n", "") == wanted.replace("\n", "")
+        assert rendered.replace("\n", "") == wanted.replace("\n", "")
     else:
-        assert said == wanted
+        assert rendered == wanted
 
 
 @pytest.mark.parametrize(
@@ -215,12 +217,13 @@ def test_several_chips_get_an_index(project):
     (project.output / "index.json").unlink()
     project.run(chips, *QUICK)
     listed = read(project.output, "index")["bundles"]
-    assert [(own["soc"], own["htp_arch"], own["runtimes"]) for own in listed] == [
+    assert [(entry["soc"], entry["htp_arch"], entry["runtimes"]) for entry in listed] == [
         ("SM8750", "v79", ["genie", "geniex"]),
         ("QCS6490", "v68", []),
     ]
     assert all(
-        read(project.output / own["folder"], "manifest")["soc"] == own["soc"] for own in listed
+        read(project.output / entry["folder"], "manifest")["soc"] == entry["soc"]
+        for entry in listed
     )
     project.run("target.soc=[SM8750]", *QUICK)
-    assert [own["soc"] for own in read(project.output, "index")["bundles"]] == ["SM8750"]
+    assert [entry["soc"] for entry in read(project.output, "index")["bundles"]] == ["SM8750"]

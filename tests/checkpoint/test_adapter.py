@@ -24,7 +24,7 @@ from tests.helpers import (
 )
 from tests.support.lora import save_lora
 from tests.support.multimodal import save_multimodal
-from tests.tiny_vision import SIDE, reference, save_tower
+from tests.tiny_vision import SIDE, reference, save_vision_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -250,7 +250,7 @@ def test_untrained_copies_of_whole_modules_change_nothing(project, tmp_path, lor
 
 @pytest.mark.parametrize("nested", [False, True])  # as transformers 4 saves it, and as 5 does
 def test_a_processor_saved_beside_the_adapter_wins(tmp_path, lora, plan, nested):
-    base = save_tower("idefics3", tmp_path / "base")
+    base = save_vision_model("idefics3", tmp_path / "base")
     save_lora(reference.__wrapped__(base), lora)
     (lora / "processor_config.json").write_text('{"image_seq_len": 4}')
     assert plan(f"model.id={base}").spec.tiling.most_tiles == 5  # that file has no image settings

@@ -19,7 +19,7 @@ from tests.support.compressed import SCHEMES, save_compressed
 from tests.support.files import edit_json, edit_tensors
 from tests.support.lora import save_lora
 from tests.support.project import CONFIG
-from tests.tiny_vision import save_tower
+from tests.tiny_vision import save_vision_model
 
 # huggingface_hub reads its endpoint when it is imported, so the client is a process of its own.
 # For each line of input it plans a config and fetches its files, as a run does.
@@ -134,7 +134,7 @@ def test_a_failed_download_stops_the_run_until_it_succeeds(hub, fetch, sharded, 
 
 
 def test_the_files_of_adapters_and_processors_are_held_to_the_same(hub, fetch, adapter, tmp_path):
-    base = save_tower("idefics3", tmp_path)
+    base = save_vision_model("idefics3", tmp_path)
     for file in (*(path.name for path in adapter.glob("*.js*")), "chat_template.jinja"):
         hub.failures = {file: 503}
         for key in ("model.adapter", "model.adapters.legal"):

@@ -51,11 +51,13 @@ def test_chats_logits_are_the_evaluations(project, checkpoint):
         runtime.prefix_cache.prefill(
             [*ids[:20], 9, 9]
         )  # a past whose end the later prompts do not have
-        heard = torch.stack(
+        stepped_logits = torch.stack(
             [runtime.prefix_cache.prefill(ids[:length])[1] for length in range(30, 41)]
         )
-    assert decibels(heard, simulated_logits(project.cache, folder, ids)[29:]) > 45
-    assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, 29:]) < 25
+    assert decibels(stepped_logits, simulated_logits(project.cache, folder, ids)[29:]) > 45
+    assert (
+        decibels(stepped_logits, reference_model(folder)(torch.tensor([ids])).logits[0, 29:]) < 25
+    )
 
 
 def test_a_piped_chat_keeps_its_history_and_system_prompt(project):
@@ -168,18 +170,18 @@ def test_an_override_excuses_only_the_source_that_it_names(project):
 def test_byte_tokens_neither_leak_from_the_prompt_nor_end_an_answer(project, checkpoint, family):
     model_source = ModelSource(project.config(f"model.id={checkpoint(family)}"))
     with open_runtime(model_source, Options(), "float") as runtime:
-        ids, heard = runtime.chat_format.tokenizer.encode("Say 你好"), []
+        ids, events = runtime.chat_format.tokenizer.encode("Say 你好"), []
         runtime.generate(
             GenerationRequest("", ids, 20, runtime.sampler, Grammar("regex", "[ö-ü]k")),
-            heard.append,
+            events.append,
         )
-        assert re.fullmatch("[ö-ü]k", "".join(own.text for own in heard))
+        assert re.fullmatch("[ö-ü]k", "".join(event.text for event in events))
         for seed in range(8):  # these draw stray bytes
             runtime.generate(
                 GenerationRequest("", ids, 20, Sampler(temperature=3, seed=seed), None),
-                heard.append,
+                events.append,
             )
-        assert "\ufffd" in "".join(own.text for own in heard)
+        assert "\ufffd" in "".join(event.text for event in events)
 
 
 @pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d, %Y", "%Y-%m-%d %H:%M", "100%% %%d %j"])

@@ -46,9 +46,9 @@ def test_a_rebuilt_model_that_is_not_the_bundles_is_reported(project, monkeypatc
 
     with monkeypatch.context() as another_release:
         another_release.setattr(QuantizedBlock, "save", save_with_one_weight_changed)
-        said = warnings_of(bundle, use_cache=False)
-    assert "the result is not the bundle's model" in said
-    assert "cannot run the bundle's own binaries" in said
+        warning_text = warnings_of(bundle, use_cache=False)
+    assert "the result is not the bundle's model" in warning_text
+    assert "cannot run the bundle's own binaries" in warning_text
 
     # An earlier release recorded no checksum, and had other built-in text and other windows.
     manifest = json.loads((file := bundle / "manifest.json").read_text())

@@ -94,9 +94,11 @@ def photos(folder, seeds, suffix="png", side=400):
     return str(folder)
 
 
-def test_pictures_that_were_calibrated_on_are_not_scored(prepare, tower, tmp_path):
+def test_pictures_that_were_calibrated_on_are_not_scored(prepare, vision_checkpoint, tmp_path):
     def read(calibrated, scored):
-        return prepare(tower(), None, {"images": calibrated}, {"images": scored, "tokens": 64})
+        return prepare(
+            vision_checkpoint(), None, {"images": calibrated}, {"images": scored, "tokens": 64}
+        )
 
     found = read(many := photos(tmp_path / "many", range(20)), many)
     assert found.faults == "" and len(found.texts.pictures) > 2
@@ -107,19 +109,21 @@ def test_pictures_that_were_calibrated_on_are_not_scored(prepare, tower, tmp_pat
     assert read(few, photos(tmp_path / "others", range(3, 6), "jpg", 200)).faults == ""
 
 
-def test_a_task_whose_pictures_were_calibrated_on_stops_the_run(prepare, tower, tmp_path, jsonl):
+def test_a_task_whose_pictures_were_calibrated_on_stops_the_run(
+    prepare, vision_checkpoint, tmp_path, jsonl
+):
     task = jsonl([{"file_name": "task/00.png", "question": "What?", "answer": "A quilt"}])
     for images, overlaps in ((photos(tmp_path / "task", [0]), True), ("builtin", False)):
-        faults = prepare(tower(), None, {"images": images}, {"prompts": task}).faults
+        faults = prepare(vision_checkpoint(), None, {"images": images}, {"prompts": task}).faults
         assert ("the task overlaps the calibration" in faults) == overlaps
 
 
-def test_the_tiles_of_a_task_are_never_all_in_memory(prepare, tower, tmp_path, jsonl):
+def test_the_tiles_of_a_task_are_never_all_in_memory(prepare, vision_checkpoint, tmp_path, jsonl):
     records = [
         {"image": str(save_picture(tmp_path / f"{n}.png", 64, 64, n)), "question": "What?"}
         for n in range(40)
     ]
-    read = prepare(tower(), evaluation={"prompts": jsonl(records)})
+    read = prepare(vision_checkpoint(), evaluation={"prompts": jsonl(records)})
     asked = [question.ids for question in read.texts.prompts]
     tracemalloc.start()
     sizes = [tile.nbytes for tile in read_tiles(read.folder, asked).values()]
@@ -128,8 +132,8 @@ def test_the_tiles_of_a_task_are_never_all_in_memory(prepare, tower, tmp_path, j
     assert len(sizes) == 200 and peak < sum(sizes) / 4
 
 
-def test_only_one_batch_of_image_features_is_held(tower, monkeypatch):
-    model, image_processor = open_whole(tower())
+def test_only_one_batch_of_image_features_is_held(vision_checkpoint, monkeypatch):
+    model, image_processor = open_whole(vision_checkpoint())
     shape, generator = (3, *[image_processor.tiling.side] * 2), torch.Generator().manual_seed(0)
     tiles = {key: torch.randint(256, shape, generator=generator).byte().numpy() for key in range(7)}
     first, *others = (tile_ids(key, image_processor.tiling.tokens) for key in tiles)
@@ -138,9 +142,9 @@ def test_only_one_batch_of_image_features_is_held(tower, monkeypatch):
     wanted = answers.answer_all(model, prompts, 3, [], 0)
     monkeypatch.setattr(answers, "_PACK_TOKENS", 1)
     monkeypatch.setattr(answers, "_BATCH_PROMPTS", 2)
-    said = answers.answer_all(
+    generated = answers.answer_all(
         *(model, prompts, 3, [], 0),
         on_choice=lambda *_: held.append(len(model.features)),
         tiles_of=lambda batch: {key: tiles[key] for key in tile_keys(batch)},
     )
-    assert (said, max(held)) == (wanted, 2)
+    assert (generated, max(held)) == (wanted, 2)

@@ -33,14 +33,14 @@ def chat(*turns, **fields):
 @pytest.mark.parametrize("role", ["tool_call", "Tool-Call", "function_call", "tool_use"])
 def test_calls_that_are_turns_of_their_own(jsonl, role):
     calls = [{"role": role, "content": json.dumps(call)} for call in (TIDES, WIND)]
-    said = {"role": "assistant", "content": "Let me see."}
+    reply = {"role": "assistant", "content": "Let me see."}
     results = [{"role": "tool_response", "content": text} for text in ("06:00", "calm")]
-    records = [{"messages": [ASKED, *calls]}, chat(ASKED, said, *calls, *results)]
+    records = [{"messages": [ASKED, *calls]}, chat(ASKED, reply, *calls, *results)]
     (calling, answering), dropped = read(jsonl(records))
     assert calling.chat.messages == [ASKED]
     assert calling.expected.calls == [Call(**TIDES), Call(**WIND)]
     _, assistant, *tools = answering.chat.messages
-    assert assistant == said | {
+    assert assistant == reply | {
         "tool_calls": [{"type": "function", "function": call} for call in (TIDES, WIND)]
     }
     assert ([turn["role"] for turn in tools], dropped) == (["tool", "tool"], [])
@@ -113,9 +113,9 @@ def test_a_file_name_may_be_the_answer(tmp_path, jsonl):
         ({"file_name": "lost.png", "label": "north"}, "has no question"),
     ],
 )
-def test_a_picture_or_its_question_is_missing(prepare, tower, jsonl, record, cause):
+def test_a_picture_or_its_question_is_missing(prepare, vision_checkpoint, jsonl, record, cause):
     with pytest.raises(InputError, match=cause):
-        prepare(tower(), evaluation={"prompts": jsonl([record])})
+        prepare(vision_checkpoint(), evaluation={"prompts": jsonl([record])})
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from tests.helpers import (
     streamed_logits,
 )
 from tests.support.generation import greedy, last_logits
-from tests.support.quantization import saved, without_cures
+from tests.support.quantization import saved, without_outlier_handling
 from tests.support.settings import EIGHT_BITS
 
 COARSE = ["quantizer.preset=w4a16", "quantizer.rounding=nearest"]
@@ -71,7 +71,7 @@ def test_the_estimates_match_rounding_each_tensor_alone_in_transformers(project,
 
 def test_a_gate_that_a_sink_fails_names_it_and_not_the_cache(project, monkeypatch):
     model = saved(project, tiny.with_sink(tiny.make_model(tie_word_embeddings=False), 20_000))
-    without_cures(monkeypatch)
+    without_outlier_handling(monkeypatch)
     with pytest.raises(QualityError) as failure:
         project.run(model, EIGHT_BITS, "evaluation.max_kl=0.05")
     worst = failure.value.report.tensors[0]
@@ -134,8 +134,8 @@ def test_the_advised_settings_lower_the_loss_of_every_kind(project):
     tensors = [TensorError(**fields) for fields in json.loads(file.read_text())]
     settings, rules = {}, []
     for kind in before:
-        own = [replace(t, clipped=False) for t in tensors if kind_of(t) == kind.name]
-        if found := re.search(r": (quantizer\S+): (.*)", [*advise(config, own, True)][-1]):
+        of_kind = [replace(t, clipped=False) for t in tensors if kind_of(t) == kind.name]
+        if found := re.search(r": (quantizer\S+): (.*)", [*advise(config, of_kind, True)][-1]):
             settings[found[1]] = found[2]
             rules += [found[2][1:-1]] * (found[1] == "quantizer.rules")
         else:
@@ -144,9 +144,9 @@ def test_the_advised_settings_lower_the_loss_of_every_kind(project):
     after = explained(*start, *(f"{key}={value}" for key, value in settings.items()))
     left = {kind.name: kind.kl for kind in after}
     assert len(before) > 10
-    for kind in (own for own in before if own.bits == 8):
+    for kind in (row for row in before if row.bits == 8):
         assert left.get(kind.name, 0) < kind.kl / 10, kind
-    assert sum(own.kl for own in after) < sum(own.kl for own in before) / 10
+    assert sum(row.kl for row in after) < sum(row.kl for row in before) / 10
 
 
 def test_a_rule_takes_a_name_from_explain_or_says_which_key_does(project):
@@ -162,7 +162,7 @@ def test_a_rule_takes_a_name_from_explain_or_says_which_key_does(project):
 
 
 def test_the_command_shows_where_the_answers_part(project, checkpoint):
-    question, flags = "Where is [bold]the[/bold] ferry?", [f"--set={own}" for own in COARSE]
+    question, flags = "Where is [bold]the[/bold] ferry?", [f"--set={setting}" for setting in COARSE]
     done = project.cli("explain", project.file, question, "--max-tokens=12", "--json", *flags)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)

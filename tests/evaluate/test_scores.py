@@ -45,15 +45,19 @@ def marks(read):
 
     def marks_of(content, answer, **evaluation):
         config, texts = read(content, **evaluation)
-        said = [answer] * len(texts.prompts)
-        answers = task.mark(texts, said, said, config.evaluation.match)
-        return [int(own["float_correct"]) for own in sorted(answers, key=lambda a: a["number"])]
+        replies = [answer] * len(texts.prompts)
+        answers = task.mark(texts, replies, replies, config.evaluation.match)
+        return [
+            int(marked["float_correct"]) for marked in sorted(answers, key=lambda a: a["number"])
+        ]
 
     return marks_of
 
 
 def expecting(*answers):
-    return [{"prompt": f"Question {n}?", "expected": own} for n, own in enumerate(answers)]
+    return [
+        {"prompt": f"Question {n}?", "expected": expected} for n, expected in enumerate(answers)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,9 @@ def expecting(*answers):
     ],
 )
 def test_ways_to_match(match, expected, right, wrong):
-    assert [own for own in right + wrong if is_right(own, Expected([expected]), match)] == right
+    assert [
+        answer for answer in right + wrong if is_right(answer, Expected([expected]), match)
+    ] == right
 
 
 def test_verbatim_takes_the_expected_answer_as_the_file_has_it(read, marks):
@@ -291,7 +297,9 @@ def test_an_answer_that_may_be_a_position_or_a_choice_is_refused(read):
 
 def test_a_prompt_that_is_in_the_template_is_wrapped_once(read):
     wrapped = "<|im_start|>user\nSum?<|im_end|>\n<|im_start|>assistant"
-    records = [{"prompt": own, "expected": "18"} for own in ("Sum?", wrapped, f"{wrapped}\n")]
+    records = [
+        {"prompt": question, "expected": "18"} for question in ("Sum?", wrapped, f"{wrapped}\n")
+    ]
     assert len({tuple(question.ids) for question in read(records)[1].prompts}) == 1
     with pytest.raises(InputError, match="system turns that it lacks"):
         read(records, chat={"system_prompt": "Answer briefly."})
@@ -310,14 +318,14 @@ def test_tool_calls_are_counted_by_how_far_they_get(read, marks, tmp_path, check
     chat, records = {"tools": str(tmp_path / "tools.json")}, [calling("tides", pier="north")] * 5
     _, texts = read(records, chat=chat)
     assert "tides" in reference_tokenizer(checkpoint("qwen3")).decode(texts.prompts[0].ids)
-    said = [
+    replies = [
         '{"arguments": {"pier": "north"}, "name": "tides"}',
         '{"name": "tides", "arguments": {"pier": "NORTH"}}',
         '{"name": "ferries", "arguments": {"pier": "north"}}',
         '{"name": "tides", "arguments": {"pier": "north"',
         "At nine.",
     ]
-    score = task.score(task.mark(texts, said[:1] * 5, said, "exact"))
+    score = task.score(task.mark(texts, replies[:1] * 5, replies, "exact"))
     assert vars(score.quantized_calls) == {
         "total": 5,
         "valid": 3,
@@ -328,7 +336,7 @@ def test_tool_calls_are_counted_by_how_far_they_get(read, marks, tmp_path, check
 
     mixed = [records[0], {"prompt": "When does the ferry go?", "expected": "At nine."}]
     assert marks(mixed, "At nine.") == marks(mixed, "Soon.", match="tool_call") == [0, 1]
-    assert marks(mixed, said[0], match="tool_call") == [1, 0]
+    assert marks(mixed, replies[0], match="tool_call") == [1, 0]
 
 
 def test_a_long_system_prompt_leaves_room_for_the_users_text(read, tmp_path, checkpoint):
@@ -348,10 +356,13 @@ def test_a_long_system_prompt_leaves_room_for_the_users_text(read, tmp_path, che
 @pytest.mark.parametrize(
     ("answer", "is_b"),
     [
-        *((own, 1) for own in ["The answer is B because it is", "I think B.", "answer: b"]),
-        *((own, 1) for own in ["<answer>B</answer>", "south", r"\boxed{\text{B}}", "**B**) south"]),
-        *((own, 1) for own in ["The answer is [B]", "A is wrong. B is correct."]),
-        *((own, 0) for own in ["Answer: B or C", "Not south", "A pier", "C. Not B", ""]),
+        *((answer, 1) for answer in ["The answer is B because it is", "I think B.", "answer: b"]),
+        *(
+            (answer, 1)
+            for answer in ["<answer>B</answer>", "south", r"\boxed{\text{B}}", "**B**) south"]
+        ),
+        *((answer, 1) for answer in ["The answer is [B]", "A is wrong. B is correct."]),
+        *((answer, 0) for answer in ["Answer: B or C", "Not south", "A pier", "C. Not B", ""]),
     ],
 )
 def test_the_choice_that_an_answer_names(marks, answer, is_b):
@@ -396,8 +407,12 @@ def test_a_list_that_is_one_answer(read, marks):
     ],
 )
 def test_other_spellings_of_an_expected_call(marks, expected):
-    said = ['{"name": "f", "arguments": {"a": 1}}', '{"name": "f", "arguments": {}}', "Sorry."]
-    assert [marks(expecting(expected), own, match="tool_call") for own in said] == [[1], [0], [0]]
+    replies = ['{"name": "f", "arguments": {"a": 1}}', '{"name": "f", "arguments": {}}', "Sorry."]
+    assert [marks(expecting(expected), reply, match="tool_call") for reply in replies] == [
+        [1],
+        [0],
+        [0],
+    ]
 
 
 def test_columns_that_only_look_like_choices_or_labels(read, marks):
@@ -411,8 +426,8 @@ def test_a_tool_call_counts_among_the_assistants_tokens(read, tmp_path, checkpoi
     (file := tmp_path / "chats.jsonl").write_text(json.dumps(calling("tides", pier="north")))
     _, texts = read(expecting("a"), data=str(file), tokens=256)
     (ids,), (positions,) = texts.evaluation, texts.assistant
-    said = reference_tokenizer(checkpoint("qwen3")).decode([ids[at] for at in positions])
-    assert said == '{"name": "tides", "arguments": {"pier": "north"}}<|im_end|>'
+    decoded = reference_tokenizer(checkpoint("qwen3")).decode([ids[at] for at in positions])
+    assert decoded == '{"name": "tides", "arguments": {"pier": "north"}}<|im_end|>'
 
 
 @pytest.mark.parametrize(("field", "right"), [("answers", [1]), ("status", [0]), ("class", [0])])

@@ -71,19 +71,23 @@ def test_a_copy_of_a_packed_conversation_goes_on_alone(checkpoint):
     first, second = runtime.copy(prefix, 2)
     runtime.step([(first, random_ids(4, 1)), (second, ids[5:9])])
     (third,) = runtime.copy(second)
-    heard = runtime.step([(second, [7]), (third, ids[9:]), (prefix, [8])])
+    stepped_logits = runtime.step([(second, [7]), (third, ids[9:]), (prefix, [8])])
     wanted = map(last_logits(reference_model(checkpoint())), ([*ids[:9], 7], ids, [*ids[:5], 8]))
-    torch.testing.assert_close(heard, torch.stack(list(wanted)), atol=2e-3, rtol=0)
+    torch.testing.assert_close(stepped_logits, torch.stack(list(wanted)), atol=2e-3, rtol=0)
 
 
 def test_the_floor_categories_and_what_got_worse(project, task):
     file = project.folder / "task.jsonl"
     records = [json.loads(line) for line in file.read_text().splitlines()]
-    labelled = (own | {"id": f"t{n}", "category": "ab"[n >= 8]} for n, own in enumerate(records))
+    labelled = (
+        record | {"id": f"t{n}", "category": "ab"[n >= 8]} for n, record in enumerate(records)
+    )
     file.write_text("\n".join(map(json.dumps, labelled)))
     settings, good = [*task[0], "evaluation.max_lost=12"], project.folder / "good"
     first = project.run(*settings, f"output={good}")
-    counts = {name: (own.total, own.float_correct) for name, own in first.task.categories.items()}
+    counts = {
+        name: (score.total, score.float_correct) for name, score in first.task.categories.items()
+    }
     assert counts == {"a": (8, 8), "b": (4, 2)}
     assert json.loads((good / "report.json").read_text())["task"]["categories"] == {}
 
@@ -96,9 +100,9 @@ def test_the_floor_categories_and_what_got_worse(project, task):
     with pytest.raises(QualityError) as failure:
         project.run(*settings, *COARSE, f"evaluation.baseline={good}")
     answers = failure.value.report.answers
-    was_right = {own["id"] for own in first.answers if own["quantized_correct"]}
-    worse = was_right - {own["id"] for own in answers if own["quantized_correct"]}
-    assert worse and {own["id"] for own in answers[: len(worse)]} == worse
+    was_right = {answer["id"] for answer in first.answers if answer["quantized_correct"]}
+    worse = was_right - {answer["id"] for answer in answers if answer["quantized_correct"]}
+    assert worse and {answer["id"] for answer in answers[: len(worse)]} == worse
     assert "WORSE" in (project.folder / "out" / "tiny.failed" / "report.html").read_text()
 
 

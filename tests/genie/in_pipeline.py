@@ -25,7 +25,7 @@ def sample(size, scores, _, chosen):
 
 call("GenieSampler_registerCallback", b"forced", sample)
 kinds = ("image-encoder", "text-encoder", "text-generator")
-configs = {own: json.loads(Path(f"{own.replace('-', '_')}.json").read_text()) for own in kinds}
+configs = {kind: json.loads(Path(f"{kind.replace('-', '_')}.json").read_text()) for kind in kinds}
 generator = configs["text-generator"]["text-generator"]
 generator["sampler"] = {"version": 1, "type": "custom", "callback-name": "forced"}
 generator["engine"]["backend"]["QnnHtp"]["poll"] = False

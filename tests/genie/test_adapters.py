@@ -49,13 +49,15 @@ def test_each_adapter_follows_its_merged_model(project, checkpoint, family, more
         {"adapter": "legal"},
         {"adapter": "legal", "strength": 0},
     ]
-    turns = [{"prompt": prompt, "force": [*answer, 1], "reset": True} | own for own in applied]
-    heard = in_genie(project.output, turns=turns)["logits"].split(3)
+    turns = [
+        {"prompt": prompt, "force": [*answer, 1], "reset": True} | switch for switch in applied
+    ]
+    genie_logits = in_genie(project.output, turns=turns)["logits"].split(3)
     models = [reference_model(folder), merged["Support"], merged["legal"]]
     wanted = [model(torch.tensor([prompt + answer])).logits[0, 20:] for model in models]
-    for logits, own in zip(heard, (0, 1, 2, 0), strict=True):
+    for logits, applied_index in zip(genie_logits, (0, 1, 2, 0), strict=True):
         ratios = [decibels(logits, other) for other in wanted]
-        assert ratios.pop(own) > max(RIGHT_DB, decibels(heard[0], wanted[0]) - 5)
+        assert ratios.pop(applied_index) > max(RIGHT_DB, decibels(genie_logits[0], wanted[0]) - 5)
         assert max(ratios) < WRONG_DB
     assert (
         'GenieDialog_applyLora(dialog, "primary", "Support")'
@@ -89,8 +91,8 @@ def test_the_gate_the_task_and_chat_know_each_adapter(project, checkpoint):
         with open_runtime(
             ModelSource(project.config(*settings)), Options(), "simulated", name
         ) as runtime:
-            heard = runtime.prefix_cache.prefill(ids[0].tolist())[1]
-        assert decibels(heard, model(ids).logits[0, -1]) > RIGHT_DB
+            prefill_logits = runtime.prefix_cache.prefill(ids[0].tolist())[1]
+        assert decibels(prefill_logits, model(ids).logits[0, -1]) > RIGHT_DB
 
 
 def test_an_adapter_that_leaves_the_config_leaves_the_bundle(project, checkpoint):

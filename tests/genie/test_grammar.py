@@ -48,12 +48,12 @@ def test_genie_allows_the_very_tokens_that_the_host_does(project, checkpoint, fa
         rows.append(len(fed) - 1)
         whole += [walk[-1], *(jumped := matcher.accept(walk[-1]))]
         fed += jumped or walk[-1:]
-    heard = in_genie(project.output, turns=[{"prompt": "Hi there", "force": walk}])
-    logits = heard["logits"]
-    assert heard["answers"][0].strip() == tokenizer.decode(whole, False).strip()
+    result = in_genie(project.output, turns=[{"prompt": "Hi there", "force": walk}])
+    logits = result["logits"]
+    assert result["answers"][0].strip() == tokenizer.decode(whole, False).strip()
     assert whole != walk  # it jumps over the same forced text
     wanted = reference_model(folder)(torch.tensor([fed])).logits[0, rows]
-    assert decibels(*(own[torch.stack(masks)] for own in (logits, wanted))) > RIGHT_DB - 2
+    assert decibels(*(scores[torch.stack(masks)] for scores in (logits, wanted))) > RIGHT_DB - 2
     assert (logits > logits.amin(1, keepdim=True)).equal(torch.stack(masks))
     assert json.loads(tokenizer.decode(whole)).keys() == SCHEMA["properties"].keys()
 
@@ -69,19 +69,21 @@ def test_the_score_is_of_the_answers_that_genie_gives(project):
         "target.runtime=genie",  # so that the table is the same with a grammar and without
     ]
     free = project.run(*settings, until="evaluate")
-    assert not any(re.fullmatch(pattern, own["quantized"]) for own in free.answers)
+    assert not any(re.fullmatch(pattern, answer["quantized"]) for answer in free.answers)
     report = project.run(*settings, f"chat.grammar.regex={pattern}")
     assert all(
-        re.fullmatch(pattern, own[side])
-        for own in report.answers
+        re.fullmatch(pattern, answer[side])
+        for answer in report.answers
         for side in ("float", "quantized")
     )
     turns = [
-        {"prompt": f"<s><|user|>{own['prompt']}</s><|assistant|>", "reset": True}
-        for own in report.answers
+        {"prompt": f"<s><|user|>{answer['prompt']}</s><|assistant|>", "reset": True}
+        for answer in report.answers
     ]
-    said = in_genie(project.output, turns=turns)["answers"]
-    assert said == [f"{own['quantized']}</s>" for own in report.answers]  # as the README warns
+    genie_answers = in_genie(project.output, turns=turns)["answers"]
+    assert genie_answers == [
+        f"{answer['quantized']}</s>" for answer in report.answers
+    ]  # as the README warns
     assert "prints the stop token" in (project.output / "README.md").read_text()
     first = report.answers[0]
     assert (

@@ -115,38 +115,38 @@ def test_the_readmes_strings_continue_a_chat_as_the_template_does(
     def encode(text):
         return tokenizer.encode(text, add_special_tokens=False)
 
-    chat, turns, said, ids, rows = [{"role": "system", "content": "Be brief."}], [], "", [], []
+    chat, turns, history, ids, rows = [{"role": "system", "content": "Be brief."}], [], "", [], []
     for number, question in enumerate(("Hi", "Why?", "And?")):
         before, after = strings[2:] if number else strings[:2]
         prompt = before + question + after
         chat.append({"role": "user", "content": question})
         whole = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        own = prompt.removeprefix(closing) if number else prompt
-        assert whole == said + closing * bool(number) + own
+        new_text = prompt.removeprefix(closing) if number else prompt
+        assert whole == history + closing * bool(number) + new_text
         chat.append({"role": "assistant", "content": "the end"})
         answered = tokenizer.apply_chat_template(chat, tokenize=False)
         answer = answered[len(whole) : answered.rindex("the end") + 7]
         turns.append({"prompt": prompt, "force": [*encode(answer), 1]})
         ids += (
-            encode(closing * bool(number) + own)
+            encode(closing * bool(number) + new_text)
             if has_table
             else [
                 *[tokenizer.convert_tokens_to_ids(closing)] * bool(number),
-                *encode(own),
+                *encode(new_text),
             ]
         )
         rows += range(len(ids) - 1, len(ids) + len(encode(answer)))
-        said, ids = whole + answer, ids + encode(answer)
+        history, ids = whole + answer, ids + encode(answer)
     wanted = reference_model(folder)(torch.tensor([ids])).logits[0, rows]
-    heard = in_genie(project.output, turns=turns)["logits"]
-    assert min(map(decibels, heard.chunk(3), wanted.chunk(3))) > RIGHT_DB
+    genie_logits = in_genie(project.output, turns=turns)["logits"]
+    assert min(map(decibels, genie_logits.chunk(3), wanted.chunk(3))) > RIGHT_DB
 
     for turn in turns[1:]:  # the other kind of bundle's strings
         turn["prompt"] = (
             turn["prompt"].removeprefix(closing) if has_table else closing + turn["prompt"]
         )
-    heard = in_genie(project.output, turns=turns)["logits"]
-    assert min(map(decibels, heard.chunk(3), wanted.chunk(3))) < RIGHT_DB
+    genie_logits = in_genie(project.output, turns=turns)["logits"]
+    assert min(map(decibels, genie_logits.chunk(3), wanted.chunk(3))) < RIGHT_DB
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])

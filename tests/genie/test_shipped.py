@@ -50,7 +50,7 @@ def test_every_kind_of_bundle_holds_two_turns_in_genie(project, checkpoint, fami
     folder = checkpoint(family)
     kind = save_adapters(project, folder)[0] if kind == ["adapters"] else kind
     report = project.run(f"model.id={folder}", *IN_GENIE, *kind)
-    ((turns, decibels),) = [(own.turns, own.sqnr_db) for own in report.in_genie]
+    ((turns, decibels),) = [(check.turns, check.sqnr_db) for check in report.in_genie]
     assert turns == 2
     assert decibels > 25
     manifest = json.loads((project.output / "manifest.json").read_text())
@@ -201,8 +201,8 @@ def test_a_saved_system_prompt_is_restored_as_the_readme_says(
         {"prompt": start, "part": 1, "save": str(saved)},
         turn | {"restore": str(saved)},
     )
-    heard = in_genie(project.output, turns=[saving, restored, restored, turn | {"reset": True}])
-    first, again, without = (decibels(own, wanted) for own in heard["logits"][-9:].chunk(3))
+    result = in_genie(project.output, turns=[saving, restored, restored, turn | {"reset": True}])
+    first, again, without = (decibels(logits, wanted) for logits in result["logits"][-9:].chunk(3))
     assert min(first, again) > 22 > 15 > without
     next_launch = in_genie(project.output, turns=[restored])["logits"]
     assert (decibels(next_launch, wanted) > 22) == keeps

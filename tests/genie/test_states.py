@@ -66,7 +66,7 @@ def renaming(old, new):
 def tampering(change):
     def patch(monkeypatch):
         real = QuantizedModel.block
-        monkeypatch.setattr(QuantizedModel, "block", lambda *own: change(real(*own)))
+        monkeypatch.setattr(QuantizedModel, "block", lambda *arguments: change(real(*arguments)))
 
     return patch
 
@@ -82,7 +82,7 @@ def only_the_last_rows(monkeypatch):
 
     real = TensorSpec.output_shape
     monkeypatch.setattr(
-        TensorSpec, "output_shape", lambda own, n: real(own, n * (own.carry is not Carry.SLIDE))
+        TensorSpec, "output_shape", lambda self, n: real(self, n * (self.carry is not Carry.SLIDE))
     )
     tampering(cut)(monkeypatch)
 
@@ -147,8 +147,8 @@ def test_token_ids_miss_the_per_layer_table_as_the_readme_says(project, checkpoi
     folder, ids = checkpoint("gemma4"), random_ids(9)
     project.run(f"model.id={folder}", *QUICK)
     assert "never token ids" in (project.output / "README.md").read_text()
-    heard = in_genie(project.output, turns=[{"prompt": ids, "force": [1]}], raw_ids=True)["logits"]
-    assert decibels(heard, reference_model(folder)(torch.tensor([ids])).logits[0, -1:]) < BROKEN_DB
+    result = in_genie(project.output, turns=[{"prompt": ids, "force": [1]}], raw_ids=True)["logits"]
+    assert decibels(result, reference_model(folder)(torch.tensor([ids])).logits[0, -1:]) < BROKEN_DB
     with open_runtime(open_model_source(project.output, []), Options(), "compiled") as runtime:
         ids, grammar = runtime.chat_format.tokenizer.encode("Hi"), Grammar.of_schema({})
         with pytest.raises(InputError, match="where a grammar forces text"):

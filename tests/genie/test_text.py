@@ -46,8 +46,8 @@ def test_the_checkpoints_own_decoder_would_lose_the_spaces(project, checkpoint, 
     project.run(f"model.id={folder}", *QUICK)
     shutil.copy(folder / "tokenizer.json", project.output)
     ids = reference_tokenizer(folder).encode("the ferry left", add_special_tokens=False)
-    heard = in_genie(project.output, turns=[{"prompt": "Hi", "force": [*ids, 1]}])
-    assert heard["answers"] == ["theferryleft"]
+    result = in_genie(project.output, turns=[{"prompt": "Hi", "force": [*ids, 1]}])
+    assert result["answers"] == ["theferryleft"]
 
 
 def test_a_tokenizer_that_genie_would_read_otherwise_is_refused(project, monkeypatch):

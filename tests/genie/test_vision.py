@@ -66,25 +66,31 @@ def following_the_readme(project, folder):
     ):
         tile.numpy().tofile(raw := project.folder / f"{number}.raw")
         parts += [*filter(None, [text]), [str(raw)]]
-    heard = in_pipeline(project.output, [{"parts": [*parts, last], "force": [70, 80, 90, 1]}])
-    return heard, *(their_logits(folder, [*ids, 70, 80, 90], own)[-4:] for own in (pixels, -pixels))
+    genie_logits = in_pipeline(
+        project.output, [{"parts": [*parts, last], "force": [70, 80, 90, 1]}]
+    )
+    return genie_logits, *(
+        their_logits(folder, [*ids, 70, 80, 90], values)[-4:] for values in (pixels, -pixels)
+    )
 
 
 @pytest.mark.parametrize("kind", ["smolvlm", "internvl", "qwen2_5_vl", "qwen3_vl"])
-def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind):
-    folder = tower(kind)
+def test_genie_answers_about_a_picture_as_transformers_does(project, vision_checkpoint, kind):
+    folder = vision_checkpoint(kind)
     settings = [f"model.id={folder}", UNSHARED, ROOMY, *["model.image_size=32"] * ("qwen" in kind)]
     report = project.run(*settings)
     assert report.warnings == []
     assert report.pictures.kl < 0.01
     assert "vision_encoder" in [check.graph for check in report.verification]
     assert "vision" in [stage.name for stage in report.stages]
-    heard, wanted, other = following_the_readme(project, folder)
-    assert decibels(heard, wanted) > RIGHT_DB > WRONG_DB > decibels(heard, other)
+    genie_logits, wanted, other = following_the_readme(project, folder)
+    assert decibels(genie_logits, wanted) > RIGHT_DB > WRONG_DB > decibels(genie_logits, other)
     assert recomputed(project.run(*settings)) <= {"vision"}
 
-    ids, heard = forced_logits(project.output, random_ids(20), random_ids(3, 1))  # in a dialog
-    assert decibels(heard, reference(folder)(torch.tensor([ids])).logits[0, 19:]) > RIGHT_DB
+    ids, genie_logits = forced_logits(
+        project.output, random_ids(20), random_ids(3, 1)
+    )  # in a dialog
+    assert decibels(genie_logits, reference(folder)(torch.tensor([ids])).logits[0, 19:]) > RIGHT_DB
 
     metadata = json.loads((project.output / "metadata.json").read_text())
     assert "geniex" not in metadata and not metadata["model_files"]
@@ -93,25 +99,27 @@ def test_genie_answers_about_a_picture_as_transformers_does(project, tower, kind
     for form in ("compiled", "simulated"):
         with open_runtime(open_model_source(project.output, []), Options(), form) as runtime:
             Conversation(runtime, 2, print).reply(
-                "What?", (said := []).append, [project.folder / "a.png"]
+                "What?", (pieces := []).append, [project.folder / "a.png"]
             )
-        answers.append("".join(said))
+        answers.append("".join(pieces))
     assert answers[0] == answers[1] != ""
 
 
-def test_features_in_the_wrong_basis_fail_the_gate_on_pictures(project, tower, monkeypatch):
+def test_features_in_the_wrong_basis_fail_the_gate_on_pictures(
+    project, vision_checkpoint, monkeypatch
+):
     real = Rotation.hidden
     monkeypatch.setattr(
         Rotation,
         "hidden",
-        lambda own, x, *rest: x if len(x) == 256 and x.dim() == 2 else real(own, x, *rest),
+        lambda self, x, *rest: x if len(x) == 256 and x.dim() == 2 else real(self, x, *rest),
     )
     with pytest.raises(QualityError, match="KL of the answers about pictures") as failure:
-        project.run(f"model.id={tower()}", ROOMY, "evaluation.max_kl=0.05")
+        project.run(f"model.id={vision_checkpoint()}", ROOMY, "evaluation.max_kl=0.05")
     assert failure.value.report.quality.kl < 0.01
 
 
-def test_a_fault_in_the_encoders_graph_is_caught(project, tower, monkeypatch):
+def test_a_fault_in_the_encoders_graph_is_caught(project, vision_checkpoint, monkeypatch):
     real = lowering.lower_block
 
     def faulty(graph, block, prefix, bound):
@@ -122,19 +130,21 @@ def test_a_fault_in_the_encoders_graph_is_caught(project, tower, monkeypatch):
 
     monkeypatch.setattr(lowering, "lower_block", faulty)
     with pytest.raises(QualityError, match="vision_encoder: image_features"):
-        project.run(f"model.id={tower()}", ROOMY, "evaluation.tokens=0")
+        project.run(f"model.id={vision_checkpoint()}", ROOMY, "evaluation.tokens=0")
 
 
-def test_rules_and_explain_reach_the_tower(project, tower):
+def test_rules_and_explain_reach_the_vision_encoder(project, vision_checkpoint):
     rule = "quantizer.rules=[{match: '*vision*.1.mlp.fc1', weights: {bits: 4}}]"
-    config = project.config(f"model.id={tower()}", ROOMY, rule, "quantizer.rounding=nearest")
+    config = project.config(
+        f"model.id={vision_checkpoint()}", ROOMY, rule, "quantizer.rounding=nearest"
+    )
     tensors = explain(ModelSource(config), Options(), None, None, 0).tensors
     worst = next(tensor for tensor in tensors if "vision" in tensor.name)
     assert (worst.name, worst.bits) == ("model.vision_model.encoder.layers.1.mlp.fc1.weight", 4)
     assert {tensor.bits for tensor in tensors if tensor.name != worst.name} == {8, 16}
 
 
-def test_the_users_pictures_are_used_shown_and_watched(project, tower):
+def test_the_users_pictures_are_used_shown_and_watched(project, vision_checkpoint):
     data = project.folder / "data"
     data.mkdir()
     (data / "seen").mkdir()
@@ -143,7 +153,7 @@ def test_the_users_pictures_are_used_shown_and_watched(project, tower):
         save_picture(data / "seen" / f"{n}.jpg", 50, 40, n + 2)
     records = [{"image": f"{n}.jpg", "question": "What is it?"} for n in range(2)]
     (data / "task.jsonl").write_text("\n".join(map(json.dumps, records)))
-    settings = [f"model.id={tower()}", ROOMY, f"calibration.images={data / 'seen'}"]
+    settings = [f"model.id={vision_checkpoint()}", ROOMY, f"calibration.images={data / 'seen'}"]
     settings += ["evaluation.tokens=0"]
     settings += [f"evaluation.prompts={data / 'task.jsonl'}", "evaluation.answer_tokens=6"]
     report = project.run(*settings, until="evaluate")
@@ -166,15 +176,15 @@ def test_the_users_pictures_are_used_shown_and_watched(project, tower):
         ("calibration.images=nowhere", "not a folder with pictures"),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(project, tower, setting, named):
-    plan = make_plan(project.config(f"model.id={tower()}", ROOMY, setting), 1 << 34)
+def test_what_cannot_work_is_refused_by_name(project, vision_checkpoint, setting, named):
+    plan = make_plan(project.config(f"model.id={vision_checkpoint()}", ROOMY, setting), 1 << 34)
     assert any(named in fault for fault in plan.all_faults), plan.all_faults
 
 
 @pytest.mark.parametrize(
     ("kind", "reason"), [("gemma3", "no such mask"), ("llava", "and no other")]
 )
-def test_a_tower_that_we_lack_is_refused_unless_it_is_left_out(project, kind, reason):
+def test_a_vision_encoder_that_we_lack_is_refused_unless_it_is_left_out(project, kind, reason):
     save_multimodal(kind, folder := project.folder / "model")
     with pytest.raises(InputError, match=f"{reason}.*model.vision: false"):
         make_plan(project.config(f"model.id={folder}"), 1 << 34)
@@ -182,8 +192,8 @@ def test_a_tower_that_we_lack_is_refused_unless_it_is_left_out(project, kind, re
     assert (plan.faults, plan.warnings, plan.encoder) == ([], [], None)
 
 
-def test_the_server_and_the_command_show_the_model_their_pictures(project, tower):
-    file, folder = save_picture(project.folder / "a.png", 40, 90), tower()
+def test_the_server_and_the_command_show_the_model_their_pictures(project, vision_checkpoint):
+    file, folder = save_picture(project.folder / "a.png", 40, 90), vision_checkpoint()
     settings = [f"--set=model.id={folder}", f"--set={ROOMY}", "--float"]
     prompt = "<s><|user|><image>What?</s><|assistant|>"
     ids, pixels = their_inputs(folder, prompt, [file])

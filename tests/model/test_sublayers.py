@@ -58,8 +58,11 @@ def test_a_new_sublayer_goes_through_every_stage_to_genie(project, monkeypatch, 
     assert "model.layers.1.gate.in_proj" in report.modules
     ids, logits = forced_logits(project.output, random_ids(20), random_ids(4, 1))
     assert decibels(logits, model(torch.tensor([ids])).logits[0, 19:]) < WRONG_DB
-    own = model.model.layers[1].self_attn
-    own.forward = lambda hidden_states, **_: (own.o_proj(own.q_proj(hidden_states).sigmoid()), None)
+    attention = model.model.layers[1].self_attn
+    attention.forward = lambda hidden_states, **_: (
+        attention.o_proj(attention.q_proj(hidden_states).sigmoid()),
+        None,
+    )
     wanted = model(torch.tensor([ids]), use_cache=False).logits[0, 19:]
     assert decibels(logits, wanted) > RIGHT_DB - 4 * bool(recipe)
 

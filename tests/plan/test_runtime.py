@@ -30,7 +30,7 @@ def test_a_compiler_newer_than_the_app_is_refused_with_the_fix(
 ):
     monkeypatch.setattr(local, "qairt_version", lambda *_: installed)
     faults = make_plan(project.config(*[f"target.qairt={app}"] * (app != "null")), 1 << 34).faults
-    assert [fault in own for own in faults] == [True] * bool(fault)
+    assert [fault in message for message in faults] == [True] * bool(fault)
 
 
 def test_ai_hub_builds_for_the_apps_version(project):
@@ -62,7 +62,9 @@ def test_a_runtime_that_the_chip_lacks_is_refused(project):
     ],
 )
 def test_a_long_context_gets_a_shorter_one(project, settings, lengths):
-    plan = plan_for(project, LLAMA, (2048, 8192, 16, 32), *(f"target.{own}" for own in settings))
+    plan = plan_for(
+        project, LLAMA, (2048, 8192, 16, 32), *(f"target.{setting}" for setting in settings)
+    )
     assert plan.context_lengths == lengths
 
 
@@ -113,4 +115,6 @@ def test_a_feature_that_an_older_genie_runs_wrongly_names_its_version(
         f"target.qairt={app}",
     ]
     faults = make_plan(project.config(*settings), 1 << 34).all_faults
-    assert ["needs QAIRT 2.50" in own and fix in own for own in faults] == [True] * bool(fix)
+    assert ["needs QAIRT 2.50" in message and fix in message for message in faults] == [
+        True
+    ] * bool(fix)

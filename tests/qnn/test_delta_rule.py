@@ -118,6 +118,6 @@ def test_the_error_levels_off_with_decays_near_one(tmp_path, tokens, least):
     ],
 )
 def test_the_plain_forms_would_be_wrong(tmp_path, fault, tokens, rows):
-    ours, plain = (decibels(rows, tokens, tmp_path, own) for own in (None, fault))
+    ours, plain = (decibels(rows, tokens, tmp_path, variant) for variant in (None, fault))
     assert ours > 38
     assert not plain > ours - 12

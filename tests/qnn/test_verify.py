@@ -87,9 +87,9 @@ def test_a_fault_in_one_middle_layer_of_one_graph_is_caught(
 ):
     append = lower._Graph.append
 
-    def planting(own, part, block):
-        is_chosen = part.layer == 1 and own.name.startswith(graph)
-        append(own, part, corrupt(block) if is_chosen else block)
+    def planting(self, part, block):
+        is_chosen = part.layer == 1 and self.name.startswith(graph)
+        append(self, part, corrupt(block) if is_chosen else block)
 
     monkeypatch.setattr(lower._Graph, "append", planting)
     with pytest.raises(QualityError, match="disagree with the simulation") as failure:

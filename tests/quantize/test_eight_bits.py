@@ -29,9 +29,9 @@ def normal(*shape, seed=0):
 def stream(sink_sizes):
     """One layer's output for each size, whose first token is a sink of that size."""
     hidden = [normal(50, 64, seed=layer) for layer in range(len(sink_sizes))]
-    for own, size in zip(hidden, sink_sizes, strict=True):
-        own[0] += size
-    return [LayerOutput.of(own) for own in hidden]
+    for window, size in zip(hidden, sink_sizes, strict=True):
+        window[0] += size
+    return [LayerOutput.of(window) for window in hidden]
 
 
 def test_the_compander_spans_the_layers_in_which_a_sink_stands_still():
@@ -48,8 +48,8 @@ def test_the_compander_scales_a_sink_and_leaves_other_tokens_alone():
 
     def applied(layer, x):
         weights = compander.weights(layer, x[0])
-        own = {name.partition(".")[2]: tensor for name, tensor in weights.items()}
-        return with_weights(modules.Compander(64), own)(x)
+        by_short_name = {name.partition(".")[2]: tensor for name, tensor in weights.items()}
+        return with_weights(modules.Compander(64), by_short_name)(x)
 
     compressed = applied(0, x)
     torch.testing.assert_close(compressed, compander.entering(1, x))
@@ -80,7 +80,7 @@ def test_rounding_errors_cancel_on_the_mean_input_and_on_the_first_token():
     torch.testing.assert_close(integers, integers.round().clamp(-128, 127))
 
     def ratio(x):
-        ours, plain = (((own - weight) @ x.T).square().sum() for own in (unbiased, nearest))
+        ours, plain = (((rounded - weight) @ x.T).square().sum() for rounded in (unbiased, nearest))
         return ours / plain
 
     assert ratio(inputs[:1]) < 0.05
@@ -131,7 +131,7 @@ def test_the_caches_cost_is_measured_on_a_long_window(checkpoint):
     """Only its tokens past the 64th differ between the two samples."""
     source, windows = open_checkpoint(checkpoint()), [random_ids(512, n) for n in range(8)]
     other = [window[:64] + random_ids(448, 99) for window in windows]
-    first, second = (scanning.scan(source, Recipe(), own) for own in (windows, other))
+    first, second = (scanning.scan(source, Recipe(), batch) for batch in (windows, other))
     torch.testing.assert_close(first[0].key_gains, second[0].key_gains)
     assert first[1] != second[1]
 

@@ -24,7 +24,7 @@ from tests.helpers import (
     reference_model,
 )
 from tests.support.lora import save_adapters
-from tests.support.quantization import saved, without_cures
+from tests.support.quantization import saved, without_outlier_handling
 from tests.support.settings import EIGHT_BITS, RIGHT_DB, UNSHARED
 
 TRAITS = {
@@ -40,7 +40,7 @@ def test_each_trait_is_cured(project, trait, monkeypatch):
     report = project.run(model, until="evaluate")
     assert report.config["quantizer"]["kv_cache"]["bits"] == 8
     assert report.quality.kl < 0.01
-    without_cures(monkeypatch)
+    without_outlier_handling(monkeypatch)
     assert project.run(model, EIGHT_BITS, until="evaluate").quality.kl > 3 * report.quality.kl
 
 
@@ -90,14 +90,16 @@ def test_the_sinks_cure_holds_in_genie_over_turns_and_with_adapters(project):
     settings, merged = save_adapters(project, folder)
     more = ["target.splits=2", "target.context_length=96"]
     report = project.run(f"model.id={folder}", UNSHARED, *settings, *more)
-    assert max(own.quality.kl for own in report.by_adapter().values()) < 0.01
+    assert max(quality.quality.kl for quality in report.by_adapter().values()) < 0.01
     first, answer, later = [2, *random_ids(19)], [30, 3, 31], [*random_ids(5, 1), 2, 40, 41]
     turns = [{"prompt": first, "force": [*answer, 1]}, {"prompt": later, "force": [50, 1]}]
     ids = torch.tensor([[*first, *answer, 1, *later, 50]])
     rows = [19, 20, 21, 22, -2, -1]
     switched = [turns[0] | {"adapter": "Support", "reset": True}, turns[1]]
-    heard = in_genie(project.output, turns=turns + switched)["logits"].split(len(rows))
-    for logits, model in zip(heard, (reference_model(folder), merged["Support"]), strict=True):
+    genie_logits = in_genie(project.output, turns=turns + switched)["logits"].split(len(rows))
+    for logits, model in zip(
+        genie_logits, (reference_model(folder), merged["Support"]), strict=True
+    ):
         assert decibels(logits, model(ids).logits[0, rows]) > RIGHT_DB
 
 

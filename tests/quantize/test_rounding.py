@@ -205,7 +205,8 @@ def test_rounding_a_head_as_a_whole_spares_the_attention(checkpoint, form, name)
     def error(rounded):
         changed = float_block(spec, 0, weights | {f"{name}.weight": rounded})
         pairs = (
-            [own.inner(attention, x, rest)[0] for own in (changed, block)] for x, *rest in unseen
+            [variant.inner(attention, x, rest)[0] for variant in (changed, block)]
+            for x, *rest in unseen
         )
         return sum((got - wanted).square().sum() for got, wanted in pairs)
 
@@ -268,7 +269,7 @@ def test_a_pass_converts_each_weight_once_and_mixes_none_up(monkeypatch):
     monkeypatch.setattr(matmul, "bf16_operand", convert)
     for weight in (first, second, first, second):
         assert decibels(kernel(x, weight), x.double() @ weight.double().T) > 100
-    assert [sum(own is weight for own in converted) for weight in (first, second)] == [1, 1]
+    assert [sum(item is weight for item in converted) for weight in (first, second)] == [1, 1]
 
 
 @pytest.mark.parametrize(("huge", "least", "most"), [(1, 37, 45), (1000, 100, 200)])

@@ -20,8 +20,8 @@ def calibration_features(project, *settings):
     return torch.cat(list(load_file(group / "result" / "features.safetensors").values()))
 
 
-def test_gptq_brings_four_bit_layers_closer_than_nearest_rounding(project, tower):
-    model = f"model.id={tower()}"
+def test_gptq_brings_four_bit_layers_closer_than_nearest_rounding(project, vision_checkpoint):
+    model = f"model.id={vision_checkpoint()}"
     rule = "quantizer.rules=[{match: '*vision*', weights: {bits: 4}}]"
     wanted = calibration_features(project, model)
     nearest = calibration_features(project, model, rule, "quantizer.rounding=nearest")
@@ -29,9 +29,11 @@ def test_gptq_brings_four_bit_layers_closer_than_nearest_rounding(project, tower
     assert (gptq - wanted).norm() < 0.6 * (nearest - wanted).norm()
 
 
-def test_a_stopped_encoder_resumes_and_gives_the_same_blocks(project, tower, monkeypatch):
+def test_a_stopped_encoder_resumes_and_gives_the_same_blocks(
+    project, vision_checkpoint, monkeypatch
+):
     """Qwen3-VL's second projector reads block 1, whose outputs must outlive the stop."""
-    settings = *SETTINGS, f"model.id={tower('qwen3_vl')}", "model.image_size=32"
+    settings = *SETTINGS, f"model.id={vision_checkpoint('qwen3_vl')}", "model.image_size=32"
     real, quantized, stop_at = VisionQuantizer.quantize, [], []
 
     def quantize(quantizer, block, *rest):

@@ -50,23 +50,25 @@ def both_sides(folder, files, question, adapter=None):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_pictures_give_transformers_ids_and_logits(tower, tmp_path, kind):
+def test_pictures_give_transformers_ids_and_logits(vision_checkpoint, tmp_path, kind):
     files = [
         save_picture(tmp_path / f"{n}.png", *size, n) for n, size in enumerate([(90, 80), (70, 20)])
     ]
     question = "Is <image> like <image> at all?"
     if "qwen" in kind:
         with pytest.raises(InputError, match="only one picture"):
-            both_sides(tower(kind), files, question)
+            both_sides(vision_checkpoint(kind), files, question)
         files, question = files[:1], "Is <image> like a ferry at all?"
-    ours, ids, pixels = both_sides(tower(kind), files, question)
-    torch.testing.assert_close(ours, their_logits(tower(kind), ids, pixels), atol=0.01, rtol=0)
-    assert (ours - their_logits(tower(kind), ids, -pixels)).abs().max() > 1
+    ours, ids, pixels = both_sides(vision_checkpoint(kind), files, question)
+    torch.testing.assert_close(
+        ours, their_logits(vision_checkpoint(kind), ids, pixels), atol=0.01, rtol=0
+    )
+    assert (ours - their_logits(vision_checkpoint(kind), ids, -pixels)).abs().max() > 1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_lora_on_the_tower_is_merged(tower, tmp_path):
-    folder, file = tower(), save_picture(tmp_path / "a.png", 40, 40)
+def test_a_lora_on_the_vision_encoder_is_merged(vision_checkpoint, tmp_path):
+    folder, file = vision_checkpoint(), save_picture(tmp_path / "a.png", 40, 40)
     tuned = save_lora(
         reference.__wrapped__(folder), tmp_path / "lora", target_modules=["fc1", "proj"]
     )
@@ -78,8 +80,10 @@ def test_a_lora_on_the_tower_is_merged(tower, tmp_path):
 
 @pytest.mark.parametrize("kind", ["idefics3", "internvl"])
 @pytest.mark.parametrize("limit", [None, 1, 3])
-def test_the_stated_most_tokens_are_reached_and_never_passed(tower, tmp_path, kind, limit):
-    image_processor = open_whole(tower(kind), tiles=limit)[1]
+def test_the_stated_most_tokens_are_reached_and_never_passed(
+    vision_checkpoint, tmp_path, kind, limit
+):
+    image_processor = open_whole(vision_checkpoint(kind), tiles=limit)[1]
     plain = sum(
         map(
             len,

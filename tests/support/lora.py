@@ -34,9 +34,9 @@ def save_adapters(project, folder):
         },
     }
     merged = {}
-    for name, own in options.items():
+    for name, lora_options in options.items():
         merged[name] = save_lora(
-            reference_model(folder), project.folder / name, **own
+            reference_model(folder), project.folder / name, **lora_options
         ).merge_and_unload()
         reference_tokenizer(folder).save_pretrained(project.folder / name)
     return [f"model.adapters.{name}={project.folder / name}" for name in options], merged

@@ -45,7 +45,7 @@ def save_multimodal(kind, folder, old_names=False):
     saved = json.loads((folder / "config.json").read_text())
     if kind == "gemma3":
         defaults = transformers.Gemma3TextConfig().to_dict()
-        own = {k: v for k, v in saved["text_config"].items() if v != defaults.get(k)}
-        saved = {"model_type": kind, "text_config": own}
+        non_default = {k: v for k, v in saved["text_config"].items() if v != defaults.get(k)}
+        saved = {"model_type": kind, "text_config": non_default}
     (folder / "config.json").write_text(json.dumps(saved))
     return model

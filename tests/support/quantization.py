@@ -23,7 +23,7 @@ def saved(project, model):
     return f"model.id={tiny.save(model, project.folder / 'model')}"
 
 
-def without_cures(monkeypatch):
+def without_outlier_handling(monkeypatch):
     monkeypatch.setattr(scanning, "scan", lambda *_: (Outliers(), None))
 
 

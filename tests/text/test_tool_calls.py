@@ -55,17 +55,19 @@ def chat_format(tmp_path, checkpoint, style, **options):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_what_a_template_writes_is_read_back(tmp_path, checkpoint, style):
-    own = chat_format(tmp_path, checkpoint, style)
+    formatter = chat_format(tmp_path, checkpoint, style)
     turn = {
         "role": "assistant",
         "content": "",
         "tool_calls": [{"id": "a", "function": vars(c)} for c in CALLS],
     }
-    said = own.render(Chat([turn])).removeprefix("<|assistant|>").removesuffix("</s>")
-    assert own.call_format.read(said, TOOLS) == CALLS
-    assert own.call_format.read(said.rstrip()[:-2], TOOLS) is None
-    assert own.call_format.read("High water is at nine (or so).") == []
-    assert {own.call_format.certainly_words(said[:end]) for end in range(len(said))} == {0}
+    answer = formatter.render(Chat([turn])).removeprefix("<|assistant|>").removesuffix("</s>")
+    assert formatter.call_format.read(answer, TOOLS) == CALLS
+    assert formatter.call_format.read(answer.rstrip()[:-2], TOOLS) is None
+    assert formatter.call_format.read("High water is at nine (or so).") == []
+    assert {formatter.call_format.certainly_words(answer[:end]) for end in range(len(answer))} == {
+        0
+    }
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -74,10 +76,10 @@ def test_random_calls_are_read_back_unchanged(tmp_path, checkpoint, style):
 
 
 def test_the_round_trip_notices_a_misreading(tmp_path, checkpoint):
-    own = chat_format(tmp_path, checkpoint, "Python without escapes")
-    own.call_format = replace(own.call_format, quote="")
+    formatter = chat_format(tmp_path, checkpoint, "Python without escapes")
+    formatter.call_format = replace(formatter.call_format, quote="")
     with pytest.raises(ValueError, match="is read as"):
-        check_round_trips(own, 150)
+        check_round_trips(formatter, 150)
 
 
 def tagged(**texts):
@@ -172,8 +174,8 @@ def test_thinking_is_told_from_a_mention_of_its_marks(text, answer):
 
 
 def test_a_call_without_the_templates_marks_is_no_call(tmp_path, checkpoint):
-    own = chat_format(tmp_path, checkpoint, "tagged JSON")
-    assert own.call_format.read('{"name": "now", "arguments": {}}') == []
+    formatter = chat_format(tmp_path, checkpoint, "tagged JSON")
+    assert formatter.call_format.read('{"name": "now", "arguments": {}}') == []
 
 
 def test_tools_that_the_template_leaves_out_are_refused(tmp_path, checkpoint):
@@ -186,7 +188,7 @@ def test_tools_reach_a_template_that_reads_them_from_the_system_turn(tmp_path, c
         "{% for message in messages %}{{ message['tools'] }}{{ message.content }}{% endfor %}"
     )
     files = TextFiles(checkpoint(), None, template)
-    own = ChatFormat(files, Tokenizer(files, 512), tools=TOOLS)
-    assert own.prompt(Chat.asking("Hi")) == f"{json.dumps(TOOLS)}Hi"
-    said = '<call>{"name": "now"}</call>\n<call>{"name": "now"}</call>'
-    assert own.call_format.read(said) == [Call("now", {})] * 2
+    formatter = ChatFormat(files, Tokenizer(files, 512), tools=TOOLS)
+    assert formatter.prompt(Chat.asking("Hi")) == f"{json.dumps(TOOLS)}Hi"
+    answer = '<call>{"name": "now"}</call>\n<call>{"name": "now"}</call>'
+    assert formatter.call_format.read(answer) == [Call("now", {})] * 2

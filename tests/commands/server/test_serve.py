@@ -58,18 +58,20 @@ def test_a_chat_is_transformers_own_whole_or_streamed(client, reference):
     assert (choice.message.content.rstrip("\ufffd"), choice.finish_reason) == (text, "length")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(ids), 12)
     best = last_logits(model)(ids).log_softmax(0).topk(3).values.tolist()
-    assert [own.logprob for own in choice.logprobs.content[0].top_logprobs] == pytest.approx(
+    assert [entry.logprob for entry in choice.logprobs.content[0].top_logprobs] == pytest.approx(
         best, abs=2e-3
     )
 
     *chunks, last = chat(client, stream=True, stream_options={"include_usage": True})
-    assert "".join(own.choices[0].delta.content or "" for own in chunks) == choice.message.content
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == choice.message.content
+    )
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
         "assistant",
         "length",
     )
     assert last.usage == reply.usage
-    assert [own.id for own in client.models.list()] == [reply.model]
+    assert [served.id for served in client.models.list()] == [reply.model]
 
 
 def test_template_options_and_tools_reach_the_template_as_they_are_sent(client, reference):
@@ -91,7 +93,9 @@ def test_a_stop_string_across_tokens_is_never_sent(client):
     reply = chat(client, max_tokens=30, stop=stop).choices[0]
     assert (reply.message.content, reply.finish_reason) == (whole.partition(stop)[0], "stop")
     chunks = chat(client, max_tokens=30, stop=["zzz", stop], stream=True)
-    assert "".join(own.choices[0].delta.content or "" for own in chunks) == reply.message.content
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.message.content
+    )
 
 
 def test_echoed_logprobs_are_right_whatever_came_before(client, reference):
@@ -125,7 +129,9 @@ def test_a_shared_prefix_is_read_once(checkpoint):
 
 def test_sampling_follows_its_seed(client):
     def drawn(seed):
-        return [own.message.content for own in chat(client, temperature=1, seed=seed, n=2).choices]
+        return [
+            choice.message.content for choice in chat(client, temperature=1, seed=seed, n=2).choices
+        ]
 
     assert drawn(1) == drawn(1) != drawn(5)
     assert len(set(drawn(1))) == 2
@@ -140,9 +146,11 @@ def test_response_format_and_tools(client):
     (made,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert (made.function.name, json.loads(made.function.arguments)) == ("tides", call["arguments"])
-    deltas = [own.choices[0].delta for own in chat(client, tools=[TOOL], stream=True, **options)]
-    assert not any(own.content for own in deltas)
-    assert [own.tool_calls[0].function.name for own in deltas if own.tool_calls] == ["tides"]
+    deltas = [
+        chunk.choices[0].delta for chunk in chat(client, tools=[TOOL], stream=True, **options)
+    ]
+    assert not any(delta.content for delta in deltas)
+    assert [delta.tool_calls[0].function.name for delta in deltas if delta.tool_calls] == ["tides"]
     person = {"type": "json_schema", "json_schema": {"schema": {"const": {"name": "Bob"}}}}
     assert (
         not chat(client, tools=[TOOL], response_format=person, max_tokens=40)
@@ -233,6 +241,6 @@ def test_the_quantized_model_says_what_the_evaluation_scored(project, form):
     (task := project.folder / "task.txt").write_text(ASKED[0]["content"])
     settings = ["chat.grammar.regex=[a-c]{2} shipping [a-z]{3}", "quantizer.kv_cache.bits=16"]
     (scored,) = project.run(*settings, f"evaluation.prompts={task}", until="evaluate").answers
-    with serving(project, *form, *(f"--set={own}" for own in settings)) as client:
+    with serving(project, *form, *(f"--set={setting}" for setting in settings)) as client:
         choice = chat(client, max_tokens=32).choices[0]
     assert (choice.message.content, choice.finish_reason) == (scored["quantized"], "stop")

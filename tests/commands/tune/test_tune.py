@@ -79,7 +79,7 @@ def test_a_recipe_that_fails_on_the_unseen_half_is_not_chosen(project, monkeypat
     config = project.config("evaluation.max_kl=0.3")
     found = search.Search(config, Options(until="evaluate"), lambda: contextlib.nullcontext(print))
     tried = list(found.run())
-    assert any(own.passes_on(0) and not own.passes_on(1) for own in tried)
+    assert any(trial.passes_on(0) and not trial.passes_on(1) for trial in tried)
     assert found.chosen.report.quality.halves[1] <= 0.3
 
 
@@ -117,7 +117,7 @@ def test_the_nearest_miss_is_named_and_nothing_is_overwritten(project, tuned):
 
 def test_a_four_bit_checkpoint_is_not_rounded_twice_nor_made_larger(project, tuned):
     save_compressed(folder := project.folder / "model", SCHEMES["int4 group"])
-    own = project.run(f"model.id={folder}", until="evaluate")
+    untuned = project.run(f"model.id={folder}", until="evaluate")
     chosen = tuned(f"model.id={folder}", f"evaluation.baseline={project.output}")["chosen"]
-    assert chosen["bytes_per_token"] <= own.speed[0].bytes_per_token
-    assert chosen["kl"] <= 1.1 * own.quality.kl
+    assert chosen["bytes_per_token"] <= untuned.speed[0].bytes_per_token
+    assert chosen["kl"] <= 1.1 * untuned.quality.kl
