@@ -18,13 +18,13 @@ from tests.helpers import (
     reference_tokenizer,
     simulated_logits,
 )
-from tests.support.settings import FAMILY_OF, RIGHT_DB, UNSHARED, WRONG_DB
+from tests.support.settings import RIGHT_DB, UNSHARED, WRONG_DB
 from tests.tiny_text import TEXTS
 
 
 def assert_genie_follows(project, folder):
-    """Three prefill steps, the last one partly filled, and then twelve decode steps."""
-    ids, logits = forced_logits(project.output, random_ids(37), random_ids(12, seed=1))
+    """Three prefill steps, the last one partly filled, and then sixteen decode steps."""
+    ids, logits = forced_logits(project.output, random_ids(37), random_ids(16, seed=1))
     assert decibels(logits, reference_model(folder)(torch.tensor([ids])).logits[0, 36:]) > RIGHT_DB
     assert decibels(logits, simulated_logits(project.cache, folder, ids)[36:]) > RIGHT_DB + 5
 
@@ -45,10 +45,8 @@ def test_genie_follows_the_float_model(project, checkpoint, family):
     assert report.quality.kl < 0.01
     assert report.warnings == []
     assert_genie_follows(project, folder)
-    if family not in FAMILY_OF.values():  # whose text is tested with their shipped configs
-        assert_genie_text(project.output, folder, family)
-    if family in ("llama", "llama3", "qwen3", "gemma3"):  # plain, scaled in two ways, and two RoPEs
-        assert_wrong_rope_is_noticed(project, folder)
+    assert_genie_text(project.output, folder, family)
+    assert_wrong_rope_is_noticed(project, folder)
 
 
 @pytest.mark.parametrize(

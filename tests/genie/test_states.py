@@ -40,8 +40,7 @@ QUICK = [UNSHARED, "target.context_length=128", "target.verify=false", "evaluati
 )
 def test_three_turns_follow_the_float_model(project, checkpoint, family, layout):
     folder = checkpoint(family, **({"sliding_window": 24} if family == "gemma4" else {}))
-    unchecked = ["evaluation.tokens=0", "target.verify=false"]  # test_logits.py has the checks
-    project.run(f"model.id={folder}", *EXACT, *layout, *unchecked)
+    project.run(f"model.id={folder}", *EXACT, *layout, "evaluation.tokens=0")
     forgotten = [{"prompt": random_ids(20, 7), "force": [30, 1]}]  # by a reset
     assert worst_turn(project.output, reference_model(folder), TURNS, forgotten) > BAR_DB
     assert json.loads((project.output / "manifest.json").read_text())["runtimes"] == ["genie"]
