@@ -18,8 +18,8 @@ def test_the_main_job_and_genie(tmp_path):
     project = Project(tmp_path, SMOLLM)
     settings = ["--set=target.weight_sharing=false", "--set=target.splits=2"]
     # The emulator takes a minute for each prefill step of the config's own lengths.
-    settings += ["--set=target.prefill_length=16", "--set=target.context_length=128"]
-    settings += ["--set=calibration.tokens=1024", "--set=evaluation.tokens=512"]
+    settings += ["--set=target.prefill_length=32", "--set=target.context_length=256"]
+    settings += ["--set=calibration.tokens=2048", "--set=evaluation.tokens=1024"]
     result = project.cli("run", CONFIG, "--json", *settings)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
@@ -38,6 +38,6 @@ def test_the_main_job_and_genie(tmp_path):
     chat = [{"role": "user", "content": STORY}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert 32 < len(prompt) <= 64
-    answer = genie_tokens(tmp_path / "out" / "llama", prompt, 3)
-    assert len(answer) == 3
+    answer = genie_tokens(tmp_path / "out" / "llama", prompt, 6)
+    assert len(answer) == 6
     assert greedy_regret(model, prompt, answer).max() <= 0.3

@@ -34,7 +34,7 @@ def test_the_binary_is_4_bit_and_computes_what_was_evaluated(project, checkpoint
     size = (project.output / "token_ar1_cl64_1_of_1.bin").stat().st_size - tables
     assert 0.45 * WEIGHTS < size < 0.75 * WEIGHTS
 
-    ids, logits = forced_logits(project.output, random_ids(21), random_ids(4, seed=1))
+    ids, logits = forced_logits(project.output, random_ids(21), random_ids(12, seed=1))
     assert decibels(logits, simulated_logits(project.cache, folder, ids)[20:]) > 40
 
 
