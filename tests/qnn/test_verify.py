@@ -136,7 +136,7 @@ def test_the_compilers_refusal_comes_first_with_a_remedy_and_a_log(project):
 
 def test_one_block_is_compiled_before_a_long_calibration(project, monkeypatch):
     monkeypatch.setattr(quantize, "_LONG_CALIBRATION", 0)
-    save = quantize._save
+    save = quantize.save_block
 
     def unknown_shape(converted, folder):
         ops = [
@@ -146,7 +146,7 @@ def test_one_block_is_compiled_before_a_long_calibration(project, monkeypatch):
         save(replace(converted, block=replace(converted.block, ops=tuple(ops))), folder)
 
     with monkeypatch.context() as patch:
-        patch.setattr(quantize, "_save", unknown_shape)
+        patch.setattr(quantize, "save_block", unknown_shape)
         with pytest.raises(CompilerError) as failure:
             project.run("quantizer.preset=w4a16-block")
     assert "calibrate" not in [stage.name for stage in failure.value.report.stages]
