@@ -1,4 +1,4 @@
-"""Opens a checkpoint on the GPU only once that has computed the first layer as the CPU does."""
+"""Chooses the device for a checkpoint. A GPU is used only if its first layer matches the CPU's."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,9 @@ from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import advance
 
 _TOKENS = 32
-_MOST_ERROR = 1e-5  # noise over signal. A few weights round the other way, and that is far less.
+# The largest ratio of noise power to signal power. The few weights that round differently on a GPU
+# cause far less.
+_MAX_ERROR = 1e-5
 
 
 def open_on_device(
@@ -49,19 +51,20 @@ def open_on_device(
 
 
 def disagreement(trusted: Checkpoint, tried: Checkpoint) -> str | None:
-    wanted = _first_layer(trusted)
+    """Describe how the first layer of `tried` fails or differs from `trusted`, or return None."""
+    expected = _first_layer(trusted)
     try:
-        got = _first_layer(tried).cpu()
+        actual = _first_layer(tried).cpu()
     except Exception as error:  # drivers and kernels fail in many ways
         return f"fails on the first layer ({str(error).strip()[:200]})"
-    if (got - wanted).square().sum() <= _MOST_ERROR * wanted.square().sum():
+    if (actual - expected).square().sum() <= _MAX_ERROR * expected.square().sum():
         return None
     return "computes another first layer than the CPU"
 
 
 @torch.no_grad()
 def _first_layer(checkpoint: Checkpoint) -> Tensor:
-    """Compute what the first layer adds to the residual stream, rotated and rounded."""
+    """Compute the first layer's residual update, [1, 1, T, C], with rotated 8-bit weights."""
     spec, rotation = checkpoint.spec, Rotation(checkpoint, Recipe(), Outliers())
     ids = torch.arange(_TOKENS) * (spec.vocab_size // _TOKENS)
     hidden, forward_context = (

@@ -1,4 +1,4 @@
-"""Runs the backward pass that tells how much each value matters to the predictions."""
+"""A backward pass that measures the Fisher information of activations, one layer at a time."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,11 +26,11 @@ BlockT = TypeVar("BlockT", bound=BlockFunction)
 
 
 class FisherPass:
-    """One forward pass through the rotated float decoder, and then one backward pass.
+    """One forward pass through the rotated float decoder, followed by one backward pass.
 
-    The backward pass carries gradients g whose mean square is the Fisher information, so a change
-    d of a token's values is expected to cause a KL of (g . d)^2 / 2. `embedded`, `outputs`
-    and `output_gradients` have a [1, 1, T, C] for each window.
+    The gradients g are sampled so that E[g g^T] is the Fisher information. A perturbation d of a
+    token's activations therefore causes an expected KL of E[(g . d)^2] / 2. `embedded`, `outputs`
+    and `output_gradients` hold one [1, 1, T, C] tensor per window.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class FisherPass:
         scratch: Path,
         step: Callable[[], None] = lambda: None,
     ) -> None:
-        """Run the forward pass through the layers that `load` gives. `step` follows each."""
+        """Run the forward pass. `load` returns a layer, and `step` is called after each one."""
         self._contexts = [ForwardContext(checkpoint, ids, rotation.hidden) for ids in windows]
         self.embedded = [rotation.hidden(checkpoint.embed(torch.tensor(ids))) for ids in windows]
         self._inputs: list[Windows] = [self.embedded]
@@ -85,6 +85,8 @@ def _head_gradients(
     """Draw gradients whose mean square is the Fisher information of the model's own predictions.
 
     With random signs r, the logits' gradient is sqrt(p) r - p sum(sqrt(p) r).
+
+    `hidden` and the result hold one [1, 1, T, C] tensor per window.
     """
     x = torch.cat(hidden, 2)
     slices = checkpoint.vocabulary_slices()

@@ -1,6 +1,7 @@
-"""A first pass through the float model, on a few tokens: where its outliers are, and what an
-8-bit KV cache would cost. The rotation and the graphs depend on both, so it comes before any
-block is calibrated.
+"""A first pass through the float model on a few tokens, before any block is calibrated.
+
+It finds the model's outliers and measures the accuracy cost of an 8-bit KV cache. The rotation and
+the graphs depend on both results.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,9 +42,9 @@ from qexport.runtime.inputs import (
     rope_tables,
 )
 
-# A sink stands near the start, so many short windows show more outliers than one long one.
+# Sinks occur near the start, so many short windows reveal more outliers than one long window.
 _WINDOWS, _LENGTH = 8, 64
-# A cache does its harm where a token is looked up among many, so its cost needs a long window.
+# Cache errors matter most when attention selects among many tokens, which takes a long window.
 _LONG_WINDOW = 512
 
 
@@ -53,14 +54,16 @@ def scan(
     windows: Sequence[Sequence[int]],
     step: Callable[[], None] = lambda: None,
 ) -> tuple[Outliers, float | None]:
-    """Find the outliers and, if the cache's width is to be chosen, the KL that 8 bits alone cause.
+    """Return the outlier transforms, and the KL that an 8-bit KV cache alone causes.
 
-    `step` is called for each layer.
+    The KL is None unless `kv_cache.bits` is auto. `step` is called after each layer.
     """
-    spec, found, measures = checkpoint.spec, Outliers(), recipe.kv_cache.bits == "auto"
-    if not (recipe.rotate or measures):
+    spec, found, measures_cache_kl = checkpoint.spec, Outliers(), recipe.kv_cache.bits == "auto"
+    if not (recipe.rotate or measures_cache_kl):
         return found, None
-    sample = _Sample(checkpoint, _starts(windows, needs_variety=recipe.kv_cache.width == 8))
+    sample = _Sample(
+        checkpoint, _window_prefixes(windows, needs_variety=recipe.kv_cache.width == 8)
+    )
     long = list(islice(chain.from_iterable(windows), _LONG_WINDOW))
     exact, rounded = (_Sample(checkpoint, [long]) for _ in range(2))
     sinks, outputs = [sink.sink_states(sample.hidden[0, 0])], []
@@ -76,7 +79,7 @@ def scan(
             for name in neurons if recipe.rotate else ():
                 if (gains := sink.dominant_neuron_gains(record.inputs[name][0, 0])) is not None:
                     found.neuron_gains[layer] = gains
-            if measures:
+            if measures_cache_kl:
                 cached = exact.advance(block, layer)
                 for sublayer in sublayers:
                     round_cache(sublayer, block, cached)
@@ -88,23 +91,29 @@ def scan(
 
     run_blocks(checkpoint.layer, spec.num_hidden_layers, [sample.hidden], [sample], scan_layer)
     found.sink = sink.sink_direction(sinks)
-    # A picture's rows can be as large as the knee, and the sample has too few of them to tell.
+    # Image embeddings can be as large as the compander's knee, and the sample has too few of them
+    # to check that.
     if rotates_residual(spec, recipe) and not spec.vision:
         found.compander = choose_compander(outputs)
-    return found, _kl(checkpoint, exact.hidden, rounded.hidden) if measures else None
+    return found, _kl(checkpoint, exact.hidden, rounded.hidden) if measures_cache_kl else None
 
 
-def _starts(windows: Sequence[Sequence[int]], needs_variety: bool) -> list[Sequence[int]]:
-    """Cut the starts of some windows. The cache's statistics need their tokens even from a few."""
+def _window_prefixes(windows: Sequence[Sequence[int]], needs_variety: bool) -> list[Sequence[int]]:
+    """Return the first tokens of a few windows.
+
+    With `needs_variety`, fewer windows give longer prefixes, so that the KV cache's statistics
+    still get enough tokens.
+    """
     chosen = windows[:: max(len(windows) // _WINDOWS, 1)][:_WINDOWS]
     length = _LENGTH * (_WINDOWS // len(chosen) if needs_variety else 1)
     return [window[:length] for window in chosen]
 
 
 class _Sample:
-    """Takes some windows through the layers, side by side in one row. None attends to another.
+    """Runs several windows through the layers, packed into one sequence with a block-diagonal mask.
 
-    A state does run on from one into the next, which leaves these statistics much the same.
+    A recurrent state does carry over from one window to the next, which barely affects these
+    statistics.
     """
 
     def __init__(self, checkpoint: Checkpoint, windows: Sequence[Sequence[int]]) -> None:
@@ -112,14 +121,14 @@ class _Sample:
         self.hidden = checkpoint.embed(torch.tensor(ids))  # [1, 1, T, C]
         self._spec, self._forward_context = checkpoint.spec, ForwardContext(checkpoint, ids)
         self._positions = torch.cat([torch.arange(len(window)) for window in windows])
-        owners = (self._positions == 0).cumsum(0)
+        window_ids = (self._positions == 0).cumsum(0)
         distances = self._positions[:, None] - self._positions
-        self._behind = distances.where(owners[:, None] == owners, -1)
+        self._distances = distances.where(window_ids[:, None] == window_ids, -1)
 
     def advance(self, block: Block, layer: int) -> list[Tensor]:
         """Run the next layer, and give its outputs other than the hidden state."""
         spec, hidden = self._spec, self.hidden
-        mask = attention_mask(self._behind, spec.sliding_windows[layer])
+        mask = attention_mask(self._distances, spec.sliding_windows[layer])
         tables, past = rope_tables(spec, self._positions), empty_past(spec, layer, hidden)
         inputs = layer_inputs(
             spec, layer, mask, tables, past, hidden, self._forward_context.inputs(layer)
@@ -156,7 +165,7 @@ def _scan_attention(
     found: Outliers,
 ) -> None:
     rotate_values(attention, weights)
-    if attention.kv_source_layer is not None:  # its queries make up for the shared keys
+    if attention.kv_source_layer is not None:  # its queries must undo the shared keys' gains
         found.key_gains[layer] = found.key_gains[attention.kv_source_layer].clone()
         even_cache(attention, layer, weights, found)
         return
@@ -170,7 +179,7 @@ def _scan_attention(
     if not values.sum().isfinite():
         raise FloatingPointError("an activation is NaN or infinite")
     mixing = balance.value_mixing(values, sink.sink_tokens(hidden[0, 0]))
-    # A norm commutes with a rotation, and with nothing else.
+    # A norm on the values commutes only with rotations, and this matrix may also scale.
     if attention.can_rotate_values and attention.value_norm_eps is None and mixing is not None:
         found.value_mixing[layer] = mixing
     even_cache(attention, layer, weights, found)
@@ -196,8 +205,8 @@ def round_cache(sublayer: Sublayer, block: Block, carried: Sequence[Tensor]) -> 
 def _round_kv_cache(attention: Attention, block: Block, carried: Sequence[Tensor]) -> None:
     keys, values = carried  # [H, 1, D, T] and [H, 1, T, D]
     observers = [CacheObserver(torch.uint8, token_axis) for token_axis in (3, 2)]
-    for observer, seen in zip(observers, (keys, values), strict=True):
-        observer(seen)
+    for observer, tensor in zip(observers, (keys, values), strict=True):
+        observer(tensor)
 
     def rounded(_: object, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         query, key, value, *rest = inputs
@@ -209,6 +218,7 @@ def _round_kv_cache(attention: Attention, block: Block, carried: Sequence[Tensor
 
 
 def _kl(checkpoint: Checkpoint, hidden: Tensor, rounded: Tensor) -> float:
+    """Return the mean KL between the predictions from two final hidden states, [1, 1, T, C]."""
     softmax = SlicedSoftmax(hidden.new_zeros(hidden.shape[2], dtype=torch.long))
     for part in checkpoint.vocabulary_slices():
         head = float_head(checkpoint.spec, checkpoint.head(part))

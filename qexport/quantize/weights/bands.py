@@ -1,9 +1,10 @@
-"""Finds a basis for the residual stream in which 4-bit weights round well.
+"""Finds a basis for the residual stream in which 4-bit weights quantize well.
 
-The linears weigh some directions of the stream several times as much as others, much alike in every
-layer. One rotation of them all would round the small weights as coarsely as the large ones. So the
-directions are sorted by the weights' magnitude into bands, which are rotated separately.
-A band is as wide as a block of weights, whose scale then suits all of it.
+The weights are several times larger along some directions of the stream than along others, and
+these directions are similar in every layer. One rotation of all directions would quantize the small
+weights as coarsely as the large ones. So the eigenvectors of the weights' second moments are sorted
+by eigenvalue into groups ("bands"), and each band is rotated separately. A band is as wide as a
+quantization block, so the weights that share a scale have similar magnitudes.
 """
 
 from dataclasses import replace
@@ -21,7 +22,7 @@ _WIDTH = 32
 
 
 def with_bands(outliers: Outliers, checkpoint: Checkpoint, recipe: Recipe) -> Outliers:
-    """Add the basis to what the scan found, if the recipe and the model have a use for one."""
+    """Return `outliers` with the banded basis, if the recipe and the model benefit from one."""
     spec = checkpoint.spec
     wanted = rotates_residual(spec, recipe) and is_coarse_gptq(recipe)
     has_bands = wanted and spec.hidden_size % _WIDTH == 0
@@ -29,13 +30,13 @@ def with_bands(outliers: Outliers, checkpoint: Checkpoint, recipe: Recipe) -> Ou
 
 
 def _basis(checkpoint: Checkpoint) -> Tensor:
-    """Give an orthogonal matrix, whose rows are the new channels."""
+    """Return an orthogonal matrix, [C, C], whose rows are the new basis vectors."""
     directions = torch.linalg.eigh(_second_moments(checkpoint)).eigenvectors
     return rotate(directions.unflatten(1, (-1, _WIDTH))).flatten(1).T.contiguous()
 
 
 def _second_moments(checkpoint: Checkpoint) -> Tensor:
-    """Sum the second moments of the rows of all linears that read the stream."""
+    """Sum w^T w, [C, C], over the normalized rows w of every input projection."""
     moments = Moments(checkpoint.spec.hidden_size, checkpoint.device)
     for layer, kind in enumerate(checkpoint.spec.layer_kinds):
         weights = checkpoint.layer(layer)

@@ -1,7 +1,8 @@
-"""Shrinks the few huge channels of a residual stream that cannot be rotated, such as Gemma's.
+"""Scales down the outlier channels of a residual stream that cannot be rotated, such as Gemma's.
 
-Such a stream is written by norms, so their gains tell which channels grow. One encoding covers all
-channels, and every sum in every layer would round the others to a few steps of it.
+In such a model each sublayer ends with a norm, so the norms' gains show which channels become
+large. All channels share one encoding, so without this transform every residual addition would
+round the ordinary channels to a few quantization steps.
 """
 
 import torch
@@ -11,21 +12,23 @@ from qexport.checkpoint.reader import Checkpoint
 from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.modules import Weights
 
-# A channel may be ordinary in the first layers, where shrinking it costs precision. So it is left
-# this many times the others' size, and shrunk no more than so much.
-_LEFT, _MOST = 2, 256
+# An outlier channel may be of ordinary size in the first layers, where scaling it down costs
+# precision. So it stays at this multiple of the median channel, and its divisor is limited.
+_TARGET_RATIO, _MOST = 2, 256
 
 
 def channel_scales(checkpoint: Checkpoint) -> Tensor:
+    """Compute the divisor of each channel of the residual stream, [C]."""
     kinds = enumerate(checkpoint.spec.layer_kinds)
     gains = [checkpoint.norm_gain(n, own.out_norm) for n, kind in kinds for own in kind.sublayers]
     sizes = torch.stack(gains).norm(dim=0)
-    scales: Tensor = (sizes / (_LEFT * sizes.median()).clamp(min=1e-20)).clamp_(1, _MOST)
-    step = scales.max() / 65534  # they are stored in 16 bits, and must survive that exactly
+    scales: Tensor = (sizes / (_TARGET_RATIO * sizes.median()).clamp(min=1e-20)).clamp_(1, _MOST)
+    # The scales are stored in 16 bits, so they are rounded to values that 16 bits hold exactly.
+    step = scales.max() / 65534
     return (scales / step).round_().mul_(step)
 
 
 def shrink_channels(sublayer: Sublayer, weights: Weights, scales: Tensor) -> None:
-    """Have a sublayer write the stream's channels divided by `scales`, and read them so."""
+    """Adapt a sublayer, in place, to a residual stream that is divided by `scales`, [C]."""
     weights[f"{sublayer.out_norm}.weight"] /= scales
     weights[f"{sublayer.norm}.{'scales' if sublayer.has_norm else 'weight'}"] = scales.clone()

@@ -1,18 +1,18 @@
-"""Shrinks an attention sink for the layers in which it stands still, and restores it after them.
+"""Compresses an attention sink over the layers that barely change it, and then expands it again.
 
-A sink sets the range of the 16-bit residual stream, so every sum in every layer rounds the other
-tokens coarsely. But the layers read a token only through a norm, which ignores its size, and
-between the first layers and the last they add next to nothing to a sink. So one layer ends with
-a compressor, and a later one with an expander:
+A sink determines the range of the 16-bit residual stream, so every residual addition rounds the
+other tokens coarsely. But the layers read a token only through a norm, which ignores its magnitude,
+and the middle layers add almost nothing to a sink. So one layer ends with a compressor, and a later
+one with an expander:
 
     compress(x) = x / g + (1 - 1 / g) * limit(x)
     expand(y)   = g * y - (g - 1) * limit(y)
     limit(x)    = x / sqrt(1 + mean(x^2) / knee^2)
 
-Both keep a token's direction. They leave a token far below the knee as it is, and divide or
-multiply one far above it by g. Unlike the other outlier transforms this one is not exact: what the
-layers in between add to a sink counts g times as much. The span and g are chosen to keep that
-error far below the rounding error that they save.
+Both preserve a token's direction. A token far below the knee is unchanged, and one far above it is
+divided or multiplied by g. Unlike the other outlier transforms, this one is not exact: whatever the
+layers in between add to a sink is amplified g times. The span of layers and g are chosen to keep
+that error far below the rounding error that they save.
 """
 
 import math
@@ -27,24 +27,26 @@ from qexport.model.sublayers.modules import COMPANDER, Weights
 from qexport.quantize.weights.sink import SINK_SIZE
 
 _GAINS = (2.0, 3.0, 4.0, 6.0)
-_SMALLEST_SINK = 0.1  # of the largest token
-_KNEE = 16.0  # in typical tokens of the span's last layer, which then change by about 1%
-# The relative power that a layer's two sums add to a typical token, for each unit of the sink's
-# squared size: a range of 1.25 sinks in 65,535 steps, each with an error of step^2 / 12.
+_SMALLEST_SINK = 0.1  # as a fraction of the largest token's RMS
+# The knee, as a multiple of the median token's RMS in the span's last layer. Such a token changes
+# by about 1%.
+_KNEE = 16.0
+# The noise power that a layer's two residual additions cause, per unit of the sink's squared RMS.
+# The range is 1.25 times the sink in 65,535 steps, and each rounding adds step^2 / 12.
 _ROUNDING_POWER = 2 * (1.25 / 65535) ** 2 / 12
-# All tokens attend to a sink, so its error costs about this many times as much KL as their own.
+# All tokens attend to a sink, so its error costs about this many times the KL of another token's.
 _SINK_ERROR_WEIGHT = 8.0
-_WORTHWHILE = 0.02**2  # the least saving of relative power that is worth two more norms
+_MIN_SAVING = 0.02**2  # The smallest saving of relative noise power that justifies two more norms.
 
 
 @dataclass(frozen=True)
 class LayerOutput:
-    """What a sample showed of the residual stream after a layer."""
+    """Statistics of the residual stream after one layer, measured on a sample."""
 
     tokens: list[int]  # the positions of its sinks
     sinks: Tensor  # [sinks, C]
     typical: float  # the median token's RMS
-    largest: float  # and the largest token's
+    largest: float  # the largest token's RMS
 
     @classmethod
     def of(cls, hidden: Tensor) -> "LayerOutput":
@@ -55,7 +57,7 @@ class LayerOutput:
         return cls(is_sink.nonzero()[:, 0].tolist(), hidden[is_sink], typical, largest)
 
     def drift(self, later: "LayerOutput") -> float:
-        """Measure the power of the sinks' change up to a later layer, relative to their own."""
+        """Return the mean of |later - x|^2 / |x|^2 over the sinks x, or inf if the sinks differ."""
         if later.tokens != self.tokens:
             return math.inf
         return float(
@@ -65,13 +67,15 @@ class LayerOutput:
 
 @dataclass(frozen=True)
 class CompanderSpan:
-    compressed_after: int  # a layer's number
+    """The layers over which sinks are compressed, with the parameters of the formulas above."""
+
+    compressed_after: int  # a layer index
     expanded_after: int
     gain: float
     knee: float
 
     def weights(self, layer: int, like: Tensor) -> Weights:
-        """Give the weights of a layer's `CompanderSpan` module, if it has one. `like` is [C]."""
+        """Return the weights of a layer's compander, if it has one. `like` is any [C] tensor."""
         if layer not in (self.compressed_after, self.expanded_after):
             return {}
         slope = 1 / self.gain if layer == self.compressed_after else self.gain
@@ -82,7 +86,7 @@ class CompanderSpan:
         }
 
     def entering(self, layer: int, hidden: Tensor) -> Tensor:
-        """Bring a float hidden state, [..., C], into the form in which it enters a layer."""
+        """Compress a float hidden state, [..., C], if `layer` receives its input compressed."""
         if not self.compressed_after < layer <= self.expanded_after:
             return hidden
         limit = (1 + hidden.square().mean(-1, keepdim=True) / self.knee**2).rsqrt()
@@ -91,17 +95,17 @@ class CompanderSpan:
 
 def choose_compander(outputs: Sequence[LayerOutput]) -> CompanderSpan | None:
     """Find the span and the gain that save most error, if any save enough."""
-    best, most = None, _WORTHWHILE
-    noise = [_ROUNDING_POWER * (own.largest / own.typical) ** 2 for own in outputs]
+    best, best_saving = None, _MIN_SAVING
+    noise = [_ROUNDING_POWER * (output.largest / output.typical) ** 2 for output in outputs]
     for first, start in enumerate(outputs):
         drifts = []
         for last in range(first + 1, len(outputs) if start.tokens else 0):
             drifts.append(start.drift(outputs[last]))
             drift, knee = fmean(drifts), _KNEE * outputs[last].typical
             for gain in _GAINS:
-                left = 1 / gain + (1 - 1 / gain) / math.hypot(1, start.largest / knee)
-                saved = sum(noise[first + 1 : last + 1]) * (1 - left**2) - noise[last]
+                remaining = 1 / gain + (1 - 1 / gain) / math.hypot(1, start.largest / knee)
+                saved = sum(noise[first + 1 : last + 1]) * (1 - remaining**2) - noise[last]
                 saved -= _SINK_ERROR_WEIGHT * (gain - 1) ** 2 * drift
-                if saved > most:
-                    best, most = CompanderSpan(first, last, gain, knee), saved
+                if saved > best_saving:
+                    best, best_saving = CompanderSpan(first, last, gain, knee), saved
     return best

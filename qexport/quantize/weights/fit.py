@@ -1,11 +1,17 @@
-"""Rounds a layer with GPTQ so that it imitates the float model, not just its own float weights.
+"""Quantizes a layer with GPTQ so that its output matches the float model's.
 
-Two streams run side by side: the float model's, and that of the layers quantized so far. Each
-linear reads the second and is first refitted, by least squares, to give what the first has there.
-So it also undoes what it can of all earlier errors, those in the residual stream included.
+Two streams of activations are kept: the float model's, and that of the layers quantized so far.
+Each linear reads the quantized stream X. Before it is quantized, a least-squares correction moves
+its output toward the float stream's:
 
-One window in `paired_every` is paired: it runs in both streams. The rest run in the float stream
-alone, and add only to the Hessians, which need tokens most and hardly differ between the streams.
+    W' = W + strength * E^T X H^-1
+
+E is the float output minus the current output, and H is the damped X^T X. So each linear also
+compensates for part of all earlier errors, including those in the residual stream.
+
+One window in `paired_every` is "paired": it runs in both streams. The others run only in the float
+stream and contribute only to the Hessians, which need the most tokens and hardly differ between the
+streams. A window's hidden state is [1, 1, T, C].
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,22 +42,27 @@ from qexport.quantize.weights.moments import Moments
 from qexport.quantize.weights.rounding import QuantParams
 from qexport.runtime.activation_store import ActivationStore
 
-SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]  # of a window, by its number
+# Maps a window's index and hidden state to the block's other inputs.
+SideInputs = Callable[[int, Tensor], tuple[Tensor, ...]]
 T = TypeVar("T")
 
-_PROBED_WINDOWS, _PROBED_TOKENS = 4, 512  # on which the heads' sensitivities are taken
-# How much of the least-squares correction a linear applies. Much of it fits only the calibration
-# text, and what one output projection leaves uncorrected, the next one can still correct.
+_PROBED_WINDOWS, _PROBED_TOKENS = 4, 512  # the sample for `head_sensitivities`
+# The fraction of the least-squares correction that is applied. The full correction overfits the
+# calibration text, and the next output projection can still correct what this one leaves.
 _INPUT_CORRECTION, _OUTPUT_CORRECTION = 0.35, 0.25
 
 
 def paired(windows: Iterable[T], every: int) -> Iterator[T]:
-    """Keep the windows that the quantized stream has too."""
+    """Select the windows that also run in the quantized stream."""
     return islice(windows, 0, None, every)
 
 
 class Fit:
-    """Corrects and rounds the linears that share one input."""
+    """Corrects and quantizes the linears that share one input.
+
+    If `errors_are_inputs`, the moments hold errors of that input, which each linear's weight maps
+    to errors of its output. Otherwise they hold the output errors of a single linear.
+    """
 
     def __init__(self, moments: Moments, errors_are_inputs: bool) -> None:
         self._moments, self._errors_are_inputs = moments, errors_are_inputs
@@ -60,6 +71,7 @@ class Fit:
     def round(
         self, weight: Tensor, form: Format, sensitivity: Tensor | None = None
     ) -> tuple[Tensor, QuantParams]:
+        """Correct and quantize `weight`, [rows, columns]. `sensitivity` is [heads, D, D]."""
         hessian, correction = self.solved(form.block_size)
         if self._errors_are_inputs:
             correction = bf16_linear(weight, correction)
@@ -68,7 +80,7 @@ class Fit:
         return round_gptq(weight + correction, hessian, form)
 
     def solved(self, block_size: int | None) -> tuple[Hessian, Tensor]:
-        """Give the Hessian, and the matrix that predicts the errors from the inputs."""
+        """Return the factored Hessian, and the matrix that predicts the errors from the inputs."""
         if block_size not in self._solved:
             self._solved[block_size] = self._solve(block_size)
         return self._solved[block_size]
@@ -89,9 +101,10 @@ def fit_after_norm(
     paired_every: int,
     first_token: float = 1,
 ) -> Fit:
-    """Fit the linears that read `norm`.
+    """Collect the statistics for the linears that read the output of `norm`.
 
-    The float stream has all windows, the other only the paired.
+    `float_stream` has all windows and `quantized_stream` only the paired ones, each [1, 1, T, C].
+    `first_token` is the weight of each window's first token.
     """
     first = next(iter(float_stream))
     moments, quantized = Moments(first.shape[-1], first.device), iter(quantized_stream)
@@ -107,7 +120,7 @@ def fit_after_norm(
 
 
 class _Branch:
-    """Holds a sublayer, with what the float stream's pass through it leaves for the fit."""
+    """A sublayer, with the activations and statistics recorded in its float pass."""
 
     def __init__(self, block: Block, sublayer: Sublayer, scratch: Path) -> None:
         self.block, self.sublayer = block, sublayer
@@ -116,11 +129,11 @@ class _Branch:
         self.weight = self.output_projection.get_parameter("weight")
         self.moments = Moments(self.weight.shape[1], self.weight.device)
         self.float_outputs = ActivationStore.temporary((), scratch, self.weight.device)
-        # The output projection's products, for the paired windows alone.
+        # The output projection's results before the bias, for the paired windows only.
         self.float_products = ActivationStore.temporary((), scratch, self.weight.device)
 
     def products(self, inner: ActivationStore) -> Iterator[Tensor]:
-        """Yield the output projection's products, with its weight as it is now."""
+        """Apply the output projection's current weight, without bias, to each window of `inner`."""
         kernel = bf16_kernel()
         return map_windows(
             lambda _, x: self.output_projection.with_side(x, kernel(x, self.weight)), inner
@@ -134,11 +147,12 @@ class _Branch:
         )
 
     def output(self, residual: Tensor, product: Tensor) -> Tensor:
+        """Return the residual stream after the sublayer. All tensors are [1, 1, T, C]."""
         return self.block.added(self.sublayer, residual, self.with_bias(product))
 
 
 class LayerFit:
-    """Rounds one layer's `weights` in place, a group of linears at a time."""
+    """Quantizes one layer's `weights` in place, one group of linears at a time."""
 
     def __init__(
         self,
@@ -165,34 +179,36 @@ class LayerFit:
         float_inputs: ActivationStore,
         inputs: ActivationStore,
     ) -> tuple[ActivationStore, ActivationStore]:
-        """Take the layer's inputs in the float and the quantized stream to its outputs in both.
+        """Quantize the layer, and return its outputs in the float and the quantized stream.
 
-        `block` runs the float stream. It must hold these very weights, and may observe.
+        `block` runs the float stream. It must share its tensors with `weights`, and may have
+        observers.
         """
         self._run_float(block, float_inputs)  # first, since the weights change from here on
         self._sensitivities = self._probe_heads(inputs)
         while self._branches:
             branch = self._branches.pop(0)
             self._round_input_projections(branch, float_inputs, inputs)
-            inner = self._keep(
+            inner = self._store(
                 map_windows(partial(self._inner, branch.sublayer, bf16_kernel()), inputs)
             )
             self._round_output_projection(branch, inner, float_inputs, inputs)
             float_inputs, inputs = (
                 branch.float_outputs,
-                self._keep(map(branch.output, inputs, branch.products(inner))),
+                self._store(map(branch.output, inputs, branch.products(inner))),
             )
         return float_inputs, inputs
 
     def _run_float(self, block: Callable[..., Sequence[Tensor]], inputs: ActivationStore) -> None:
+        """Run all float windows, and record each sublayer's outputs and statistics."""
         output_projections = {
             branch.sublayer.output_projection: branch.weight for branch in self._branches
         }
-        for_paired = bf16_kernel()
-        for_others = byte_kernel(for_paired)
+        paired_kernel = bf16_kernel()
+        unpaired_kernel = byte_kernel(paired_kernel)
 
         def run(number: int, hidden: Tensor) -> tuple[Tensor, FastLinears]:
-            kernel = for_others if number % self.paired_every else for_paired
+            kernel = unpaired_kernel if number % self.paired_every else paired_kernel
             with (record := FastLinears(kernel, output_projections)):
                 block(hidden, *self.side_inputs(number, hidden))
             return hidden, record
@@ -212,22 +228,23 @@ class LayerFit:
                     branch.float_products.append(product)
 
     def _probe_heads(self, inputs: ActivationStore) -> dict[str, Tensor]:
-        """Find the sensitivities of the projections that `round_heads` is good for.
+        """Measure the sensitivities, [heads, D, D], of the 4-bit query and key projections.
 
-        At 8 bits there is too little error to be worth it.
+        At 8 bits the error is too small for `round_heads` to be worth its cost.
         """
         sensitivities: dict[str, Tensor] = {}
         for sublayer in self._block.kind.sublayers:
-            if coarse := [n for n in sublayer.per_head_linears if self.formats[n].bits == 4]:
+            if four_bit := [n for n in sublayer.per_head_linears if self.formats[n].bits == 4]:
                 probed = enumerate(
                     x[:, :, :_PROBED_TOKENS] for x in islice(inputs, _PROBED_WINDOWS)
                 )
                 windows = ((x, *self.side_inputs(n * self.paired_every, x)) for n, x in probed)
                 found = head_sensitivities(self._block, sublayer, windows)
-                sensitivities |= {name: found[name] for name in coarse}
+                sensitivities |= {name: found[name] for name in four_bit}
         return sensitivities
 
     def _inner(self, sublayer: Sublayer, kernel: Kernel, number: int, hidden: Tensor) -> Tensor:
+        """Compute the input of the output projection for the paired window at index `number`."""
         tensors = self.side_inputs(number * self.paired_every, hidden)
         with FastLinears(kernel):
             return self._block.inner(sublayer, hidden, tensors)[0]
@@ -257,15 +274,16 @@ class LayerFit:
             inner, branch.products(inner), inputs, *float_side, strict=True
         ):
             errors = float_product - product
-            if not branch.sublayer.has_out_norm:  # with no norm in the way, mend the residual too
+            # With no norm after the projection, it can also correct the residual stream's error.
+            if not branch.sublayer.has_out_norm:
                 errors += float_residual - residual
             branch.moments.add(x, self._token_weights(branch, float_product, float_output), errors)
         self._round(Fit(branch.moments, errors_are_inputs=False), branch.sublayer.output_projection)
 
     def _token_weights(self, branch: _Branch, product: Tensor, output: Tensor) -> Tensor:
-        """Weigh each token's error.
+        """Compute each token's weight, [1, 1, T, 1], from `product` and `output`, [1, 1, T, C].
 
-        The next norm divides by each token's size, so an output's error counts relative to it. That
+        The next norm divides each token by its RMS, so errors count relative to that RMS. This also
         keeps the first token's large activations from dominating the Hessian.
         """
         normed = branch.with_bias(product) if branch.sublayer.has_out_norm else output
@@ -280,7 +298,7 @@ class LayerFit:
         )
         weight.copy_(quantized)
 
-    def _keep(self, tensors: Iterable[Tensor]) -> ActivationStore:
+    def _store(self, tensors: Iterable[Tensor]) -> ActivationStore:
         return ActivationStore.temporary(
             tensors, self.scratch, next(iter(self.weights.values())).device
         )

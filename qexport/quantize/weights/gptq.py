@@ -1,8 +1,13 @@
-"""GPTQ (Frantar et al., 2022), in the LDL form of QuIP (Chee et al., 2023): one factorization.
+"""GPTQ (Frantar et al., 2022), in the LDL form of QuIP (Chee et al., 2023).
 
-Columns are rounded in turn, and the later ones make up for the errors of the earlier, as far as
-the inputs' correlations allow. Several scales are tried side by side, and the one whose real loss
-is least is kept: for each block as it is reached, or for each whole row.
+The goal is to minimize trace((W - Q) H (W - Q)^T), where Q is the quantized weight and H = X^T X is
+the Hessian of the inputs. With one factorization H = (I + F) D (I + F)^T, the columns are quantized
+in order, and each compensates for the errors of the earlier ones:
+
+    Q[:, j] = round(W[:, j] + (W - Q)[:, :j] @ F[:j, j])
+
+Several candidate scales are evaluated together, and the one with the lowest loss is kept, either
+for each block as it is reached or for each whole row.
 """
 
 from collections.abc import Sequence
@@ -17,31 +22,34 @@ from qexport.kernels.matmul import bf16_linear, bf16_operand, linear
 from qexport.kernels.parallel import map_windows
 from qexport.quantize.weights.rounding import QuantParams, covering_scale, limits, search_scales
 
-# Shares of the Hessian's diagonal. The fewer tokens there are for each input, the more of the
-# Hessian is noise, and the more it is damped.
-_LEAST_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MOST_DAMPING = 0.01, 3.0, 0.8
-_STRIDE, _PANEL = 32, 512  # columns between small matrix products, and between large ones
-# Rows are rounded in parts, side by side. In a smaller part, Python would take most of the time.
+# Damping, as a fraction of the Hessian's diagonal. With fewer tokens per input channel the Hessian
+# is noisier, so it is damped more.
+_MIN_DAMPING, _DAMPING_PER_INPUT_PER_TOKEN, _MAX_DAMPING = 0.01, 3.0, 0.8
+# Errors are propagated by a small matmul after each stride of columns, and by a large one after
+# each panel.
+_STRIDE, _PANEL = 32, 512
+# Groups of rows are quantized in parallel. In smaller groups, Python's overhead would dominate.
 _PART_WEIGHTS, _FEWEST_PART_ROWS = 1 << 22, 1024
-_CHANNEL_TRIALS = (0.94, 0.98, 1.02, 1.06, 1.12)  # times the scale that suits plain rounding
-_BLOCK_TRIALS = (1.04, 0.96, 0.88)  # times the scale that clips nothing
+_CHANNEL_TRIALS = (0.94, 0.98, 1.02, 1.06, 1.12)  # multiples of the round-to-nearest scale
+_BLOCK_TRIALS = (1.04, 0.96, 0.88)  # multiples of the smallest scale that clips nothing
 
 
 @dataclass(frozen=True)
 class Hessian:
     """The inputs' second moments, damped and factored as (I + F) diag(variance) (I + F)^T."""
 
-    order: Tensor  # the columns, as they are rounded; the other fields are in this order
-    feedback: Tensor  # F, strictly upper triangular
-    variance: Tensor  # of each input, given those that are rounded after it
-    panels: list[slice]  # of columns, each a whole number of blocks
-    into_panels: list[Tensor]  # for each, F[earlier columns, its own]^T, as products take it
+    order: Tensor  # [columns], in quantization order; the other fields use this order
+    feedback: Tensor  # F, [columns, columns], strictly upper triangular
+    variance: Tensor  # [columns]: each input's variance, conditional on the later inputs
+    panels: list[slice]  # ranges of columns, each a whole number of blocks
+    into_panels: list[Tensor]  # F[earlier columns, panel]^T for each panel, as a bf16 operand
 
     @classmethod
     def factor(cls, moments: Tensor, tokens: int, block_size: int | None) -> "Hessian":
-        """Factor a Hessian.
+        """Damp and factor `moments`, [columns, columns], which is X^T X over `tokens` tokens.
 
-        Strong inputs go first, while most columns are still free; a block stays together.
+        Columns are sorted by decreasing input power (GPTQ's "act-order"), so the most important
+        ones are quantized while many others can still compensate. A block's columns stay together.
         """
         size, run = len(moments), block_size or _STRIDE
         power = moments.diagonal().view(-1, block_size or size)
@@ -50,62 +58,68 @@ class Hessian:
         order = (within + blocks[:, None] * power.shape[1]).flatten()
         width = max(_PANEL // run, 1) * run
         panels = [slice(start, min(start + width, size)) for start in range(0, size, width)]
-        share = _LEAST_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * size / tokens
-        # Half by each input's own power, and half by the mean, which covers a dead input.
+        share = _MIN_DAMPING + _DAMPING_PER_INPUT_PER_TOKEN * size / tokens
+        # Damp by the average of each input's power and the mean power, so that an input that is
+        # always zero is damped too.
         typical = (moments.diagonal()[order] + (float(power.mean()) or 1.0)) / 2
-        damping = min(share, _MOST_DAMPING) * typical
-        tries = (_cholesky(moments, order, damping * 10**n, panels) for n in range(8))
-        if not (factors := next(filter(None, tries), None)):
+        damping = min(share, _MAX_DAMPING) * typical
+        attempts = (_cholesky(moments, order, damping * 10**n, panels) for n in range(8))
+        if not (factors := next(filter(None, attempts), None)):
             raise FloatingPointError("the inputs of a linear are NaN or infinite")
         feedback, variance, into_panels = torch.zeros_like(moments), [], []
-        for own in panels:
+        for panel in panels:
             columns = factors.pop(0)
-            roots = columns[own].diagonal().clone()
-            columns.div_(roots)[own].triu_(1)
-            feedback[: own.stop, own] = columns
+            roots = columns[panel].diagonal().clone()
+            columns.div_(roots)[panel].triu_(1)
+            feedback[: panel.stop, panel] = columns
             variance.append(roots.square())
-            into_panels.append(bf16_operand(columns[: own.start]).T.contiguous())
+            into_panels.append(bf16_operand(columns[: panel.start]).T.contiguous())
         return cls(order, feedback, torch.cat(variance), panels, into_panels)
 
     def solve(self, rows: Tensor) -> Tensor:
-        """Compute rows @ H^-1."""
+        """Compute rows @ H^-1, for `rows` of shape [n, columns]."""
         x, feedback = _columns(rows, self.order), self.feedback
-        solved = bf16_operand(x).clone()  # what the later products read
-        for own in reversed(self.panels):
-            later = slice(own.stop, None)
-            rest = x[:, own] - bf16_linear(solved[:, later], feedback[own, later])
-            solved[:, own] = x[:, own] = _divided(rest, feedback[own, own].T, upper=False)
+        solved = bf16_operand(x).clone()  # a copy of the result, as the operand of later matmuls
+        for panel in reversed(self.panels):
+            later = slice(panel.stop, None)
+            rest = x[:, panel] - bf16_linear(solved[:, later], feedback[panel, later])
+            solved[:, panel] = x[:, panel] = _solve_unitriangular(
+                rest, feedback[panel, panel].T, upper=False
+            )
         x /= self.variance
-        for own, into in zip(self.panels, self.into_panels, strict=True):
-            rest = x[:, own] - bf16_linear(solved[:, : own.start], into)
-            solved[:, own] = x[:, own] = _divided(rest, feedback[own, own], upper=True)
+        for panel, into in zip(self.panels, self.into_panels, strict=True):
+            rest = x[:, panel] - bf16_linear(solved[:, : panel.start], into)
+            solved[:, panel] = x[:, panel] = _solve_unitriangular(
+                rest, feedback[panel, panel], upper=True
+            )
         return _columns(x, self.order.argsort())
 
 
 def _cholesky(
     moments: Tensor, order: Tensor, damping: Tensor, panels: Sequence[slice]
 ) -> list[Tensor] | None:
-    """Factor the damped moments, in `order`, as U U^T with an upper triangular U, if they can be.
+    """Factor the damped, reordered moments as U U^T with U upper triangular, or return None.
 
-    Gives each panel's columns of U, down to the diagonal. So most of the work is `linear`, which
-    can be twice as fast as torch's own Cholesky, and no copy of the whole matrix is made.
+    `moments` is [columns, columns], and `order` and `damping` are [columns]. The result holds each
+    panel's columns of U, down to the diagonal. In this blocked form most of the work is done by
+    `linear`, which can be twice as fast as torch's Cholesky, and the whole matrix is never copied.
     """
     factors: list[Tensor] = []
-    for own in reversed(panels):
-        rows = _columns(moments.index_select(0, order[own]), order[: own.stop])
-        rows[:, own].diagonal().add_(damping[own])
+    for panel in reversed(panels):
+        rows = _columns(moments.index_select(0, order[panel]), order[: panel.stop])
+        rows[:, panel].diagonal().add_(damping[panel])
         for later in factors:
-            rows -= linear(later[own], later[: own.stop])
-        backwards, failed = torch.linalg.cholesky_ex(rows[:, own].flip(0, 1))
+            rows -= linear(later[panel], later[: panel.stop])
+        flipped, failed = torch.linalg.cholesky_ex(rows[:, panel].flip(0, 1))
         if failed:
             return None
-        solved = torch.linalg.solve_triangular(backwards.flip(0, 1), rows, upper=True)
+        solved = torch.linalg.solve_triangular(flipped.flip(0, 1), rows, upper=True)
         factors.insert(0, solved.T.contiguous())
     return factors
 
 
-def _divided(rows: Tensor, strict: Tensor, upper: bool) -> Tensor:
-    """Compute rows @ (I + strict)^-1, for a strictly triangular matrix."""
+def _solve_unitriangular(rows: Tensor, strict: Tensor, upper: bool) -> Tensor:
+    """Compute rows @ (I + strict)^-1, for `rows`, [n, k], and a strictly triangular [k, k]."""
     solved: Tensor = torch.linalg.solve_triangular(
         strict, rows, upper=upper, left=False, unitriangular=True
     )
@@ -118,58 +132,65 @@ def _columns(matrix: Tensor, order: Tensor) -> Tensor:
 
 
 def _transposed(matrix: Tensor) -> Tensor:
-    """Transpose float32 as integers: torch's way for floats is four times slower at 2^n columns."""
+    """Transpose a float32 matrix through an int32 view.
+
+    torch's transpose of floats is four times slower when the number of columns is a power of two.
+    """
     return matrix.view(torch.int32).T.contiguous().view(torch.float32)
 
 
 def round_gptq(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, QuantParams]:
-    """Round a [rows, columns] weight onto its grid, and give the grid too."""
+    """Quantize `weight`, [rows, columns]. Return its dequantized values and its parameters."""
     parts = weight.split(max(_PART_WEIGHTS // weight.shape[1], _FEWEST_PART_ROWS))
     results = map_windows(lambda _, rows: _round_rows(rows, hessian, form), parts)
-    rounded, scales, losses = (torch.cat(own) for own in zip(*results, strict=True))
+    rounded, scales, losses = (torch.cat(pieces) for pieces in zip(*results, strict=True))
     sample = _columns(weight[:: max(len(weight) // 64, 1)], hessian.order)
     signal = (sample + sample @ hessian.feedback).square() @ hessian.variance
     return rounded, QuantParams(form, scales, float(losses.mean()) / (float(signal.mean()) or 1))
 
 
 def _round_rows(weight: Tensor, hessian: Hessian, form: Format) -> tuple[Tensor, Tensor, Tensor]:
-    """Give the rounded rows, their scales and their losses."""
+    """Return the quantized [rows, columns], the scales, [rows, blocks], and the losses, [rows]."""
     columns = _transposed(weight).index_select(0, hessian.order)
-    back = hessian.order.argsort()
+    inverse_order = hessian.order.argsort()
     if form.block_size:
         rounded, scales, loss = _by_block(columns, hessian, form.block_size)
         scales = scales[(hessian.order[:: form.block_size] // form.block_size).argsort()]
     else:
-        start = search_scales(weight, form, hessian.variance[back])[:, 0]
+        start = search_scales(weight, form, hessian.variance[inverse_order])[:, 0]
         rounded, scales, loss = _by_channel(columns, hessian, form.bits, start)
-    return _transposed(rounded.index_select(0, back)), scales.T, loss
+    return _transposed(rounded.index_select(0, inverse_order)), scales.T, loss
 
 
 class _Feedback:
-    """What the errors of the columns rounded so far add to the next ones.
+    """Accumulates the compensation that the columns quantized so far pass to later columns.
 
-    Finished panels reach a new panel through one large product, which runs far faster than a thin
-    one for each run of columns.
+    The errors of all finished panels are applied to a new panel in one large matmul, which is much
+    faster than a thin matmul for each run of columns.
     """
 
     def __init__(self, hessian: Hessian, rows: int) -> None:
         self._hessian, self._width = hessian, hessian.panels[0].stop
-        self._errors = hessian.feedback.new_empty(self._width, rows)  # of the open panel
+        self._errors = hessian.feedback.new_empty(self._width, rows)  # of the current panel
         self._earlier = torch.zeros_like(self._errors)
         self._finished = hessian.into_panels[0].new_empty(rows, 0)
 
     def onto(self, columns: Tensor, part: slice) -> Tensor:
-        """Add the feedback to a run. Runs come in order, each after `record` of the last."""
+        """Return `columns`, [run, rows], plus the compensation for all earlier errors.
+
+        Runs must come in order, each after `record` has been called for the previous one.
+        """
         panel, within = divmod(part.start, self._width)
         if panel and not within:
             errors = bf16_operand(self._errors).T.contiguous()
             self._finished = torch.cat([self._finished, errors], 1)
             self._earlier = bf16_linear(self._hessian.into_panels[panel], self._finished)
-        wanted = columns + self._earlier[within : within + len(columns)]
-        own = self._hessian.feedback[part.start - within : part.start, part]
-        return wanted.addmm_(own.T, self._errors[:within])
+        targets = columns + self._earlier[within : within + len(columns)]
+        panel_feedback = self._hessian.feedback[part.start - within : part.start, part]
+        return targets.addmm_(panel_feedback.T, self._errors[:within])
 
     def record(self, columns: Tensor, rounded: Tensor, part: slice) -> None:
+        """Store the errors of a run of columns. Both tensors are [run, rows]."""
         within = part.start % self._width
         torch.sub(columns, rounded, out=self._errors[within : within + len(columns)])
 
@@ -177,6 +198,10 @@ class _Feedback:
 def _by_channel(
     columns: Tensor, hessian: Hessian, bits: int, start: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantize a transposed weight, [columns, rows], with one scale per row, near `start`, [rows].
+
+    Return the quantized [columns, rows], the scales, [1, rows], and the losses, [rows].
+    """
     trials = columns.new_tensor(_CHANNEL_TRIALS if bits == 4 else (1.0,))
     scales = trials[:, None] * start
     size, rows = columns.shape
@@ -186,18 +211,22 @@ def _by_channel(
     for first in range(0, size, _STRIDE):
         part = slice(first, min(first + _STRIDE, size))
         original = columns[part].repeat(1, len(trials))
-        wanted = feedback.onto(original, part)
-        rounded[part], cost = _round_run(original, wanted, scales.flatten(), hessian, part, bits)
+        targets = feedback.onto(original, part)
+        rounded[part], cost = _round_run(original, targets, scales.flatten(), hessian, part, bits)
         feedback.record(original, rounded[part], part)
         loss += cost.view_as(loss)
     if len(trials) == 1:
         return rounded, scales, loss[0]
-    least, best = loss.min(0)
+    lowest_loss, best = loss.min(0)
     chosen = best * rows + torch.arange(rows, device=columns.device)
-    return _columns(rounded, chosen), scales.flatten()[chosen][None], least
+    return _columns(rounded, chosen), scales.flatten()[chosen][None], lowest_loss
 
 
 def _by_block(columns: Tensor, hessian: Hessian, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantize a transposed weight, [columns, rows], to 4 bits with one scale per block (LPBQ).
+
+    Return the quantized [columns, rows], the scales, [blocks, rows], and the losses, [rows].
+    """
     trials = columns.new_tensor(_BLOCK_TRIALS)
     size, rows = columns.shape
     covering = covering_scale(columns.view(-1, block_size, rows), 4, 1)
@@ -208,32 +237,36 @@ def _by_block(columns: Tensor, hessian: Hessian, block_size: int) -> tuple[Tenso
     loss = torch.zeros_like(channel)
     for block, first in enumerate(range(0, size, block_size)):
         part = slice(first, first + block_size)
-        wanted = feedback.onto(columns[part], part)
-        levels = (trials[:, None] * (covering_scale(wanted, 4, 0) / channel)).round_()
+        targets = feedback.onto(columns[part], part)
+        levels = (trials[:, None] * (covering_scale(targets, 4, 0) / channel)).round_()
         levels.clamp_(1, LPBQ_LEVELS).masked_fill_(widest_block == block, LPBQ_LEVELS)
         tried = (levels * channel).flatten()
         copies = (1, len(trials))
         result, cost = _round_run(
-            columns[part].repeat(copies), wanted.repeat(copies), tried, hessian, part, 4
+            columns[part].repeat(copies), targets.repeat(copies), tried, hessian, part, 4
         )
-        least, best = cost.view_as(levels).min(0)
+        lowest_loss, best = cost.view_as(levels).min(0)
         chosen = best * rows + torch.arange(rows, device=columns.device)
         rounded[part], scales[block] = _columns(result, chosen), tried[chosen]
         feedback.record(columns[part], rounded[part], part)
-        loss += least
+        loss += lowest_loss
     return rounded, scales, loss
 
 
 def _round_run(
-    original: Tensor, wanted: Tensor, scales: Tensor, hessian: Hessian, part: slice, bits: int
+    original: Tensor, targets: Tensor, scales: Tensor, hessian: Hessian, part: slice, bits: int
 ) -> tuple[Tensor, Tensor]:
-    """Round a few columns, each a row here. `wanted` has the feedback of all earlier ones."""
+    """Quantize a run of columns, and return them, [run, n], with their losses, [n].
+
+    `original` and `targets` are [run, n], and `scales` is [n], where n counts each row once per
+    candidate scale. `targets` already includes the compensation for all earlier runs.
+    """
     low, high = limits(bits)
     feedback = hessian.feedback[part, part].T.contiguous()
-    errors, wanted = original / scales, wanted / scales
-    integers = torch.empty_like(wanted)
-    for column, (value, integer, error) in enumerate(zip(wanted, integers, errors, strict=True)):
+    errors, targets = original / scales, targets / scales
+    integers = torch.empty_like(targets)
+    for column, (value, integer, error) in enumerate(zip(targets, integers, errors, strict=True)):
         value.addmv_(errors[:column].T, feedback[column, :column])
         error -= torch.round(value, out=integer).clamp_(low, high)
-    cost = hessian.variance[part] @ wanted.sub_(integers).square_() * scales.square()
+    cost = hessian.variance[part] @ targets.sub_(integers).square_() * scales.square()
     return integers.mul_(scales), cost

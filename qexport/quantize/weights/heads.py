@@ -1,8 +1,13 @@
-"""Rounds the queries' and keys' projections by what their errors do to attention.
+"""Quantizes the query and key projections to minimize the error of the attention output.
 
-GPTQ treats each row of a weight alone. But the rows of a head meet in one dot product, so an error
-in one can be made up for in the others. This is the output side of YAQA (Tseng et al., 2025), with
-the loss taken at the attention's output, which needs no pass through the later layers.
+GPTQ treats each row of a weight independently. But the rows of one head contribute to the same dot
+product, so the other rows can compensate for the error of one. This is the output side of YAQA
+(Tseng et al., 2025), with the loss measured at the attention output, which needs no pass through
+the later layers. For a head's weight error E, the loss is
+
+    trace(S E H E^T)
+
+where H is the Hessian of the inputs and S holds the second moments of the output gradients.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,16 +23,18 @@ from qexport.model.sublayers.declarations import Sublayer
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.rounding import QuantParams
 
-_PASSES = 4  # a head's rows are rounded in so many groups; eight would gain a tenth more
+# A head's rows are quantized in this many groups. Eight groups would gain a tenth more.
+_PASSES = 4
 _DAMPING = 0.1
 
 
 def head_sensitivities(
     block: Block, sublayer: Sublayer, windows: Iterable[Sequence[Tensor]]
 ) -> dict[str, Tensor]:
-    """Measure each head's [D, D] second moments of the gradient at q_proj's and k_proj's outputs.
+    """Measure S, [heads, D, D], at the outputs of q_proj and k_proj.
 
-    A window is the block's inputs. The gradient is that of a random direction of o_proj's output.
+    Each window is the block's inputs, starting with the hidden state, [1, 1, T, C]. The gradient is
+    that of o_proj's output along a random direction.
     """
     head_sizes, projected = sublayer.per_head_linears, []
     generator = torch.Generator().manual_seed(0)
@@ -37,7 +44,7 @@ def head_sensitivities(
         return output
 
     hooks = [block.get_submodule(name).register_forward_hook(keep) for name in head_sizes]
-    kernel, backwards = (
+    kernel, output_weight_t = (
         bf16_kernel(),
         block.get_parameter(f"{sublayer.output_projection}.weight").T,
     )
@@ -46,12 +53,13 @@ def head_sensitivities(
         direction = torch.randn(hidden.shape, generator=generator).to(hidden)
         with torch.enable_grad(), FastLinears(kernel):
             attended = block.inner(sublayer, hidden, tensors)[0]
-        gradients = torch.autograd.grad(attended, projected, kernel(direction, backwards))
+        gradients = torch.autograd.grad(attended, projected, kernel(direction, output_weight_t))
         projected.clear()
         for name, gradient in zip(head_sizes, gradients, strict=True):
-            lengths = gradient.norm(dim=-1, keepdim=True)  # so that a few tokens do not decide
-            alike = gradient / (lengths + 1e-3 * lengths.mean() + 1e-30)
-            by_head = alike[0, 0].unflatten(1, (-1, head_sizes[name])).transpose(0, 1)
+            # Each token's gradient is normalized, so that a few tokens do not dominate.
+            lengths = gradient.norm(dim=-1, keepdim=True)
+            normalized = gradient / (lengths + 1e-3 * lengths.mean() + 1e-30)
+            by_head = normalized[0, 0].unflatten(1, (-1, head_sizes[name])).transpose(0, 1)
             sums[name] = sums[name] + by_head.mT @ by_head
     for hook in hooks:
         hook.remove()
@@ -61,7 +69,11 @@ def head_sensitivities(
 def round_heads(
     weight: Tensor, hessian: Hessian, form: Format, sensitivity: Tensor
 ) -> tuple[Tensor, QuantParams]:
-    """Round as `round_gptq` does, each head's costliest rows first and the rest moved to suit."""
+    """Quantize `weight`, [heads * D, columns], like `round_gptq`, with error feedback across rows.
+
+    `sensitivity` is S, [heads, D, D]. Each head's most sensitive rows are quantized first, and the
+    remaining rows are updated to compensate for their error.
+    """
     heads, size, _ = sensitivity.shape
     diagonal = sensitivity.diagonal(dim1=1, dim2=2)
     damped = sensitivity + torch.diag_embed(
@@ -71,17 +83,17 @@ def round_heads(
     order = costs.argsort(dim=1, descending=True, stable=True)
     damped = damped.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
     rows = order + size * torch.arange(heads, device=order.device)[:, None]
-    wanted, scales, error = weight[rows], [], 0.0
+    targets, scales, error = weight[rows], [], 0.0
     for start, stop in pairwise(sorted({size * n // _PASSES for n in range(_PASSES + 1)})):
         group, rest = slice(start, stop), slice(stop, size)
-        rounded, grid = round_gptq(wanted[:, group].flatten(0, 1), hessian, form)
+        rounded, params = round_gptq(targets[:, group].flatten(0, 1), hessian, form)
         rounded = rounded.view(heads, stop - start, -1)
-        amends = torch.linalg.solve(damped[:, rest, rest], damped[:, rest, group])
-        wanted[:, rest] += amends @ (wanted[:, group] - rounded)
-        wanted[:, group] = rounded
-        scales.append(grid.scales.view(heads, stop - start, -1))
-        error += grid.error * (stop - start) / size
-    back = rows.flatten().argsort()
-    return wanted.flatten(0, 1)[back], QuantParams(
-        form, torch.cat(scales, 1).flatten(0, 1)[back], error
+        compensation = torch.linalg.solve(damped[:, rest, rest], damped[:, rest, group])
+        targets[:, rest] += compensation @ (targets[:, group] - rounded)
+        targets[:, group] = rounded
+        scales.append(params.scales.view(heads, stop - start, -1))
+        error += params.error * (stop - start) / size
+    inverse_order = rows.flatten().argsort()
+    return targets.flatten(0, 1)[inverse_order], QuantParams(
+        form, torch.cat(scales, 1).flatten(0, 1)[inverse_order], error
     )

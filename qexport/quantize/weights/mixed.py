@@ -1,8 +1,11 @@
-"""Automatic mixed precision: which 4-bit modules gain most from 8 bits.
+"""Automatic mixed precision: chooses the 4-bit modules that gain most from 8 bits.
 
-A module's gain is the KL that its rounding is expected to cause: the noise on each of its outputs
-times the Fisher information there. The gradients come from one pass down the layers and one back
-up, with a single layer in memory.
+A module's gain is the KL divergence that its quantization is expected to cause. To second order,
+with x the module's input and g the gradient of `FisherPass` at its output,
+
+    KL = 1/2 * sum over tokens and rows of g[row]^2 * |x|^2 * scale[row]^2 / 12
+
+The gradients take one forward and one backward pass, with a single layer in memory at a time.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,21 +34,21 @@ def choose_rules(
     windows: Sequence[Sequence[int]],
     scratch: Path,
 ) -> list[Rule]:
-    """Choose rules that bring the decoder as near to `average_bits` as whole modules allow."""
+    """Greedily promote modules to 8 bits, by KL per weight, until `average_bits` is reached."""
     assert recipe.average_bits is not None
     modules = linear_modules(checkpoint.spec, recipe)
     del modules[HEAD]
-    spare = sum((recipe.average_bits - m.format.bits) * m.size for m in modules.values())
-    free = [m for m in modules.values() if m.format.bits == 4 and not m.rules]
-    formats = {module.name: [module.format] for module in free}
+    spare_bits = sum((recipe.average_bits - m.format.bits) * m.size for m in modules.values())
+    candidates = [m for m in modules.values() if m.format.bits == 4 and not m.rules]
+    formats = {module.name: [module.format] for module in candidates}
     gains = expected_kl(checkpoint, recipe, rotation, formats, windows, scratch)
     chosen = set()
-    for module in sorted(free, key=lambda m: -gains[m.name][0] / m.size):
-        if 4 * module.size <= spare + 1e-3:
-            spare -= 4 * module.size
+    for module in sorted(candidates, key=lambda m: -gains[m.name][0] / m.size):
+        if 4 * module.size <= spare_bits + 1e-3:
+            spare_bits -= 4 * module.size
             chosen.add(module.name)
-    wide = WeightFormat(bits=8, block_size=None)
-    return [Rule(match=name, weights=wide) for name in modules if name in chosen]
+    eight_bit = WeightFormat(bits=8, block_size=None)
+    return [Rule(match=name, weights=eight_bit) for name in modules if name in chosen]
 
 
 def expected_kl(
@@ -56,7 +59,7 @@ def expected_kl(
     windows: Sequence[Sequence[int]],
     scratch: Path,
 ) -> dict[str, list[float]]:
-    """Give the KL a token that each named module is expected to cause, in each of its formats."""
+    """Estimate the KL per token that each named module causes, in each of its formats."""
     spec, gptq = checkpoint.spec, recipe.rounding == "gptq"
     windows = [ids[:_LENGTH] for ids in windows[:: max(len(windows) // _WINDOWS, 1)][:_WINDOWS]]
 
@@ -77,7 +80,7 @@ def expected_kl(
     def read_probes(_: Block, layer: int) -> None:
         for name, probe in probes.items():
             if (module := spec.module_name(layer, name)) in formats:
-                share = _uncancelled(torch.cat(probe.inputs)) if gptq else 1
+                share = _gptq_error_fraction(torch.cat(probe.inputs)) if gptq else 1
                 gains[module] = [
                     share * _rounding_kl(probe.weight, form, probe.row_information)
                     for form in formats[module]
@@ -96,7 +99,10 @@ def _head_kl(
     formats: Sequence[Format],
     gptq: bool,
 ) -> list[float]:
-    """Sum over the vocabulary, where a logit's Fisher information is p (1 - p)."""
+    """Estimate the LM head's total KL in each format, from hidden states of shape [1, 1, T, C].
+
+    The Fisher information of a logit with probability p is p (1 - p).
+    """
     x, slices = torch.cat(list(hidden), 2), checkpoint.vocabulary_slices()
 
     def heads() -> Iterator[Head]:
@@ -109,23 +115,27 @@ def _head_kl(
         information = inputs.square().sum(1) @ (probs * (1 - probs))
         for number, form in enumerate(formats):
             sums[number] += _rounding_kl(head.lm_head.weight, form, information)
-    return [kl * (_uncancelled(inputs) if gptq else 1) for kl in sums]
+    return [kl * (_gptq_error_fraction(inputs) if gptq else 1) for kl in sums]
 
 
 def _rounding_kl(weight: Tensor, form: Format, row_information: Tensor) -> float:
+    """Estimate the KL of quantizing `weight`, [rows, columns]. `row_information` is [rows]."""
     noise = search_scales(weight, form).square().mean(1) / 12
     return float(row_information @ noise) / 2
 
 
-def _uncancelled(inputs: Tensor) -> float:
-    """Give the share of the error that GPTQ leaves: it cancels what the other inputs predict."""
+def _gptq_error_fraction(inputs: Tensor) -> float:
+    """Estimate the fraction of the error that remains after GPTQ, for `inputs`, [T, C].
+
+    GPTQ cancels the part of each input's error that the other inputs can predict.
+    """
     moments = inputs.T @ inputs
-    left = Hessian.factor(moments, len(inputs), None).variance.sum()
-    return float(left / moments.trace().clamp(min=1e-30))
+    remaining = Hessian.factor(moments, len(inputs), None).variance.sum()
+    return float(remaining / moments.trace().clamp(min=1e-30))
 
 
 class _Probe:
-    """Watches a linear: its inputs, and the gradient at its outputs."""
+    """Records a linear's inputs and the Fisher information of its rows during a backward pass."""
 
     def __init__(self, linear: nn.Module) -> None:
         self.weight = linear.get_parameter("weight")

@@ -1,4 +1,4 @@
-"""What a sample of the calibration text showed of a model, and its changes of basis follow."""
+"""The parameters of the outlier transforms, which the scan derives from calibration text."""
 
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
@@ -12,23 +12,24 @@ from qexport.model.spec import ModelSpec
 from qexport.quantize.weights.compander import CompanderSpan
 
 _FILE = "outliers.safetensors"
-_WHOLE = ("sink", "bands")
+_MODEL_WIDE = ("sink", "bands")
 _BY_LAYER = ("neuron_gains", "key_gains", "mean_keys", "value_mixing")
 
 
 @dataclass
 class Outliers:
-    """Holds the outlier transforms. A layer that needs none has no entry."""
+    """The parameters of each transform. The dicts omit the layers that need no transform."""
 
-    sink: Tensor | None = None  # its direction, in the checkpoint's own basis
-    bands: Tensor | None = None  # the basis of bands.py, if the recipe has one
+    sink: Tensor | None = None  # the sink's direction, [C], in the checkpoint's basis
+    bands: Tensor | None = None  # the basis of bands.py, [C, C], if the recipe uses one
     compander: CompanderSpan | None = None
-    neuron_gains: dict[int, Tensor] = field(default_factory=dict)
-    key_gains: dict[int, Tensor] = field(default_factory=dict)
-    mean_keys: dict[int, Tensor] = field(default_factory=dict)
-    value_mixing: dict[int, Tensor] = field(default_factory=dict)
+    neuron_gains: dict[int, Tensor] = field(default_factory=dict)  # [neurons]
+    key_gains: dict[int, Tensor] = field(default_factory=dict)  # [kv_heads or 1, D]
+    mean_keys: dict[int, Tensor] = field(default_factory=dict)  # [kv_heads, D]
+    value_mixing: dict[int, Tensor] = field(default_factory=dict)  # [kv_heads, D, D]
 
     def layer_kinds(self, spec: ModelSpec) -> list[LayerKind]:
+        """Return the model's layer kinds, with the modules that the transforms add."""
         ends = (span.compressed_after, span.expanded_after) if (span := self.compander) else ()
         return [
             replace(
@@ -44,7 +45,9 @@ class Outliers:
         ]
 
     def save(self, folder: Path) -> None:
-        tensors = {name: tensor for name in _WHOLE if (tensor := getattr(self, name)) is not None}
+        tensors = {
+            name: tensor for name in _MODEL_WIDE if (tensor := getattr(self, name)) is not None
+        }
         if self.compander:
             tensors["compander"] = torch.tensor(astuple(self.compander), dtype=torch.float64)
         for kind in _BY_LAYER:
@@ -57,7 +60,7 @@ class Outliers:
     def load(cls, folder: Path, device: torch.device) -> "Outliers":
         tensors = load_file(folder / _FILE, str(device))
         found = cls()
-        for name in _WHOLE:
+        for name in _MODEL_WIDE:
             setattr(found, name, tensors.pop(name, None))
         if "compander" in tensors:
             first, last, gain, knee = tensors.pop("compander").tolist()

@@ -1,8 +1,14 @@
-"""Orthogonal changes of basis that leave the model's function alone and flatten its outliers.
+"""Orthogonal changes of basis that spread out outliers without changing the model's function.
 
-After QuaRot (Ashkboos et al., 2024): fold each norm's gain into the linears that read it, so that
-the norm commutes with a rotation of the residual stream; rotate between V and O; and, for an 8-bit
-KV cache, rotate Q and K. The outlier transforms that the scan chose are applied here too.
+This follows QuaRot (Ashkboos et al., 2024). Each norm's gain is folded into the linears after it,
+so that the norm commutes with a rotation R of the residual stream. Then:
+
+    hidden state        x -> x R
+    input projection    W -> W diag(gain) R
+    output projection   W -> R^T W
+
+The values are also rotated between v_proj and o_proj, and for an 8-bit KV cache so are the queries
+and keys. The outlier transforms that the scan chose are applied here too.
 """
 
 import math
@@ -25,10 +31,11 @@ from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.outliers import Outliers
 from qexport.quantize.weights.sink import levelling_mirror, shrink_neurons
 
-_LEAST_GAIN = 1 / 8
+_MIN_GAIN = 1 / 8
 
 
 def hadamard(size: int) -> Tensor:
+    """Return the orthonormal Hadamard matrix, [size, size], for a power of two."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -36,7 +43,7 @@ def hadamard(size: int) -> Tensor:
 
 
 def _hartley(size: int) -> Tensor:
-    """Make a matrix that is orthogonal for any size, with no entry above sqrt(2 / size)."""
+    """Return the Hartley matrix, which is orthogonal at any size, with entries <= sqrt(2/size)."""
     index = torch.arange(size, dtype=torch.float64)
     angles = torch.outer(index, index).remainder(size) * (math.tau / size)
     return ((angles.cos() + angles.sin()) / math.sqrt(size)).float()
@@ -45,23 +52,23 @@ def _hartley(size: int) -> Tensor:
 @cache
 def _factors(size: int) -> tuple[Tensor, Tensor, Tensor]:
     """Draw random signs, and two small matrices whose Kronecker product mixes every channel."""
-    twos = size & -size
-    inner = min(twos, 64)
-    outer = torch.kron(hadamard(twos // inner), _hartley(size // twos))
+    power_of_two = size & -size
+    inner = min(power_of_two, 64)
+    outer = torch.kron(hadamard(power_of_two // inner), _hartley(size // power_of_two))
     generator = random.Random(size)
     signs = torch.tensor([1.0 if generator.random() < 0.5 else -1.0 for _ in range(size)])
     return signs, outer, hadamard(inner)
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Compute x @ R along the last axis, in about 2 * sqrt(size) multiplications an element."""
+    """Compute x @ R for `x`, [..., size], in about 2 sqrt(size) multiplications per element."""
     signs, outer, inner = (factor.to(x.device) for factor in _factors(x.shape[-1]))
     mixed = (x * signs).reshape(-1, len(outer), len(inner)) @ inner
     return (outer @ mixed).reshape(x.shape)
 
 
 def rotate_outputs(x: Tensor, size: int) -> Tensor:
-    """Rotate each run of `size` rows of a weight or a bias."""
+    """Rotate each group of `size` rows of a weight, [rows, columns], or of a bias, [rows]."""
     signs, outer, inner = (factor.to(x.device) for factor in _factors(size))
     runs = len(x) // size
     mixed = inner @ (x.reshape(runs, size, -1) * signs[:, None]).reshape(
@@ -75,6 +82,7 @@ def mixes_keys(recipe: Recipe) -> bool:
 
 
 def rotate_values(attention: Attention, weights: Weights) -> None:
+    """Rotate each head's values in v_proj, and undo that rotation in o_proj, in place."""
     if not attention.can_rotate_values:
         return
     for name in by_output(weights, "v_proj"):
@@ -90,8 +98,8 @@ def even_cache(attention: Attention, layer: int, weights: Weights, outliers: Out
     if layer in outliers.value_mixing:
         balance_values(weights, outliers.value_mixing[layer])
     # This matrix is itself quantized to 8 bits, and only a Hadamard's entries survive that.
-    twos = attention.head_dim & -attention.head_dim
-    mix = torch.block_diag(*[hadamard(twos)] * (attention.head_dim // twos))
+    power_of_two = attention.head_dim & -attention.head_dim
+    mix = torch.block_diag(*[hadamard(power_of_two)] * (attention.head_dim // power_of_two))
     weights["mix.weight"] = mix = mix.to(weights["q_proj.weight"].device)
     if attention.centres_keys:
         mean = outliers.mean_keys.get(layer, mix.new_zeros(attention.kv_heads, attention.head_dim))
@@ -99,23 +107,35 @@ def even_cache(attention: Attention, layer: int, weights: Weights, outliers: Out
 
 
 def scales_channels(spec: ModelSpec, recipe: Recipe) -> bool:
-    """Tell whether the stream's large channels are stored smaller. That takes a norm after each
-    sublayer to shrink them, and one before it to restore them."""
+    """Tell whether the residual stream's outlier channels are stored scaled down.
+
+    That requires a norm after each sublayer to scale them down, and one before it to restore them.
+    """
     return recipe.rotate and spec.family.post_norms and "mlp_norm" in spec.family.norms
 
 
 def rotates_residual(spec: ModelSpec, recipe: Recipe) -> bool:
-    """A norm after the projection has a gain that folds into nothing, and so rules it out."""
+    """Tell whether the residual stream is rotated.
+
+    A norm after the output projection prevents it, since no linear follows to absorb its gain.
+    """
     return recipe.rotate and not spec.family.post_norms
 
 
 def is_coarse_gptq(recipe: Recipe) -> bool:
-    """Tell whether bands pay. At 8 bits, activations lose more by them than weights gain."""
+    """Tell whether the recipe is 4-bit GPTQ, the only case in which bands.py helps.
+
+    At 8 bits, the banded basis costs the activations more accuracy than the weights gain.
+    """
     return recipe.weights.bits == 4 and recipe.rounding == "gptq"
 
 
 def balances_neurons(recipe: Recipe) -> bool:
-    """Nearest rounding to 4 bits loses by it: half as much KL again, with a scale for each row."""
+    """Tell whether down_proj's columns are equalized.
+
+    With 4-bit round-to-nearest and one scale per row they are not, since that raises the KL by
+    half.
+    """
     return recipe.rotate and (recipe.weights.bits > 4 or recipe.rounding == "gptq")
 
 
@@ -131,25 +151,25 @@ class Rotation:
         self.scales = channel_scales(checkpoint) if scales_channels(spec, recipe) else None
         self.keys = mixes_keys(recipe)
         self.bands = outliers.bands
-        self._mirror = None
+        self._reflection_normal = None
         if self.residual and outliers.sink is not None:
-            self._mirror = levelling_mirror(self._rotated(outliers.sink))
+            self._reflection_normal = levelling_mirror(self._rotated(outliers.sink))
 
     def table(self, rows: Tensor) -> Tensor:
-        """Rotate rows of the embedding, which are many, and need far less than float32."""
+        """Rotate embedding rows, [..., C], in bfloat16: they are many, and need little precision."""
         return self.hidden(rows, bf16_linear)
 
     def hidden(self, x: Tensor, kernel: Kernel = linear) -> Tensor:
-        """Rotate a hidden state, or the rows of a linear that reads one."""
+        """Rotate a hidden state or the weight of an input projection, [..., C]."""
         if not self.residual:
             return x if self.scales is None else x / self.scales
         x = self._rotated(x, kernel)
-        if self._mirror is not None:
-            x.addcmul_((x @ self._mirror)[..., None], self._mirror, value=-2)
+        if self._reflection_normal is not None:
+            x.addcmul_((x @ self._reflection_normal)[..., None], self._reflection_normal, value=-2)
         return x
 
     def entering(self, layer: int, x: Tensor) -> Tensor:
-        """Bring a hidden state of the checkpoint into the form in which it enters a layer."""
+        """Transform the original model's hidden state, [..., C], into the input of `layer`."""
         compander = self.outliers.compander
         return compander.entering(layer, self.hidden(x)) if compander else self.hidden(x)
 
@@ -157,11 +177,11 @@ class Rotation:
         return rotate(x) if self.bands is None else kernel(x, self.bands)
 
     def _outputs(self, x: Tensor) -> Tensor:
-        """Do as `hidden` along the first axis, for a weight or a bias that writes the stream."""
+        """Rotate an output projection's weight, [C, columns], or bias, [C], along the first axis."""
         x = self._rotated_outputs(x)
-        if self._mirror is not None:
+        if self._reflection_normal is not None:
             columns = x.view(len(x), -1)
-            columns.addr_(self._mirror, self._mirror @ columns, alpha=-2)
+            columns.addr_(self._reflection_normal, self._reflection_normal @ columns, alpha=-2)
         return x
 
     def _rotated_outputs(self, x: Tensor) -> Tensor:
@@ -170,6 +190,7 @@ class Rotation:
         return linear(self.bands, x.reshape(len(x), -1).T).view(x.shape)
 
     def head(self, weights: Weights) -> Weights:
+        """Transform the weights of the final norm and the LM head, in place."""
         if self.residual:
             self._fold(weights, "norm", ("lm_head",))
         if self.scales is not None:
@@ -189,7 +210,7 @@ class Rotation:
             if self.residual:
                 self._fold(weights, sublayer.norm, sublayer.input_projections)
                 if self.bands is not None:
-                    _even_columns(weights, sublayer.norm, sublayer.input_projections)
+                    _equalize_columns(weights, sublayer.norm, sublayer.input_projections)
                 for name in by_output(weights, sublayer.output_projection):
                     weights[name] = self._outputs(weights[name])
             transform_sublayer(sublayer, self, layer, weights)
@@ -198,6 +219,7 @@ class Rotation:
         return weights
 
     def _fold(self, weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
+        """Fold a norm's gain and the rotation into the input projections, in place."""
         gain = weights[f"{norm}.weight"]
         for name in (
             name for projection in input_projections for name in by_input(weights, projection)
@@ -223,13 +245,13 @@ def _transform_attention(
         even_cache(attention, layer, weights, rotation.outliers)
 
 
-def _even_columns(weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
-    """Give the size of each column of the input projections back to the norm's gain."""
+def _equalize_columns(weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:
+    """Equalize the input projections' column norms, and move the factors into the norm's gain."""
     power = torch.zeros_like(weights[f"{norm}.weight"])
     for projection in input_projections:
         squares = weights[f"{projection}.weight"].square()
         power += squares.sum(1).clamp_(min=1e-30).reciprocal_() @ squares / len(squares)
-    gain = (power / power.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_LEAST_GAIN)
+    gain = (power / power.mean().clamp(min=1e-30)).sqrt_().clamp_(min=_MIN_GAIN)
     for name in (
         name for projection in input_projections for name in by_input(weights, projection)
     ):

@@ -1,4 +1,4 @@
-"""Integer grids for weights, and rounding to the nearest point on them."""
+"""Quantization parameters for weights, and round-to-nearest quantization."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ from qexport.ir.block import LPBQ_LEVELS
 _CHANNEL_RATIOS = (1.0, 0.9, 0.82, 0.74, 0.66, 0.58, 0.5, 0.4)
 _BLOCK_RATIOS = (1.0, 0.94, 0.88, 0.82)
 _SMALLEST_SCALE = 1e-12
-_ON_GRID = 0.05  # of a step; storing a grid's points as bfloat16 moves them by less
+# A tolerance, in quantization steps. Storing quantized values as bfloat16 moves them by less.
+_ON_GRID = 0.05
 _CHUNK = 1 << 19  # weights at a time, so that a search stays in the processor's cache
 
 
@@ -19,12 +20,14 @@ _CHUNK = 1 << 19  # weights at a time, so that a search stays in the processor's
 class QuantParams:
     format: Format
     scales: Tensor  # [rows, blocks]
-    error: float  # the power of the rounding error over that of the signal
+    error: float  # the ratio of noise power to signal power
 
 
 def limits(bits: int) -> tuple[int, int]:
-    """Give the lowest and the highest integer. The NPU multiplies a 16-bit weight as two signed
-    bytes, which reach no higher than 0x7F7F."""
+    """Return the lowest and the highest integer of a weight.
+
+    The NPU multiplies a 16-bit weight as two signed bytes, so its maximum is 0x7F7F.
+    """
     return -(1 << bits - 1), min((1 << bits - 1) - 1, 0x7F7F)
 
 
@@ -36,12 +39,15 @@ def covering_scale(weight: Tensor, bits: int, dim: int = -1) -> Tensor:
 
 
 def _rounded(blocks: Tensor, scales: Tensor, bits: int) -> Tensor:
+    """Quantize and dequantize `blocks`, [rows, blocks, size], with `scales`, [rows, blocks]."""
     return (blocks / scales[..., None]).round_().clamp_(*limits(bits)).mul_(scales[..., None])
 
 
 def search_scales(weight: Tensor, form: Format, importance: Tensor | None = None) -> Tensor:
-    """Find [rows, blocks] scales with the least squared error, each column's times its
-    `importance`.
+    """Find the scales, [rows, blocks], that minimize the squared error of `weight`.
+
+    `weight` is [rows, columns], and `importance`, [columns], weights each column's error. Only
+    4-bit formats try clipping; wider formats use the smallest scale that clips nothing.
     """
     blocks = weight.view(len(weight), -1, form.block_size or weight.shape[1])
     widest = covering_scale(blocks, form.bits)
@@ -62,9 +68,10 @@ def search_scales(weight: Tensor, form: Format, importance: Tensor | None = None
 
 
 def _stored_scales(weight: Tensor, form: Format) -> Tensor | None:
-    """Find the scales of weights that lie on a 4-bit grid already; None if any does not.
+    """Recover the scales, [rows, blocks], of a weight that was already quantized to 4 bits.
 
-    The NPU holds a block's scale as a level from 1 to 16 times its row's, so those are rounded.
+    Return None if any block of `weight`, [rows, columns], was not. The NPU stores a block's scale
+    as an integer from 1 to 16 times the row's scale (LPBQ), so the scales are rounded to that form.
     """
     blocks = weight.view(len(weight), -1, form.block_size or weight.shape[1])
     peaks = blocks.abs().amax(-1).clamp_(min=_SMALLEST_SCALE)
@@ -79,7 +86,7 @@ def _stored_scales(weight: Tensor, form: Format) -> Tensor | None:
 
 
 def round_nearest_(weight: Tensor, form: Format) -> QuantParams:
-    """Move a [rows, columns] weight onto its grid, in place."""
+    """Quantize and dequantize `weight`, [rows, columns], in place, by rounding to nearest."""
     scales, noise, signal = [], 0.0, 0.0
     on_grid = form.bits == 4 and _stored_scales(weight[:1], form) is not None
     for rows in weight.split(max(_CHUNK // weight.shape[1], 1)):

@@ -1,11 +1,11 @@
-"""Rounds a layer's weights without a calibration pass of their own, for `rounding: nearest`.
+"""Quantizes a layer's weights without a separate calibration pass, for `rounding: nearest`.
 
-4-bit weights go to the nearest point of their grid. At 8 bits, what is known before the layer has
-run is enough to halve the error at little cost:
+4-bit weights are rounded to nearest. At 8 bits, statistics that are available before the layer runs
+are enough to halve the error at little cost:
 
-- In a rotated residual stream, every linear that reads the stream has nearly the same inputs, so
-  one Hessian of the layer's own input serves GPTQ for all of them.
-- Any other linear gets `round_unbiased_`, from its inputs on a few tokens.
+- In a rotated residual stream, all input projections see nearly the same inputs, so GPTQ can use
+  one Hessian of the layer's input for all of them.
+- Every other linear uses `round_unbiased_`, with its inputs on a few tokens.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -36,38 +36,40 @@ def round_layer_(
     side_inputs: Callable[[Tensor], tuple[Tensor, ...]],
     is_rotated: bool,
 ) -> dict[str, QuantParams]:
-    """Move a layer's linears onto their grids, in place.
+    """Quantize and dequantize a layer's linears in place, and return their parameters.
 
     `inputs` are the windows that enter the layer, each [1, 1, T, C], and can be read twice.
     `side_inputs` gives the layer's other inputs for the start of the first window.
     """
     matrices = {name: weights[f"{name}.weight"] for name in formats}
-    fine = {name for name, form in formats.items() if form.bits == 8}
+    eight_bit = {name for name, form in formats.items() if form.bits == 8}
     input_projections = {
-        name for own in spec.layer_kinds[layer].sublayers for name in own.input_projections
+        name
+        for sublayer in spec.layer_kinds[layer].sublayers
+        for name in sublayer.input_projections
     }
-    input_projections = input_projections & fine if is_rotated else set()
+    input_projections = input_projections & eight_bit if is_rotated else set()
     record = FastLinears(bf16_linear, matrices)
-    if fine:
+    if eight_bit:
         start = next(iter(inputs))[:, :, :_SAMPLE_TOKENS]
         with record:
             float_block(spec, layer, weights)(start, *side_inputs(start))
     hessian = _stream_hessian(spec, inputs) if input_projections else None
-    grids = {}
+    params = {}
     for name, form in formats.items():
         if hessian and name in input_projections:
-            rounded, grids[name] = round_gptq(matrices[name], hessian, form)
+            rounded, params[name] = round_gptq(matrices[name], hessian, form)
             matrices[name].copy_(rounded)
-        elif name in fine:
+        elif name in eight_bit:
             constants = constant_inputs(record.inputs[name][0, 0])
-            grids[name] = round_unbiased_(matrices[name], form, constants)
+            params[name] = round_unbiased_(matrices[name], form, constants)
         else:
-            grids[name] = round_nearest_(matrices[name], form)
-    return grids
+            params[name] = round_nearest_(matrices[name], form)
+    return params
 
 
 def _stream_hessian(spec: ModelSpec, windows: Iterable[Tensor]) -> Hessian:
-    """Factor the second moments of the normalized stream. Rotation has made all gains 1."""
+    """Factor the Hessian of the normalized windows, [1, 1, T, C]. Rotation made all gains 1."""
     moments = Moments(spec.hidden_size, next(iter(windows)).device)
     for hidden in windows:
         token_weights = hidden.new_ones(hidden.shape[2], 1)

@@ -1,12 +1,14 @@
 """Fits an attention sink into a 16-bit residual stream, without changing the model's function.
 
-A sink is a token, most often the first, whose hidden state is hundreds of times the others'. It
-owns the range of every encoding that it passes through. Wherever it stands, a few neurons of an
-early MLP write it, along one direction that it then keeps. So:
+A sink is a token, usually the first, whose hidden state is hundreds of times larger than the
+others' (see "Massive Activations in Large Language Models", Sun et al., 2024). It determines the
+range of every encoding that it passes through. At any position, a few neurons of an early MLP
+produce it, along one direction that later layers preserve. Two transforms use this:
 
-- That direction is turned to (1, 1, ..., 1), where a vector of its length has the smallest largest
-  channel, and no negative one. The residual stream's range falls to a third or less.
-- Those neurons are computed smaller, and a narrow linear beside down_proj adds what is missing.
+- That direction is reflected onto (1, 1, ..., 1), which minimizes the largest channel and leaves no
+  channel negative. The residual stream's range falls to a third or less.
+- Those neurons are scaled down, and a narrow linear parallel to down_proj (the "side linear") adds
+  the remainder of their contribution.
 """
 
 from collections.abc import Sequence
@@ -18,30 +20,31 @@ from torch.nn.functional import normalize
 from qexport.model.sublayers.declarations import Neurons
 from qexport.model.sublayers.modules import SIDE_NEURONS, Weights, by_input, by_output
 
-SINK_SIZE = 20.0  # a token's length over the median token's, from which it is a sink
-_SINKS_A_LAYER = 8
-# A neuron's peak over the median token's RMS, from which the others are left under 35 dB.
+SINK_SIZE = 20.0  # a token is a sink if its norm exceeds the median token's by this factor
+_MAX_SINKS_PER_LAYER = 8
+# If a neuron's peak exceeds the median token's RMS by this factor, the other neurons are quantized
+# with an SQNR below 35 dB.
 _DOMINANT_PEAK = 1500.0
-_MOST_NEURON_GAIN = 256.0  # a switchable adapter's 16-bit columns grow by as much
-_WORTHWHILE = 4.0  # the least factor by which the rounding's power must fall
+_MAX_NEURON_GAIN = 256.0  # a switchable adapter's 16-bit columns grow by the same factor
+_MIN_NOISE_REDUCTION = 4.0  # the factor by which the noise power must fall, at least
 
 
 def sink_tokens(hidden: Tensor) -> Tensor:
-    """Give the numbers of the longest rows of [T, C] that are sinks."""
+    """Return the positions of the largest sinks in `hidden`, [T, C]."""
     lengths = hidden.norm(dim=1)
-    longest = lengths.topk(min(_SINKS_A_LAYER, len(lengths)))
+    longest = lengths.topk(min(_MAX_SINKS_PER_LAYER, len(lengths)))
     tokens: Tensor = longest.indices[longest.values > SINK_SIZE * lengths.median()]
     return tokens
 
 
 def sink_states(hidden: Tensor) -> Tensor:
-    """Give the sinks' rows, in lengths of the median row."""
+    """Return the sinks of `hidden`, [T, C], divided by the median token's norm: [sinks, C]."""
     states: Tensor = hidden[sink_tokens(hidden)] / hidden.norm(dim=1).median().clamp(min=1e-20)
     return states
 
 
 def sink_direction(states: Sequence[Tensor]) -> Tensor | None:
-    """Find the unit vector nearest to the `sink_states` of all layers; None if there are none."""
+    """Return the principal direction, [C], of all layers' `sink_states`, or None without sinks."""
     rows = torch.cat(list(states))
     if not len(rows):
         return None
@@ -50,35 +53,36 @@ def sink_direction(states: Sequence[Tensor]) -> Tensor | None:
 
 
 def levelling_mirror(direction: Tensor) -> Tensor:
-    """Find the normal of the reflection that takes a unit vector to the one with all channels
-    equal.
-    """
+    """Return the Householder vector, [C], that maps a unit vector to (1, ..., 1) / sqrt(C)."""
     return normalize(direction - len(direction) ** -0.5, dim=0)
 
 
 def dominant_neuron_gains(expanded: Tensor) -> Tensor | None:
-    """Find by how much to shrink each neuron of down_proj's input, [T, neurons]; None if by
-    nothing.
+    """Compute each neuron's divisor, [neurons], or None if scaling would gain too little.
 
-    A shrunk neuron keeps the rounding that all had, and the rest round by their own peak.
+    `expanded` is down_proj's input, [T, neurons]. A scaled neuron keeps the effective quantization
+    step that it had, while the step of the others now depends only on their peak. With k of n
+    neurons divided by g, the relative noise power is (k + (n - k) / g^2) / n, and the best k is
+    chosen.
     """
     peaks, order = expanded.abs().amax(0).sort(descending=True)
     typical = expanded.square().mean(1).sqrt().median()
     if peaks[0] <= _DOMINANT_PEAK * typical or len(peaks) <= SIDE_NEURONS:
         return None
     counts = torch.arange(1, SIDE_NEURONS + 1, device=peaks.device)
-    gains = (peaks[0] / peaks[counts]).clamp_(max=_MOST_NEURON_GAIN)
+    gains = (peaks[0] / peaks[counts]).clamp_(max=_MAX_NEURON_GAIN)
     noise = (counts + (len(peaks) - counts) / gains.square()) / len(peaks)
     best = int(noise.argmin())
-    if noise[best] * _WORTHWHILE > 1:
+    if noise[best] * _MIN_NOISE_REDUCTION > 1:
         return None
     return torch.ones_like(peaks).index_fill_(0, order[: best + 1], gains[best])
 
 
 def shrink_neurons(weights: Weights, neurons: Neurons, gains: Tensor) -> None:
-    """Divide the neurons by their gains, and move the shrunk ones to where the side linear reads.
+    """Divide the neurons by `gains`, [neurons], and move the scaled ones to the front, in place.
 
-    down_proj keeps its columns: multiplied by the gains, they would own every row's scale.
+    The side linear reads those first neurons, and adds (gain - 1) times their columns of down_proj.
+    Multiplying the columns in down_proj itself would make them dominate every row's scale.
     """
     order = gains.argsort(descending=True, stable=True)
     gains = gains[order]

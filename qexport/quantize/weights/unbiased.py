@@ -1,9 +1,9 @@
 """Rounds 8-bit weights so that their errors cancel on the inputs that matter most.
 
-Nearest rounding gives each output an error that is the same for every token, since about half of
-a linear's input is its mean. An attention sink's input never changes either, and every token
-attends to the result. This is GPTQ (Frantar et al., 2022) for the Hessian I + V^T V, whose few rows
-V are those inputs. It needs no statistics beyond them, and columns can go in large runs.
+About half of a linear's input is its mean, so round-to-nearest gives each output a bias that is the
+same for every token. An attention sink's input is also constant, and every token attends to the
+result. This is GPTQ (Frantar et al., 2022) with the Hessian I + V^T V, where the few rows of V are
+those constant inputs. It needs no other statistics, and can round many columns at once.
 """
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from qexport.config.rules import Format
 from qexport.quantize.weights.rounding import QuantParams, covering_scale, limits
 
-# How many ordinary tokens' errors one error on the first token, or on the mean, counts for.
+# The weights of an error on the first token and on the mean, relative to an ordinary token's.
 _FIRST_TOKEN_WEIGHT, _MEAN_WEIGHT = 10.0, 4.0
 _RUN_SHARE, _SHORTEST_RUN = 3, 8  # a run takes a third of the columns that are left
 _CHUNK = 1 << 19  # weights at a time, which stay in the processor's cache
@@ -27,7 +27,7 @@ def constant_inputs(inputs: Tensor) -> Tensor:
 
 
 def round_unbiased_(weight: Tensor, form: Format, constants: Tensor) -> QuantParams:
-    """Move a [rows, C] weight onto its grid, in place. `constants` is V, [k, C].
+    """Quantize and dequantize `weight`, [rows, C], in place. `constants` is V, [k, C].
 
     Each run of columns is first shifted by its share of the least change that undoes the errors so
     far on V: -errors (I + R R^T)^-1 R, where R is V without the columns that are already rounded.
