@@ -16,15 +16,17 @@ from safetensors.numpy import load_file, save_file
 
 Array = NDArray[Any]
 
-# LPBQ stores a block's scale as the channel's scale times an integer from 1 to 16. The compiler
-# takes the channel's scale to be the row's largest over 16, so each row must have a 16.
+# LPBQ (low-power block quantization) stores a block's scale as the row's scale times an integer
+# level from 1 to 16. The compiler derives the row's scale as its largest block scale / 16, so each
+# row must have a block at level 16.
 LPBQ_LEVELS = 16
 
-# The NPU's masked softmax is written with a hidden token's score this far below its row's lowest,
-# so the encoding of the scores leaves that much room.
+# The lowered masked softmax sets a masked score this far below its row's minimum, so the scores'
+# encoding must leave that much room.
 MASK_MARGIN = 20.0
 
-# Among an embedding's encodings, that of the first layer's input, if it is not the table's own.
+# The key, in an embedding block's encodings, of the first layer's input encoding, if that differs
+# from the table's.
 FIRST_INPUT = "first_input"
 
 REQUANTIZE = "requantize"  # an op that only flattening adds: the same values in another encoding
@@ -72,11 +74,11 @@ class Op:
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A constant. With `scales` it is a signed matrix; without, it has an Encoding."""
+    """A quantized constant: a signed matrix with `scales`, or else a tensor with an Encoding."""
 
-    data: Array  # at 4 bits, two to a byte with the first in the low half, as ONNX packs them
+    data: Array  # at 4 bits, two values per byte with the first in the low half, as in ONNX
     bits: int
-    scales: Array | None = None  # [rows, blocks]; one block a row is per channel
+    scales: Array | None = None  # [rows, blocks]; one block per row means per-channel
 
     @classmethod
     def signed(cls, integers: Array, bits: int, scales: Array | None) -> "Weight":
@@ -98,8 +100,10 @@ class Weight:
         return unpacked
 
     def as_bytes(self) -> tuple[Array, Array]:
-        """Give the same matrix as int8 with a scale for each row. A 4-bit weight times its block's
-        level still fits a byte."""
+        """Return the same matrix as int8, [rows, columns], with one scale per row, [rows].
+
+        This is exact, because a 4-bit weight times its block's LPBQ level fits in int8.
+        """
         assert self.scales is not None
         if self.scales.shape[1] == 1:
             return self.integers(), self.scales[:, 0]
@@ -186,8 +190,8 @@ class QuantizedModel:
     """The folders of a model's blocks: the embedding, each layer, the head."""
 
     folders: Sequence[Path]
-    adapter: int | None = None  # the switchable one that is applied
-    vision: Sequence[Path] = ()  # the folders of its blocks
+    adapter: int | None = None  # the index of the active switchable adapter
+    vision: Sequence[Path] = ()  # the folders of the vision encoder's blocks
 
     def block(self, index: int) -> QuantizedBlock:
         block = QuantizedBlock.load(self.folders[index])

@@ -1,7 +1,7 @@
-"""A quantized linear in integer arithmetic, as the NPU does it.
+"""Computes a quantized linear in integer arithmetic, as the NPU does.
 
-A processor with VNNI multiplies bytes four times as fast as floats. A 16-bit activation is two
-bytes, so this is quicker than a float product, and its sums are exact.
+A CPU with VNNI multiplies int8 four times as fast as float32. A 16-bit activation takes two int8
+matmuls, for its low and high bytes, so this is faster than a float matmul, and its sums are exact.
 """
 
 import torch
@@ -10,15 +10,15 @@ from torch import Tensor
 from qexport.ir.block import Encoding, Weight
 from qexport.kernels.matmul import byte_linear, multiplies_bytes
 
-_FEWEST_WEIGHTS = 1 << 16  # below this, taking the activations apart costs more than it saves
-_MOST_INPUTS = 1 << 16  # beyond this, a sum of products of bytes could overflow 32 bits
+_FEWEST_WEIGHTS = 1 << 16  # below this, splitting the activations costs more than it saves
+_MAX_INPUTS = 1 << 16  # beyond this, a sum of 8-bit products could overflow int32
 
 
 def suits(weight: Weight, device: torch.device) -> bool:
     if not multiplies_bytes(device) or weight.scales is None or weight.bits == 16:
         return False
     rows, inputs = weight.shape
-    return rows * inputs >= _FEWEST_WEIGHTS and inputs <= _MOST_INPUTS
+    return rows * inputs >= _FEWEST_WEIGHTS and inputs <= _MAX_INPUTS
 
 
 class IntegerLinear:
@@ -31,7 +31,7 @@ class IntegerLinear:
         self._sums = torch._int_mm(ones, self._matrix.T)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Apply the linear to `x`, whose real values lie on the encoding's grid."""
+        """Apply the linear to `x`, [..., in], which is already fake-quantized to the encoding."""
         scale, zero_point = self._encoding.scale, self._encoding.zero_point
         # From 2^23 up, a float32's low bits are those of the nearest integer.
         lifted = torch.add(torch.tensor(2.0**23 + zero_point), x.flatten(0, -2), alpha=1 / scale)

@@ -1,8 +1,8 @@
-"""Runs a QuantizedBlock on the host: the converted PT2E graph's arithmetic, in far less time.
+"""Simulates a QuantizedBlock on the host, much faster than the converted PT2E graph.
 
-Weights are made ready once, not on every call, and each quantize/dequantize pair is four operations
-in place. That leaves every bit as it is. Large linears in integers, and long attention in chunks,
-change only the rounding of float sums.
+Weights are dequantized once rather than on every call, and each quantize/dequantize pair is four
+in-place operations. Both are bit-exact. Large linears run in integers and long attention runs in
+chunks, which changes only the rounding of float sums.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,7 +21,7 @@ from qexport.model.sublayers.delta_rule import delta_rule
 from qexport.model.sublayers.modules import attend_in_chunks, masked_softmax
 from qexport.model.vision_blocks import patch_linear
 
-# Where the op differs from `torch.ops.aten.<name>(*args)`, or torch has a quicker way in.
+# The ops that differ from `torch.ops.aten.<name>(*args)`, or that have a faster entry point.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     REQUANTIZE: torch.clone,
     "gelu": partial(torch.nn.functional.gelu, approximate="tanh"),
@@ -31,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "delta_rule": delta_rule,
     "patch_linear": patch_linear,
 }
-# What a simulation runs in their place: products that have no gradients, and a state that rounds.
+# Overrides for simulation: fast matmuls without gradients, and a state that is rounded to float16.
 _SIMULATED: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "matmul": matmul,
@@ -51,6 +51,7 @@ def fake_quantize_(x: Tensor, encoding: Encoding) -> Tensor:
 
 
 def dequantize(weight: Weight, encoding: Encoding | None, device: torch.device) -> Tensor:
+    """Return a weight's real values, with the shape `weight.shape`."""
     if weight.scales is None:
         assert encoding is not None
         return torch.from_numpy(encoding.dequantize(weight.data)).to(device)
@@ -87,7 +88,7 @@ class Simulation:
 
 
 class _Program:
-    """Steps in order. A value is let go after its last reader."""
+    """Runs steps in order, and frees each value after its last use."""
 
     def __init__(
         self,
@@ -97,9 +98,9 @@ class _Program:
         outputs: Sequence[str],
     ) -> None:
         self._constants, self._inputs, self._outputs = constants, inputs, outputs
-        last_reader = {name: op for op, _, _ in steps for name in op.inputs}
+        last_use = {name: op for op, _, _ in steps for name in op.inputs}
         self._steps = [
-            (op, function, encoding, {n for n in op.inputs if last_reader[n] is op} - set(outputs))
+            (op, function, encoding, {n for n in op.inputs if last_use[n] is op} - set(outputs))
             for op, function, encoding in steps
         ]
 
@@ -130,7 +131,7 @@ def _step(op: Op, block: QuantizedBlock, device: torch.device) -> _Step:
 def _with_chunked_attention(
     steps: Sequence[_Step], constants: Mapping[str, Tensor], outputs: Collection[str]
 ) -> list[_Step]:
-    """Make one step of each group's attention, from its scores to its weighted values."""
+    """Merge each group's attention ops, from the scores to the weighted values, into one step."""
     ops, merged = [op for op, _, _ in steps], list(steps)
     products = [n for n, op in enumerate(ops) if op.target == "matmul"]
     for first, last in reversed(list(pairwise(products))):
@@ -146,6 +147,7 @@ def _with_chunked_attention(
 
 
 def resolved(args: Sequence[object], values: Mapping[str, Tensor]) -> list[object]:
+    """Replace the names in an op's arguments with their tensors."""
     return [
         resolved(arg, values)
         if isinstance(arg, list)
@@ -157,7 +159,7 @@ def resolved(args: Sequence[object], values: Mapping[str, Tensor]) -> list[objec
 
 
 def embed(embedding: QuantizedBlock, input_ids: Tensor, device: torch.device) -> Tensor:
-    """Map [T] ids to the first hidden state, dequantizing only the rows that they name."""
+    """Map ids, [T], to the first hidden state, [1, 1, T, C], dequantizing only their rows."""
     ((name, table),) = embedding.weights.items()
     used = embedding.with_weight(name, table.rows(input_ids.cpu().numpy()))
     return Simulation(used, device)(torch.arange(len(input_ids), device=device)[None])[0]

@@ -1,7 +1,7 @@
-"""Holds the quantized per-layer table, which has every layer's input for each token.
+"""Stores the quantized per-layer embedding table, which has one input per token and layer.
 
-It can be larger than all the other weights together. So it is written a slice at a time, in the
-files that Genie reads, and is never in memory whole.
+It can be larger than all other weights together. So it is written slice by slice, directly to the
+files that Genie reads, and is never fully in memory.
 """
 
 from collections.abc import Iterable, Sequence
@@ -40,6 +40,7 @@ class TokenTable:
             np.concatenate(scales).astype(np.float32).tofile(self.folder / SCALES_FILE)
 
     def read(self, ids: Sequence[int], columns: slice) -> Array:
+        """Return the dequantized `columns` of the tokens' rows, [len(ids), columns]."""
         values = np.memmap(self.folder / VALUES_FILE, np.uint8 if self.by_row else np.uint16, "r")
         integers = np.asarray(values.reshape(-1, self.width)[list(ids), columns])
         if not self.by_row:

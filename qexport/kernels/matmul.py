@@ -1,7 +1,7 @@
-"""Runs a block's matrix products on the fastest kernel, and can record its linears.
+"""Matmul kernels for the host, and a torch mode that routes a block's linears through them.
 
-torch's own product is MKL's, which leaves an AMD processor's AVX-512 unused and so reaches half the
-rate of the oneDNN that torch also ships. bfloat16, where the processor has it, doubles that again.
+torch's default matmul uses MKL, which does not use AVX-512 on AMD CPUs and so reaches half the
+throughput of oneDNN, which torch also ships. bfloat16 doubles that again on CPUs that support it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,17 +22,17 @@ _HAS_VNNI = torch.backends.mkldnn.is_available() and bool(
     torch.cpu.get_capabilities().get("avx512_vnni")
 )
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN takes longer to set up than to multiply
-_MOST_CREST, _MOST_PEAK_SHARE = 20, 0.5  # a token's peak over its RMS, and over its length
+_MOST_CREST, _MOST_PEAK_SHARE = 20, 0.5  # limits on a token's peak / RMS and peak / norm, for int8
 
 
 def _is_worthwhile(x: Tensor, weight: Tensor) -> bool:
-    """Tell whether a product can and should leave torch's own kernel, the one with gradients."""
+    """Tell whether a matmul is large enough for a fast kernel, and needs no gradients."""
     has_gradients = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     return x.numel() * len(weight) >= _FEWEST_PRODUCTS and not has_gradients
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute x @ weight.T."""
+    """Compute x @ weight.T, for `x`, [..., in], and `weight`, [out, in]."""
     if not (_USES_ONEDNN and x.is_cpu and _is_worthwhile(x, weight)):
         return functional.linear(x, weight)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(
@@ -42,9 +42,10 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def bf16_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute the same in bfloat16, where the processor has it.
+    """Compute `linear` in bfloat16, if the CPU supports it.
 
-    The error is about 50 dB below the signal. That suits calibration, and never a score.
+    The error is about 50 dB below the signal, which is enough for calibration but not for
+    evaluation.
     """
     if not _is_worthwhile(x, weight):
         return linear(x.float(), weight.float())
@@ -52,7 +53,7 @@ def bf16_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def bf16_kernel() -> Kernel:
-    """Give a `bf16_linear` that converts each weight once, for a pass in which none changes."""
+    """Return a `bf16_linear` that caches its converted weights, which must not change."""
     converted: dict[Tensor, Tensor] = {}
 
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
@@ -66,15 +67,16 @@ def bf16_kernel() -> Kernel:
 
 
 def multiplies_bytes(device: torch.device) -> bool:
-    """Tell whether a product of bytes is fast. Without VNNI, torch does it in a plain loop."""
+    """Tell whether int8 matmuls are fast. Without VNNI, torch uses a plain loop for them."""
     return _HAS_VNNI and device.type == "cpu"
 
 
 def byte_kernel(otherwise: Kernel) -> Kernel:
-    """Give a kernel that multiplies in bytes, for a pass in which no weight changes.
+    """Return an int8 kernel that caches its converted weights, which must not change.
 
-    With VNNI that is nearly twice as fast as bfloat16. Its error is 27 to 40 dB below the signal,
-    much like that of 4-bit weights, which suits only tokens that are summed into a Hessian.
+    With VNNI it is nearly twice as fast as bfloat16. Its error is 27 to 40 dB below the signal,
+    like that of 4-bit weights, so it suits only tokens that are summed into a Hessian. It calls
+    `otherwise` where int8 would be slow or inaccurate.
     """
     converted: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
@@ -85,7 +87,7 @@ def byte_kernel(otherwise: Kernel) -> Kernel:
         peaks = peaks_along(rows, 1)
         shares = peaks / rows.norm(dim=1, keepdim=True).clamp_(min=1e-20)
         if shares.median() > min(_MOST_PEAK_SHARE, _MOST_CREST / rows.shape[1] ** 0.5):
-            return otherwise(x, weight)  # a few huge channels would leave the others no bits
+            return otherwise(x, weight)  # outlier channels would leave the others no precision
         if weight not in converted:
             converted[weight] = as_bytes(weight, peaks_along(weight, 1))
         (left, by_token), (right, by_row) = as_bytes(rows, peaks), converted[weight]
@@ -95,7 +97,10 @@ def byte_kernel(otherwise: Kernel) -> Kernel:
 
 
 def byte_linear(x: Tensor, weight: Tensor, less: Tensor | None = None) -> Tensor:
-    """Compute x @ weight.T - less of two matrices of bytes exactly, and give it as floats."""
+    """Compute x @ weight.T - less exactly in int32, and return it as float32, [T, out].
+
+    `x`, [T, in], and `weight`, [out, in], are 8-bit integers.
+    """
     sums = torch._int_mm(x, weight.T)
     if less is not None:
         sums -= less
@@ -103,31 +108,36 @@ def byte_linear(x: Tensor, weight: Tensor, less: Tensor | None = None) -> Tensor
 
 
 def peaks_along(x: Tensor, axis: int) -> Tensor:
+    """Return the largest magnitude along `axis`, which is kept with size 1."""
     return torch.maximum(x.amax(axis, True), -x.amin(axis, True)).clamp_(min=1e-20)
 
 
 def as_bytes(x: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
-    """Round to signed bytes that reach `peaks`, and give their scales too."""
+    """Quantize `x` to int8 with the symmetric ranges `peaks`. Return the integers and scales."""
     scales = peaks / 127
     return (x / scales).round_().to(torch.int8), scales
 
 
 def bf16_operand(x: Tensor) -> Tensor:
-    """Convert a tensor once, as `bf16_linear` would for each product that it is in."""
+    """Convert a tensor as `bf16_linear` would, so that several matmuls can reuse the result."""
     return x.bfloat16() if _HAS_BFLOAT16 and x.is_cpu else x
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply two tensors. A group's queries by one head's cache is a `linear`."""
+    """Compute left @ right, through `linear` if `right` is one large matrix, [1, 1, k, n].
+
+    That is the case when a group's queries are multiplied by one head's KV cache.
+    """
     if right.shape[:-2] != (1, 1) or left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
         return torch.matmul(left, right)
     return linear(left, right[0, 0].T)
 
 
 class FastLinears(TorchFunctionMode):
-    """While it is entered, this thread's linears run through `kernel`, in a module or a graph.
+    """A context in which this thread's linears, in a module or a graph, run through `kernel`.
 
-    Those whose weight is in `recorded` leave their input and their product under its name.
+    For each weight in `recorded`, the linear's input and output are stored under the weight's name
+    in `inputs` and `products`.
     """
 
     def __init__(

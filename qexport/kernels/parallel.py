@@ -1,5 +1,8 @@
-"""Runs windows side by side. A layer's many small ops keep threads waiting for each other, so
-two windows on a thread each are faster than one on two."""
+"""Runs calibration windows in parallel threads.
+
+A layer has many small ops, in which threads mostly wait for each other. So two windows with one
+thread each are faster than one window at a time with two threads.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +26,7 @@ def _pool(workers: int, threads_each: int) -> ThreadPoolExecutor:
 
 
 def leave_room_for_compiles() -> None:
-    """Halve the threads. Each small op of a step would wait for the one that a compile holds up."""
+    """Halve torch's threads, or each small op would wait for one that a compile job delays."""
     torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
 
 
@@ -31,7 +34,7 @@ def map_windows(function: Callable[[int, Tensor], T], windows: Iterable[Tensor])
     """Yield `function(number, window)` for each window, in order."""
     rest = enumerate(windows)
     if first := next(rest, None):
-        yield from map_parts(lambda own: function(*own), chain([first], rest), first[1].device)
+        yield from map_parts(lambda item: function(*item), chain([first], rest), first[1].device)
 
 
 def map_parts(
@@ -40,7 +43,7 @@ def map_parts(
     """Yield `function(part)` for each part of some work on `device`, in order."""
     threads, rest = torch.get_num_threads(), iter(parts)
     first = list(islice(rest, windows_at_once(threads)))
-    workers = len(first)  # a few parts each get more threads
+    workers = len(first)  # with fewer parts, each gets more threads
     if workers <= 1 or device.type != "cpu":
         yield from map(function, chain(first, rest))
         return

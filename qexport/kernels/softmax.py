@@ -5,14 +5,18 @@ from torch import Tensor
 
 
 class SlicedSoftmax:
-    """Compares two softmaxes a slice at a time. `targets` has each position's true next token."""
+    """Accumulates the KL from one model's predictions to another's, slice by slice.
+
+    It uses the online softmax (Milakov and Gimelshein, 2018). `targets`, [T], holds each position's
+    true next token.
+    """
 
     def __init__(self, targets: Tensor) -> None:
         self.targets = targets
         zeros = torch.zeros(2, len(targets), dtype=torch.float64, device=targets.device)
         self.top = zeros - torch.inf  # the largest logit
         self.total = zeros.clone()  # sum of exp(logit - top)
-        self.gap = zeros[0].clone()  # the first side's sum, each term times its lead in logits
+        self.gap = zeros[0].clone()  # sum of exp(first logit - top) * (first logit - second logit)
         self.target_logits = zeros.clone()
         self.choices = zeros.long()
 
@@ -36,8 +40,9 @@ class SlicedSoftmax:
         self.top[:, at] = top
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Give the KL from the first to the second; and for each, the targets' log-probabilities
-        and the likeliest tokens.
+        """Return the KL, [T], and two results for both models, each [2, T].
+
+        These are the log-probabilities of the targets, and the most likely tokens.
         """
         norms = self.top + self.total.log()
         kl = self.gap / self.total[0] - norms[0] + norms[1]

@@ -1,15 +1,16 @@
 """Regroups a layer's query heads into the shapes that the NPU runs fastest at each step size.
 
-From the query projection to the weighted values, each op treats every head of every token on its
-own, and the heads of a KV group share all their encodings. So those rows can be arranged in any
-way without changing a value. Here each head is a slice of the projection's channels, [1, 1, T, D],
-with its own copy of the norm, RoPE and the Hadamard, so no transpose of the queries is left. Then:
+From the query projection to the weighted values, each op treats every head of every token
+independently, and the heads of a KV group share all encodings. So these rows can be rearranged
+without changing any value. Each head becomes a slice of the projection's channels, [1, 1, T, D],
+with a separate copy of the norm, RoPE and the Hadamard transform, which removes the transpose of
+the queries. Then:
 
-- for a step of one token, a group's heads become rows, and read their keys and values only once;
-- for a longer step, each head attends alone, since a whole group's scores overflow VTCM.
+- in a decode step, a group's heads become rows of one matmul, which reads the KV cache only once;
+- in a prefill step, each head attends separately, since a whole group's scores overflow VTCM.
 
-The slices are the same at every step size. The compiler cuts the projection's weights along them,
-and graphs can share only weights that are cut alike.
+The slices are the same at every step size. The compiler partitions the projection's weights along
+them, and graphs can share only weights that are partitioned identically.
 """
 
 from collections.abc import Mapping, Sequence
@@ -60,11 +61,11 @@ def regroup_attention(block: QuantizedBlock, attention: Attention, tokens: int) 
     queries = [copy(path.shared, path.by_head, slices[head], head) for head in range(heads)]
     results = []
     for number, (source, group) in enumerate(zip(path.split.outputs, path.groups, strict=True)):
-        own = range(number * group_size, (number + 1) * group_size)
+        group_heads = range(number * group_size, (number + 1) * group_size)
         if tokens > 1 or group_size == 1:
-            results += [copy(group, source, queries[head], head) for head in own]
+            results += [copy(group, source, queries[head], head) for head in group_heads]
         else:
-            ops.append(Op("cat", ([queries[head] for head in own], 2), (source,)))
+            ops.append(Op("cat", ([queries[head] for head in group_heads], 2), (source,)))
             flatten = Op("reshape", (group[-1].outputs[0], [1, 1, 1, -1]), (path.attended,))
             results.append(copy([*group, flatten], source, source, number))
     ops.append(Op("cat", (results, -1), (path.attended,)))
@@ -72,8 +73,10 @@ def regroup_attention(block: QuantizedBlock, attention: Attention, tokens: int) 
 
 
 def _one_split(ops: list[Op]) -> list[Op]:
-    """If RoPE halves each head right away, cut the projection into those halves, which leaves the
-    compiler fewer ops to merge."""
+    """Merge the split into heads with RoPE's split into halves, if one directly follows the other.
+
+    This leaves the compiler fewer ops to merge.
+    """
     by_head, *rest = ops
     halvings = [op for op in rest if op.target == by_head.target and op.args[0] in by_head.outputs]
     if not halvings:

@@ -1,7 +1,8 @@
 """Writes a step's new keys and values into the cache at an index, as sliding windows require.
 
-The block appends them to the past. Here the past has room for them, and Genie's mask shows each
-token where it lands. Attention does not depend on the order of the columns, so no value changes.
+The quantized block concatenates them to the past. After this rewrite they are scattered into free
+slots of the past, and Genie's mask follows the slots. Attention does not depend on the order of the
+keys, so no value changes.
 """
 
 import math
@@ -22,7 +23,9 @@ def scatter_cache(
 ) -> QuantizedBlock:
     """Rewrite the layer to take an input named `index`."""
     (group, slots), window = layer_cache(spec, variant, layer), spec.sliding_windows[layer]
-    past = {own.name for own in spec.layer_kinds[layer].carried if own.carry is Carry.APPEND}
+    past = {
+        tensor.name for tensor in spec.layer_kinds[layer].carried if tensor.carry is Carry.APPEND
+    }
     ops, mask = [], "mask"
     if window and group is FULL:
         mask = "windowed_mask"
@@ -44,9 +47,9 @@ def scatter_cache(
 def lower_window(
     graph: GraphBuilder, out: Sequence[Value], mask: Value, index: Value, window: int, slots: int
 ) -> None:
-    """Mask the tokens beyond a sliding window.
+    """Mask the tokens outside a sliding window.
 
-    In a full-length cache a slot is a position, so the index tells which are too far behind.
+    In a full-length cache a token's slot is its position, so `index` tells which slots are too old.
     """
     assert mask.encoding is not None
     rows, near = f"{out[0].name}.rows", f"{out[0].name}.near"

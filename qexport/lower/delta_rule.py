@@ -1,10 +1,15 @@
-"""Writes the gated delta rule in float16, whose precision follows each head's own size.
+"""Lowers the gated delta rule to float16, whose precision adapts to each head's magnitude.
 
-For each token, S = decay * S + outer(k, u), where u = beta * (v - decay * k S); the output is q S.
-A prefill step takes a chunk of tokens at a time (Yang et al., 2024): the chunk's u are the solution
-of one triangular system, so the state is read and written once for them all.
+For each token, with the state S (Gated DeltaNet, Yang et al., 2024):
 
-Rows are [1, heads, tokens, D], and the state is [1, heads, D of a key, D of a value].
+    u = beta * (v - decay * k S)
+    S = decay * S + outer(k, u)
+    output = q S
+
+Prefill processes a chunk of tokens at a time. All u of a chunk solve one triangular system, so the
+state is read and written once per chunk.
+
+Queries, keys and values are [1, heads, T, D], and the state is [1, heads, key size, value size].
 """
 
 from collections.abc import Sequence
@@ -17,69 +22,70 @@ from onnx import TensorProto
 from qexport.lower.builder import GraphBuilder, Value
 from qexport.model.sublayers.delta_constants import CHUNK_TOKENS, L2_EPS
 
-_FASTEST_DECAY = -16.0  # as a logarithm. Nothing is left after it, and a chunk's sum stays finite.
-_NEAR_ONE = -1 / 16  # the logarithm from which a decay is worked out by its series
-# log(1 + x) / x on [0, 1], from the highest power down. It is within 0.05%.
+# The lowest log decay. It already erases the state, and keeps a chunk's sum finite.
+_FASTEST_DECAY = -16.0
+_NEAR_ONE = -1 / 16  # above this log decay, exp(x) - 1 is computed by its Taylor series
+# A polynomial within 0.05% of log(1 + x) / x on [0, 1], with the highest power first.
 _LOG1P = (-0.07389, 0.25187, -0.48464, 0.99957)
 
 
 @dataclass(frozen=True)
-class _Half:
-    """Is a tensor with no encoding, which the NPU computes in float16."""
+class _Float16:
+    """An unquantized tensor of the graph, which the NPU computes in float16."""
 
     graph: GraphBuilder
     name: str
 
-    def op(self, op: str, *others: Any, **fields: Any) -> "_Half":
+    def op(self, op: str, *others: Any, **fields: Any) -> "_Float16":
         """Apply an op to it. The other inputs are tensors, names, or constants."""
         names = [self._name(other) for other in others]
         self.graph.node(op, [self.name, *names], [result := self.graph.temporary()], **fields)
-        return _Half(self.graph, result)
+        return _Float16(self.graph, result)
 
     def _name(self, operand: Any) -> str:
-        if isinstance(operand, _Half | str):
+        if isinstance(operand, _Float16 | str):
             return operand if isinstance(operand, str) else operand.name
         return self.graph.floats(operand)
 
-    def __add__(self, other: Any) -> "_Half":
+    def __add__(self, other: Any) -> "_Float16":
         return self.op("Add", other)
 
-    def __sub__(self, other: Any) -> "_Half":
+    def __sub__(self, other: Any) -> "_Float16":
         return self.op("Sub", other)
 
-    def __mul__(self, other: Any) -> "_Half":
+    def __mul__(self, other: Any) -> "_Float16":
         return self.op("Mul", other)
 
-    def __matmul__(self, other: Any) -> "_Half":
+    def __matmul__(self, other: Any) -> "_Float16":
         return self.op("MatMul", other)
 
-    def exp(self) -> "_Half":
-        """The NPU's exponential of a large negative number is NaN."""
+    def exp(self) -> "_Float16":
+        """Compute exp with a clamped input, since the NPU gives NaN for large negative numbers."""
         return self.op("Max", _FASTEST_DECAY).op("Exp")
 
-    def normed(self, heads: int, size: int, gain: Any, eps: float) -> "_Half":
-        """Take each row's RMSNorm. The compiler's is wrong unless all the rows are on one axis."""
+    def normed(self, heads: int, size: int, gain: Any, eps: float) -> "_Float16":
+        """Apply RMSNorm to each row. The compiler gets it wrong unless all rows share one axis."""
         rows = self.reshape(1, 1, -1, size).op("RMSNormalization", gain, epsilon=eps)
         return rows.reshape(1, heads, -1, size)
 
-    def reshape(self, *shape: int) -> "_Half":
+    def reshape(self, *shape: int) -> "_Float16":
         return self.op("Reshape", self.graph.integers(shape))
 
-    def permute(self, *order: int) -> "_Half":
+    def permute(self, *order: int) -> "_Float16":
         return self.op("Transpose", perm=order)
 
-    def rows(self, start: int, stop: int) -> "_Half":
+    def rows(self, start: int, stop: int) -> "_Float16":
         return self.op("Slice", *(self.graph.integers([n]) for n in (start, stop, 2)))
 
 
 def lower_delta_rule(graph: GraphBuilder, out: Sequence[Value], *arguments: Any) -> None:
-    """Write `qexport::delta_rule`, whose arguments these are."""
+    """Lower `qexport::delta_rule`. `arguments` are those of that op."""
     *values, (key_heads, heads, key_size, value_size), eps = arguments
     query, key, value, step, write, real, state, log_rates, gain = (
-        _Half(graph, graph.dequantized(operand)) for operand in values
+        _Float16(graph, graph.dequantized(operand)) for operand in values
     )
 
-    def unit_heads(x: _Half) -> _Half:
+    def unit_heads(x: _Float16) -> _Float16:
         x = x.reshape(1, -1, key_heads, key_size).permute(0, 2, 1, 3)
         x = x.normed(key_heads, key_size, np.full(key_size, key_size**-0.5), L2_EPS / key_size)
         repeats = [head * key_heads // heads for head in range(heads)]
@@ -87,7 +93,7 @@ def lower_delta_rule(graph: GraphBuilder, out: Sequence[Value], *arguments: Any)
 
     query, key = unit_heads(query), unit_heads(key)
     value = value.reshape(1, -1, heads, value_size).permute(0, 2, 1, 3)
-    # Padding neither decays the state nor writes to it, even if its mask is a step away from 0.
+    # Rounding keeps padding from changing the state, even if its mask is one step away from 0.
     real = real.op("Round")
     log_decay = (_softplus(step) * log_rates.op("Exp") * real * -1).op("Max", _FASTEST_DECAY)
     log_decay, beta = (x.permute(0, 3, 2, 1) for x in (log_decay, write * real))
@@ -104,8 +110,11 @@ def lower_delta_rule(graph: GraphBuilder, out: Sequence[Value], *arguments: Any)
     graph.node("Cast", [state.name], [out[1].name], to=TensorProto.FLOAT16)
 
 
-def _softplus(x: _Half) -> _Half:
-    """The NPU's own is 8% too high at -2, and in float16 log(1 + small) is all rounding."""
+def _softplus(x: _Float16) -> _Float16:
+    """Compute softplus(x) = relu(x) + log(1 + exp(-|x|)), with a polynomial for the logarithm.
+
+    The NPU's Softplus op is 8% too high at -2, and in float16, 1 + x loses the digits of a small x.
+    """
     small = (x.op("Abs") * -1).exp()
     total = small * _LOG1P[0]
     for coefficient in _LOG1P[1:]:
@@ -113,28 +122,43 @@ def _softplus(x: _Half) -> _Half:
     return total + x.op("Relu")
 
 
-def _decayed(state: _Half, log_decay: _Half, written: _Half) -> _Half:
-    """Add the change to the state in one rounding. In float16, a decay of 0.9998 would be 1."""
+def _decayed(state: _Float16, log_decay: _Float16, written: _Float16) -> _Float16:
+    """Compute decay * state + written, as state + ((decay - 1) * state + written).
+
+    This form rounds the state only once. The direct form would round a decay of 0.9998 to 1.
+    """
     series = (log_decay * 0.5 + 1) * log_decay
     change = log_decay.op("Greater", _NEAR_ONE).op("Where", series, log_decay.exp() - 1)
     return state + (state * change + written)
 
 
 def _token(
-    state: _Half, query: _Half, key: _Half, value: _Half, log_decay: _Half, beta: _Half
-) -> tuple[_Half, _Half]:
+    state: _Float16,
+    query: _Float16,
+    key: _Float16,
+    value: _Float16,
+    log_decay: _Float16,
+    beta: _Float16,
+) -> tuple[_Float16, _Float16]:
     update = (value - (key @ state) * log_decay.op("Exp")) * beta
     state = _decayed(state, log_decay, key.permute(0, 1, 3, 2) @ update)
     return query @ state, state
 
 
 def _chunk(
-    size: int, state: _Half, query: _Half, key: _Half, value: _Half, log_decay: _Half, beta: _Half
-) -> tuple[_Half, _Half]:
-    seen, earlier = np.tri(size), np.tri(size, k=-1)
-    # Sums of the very tokens between two, since a difference of running sums would cancel.
-    so_far = log_decay.permute(0, 1, 3, 2) * seen
-    between = (so_far @ earlier).exp() * seen
+    size: int,
+    state: _Float16,
+    query: _Float16,
+    key: _Float16,
+    value: _Float16,
+    log_decay: _Float16,
+    beta: _Float16,
+) -> tuple[_Float16, _Float16]:
+    causal, earlier = np.tri(size), np.tri(size, k=-1)
+    # Sum the log decays between each pair of tokens directly, since a difference of cumulative sums
+    # would lose its digits to cancellation.
+    so_far = log_decay.permute(0, 1, 3, 2) * causal
+    between = (so_far @ earlier).exp() * causal
     since_start = so_far @ np.ones((size, 1))
     kept, columns = since_start.exp(), key.permute(0, 1, 3, 2)
     inverse = _inverse(size, (key @ columns) * between * beta)
@@ -144,16 +168,16 @@ def _chunk(
     return output, _decayed(state, since_start.rows(size - 1, size), written)
 
 
-def _inverse(size: int, below: _Half) -> _Half:
-    """Invert the matrix that has ones on its diagonal, and `below`'s values under it.
+def _inverse(size: int, below: _Float16) -> _Float16:
+    """Invert I + A, where A is the strictly lower triangle of `below`, [1, heads, size, size].
 
-    The inverted blocks on the diagonal double in size, and no value on the way is much over 1. The
-    shorter product (I - A)(I + A^2)(I + A^4)... overflows as soon as a token is repeated.
+    Each step doubles the size of the inverted diagonal blocks, and no intermediate value is much
+    above 1. The shorter product (I - A)(I + A^2)(I + A^4)... overflows as soon as a token repeats.
     """
     row, column = np.indices((size, size))
 
-    def joining(width: int) -> _Half:
-        """Keep, negated, what lies between the two blocks of each pair."""
+    def joining(width: int) -> _Float16:
+        """Return the negated off-diagonal block that joins each pair of diagonal blocks."""
         is_joint = (row // width == column // width + 1) & (row // width % 2 == 1)
         return below.op("Mul", -is_joint.astype(np.float32))
 

@@ -1,7 +1,7 @@
-"""Writes a linear in the ONNX form whose weights onnxruntime-qnn has least work to rearrange.
+"""Lowers a linear to the ONNX form whose weights onnxruntime-qnn has to rearrange least.
 
-A 1x1 convolution runs just as fast on the NPU, but transposing its weights byte by byte takes the
-provider longer than the compile itself.
+A 1x1 convolution runs just as fast on the NPU, but the execution provider transposes its weights
+byte by byte, which takes longer than the compile itself.
 """
 
 import math
@@ -15,13 +15,14 @@ from onnx import TensorProto
 from qexport.ir.block import Array, Weight
 from qexport.lower.builder import GraphBuilder, Value
 
-# With QAIRT 2.51, blocks of 48 compute wrong values and blocks of 64 or more can crash once
-# loaded. So a block is written as several of 32 or 16 that repeat its scale: the same weights.
+# With QAIRT 2.51, blocks of 48 compute wrong values, and blocks of 64 or more can crash once
+# loaded. So a large block is written as several blocks of 32 or 16 with the same scale.
 _LARGEST_BLOCK = 32
 # The one linear whose input can be [1, heads, T, D]. All others read [1, 1, T, C].
 _HEAD_WISE = ".mix.weight"
-# The NPU drops the lowest 8 bits of a linear's sums. Among many terms that is nothing, but a side
-# linear may have a single one, which is then off by several steps of the residual stream.
+# The NPU drops the lowest 8 bits of a linear's accumulator. That is negligible in a sum of many
+# terms. But a side linear may have only one, and would be off by several quantization steps of the
+# residual stream, so its terms are repeated.
 _SIDE, _SIDE_REPEATS = ".side.weight", 16
 _WEIGHT_TYPES = {4: TensorProto.INT4, 8: TensorProto.INT8, 16: TensorProto.INT16}
 _STRIP = 128  # bytes of each row that are transposed at a time
@@ -75,7 +76,7 @@ def lower_patch_linear(
 
 
 def _repeated(graph: GraphBuilder, x: Value, matrix: Matrix) -> tuple[Value, Matrix]:
-    """Give the same product as a longer sum, of several copies of each term at a smaller scale."""
+    """Rewrite a matmul as an equal but longer sum, with each term repeated at a smaller scale."""
     weight, copies = matrix.weight, Value(f"{x.name}.repeated", x.encoding)
     assert weight.scales is not None
     # A Concat or a Tile upsets the compiler's schedule, and slows Granite's prefill by 7%.
@@ -105,9 +106,7 @@ def _kernel(
 
 
 def _transposed(weight: Weight) -> Array:
-    """Transpose and pack as one long row, since ONNX does not pad a row of odd length to whole
-    bytes.
-    """
+    """Transpose a weight and pack it as one row, since ONNX does not pad odd rows to whole bytes."""
     strips = []
     for start in range(0, weight.data.shape[1], _STRIP):
         integers = Weight(weight.data[:, start : start + _STRIP], weight.bits).integers()
@@ -116,8 +115,11 @@ def _transposed(weight: Weight) -> Array:
 
 
 def _compilable(weight: Weight) -> Weight:
-    """Block weights compute wrong values unless a row is a multiple of 32 long. Such a rare one is
-    written as the 8-bit integers that LPBQ expands it to: the same values, at twice the size."""
+    """Convert a blockwise weight to int8 if its row length is not a multiple of 32.
+
+    The compiled graph would compute wrong values for such a weight, which is rare. The int8 values
+    are those that LPBQ expands it to, so the result is the same at twice the size.
+    """
     scales = weight.scales
     if scales is None or scales.shape[1] == 1 or weight.shape[1] % _LARGEST_BLOCK == 0:
         return weight

@@ -1,4 +1,4 @@
-"""Writes one split as QDQ ONNX: a file for each variant, and one file of weights for all."""
+"""Lowers one split to QDQ ONNX: one file per graph variant, and one shared file of weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -66,7 +66,8 @@ class _Graph:
         self.interface: dict[str, dict[str, Any]] = {"inputs": {}, "outputs": {}}
 
     def append(self, part: BlockSpec, block: QuantizedBlock) -> None:
-        # Its inputs are named after their roles, and its outputs after the ops that make them.
+        # A block's inputs are named after their roles, and its outputs after the ops that produce
+        # them.
         outputs = dict(zip(part.outputs, block.outputs, strict=True))
         first, last = f"residual_{part.source + 1}", f"residual_{part.index + 1}"
         bound, closing = {"hidden": first, block.outputs[0]: last}, None
@@ -86,7 +87,8 @@ class _Graph:
             elif name == TOKEN_INPUT and part.layer is not None:
                 self._port(port, value)
                 bound[name] = self._columns(value, self.spec.token_columns(part.layer))
-            elif not port.is_input or not port.tensor or name in read:  # RoPE's may go unread
+            # RoPE's tables may be unused
+            elif not port.is_input or not port.tensor or name in read:
                 bound[name] = port.name
                 self._port(port, value)
 
@@ -107,7 +109,7 @@ class _Graph:
         self.builder.op("Reshape", [value, target], [Value(name, value.encoding)])
 
     def _columns(self, value: Value, columns: slice) -> str:
-        """Cut some columns of [1, T, C], as [1, 1, T, columns]."""
+        """Slice some columns of [1, T, C], and return the name of the result, [1, 1, T, columns]."""
         rows, cut = (
             Value(f"{value.name}.{part}", value.encoding) for part in ("rows", columns.start)
         )
@@ -119,7 +121,7 @@ class _Graph:
 
     def _port(self, port: Port, value: Value) -> None:
         side, shape = "inputs" if port.is_input else "outputs", list(port.shape)
-        # Layers share inputs, and one may read what an earlier one has made an output.
+        # Declare each port once: layers share inputs, and may read an earlier layer's output.
         if not any(value.name in declared for declared in self.interface.values()):
             plain = "float16" if port.tensor and port.tensor.float16 else "int32"
             dtype = value.encoding.dtype if value.encoding else plain

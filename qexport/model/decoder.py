@@ -29,12 +29,12 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Block(nn.Module):
-    """Computes a layer of any network, from what its sublayers declare."""
+    """One layer of any network, built from the declarations of its sublayers."""
 
     def __init__(
         self, spec: Network, kind: LayerKind, mix_keys: bool = False, scaled: bool = False
     ) -> None:
-        """`scaled` is for a residual stream whose channels are stored smaller."""
+        """Set `scaled` if the residual stream's outlier channels are stored scaled down."""
         super().__init__()
         self.kind, ranks = kind, dict(kind.lora_ranks)
         for sublayer in kind.sublayers:
@@ -56,7 +56,10 @@ class Block(nn.Module):
             self.add_module(COMPANDER, Compander(spec.hidden_size))
 
     def forward(self, hidden: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """From `kind.tensors`, compute the new hidden state and each carried tensor's output."""
+        """Return the new hidden state, [1, 1, T, C], and then each carried tensor's output.
+
+        `tensors` are the inputs that `kind.tensors` declares, in that order.
+        """
         outputs = []
         for sublayer in self.kind.sublayers:
             inner, *carried = self.inner(sublayer, hidden, tensors)
@@ -67,7 +70,7 @@ class Block(nn.Module):
         return hidden + tensors[-1] if self.kind.added_features else hidden, *outputs
 
     def added(self, sublayer: Sublayer, hidden: Tensor, written: Tensor) -> Tensor:
-        """Give the stream after a sublayer, from its output projection's output."""
+        """Add the output projection's result to the residual stream. All are [1, 1, T, C]."""
         out_norm, gain = map(self.get_submodule, (sublayer.out_norm, sublayer.stream_gain))
         stream: Tensor = gain(hidden + out_norm(written))
         if self.kind.has_compander and sublayer is self.kind.sublayers[-1]:
@@ -77,12 +80,14 @@ class Block(nn.Module):
     def inner(
         self, sublayer: Sublayer, hidden: Tensor, tensors: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
-        """Run a sublayer as far as its output projection's input."""
+        """Run a sublayer on `hidden`, [1, 1, T, C], up to the input of its output projection."""
         named = {declared.name: x for declared, x in zip(self.kind.tensors, tensors, strict=True)}
         return sublayer.inner(self, self.get_submodule(sublayer.norm)(hidden), named)
 
 
 class Embedding(nn.Module):
+    """Maps token ids, [1, T], to the first hidden state, [1, 1, T, C]."""
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size)
@@ -92,7 +97,10 @@ class Embedding(nn.Module):
 
 
 class Head(nn.Module):
-    """Computes the last norm and the logits, for one slice of the vocabulary at a time."""
+    """Computes the last norm and the logits, for one slice of the vocabulary at a time.
+
+    It maps [1, 1, T, C] to [1, 1, T, slice size].
+    """
 
     def __init__(self, spec: ModelSpec, scaled: bool = False) -> None:
         super().__init__()

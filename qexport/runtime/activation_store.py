@@ -22,9 +22,7 @@ class ActivationStore:
     def temporary(
         cls, tensors: Iterable[Tensor], folder: Path, device: torch.device
     ) -> "ActivationStore":
-        """Keep windows in memory while they are small, and beyond that in a nameless file in
-        `folder`.
-        """
+        """Store tensors in memory up to a size limit, and beyond it in a file in `folder`."""
         windows = cls(tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder)), device)  # noqa: SIM115
         for tensor in tensors:
             windows.append(tensor)

@@ -1,8 +1,8 @@
-"""Carries what a layer reads besides the residual stream and its own past.
+"""Holds a layer's inputs other than the residual stream and that layer's KV cache or state.
 
-That is each token's row of a per-layer embedding table, the KV cache that an earlier layer shares,
-and what images change: the features that are added to the stream, and the tokens' positions. Most
-models have none of these, and their contexts stay empty.
+These are the per-layer embeddings, a KV cache shared from an earlier layer, and, with images, the
+features that are added to the residual stream and the tokens' positions. Most models have none of
+these, and their contexts stay empty.
 """
 
 import math
@@ -17,7 +17,7 @@ from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Axis, Carry
 from qexport.model.vision_blocks import Features, with_features
 
-SHIFTS = "shifts"  # [T, pairs]: how far each of RoPE's pairs is from the token's plain position
+SHIFTS = "shifts"  # [T, pairs]: each RoPE pair's position minus the token's index
 
 
 class ContextSource(Protocol):
@@ -31,7 +31,7 @@ class ContextSource(Protocol):
 
 
 class ForwardContext:
-    """Follows one run of tokens through the layers."""
+    """The extra inputs of one sequence of tokens during one pass through the layers."""
 
     def __init__(
         self,
@@ -40,8 +40,11 @@ class ForwardContext:
         basis: Callable[[Tensor], Tensor] = lambda features: features,
         earlier_rows: Sequence[int] | None = None,
     ) -> None:
-        """`basis` takes the model's features to the stream's. `earlier_rows` counts, for each
-        token, the pictures' rows before it, if the tokens are not one whole sequence."""
+        """`basis` maps image features, [..., C], into the basis of the residual stream.
+
+        `earlier_rows` gives the number of image tokens before each token. It is needed if `ids` is
+        not one whole sequence.
+        """
         self._model, self._ids, self._basis, self._earlier_rows = model, ids, basis, earlier_rows
         self.spec = model.spec
         self.shared_kv: dict[str, Tensor] = {}  # the shared KV caches, by LAYER.OUTPUT
@@ -73,14 +76,14 @@ class ForwardContext:
         return self._basis(with_features(torch.tensor(ids), lambda _: zeros, features, layer + 1))
 
     def _shifts(self, tokens: int) -> Tensor:
-        """Give each token's time, row and column, less its plain position, [T, 3].
+        """Return each token's M-RoPE position (time, row, column) minus its index, [T, 3].
 
-        A picture's tokens all have its first one's time, and spread from there by row and column.
-        The text after it goes on from the furthest of those.
+        All tokens of an image have the time of its first token, and their row and column count up
+        from that value. The text after the image continues from the largest of these positions.
         """
-        is_row, side = (torch.tensor(self._ids) < 0).long(), math.isqrt(tokens)
+        is_image_token, side = (torch.tensor(self._ids) < 0).long(), math.isqrt(tokens)
         rows = (
-            is_row.cumsum(0) - is_row
+            is_image_token.cumsum(0) - is_image_token
             if self._earlier_rows is None
             else torch.tensor(self._earlier_rows)
         )
@@ -95,7 +98,7 @@ class ForwardContext:
         return [f"{layer}.{tensor.output}" for tensor in shared]
 
     def keep(self, layer: int, outputs: Sequence[Tensor]) -> None:
-        """Take a layer's outputs after the hidden state. Its steps come in order."""
+        """Store a layer's new keys and values, if later layers share them. Call it in step order."""
         carried = self.spec.layer_kinds[layer].carried
         for name, tensor, new in zip(self.names(layer), carried, outputs, strict=False):
             self.shared_kv[name] = (

@@ -1,4 +1,4 @@
-"""Makes what a block takes besides the hidden state: the mask, the position tables and the past."""
+"""Builds a block's inputs other than the hidden state: the mask, RoPE's tables and the past."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -14,23 +14,23 @@ from qexport.runtime.context import SHIFTS, ForwardContext
 BlockFunction = Callable[..., Sequence[Tensor]]
 Past = tuple[Tensor, ...]  # a layer's carried tensors
 
-_MOST_POSITIONS = 32_768
-_STEP = 512  # tokens a call; it bounds the memory of the attention scores
+_MAX_POSITIONS = 32_768
+_STEP = 512  # tokens per call, which bounds the memory of the attention scores
 
 
 def calibrated_positions(spec: ModelSpec) -> int:
     """Give the number of positions over which the calibration's windows are spread."""
-    return min(spec.max_position_embeddings, _MOST_POSITIONS)
+    return min(spec.max_position_embeddings, _MAX_POSITIONS)
 
 
-def attention_mask(behind: Tensor, window: int | None) -> Tensor:
-    """Make a [1, 1, T, P + T] mask from how far each token stands behind each new one."""
-    hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
-    return (hidden * MASKED)[None, None]
+def attention_mask(distances: Tensor, window: int | None) -> Tensor:
+    """Build a mask, [1, 1, T, P + T], from each query's position minus each key's, [T, P + T]."""
+    is_masked = distances < 0 if window is None else (distances < 0) | (distances >= window)
+    return (is_masked * MASKED)[None, None]
 
 
 def rope_tables(spec: ModelSpec, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Compute cos and sin, [1, 1, T, pairs of every RoPE], in float64."""
+    """Compute cos and sin for `positions`, [T], as float64 [1, 1, T, pairs of all RoPEs]."""
     frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
     angles = (positions[:, None] * torch.tensor(frequencies, dtype=torch.float64))[None, None]
     return angles.cos(), angles.sin()
@@ -38,8 +38,8 @@ def rope_tables(spec: ModelSpec, positions: Tensor) -> tuple[Tensor, Tensor]:
 
 @lru_cache(maxsize=4)
 def _causal_mask(tokens: int, past: int, window: int | None, device: torch.device) -> Tensor:
-    behind = torch.arange(past, past + tokens)[:, None] - torch.arange(past + tokens)
-    return attention_mask(behind, window).to(device)
+    distances = torch.arange(past, past + tokens)[:, None] - torch.arange(past + tokens)
+    return attention_mask(distances, window).to(device)
 
 
 def empty_past(spec: ModelSpec, layer: int, like: Tensor) -> Past:
@@ -50,7 +50,7 @@ def empty_past(spec: ModelSpec, layer: int, like: Tensor) -> Past:
 
 
 def updated(tensor: TensorSpec, past: Tensor, output: Tensor) -> Tensor:
-    """Give a carried tensor as the next step gets it."""
+    """Return a carried tensor's value for the next step, given this step's `output`."""
     if tensor.carry is Carry.APPEND:
         return torch.cat([past, output], tensor.axis)
     return output[:, :, -past.shape[2] :].clone() if tensor.carry is Carry.SLIDE else output
@@ -65,7 +65,10 @@ def layer_inputs(
     like: Tensor,
     given: Mapping[str, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Pick what a layer declares of a step's tensors, and put its past with that."""
+    """Assemble the inputs that a layer declares, in order, on the device and dtype of `like`.
+
+    `mask` is [1, 1, T, P + T], `tables` comes from `rope_tables`, and `like` is [1, 1, T, C].
+    """
     kind, named = spec.layer_kinds[layer], {"mask": mask, "cos": tables[0], "sin": tables[1]}
     for sublayer in kind.sublayers:
         named |= sublayer.step_inputs(like)
@@ -86,15 +89,15 @@ def side_inputs(
     offset: int = 0,
     given: Mapping[str, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Make a layer's other inputs, for tokens whose sequence starts at position `offset`."""
+    """Build a layer's other inputs for `hidden`, [1, 1, T, C], in a sequence starting at `offset`."""
     past = empty_past(spec, layer, hidden) if past is None else past
     carried = zip(spec.layer_kinds[layer].carried, past, strict=True)
-    seen = next(
+    past_tokens = next(
         (x.shape[declared.axis] for declared, x in carried if declared.carry is Carry.APPEND), 0
     )
     tokens = hidden.shape[2]
-    mask = _causal_mask(tokens, seen, spec.sliding_windows[layer], hidden.device)
-    tables = rope_tables(spec, torch.arange(tokens) + (offset + seen))
+    mask = _causal_mask(tokens, past_tokens, spec.sliding_windows[layer], hidden.device)
+    tables = rope_tables(spec, torch.arange(tokens) + (offset + past_tokens))
     return layer_inputs(spec, layer, mask, tables, past, hidden, given)
 
 
@@ -106,7 +109,7 @@ def advance(
     forward_context: ForwardContext,
     past: Past | None = None,
 ) -> tuple[Tensor, Past]:
-    """Run tokens through a layer after `past`. Returns their output, and the past with them."""
+    """Run `hidden`, [1, 1, T, C], through a layer. Return its output and the updated past."""
     outputs, past = [], empty_past(spec, layer, hidden) if past is None else past
     for number, step in enumerate(hidden.split(_STEP, 2)):
         given = forward_context.inputs(layer, number * _STEP, step.shape[2])

@@ -1,9 +1,9 @@
-"""Runs several sequences through a model at once, each with its own KV cache.
+"""Runs several sequences through a model at once, each with a separate KV cache.
 
-A block takes one row of tokens, so sequences are packed side by side in it, and the mask keeps
-each from seeing the others. A prefix that they share, such as a system prompt, is there only once.
-Packing needs a KV cache. A recurrent state belongs to one sequence, so with a model that has such
-a state, a pack holds just one.
+A block has a batch size of 1, so the sequences are packed along the token axis, and the mask keeps
+them from attending to each other. A shared prefix, such as a system prompt, is stored only once. A
+recurrent state belongs to a single sequence, so for a model with such a state a batch holds only
+one sequence.
 """
 
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ from qexport.runtime.inputs import (
     rope_tables,
 )
 
-SHARED = -1  # in place of a sequence's number, for a token that all sequences attend to
+SHARED = -1  # the sequence id of a token that all sequences attend to
 
 SPARE_SLOTS = 128
-_ROWS = 256  # tokens a call; it bounds the memory of the attention scores
+_ROWS = 256  # tokens per call, which bounds the memory of the attention scores
 
 
 def _no_tokens() -> Tensor:
@@ -39,20 +39,21 @@ def _no_tokens() -> Tensor:
 class PackedBatch:
     """Holds the tokens seen so far, in the order of the cache's slots."""
 
-    owners: Tensor = field(default_factory=_no_tokens)
-    positions: Tensor = field(default_factory=_no_tokens)
+    owners: Tensor = field(default_factory=_no_tokens)  # [slots]: each token's sequence id
+    positions: Tensor = field(default_factory=_no_tokens)  # [slots]
     picture_rows: dict[int, int] = field(default_factory=dict)  # image tokens, by sequence
-    # By layer, with room to spare: caches that grew a token at a time would fragment the heap.
+    # Each layer's cache, with spare slots, since growing it by one token at a time would fragment
+    # the heap.
     pasts: dict[int, Past] = field(default_factory=dict)
 
     def branch(self, spec: ModelSpec, owner: int) -> "PackedBatch":
-        """Make another pack, whose shared prefix is all that `owner` has seen in this one."""
+        """Return a new batch whose shared prefix is the whole sequence `owner` of this one."""
         (seen,) = torch.nonzero((self.owners == owner) | (self.owners == SHARED), as_tuple=True)
         pasts = {
             n: past if spec.layer_kinds[n].has_state else _slots(spec, n, past, 0, len(self.owners))
             for n, past in self.pasts.items()
         }
-        # Those are views with no room to spare, so the new pack copies them before it writes.
+        # These are views without spare slots, so the new batch copies them before it writes.
         if len(seen) < len(self.owners):
             for n, past in pasts.items():
                 carried = zip(spec.layer_kinds[n].carried, past, strict=True)
@@ -71,8 +72,10 @@ class PackedBatch:
 
     def append(self, owner: int, ids: Sequence[int]) -> list[int]:
         """Add tokens to a sequence, and return the number of image tokens before each."""
-        count, is_row = len(ids), (token < 0 for token in ids)
-        *earlier, self.picture_rows[owner] = accumulate(is_row, initial=self._rows_seen(owner))
+        count, is_image_token = len(ids), (token < 0 for token in ids)
+        *earlier, self.picture_rows[owner] = accumulate(
+            is_image_token, initial=self._rows_seen(owner)
+        )
         seen = int(((self.owners == owner) | (self.owners == SHARED)).sum())
         self.owners = torch.cat([self.owners, torch.full((count,), owner)])
         self.positions = torch.cat([self.positions, torch.arange(seen, seen + count)])
@@ -106,8 +109,8 @@ class PackedBatch:
             rows = slice(seen, seen + step.shape[2])
             owners, positions = self.owners[: rows.stop], self.positions[: rows.stop]
             visible = (owners == owners[rows, None]) | (owners == SHARED)
-            behind = (positions[rows, None] - positions).where(visible, -1)
-            mask = attention_mask(behind, spec.sliding_windows[layer])
+            distances = (positions[rows, None] - positions).where(visible, -1)
+            mask = attention_mask(distances, spec.sliding_windows[layer])
             tables, past = rope_tables(spec, positions[rows]), _slots(spec, layer, caches, 0, seen)
             given = forward_context.inputs(layer, seen - first, step.shape[2])
             inputs = layer_inputs(spec, layer, mask, tables, past, step, given)

@@ -1,6 +1,7 @@
-"""Declares grouped-query attention with RoPE and a KV cache.
+"""Declares grouped-query attention (Ainslie et al., 2023) with RoPE and a KV cache.
 
-T is the number of new tokens, P of past ones, H of KV heads, and D is the head size.
+Shapes: T is the number of new tokens, P the number of past tokens, H the number of KV heads, and D
+the head dimension.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
     from qexport.model.sublayers.modules import Weights
 
 GATE = "q_gate_proj"
-# A mask only selects tokens, so its range of [-128, 0] need not suit the scores. Its scale is a
-# power of two, with which a runtime that truncates still maps 0 to the zero point.
+# Fixed encodings, as (scale, zero point), of the mask and of RoPE's tables. A mask only selects
+# tokens, so its range of [-128, 0] need not match the scores. Its scale is a power of two, so a
+# runtime that truncates still maps 0 to the zero point.
 _MASK, _TABLE = (1 / 512, 65535), (1 / 32767, 32768)
 
 
@@ -24,7 +26,7 @@ _MASK, _TABLE = (1 / 512, 65535), (1 / 32767, 32768)
 class Attention(Sublayer):
     name, module = "attention", "self_attn"
     output_projection = "o_proj"
-    first_token_weights = (12.0, 4.0)  # its keys and values matter most
+    first_token_weights = (12.0, 4.0)  # the first token's keys and values matter most
 
     heads: int
     kv_heads: int
@@ -32,13 +34,15 @@ class Attention(Sublayer):
     qk_norm: Literal["each head", "all heads"] | None
     score_multiplier: float
     score_cap: float | None  # a score x becomes cap * tanh(x / cap)
-    table_width: int  # of cos and sin, in which the model's RoPEs lie side by side
-    rope_start: int | None  # of this layer's, which is half a head wide; None has no positions
-    rotary_pairs: int  # of a head's channels; a partial RoPE's table holds the others still
+    # the width of cos and sin, which concatenate the tables of all the model's RoPEs
+    table_width: int
+    rope_start: int | None  # where this layer's D / 2 columns start in them; None without RoPE
+    rotary_pairs: int  # the channel pairs that rotate; in a partial RoPE the rest have angle 0
     rope_gain: float
     interleaved_rope: bool  # the checkpoint pairs neighbouring channels, not a head's two halves
     gated: bool = False  # the sigmoid of another projection multiplies the heads' outputs
-    value_norm_eps: float | None = None  # with it, each head's values get a norm with no gain
+    # if set, each head's values pass through a norm with no gain
+    value_norm_eps: float | None = None
     kv_source_layer: int | None = None  # the earlier layer whose KV cache it shares
 
     @property
@@ -60,7 +64,7 @@ class Attention(Sublayer):
         }
 
     def interleaved_rows(self, linear: str) -> list[int] | None:
-        """The checkpoint's q_proj gives each head its query, and then its gate."""
+        """List a linear's rows in a gated q_proj, which stores each head's query, then its gate."""
         if not self.gated or linear not in ("q_proj", GATE):
             return None
         rows = range(2 * self.heads * self.head_dim)
@@ -72,8 +76,10 @@ class Attention(Sublayer):
 
     @property
     def centres_keys(self) -> bool:
-        """Tell whether a constant may be added to all keys. A softmax ignores what that adds to a
-        query's scores, but a soft cap does not."""
+        """Tell whether a constant may be added to all keys.
+
+        That shifts all of a query's scores equally, which softmax ignores but a soft cap does not.
+        """
         return not self.score_cap and self.kv_source_layer is None
 
     @property
@@ -83,8 +89,11 @@ class Attention(Sublayer):
 
     @property
     def per_head_linears(self) -> dict[str, int]:
-        """Before a norm this does harm: a row with a small gain seems free to move far, and then
-        dominates the norm's divisor."""
+        """Return the head size of q_proj and k_proj, unless a QK norm follows them.
+
+        With a norm, quantizing by head is harmful: a row with a small gain appears free to change a
+        lot, and then dominates the norm's denominator.
+        """
         return {} if self.qk_norm else dict.fromkeys(("q_proj", "k_proj"), self.head_dim)
 
     @property
@@ -134,7 +143,8 @@ class Attention(Sublayer):
             "v_norm": nn.RMSNorm(self.head_dim, self.value_norm_eps)
             if self._norms_values
             else nn.Identity(),
-            # A Hadamard on Q and K leaves the scores alone, and flattens the keys for 8 bits.
+            # A Hadamard transform of Q and K preserves the scores, and spreads out the keys'
+            # outliers for an 8-bit cache.
             "mix": Linear(self.head_dim, self.head_dim) if mix_keys else nn.Identity(),
             "key_offset": Offset(self.kv_heads, 1, self.head_dim)
             if mix_keys and self.centres_keys
@@ -145,6 +155,11 @@ class Attention(Sublayer):
     def inner(
         self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
     ) -> tuple["Tensor", ...]:
+        """Attend from `x`, [1, 1, T, C].
+
+        Return the heads' outputs, [1, 1, T, heads * D], the new keys, [H, 1, D, T], and the new
+        values, [H, 1, T, D].
+        """
         rotary, mix, attend = map(block.get_submodule, ("rotary", "mix", "attention"))
 
         def with_rope(side: str) -> "Tensor":
@@ -178,12 +193,13 @@ class Attention(Sublayer):
         return block.get_submodule(f"{side}_norm")(y) if self.qk_norm == "each head" else y
 
     def values(self, block: "nn.Module", x: "Tensor") -> "Tensor":
-        """Compute them as [1, T, H, D]."""
+        """Compute the values, [1, T, H, D], from the normalized input, [1, 1, T, C]."""
         y = block.get_submodule("v_proj")(x).reshape(1, -1, self.kv_heads, self.head_dim)
         normed: Tensor = block.get_submodule("v_norm")(y)
         return normed
 
     def fold_constants(self, weights: "Weights") -> None:
+        """Fold the score multiplier, RoPE's gain and the soft cap's divisor into Q and K."""
         if self.interleaved_rope or 2 * self.rotary_pairs < self.head_dim:
             self._pair_halves(weights)
         gain = weights["q_proj.weight"].new_ones(self.head_dim)
@@ -209,18 +225,20 @@ class Attention(Sublayer):
             tensor.view(len(tensor) // self.head_dim, self.head_dim, -1).mul_(gain[..., None])
 
     def _pair_halves(self, weights: "Weights") -> None:
-        """Reorder each head's channels, so that the pairs RoPE rotates lie half a head apart.
-        Queries and keys move alike, which leaves the scores alone."""
+        """Reorder each head's channels, so that the two channels of a RoPE pair are D / 2 apart.
+
+        Queries and keys get the same permutation, so the scores are unchanged.
+        """
         from qexport.model.sublayers.modules import by_output
 
-        rotated, still = (
+        rotated, unrotated = (
             list(range(2 * self.rotary_pairs)),
             range(2 * self.rotary_pairs, self.head_dim),
         )
         if self.interleaved_rope:
             rotated = rotated[::2] + rotated[1::2]
         first, second = rotated[: self.rotary_pairs], rotated[self.rotary_pairs :]
-        order = [*first, *still[::2], *second, *still[1::2]]
+        order = [*first, *unrotated[::2], *second, *unrotated[1::2]]
         norms = [f"{norm}.weight" for norm in self.inner_norms]
         for name in by_output(weights, "q_proj") + by_output(weights, "k_proj") + norms:
             weights[name] = weights[name].unflatten(0, (-1, self.head_dim))[:, order].flatten(0, 1)

@@ -1,4 +1,4 @@
-"""Holds the causal, depthwise convolution that sublayers with a state have in common."""
+"""Helpers for the causal depthwise convolution that the recurrent sublayers share."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def conv_state(kernel: int, channels: int) -> TensorSpec:
-    """Declare a convolution's last inputs, oldest first."""
+    """Declare a convolution's state: its last `kernel - 1` inputs, oldest first."""
     shape = (1, 1, kernel - 1, channels)
     return TensorSpec("past_rows", shape, Carry.SLIDE, "conv_state_{layer}", "conv_state")
 

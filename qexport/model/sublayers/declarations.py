@@ -1,4 +1,4 @@
-"""Defines what a sublayer declares, which is all that the rest of qexport knows of it."""
+"""Defines the `Sublayer` interface, through which the rest of qexport handles every sublayer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,23 +13,23 @@ if TYPE_CHECKING:
 
 
 class Carry(Enum):
-    """Says what becomes of a tensor from one step to the next."""
+    """How a layer's input tensor is updated from one inference step to the next."""
 
-    STEP = auto()  # the runtime makes it anew for each step, as it does a mask
-    APPEND = auto()  # each step's output is added to it, as keys are
-    SLIDE = auto()  # each step's output is it and the step's own rows, and the last rows are kept
-    REPLACE = auto()  # each step's output takes its place, as a recurrent state's does
+    STEP = auto()  # the runtime creates it for each step, like the mask
+    APPEND = auto()  # each step's output is appended to it, like a KV cache
+    SLIDE = auto()  # a step outputs it followed by the new rows, and the last rows are kept
+    REPLACE = auto()  # each step's output replaces it, like a recurrent state
 
 
 class Axis(StrEnum):
-    """Stands in a shape for a size that depends on the step."""
+    """A placeholder in a shape for a size that depends on the step."""
 
-    TOKENS = auto()  # the step's own
+    TOKENS = auto()  # the step's new tokens
     PAST = auto()  # the tokens that a cache holds
     COLUMNS = auto()  # the tokens that a query is scored against
 
 
-TOKEN_INPUT = "token_input"  # the tensor that holds a layer's part of a per-layer table
+TOKEN_INPUT = "token_input"  # the input that holds a layer's slice of the per-layer embeddings
 FRACTION = (1 / 65535, 0)  # the scale and zero point of values from 0 to 1
 
 
@@ -40,18 +40,20 @@ class TensorSpec:
     name: str
     shape: tuple[int | Axis, ...]
     carry: Carry
-    # Genie's name for it, with {layer}, and the {prefix} and {mask} of the layer's cache group. A
-    # carried tensor has two ports, which add _in and _out to that.
+    # Genie's name for the tensor, as a template with {layer}, and the {prefix} and {mask} of the
+    # layer's cache group. A tensor that is carried between steps has two ports, named with _in and
+    # _out.
     port: str
-    output: str = ""  # of a carried tensor, the name of the layer's output that updates it
-    encoding: tuple[float, int] | None = None  # a 16-bit scale and zero point that no data changes
-    float16: bool = False  # it has no encoding
-    # The earlier layer whose tensor this is. One that lasts a step is that layer's `output`.
+    output: str = ""  # for a carried tensor, the name of the layer's output that updates it
+    encoding: tuple[float, int] | None = None  # a fixed 16-bit scale and zero point
+    float16: bool = False  # if true, it is not quantized
+    # The earlier layer that this tensor is shared from. A `Carry.STEP` tensor is that layer's
+    # `output`.
     kv_source_layer: int | None = None
 
     @property
     def is_state(self) -> bool:
-        """Tell whether it sums up the past, which then cannot be cut short or shared."""
+        """Tell whether it is a recurrent state, which cannot be truncated or shared."""
         return self.carry in (Carry.SLIDE, Carry.REPLACE)
 
     @property
@@ -90,17 +92,21 @@ class Neurons:
 
 @dataclass(frozen=True, kw_only=True)
 class Sublayer(ABC):
-    """Declares one branch of a layer, which computes
+    """One residual branch of a layer, which computes
 
         hidden + out_norm(output_projection(inner(norm(hidden))))
 
-    Only its `input_projections` read the normed residual stream, and only its `output_projection`
-    writes to it. That is all that rotation and GPTQ need. Its parts' names are unique in a layer.
+    Only its `input_projections` read the normalized residual stream, and only its
+    `output_projection` writes to it. Rotation and GPTQ need to know nothing more. The names of its
+    modules must be unique within a layer.
 
-    A hook whose code belongs to a later stage is a `functools.singledispatch` function there, which
-    does nothing unless a sublayer registers with it: `scan_sublayer` and `round_cache` in
-    quantize/scan.py, `transform_sublayer` in quantize/weights/rotation.py, `annotate_sublayer` in
-    quantize/pt2e/quantizer.py, and `rewrite_sublayer` in lower/split.py.
+    Hooks that belong to later stages are `functools.singledispatch` functions there, which do
+    nothing unless a sublayer registers with them:
+
+    - `scan_sublayer` and `round_cache` in quantize/scan.py
+    - `transform_sublayer` in quantize/weights/rotation.py
+    - `annotate_sublayer` in quantize/pt2e/quantizer.py
+    - `rewrite_sublayer` in lower/split.py
     """
 
     name: ClassVar[str]  # in the report's sizes, and in the names of its two norms
@@ -111,14 +117,14 @@ class Sublayer(ABC):
     neurons: ClassVar[Neurons | None] = None
     # How much KL an error in its input projections causes, relative to another sublayer's.
     input_sensitivity: ClassVar[float] = 1
-    # How many tokens the first one counts for in GPTQ's Hessians, of the input projections and of
-    # the output projection. In a decoder, every later token attends to it.
+    # The weight of the first token in GPTQ's Hessians, for the input projections and for the output
+    # projection. It exceeds 1 because every later token of a decoder attends to that token.
     first_token_weights: ClassVar[tuple[float, float]] = (4.0, 4.0)
 
     hidden_size: int
     has_norm: bool
     has_out_norm: bool
-    layer_norms: bool = False  # its norms subtract the mean, where an RMSNorm does not
+    layer_norms: bool = False  # its norms are LayerNorms rather than RMSNorms
     biases: tuple[str, ...] = ()  # the linears that have one
 
     @property
@@ -152,7 +158,7 @@ class Sublayer(ABC):
 
     @property
     def constants(self) -> dict[str, Constant]:
-        """Give its other weights, by the names that `fold_constants` finds them under."""
+        """Return its other weights, under the names that `fold_constants` expects."""
         return {}
 
     @property
@@ -161,7 +167,7 @@ class Sublayer(ABC):
 
     @property
     def per_head_linears(self) -> dict[str, int]:
-        """Give the head size of each linear whose rows GPTQ should round a head at a time."""
+        """Return the head size of each linear that GPTQ should quantize head by head."""
         return {}
 
     def step_inputs(self, hidden: "Tensor") -> dict[str, "Tensor"]:
@@ -173,7 +179,7 @@ class Sublayer(ABC):
         return {}
 
     def interleaved_rows(self, linear: str) -> list[int] | None:
-        """List a linear's rows, if the checkpoint has them among another's in one tensor."""
+        """List a linear's rows, if the checkpoint interleaves them with another linear's."""
         return None
 
     def fold_constants(self, weights: "Weights") -> None:  # noqa: B027

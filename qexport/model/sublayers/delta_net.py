@@ -1,4 +1,7 @@
-"""Declares Qwen 3.5's gated delta net: a convolution, and then a matrix of state for each head."""
+"""Declares Qwen 3.5's Gated DeltaNet (Yang et al., 2024), a form of linear attention.
+
+A short convolution is followed by the gated delta rule, which keeps a state matrix per head.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +27,8 @@ if TYPE_CHECKING:
 class DeltaNet(Sublayer):
     name = module = "linear_attn"
     output_projection = "out_proj"
-    # A row for each head decides how it writes and forgets. They are a thousandth of the layer.
+    # These have one row per head, which controls its write strength or its decay. They hold a
+    # thousandth of the layer's weights.
     delicate = ("in_proj_b", "in_proj_a")
 
     key_heads: int
@@ -87,8 +91,9 @@ class DeltaNet(Sublayer):
 
         return {
             "conv": CausalConv(sum(self._widths), self.kernel, bias=False),
-            # The queries are left at length 1, not divided by the root of their size. So the
-            # outputs are larger by that root, and further from the least that float16 holds.
+            # The queries keep unit norm and are not divided by sqrt(key_size). The outputs are
+            # larger by that factor, which keeps them away from float16 underflow, and the norm's
+            # epsilon is scaled to match.
             "delta_rule": DeltaRule(
                 self.key_heads, self.heads, self.key_size, self.value_size, self.eps * self.key_size
             ),

@@ -1,6 +1,6 @@
-"""Computes the gated delta rule in torch. `lower/delta_rule.py` explains it.
+"""Computes the gated delta rule in torch. `lower/delta_rule.py` gives the formulas.
 
-The NPU computes it in float16, so it is one op to PT2E, with no tensor inside to quantize.
+The NPU computes it in float16, so PT2E sees it as a single op and quantizes nothing inside it.
 """
 
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ def delta_rule(
     key: Tensor,
     value: Tensor,  # [1, 1, T, heads x D]
     step: Tensor,  # [1, 1, T, heads]: the state decays by exp(-rate * softplus(step))
-    beta: Tensor,  # the same: how much of its value a token writes
+    beta: Tensor,  # [1, 1, T, heads]: the write strength
     real: Tensor,  # [1, 1, T, 1]: 0 for padding
-    state: Tensor,  # [1, heads, D of a key, D of a value]
-    log_rates: Tensor,
-    gain: Tensor,  # of the norm on each head's output
-    sizes: Sequence[int],  # key heads, heads, and D of a key and of a value
+    state: Tensor,  # [1, heads, key size, value size]
+    log_rates: Tensor,  # [heads]
+    gain: Tensor,  # [value size]: the gain of the norm on each head's output
+    sizes: Sequence[int],  # key heads, heads, key size, value size
     eps: float,
-    state_type: torch.dtype = torch.float32,  # which it is rounded to, after each chunk
+    state_type: torch.dtype = torch.float32,  # the state is rounded to this after each chunk
 ) -> tuple[Tensor, Tensor]:
+    """Return the normalized outputs, [1, 1, T, heads * value size], and the new state."""
     key_heads, heads, key_size, value_size = sizes
 
     def unit_heads(x: Tensor) -> Tensor:
@@ -54,6 +55,11 @@ def delta_rule(
 def _chunk(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """Process one chunk of tokens, and return its outputs and the new state.
+
+    `query`, `key`, `value` and the outputs are [1, heads, T, D]. `log_decay` and `beta` are
+    [1, heads, T, 1].
+    """
     # In float64, since the difference of two running sums cancels most of their digits.
     since_start = log_decay.double().cumsum(2)
     # The bounds keep exp from overflowing above the diagonal, and from slow subnormal numbers.

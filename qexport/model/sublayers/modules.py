@@ -1,6 +1,7 @@
-"""Holds the torch modules that sublayers are built from, in the form that the NPU runs.
+"""The torch modules that sublayers are built from, written in the form that the NPU runs.
 
-Activations are [1, 1, T, C]. T is the number of new tokens, P of past ones, and D is the head size.
+Activations are [1, 1, T, C]. T is the number of new tokens, P the number of past tokens, and D the
+head dimension.
 """
 
 from collections.abc import Callable
@@ -11,19 +12,22 @@ from torch.nn import functional
 
 Weights = dict[str, Tensor]
 
-MASKED = -1e9  # in a mask, a token that may not be seen; one that may is 0
-SIDE_NEURONS = 32  # the first inputs of a linear, which its side linear reads
+MASKED = -1e9  # the mask value of a hidden token; a visible token has 0
+SIDE_NEURONS = 32  # a side linear reads this many leading inputs of its main linear
 COMPANDER = "compander"  # its name in a block
-_CHUNK_SCORES = 256  # rows of scores in a chunk, over a group's heads; fewer cost more in calls
-_CHUNK_TOKENS = 128  # but at least so many tokens
+_CHUNK_SCORES = 256  # rows of scores per chunk, across a group's heads; fewer add call overhead
+_CHUNK_TOKENS = 128  # the minimum number of tokens per chunk
 
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
-    """Take the softmax over the tokens whose mask is 0. Any negative mask hides a token."""
+    """Take the softmax of `scores`, [1, heads, T, P + T], over the tokens whose mask is 0.
+
+    `mask` broadcasts to the scores, and any negative value in it hides a token.
+    """
     return scores.add(mask, alpha=-MASKED).softmax(-1)
 
 
-# The NPU has this as one op, so it is one op to PT2E too, with no tensor inside to quantize.
+# The NPU runs this as one op, so PT2E must see one op too, and quantize nothing inside it.
 torch.library.define("qexport::masked_softmax", "(Tensor scores, Tensor mask) -> Tensor")
 torch.library.impl("qexport::masked_softmax", "default", masked_softmax)
 
@@ -36,7 +40,10 @@ def _exportable_masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    """The NPU has one GELU for the exact form and for this, which is within 0.0005 of it."""
+    """Compute the tanh approximation of GELU, which is within 0.0005 of the exact form.
+
+    The NPU has a single op for both forms.
+    """
     return functional.gelu(x, approximate="tanh")
 
 
@@ -47,9 +54,10 @@ def attend_in_chunks(
     values: Tensor,  # [1, 1, P + T, D]
     mask: Tensor,  # [1, 1, T, P + T]
 ) -> Tensor:
-    """Call `attend` on a chunk of queries at a time, without the later tokens, which are hidden.
+    """Call `attend` on one chunk of queries at a time, omitting the keys of later tokens.
 
-    That spares up to half of the scores, and keeps the rest in the processor's cache.
+    The causal mask hides those keys anyway. This saves up to half of the scores, and keeps the rest
+    in the CPU's cache.
     """
     _, heads, tokens, _ = group.shape
     size, past = max(_CHUNK_SCORES // heads, _CHUNK_TOKENS), keys.shape[3] - tokens
@@ -57,18 +65,26 @@ def attend_in_chunks(
         return attend(group, keys, values, mask)
     chunks = []
     for start in range(0, tokens, size):
-        rows, seen = slice(start, start + size), slice(past + start + size)
-        inputs = group[:, :, rows], keys[..., seen], values[:, :, seen], mask[:, :, rows, seen]
+        rows, visible = slice(start, start + size), slice(past + start + size)
+        inputs = (
+            group[:, :, rows],
+            keys[..., visible],
+            values[:, :, visible],
+            mask[:, :, rows, visible],
+        )
         chunks.append(attend(*inputs))
     return torch.cat(chunks, 2)
 
 
 class Linear(nn.Module):
-    """A linear whose bias is an addition of its own.
+    """A linear layer whose bias is a separate addition.
 
-    A fused bias is an int32 at the input's scale times the weights', which a large bias overflows
-    at 16 bits. With a `rank`, it has room for whichever LoRA the device applies. A `side`
-    linear has scales of its own, for weights far larger than the rest.
+    A fused bias is an int32 whose scale is the input's scale times the weight's, and with 16-bit
+    inputs a large bias overflows it.
+
+    With a `rank`, the layer has LoRA parameters, which the device fills with the active adapter.
+    With `side`, it has a narrow parallel linear with separate scales, for weights that are far
+    larger than the rest (see quantize/weights/sink.py).
     """
 
     def __init__(
@@ -91,11 +107,12 @@ class Linear(nn.Module):
         return self.with_side(x, y if self.bias is None else y + self.bias)
 
     def with_side(self, x: Tensor, y: Tensor) -> Tensor:
+        """Add the side linear's output for `x`, [..., columns], to `y`, [..., rows]."""
         return y if self.side is None else y + self.side(x[..., :SIDE_NEURONS])
 
 
 def by_output(weights: Weights, linear: str) -> list[str]:
-    """Name those of a linear's tensors whose first axis is its outputs."""
+    """List the names of a linear's tensors whose first axis is the output channel."""
     return [
         f"{linear}.{part}"
         for part in ("weight", "bias", "stacked_b", "side.weight")
@@ -104,14 +121,18 @@ def by_output(weights: Weights, linear: str) -> list[str]:
 
 
 def by_input(weights: Weights, linear: str) -> list[str]:
-    """Name those whose last axis is its inputs. `Checkpoint.layer` explains the stacked ones."""
+    """List the names of a linear's tensors whose last axis is the input channel.
+
+    `Checkpoint.layer` explains the stacked LoRA factors.
+    """
     return [f"{linear}.{part}" for part in ("weight", "stacked_a") if f"{linear}.{part}" in weights]
 
 
 class ScaledNorm(nn.Module):
     """The RMSNorm of a residual stream whose channels are stored divided by `scales`.
 
-    Multiplying them back is a norm too, so that one huge token does not coarsen the others.
+    The scales are restored by a first norm rather than by a multiplication, so that one very large
+    token does not widen the range for all the others.
     """
 
     def __init__(self, size: int, eps: float) -> None:
@@ -126,7 +147,7 @@ class ScaledNorm(nn.Module):
 
 
 class Gain(nn.Module):
-    """Multiplies by a constant: one in all, or one for each channel."""
+    """Multiplies by a constant, either a scalar or one value per channel."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -148,7 +169,7 @@ class Offset(nn.Module):
 
 
 class Compander(nn.Module):
-    """Scales the tokens that are far larger than a knee. quantize/weights/compander.py says why."""
+    """Scales only the tokens that are far above a threshold (see quantize/weights/compander.py)."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -162,8 +183,9 @@ class Compander(nn.Module):
 class SoftCap(nn.Module):
     """Computes cap * tanh(x / cap) as 2 cap * sigmoid(2 x / cap) - cap.
 
-    QAIRT 2.51 computes a wrong tanh of a product that has 16 rows. The factor on x is folded into
-    the weights before it. Attention's softmax ignores a constant, so there nothing is subtracted.
+    This avoids tanh, which QAIRT 2.51 computes wrongly after a matmul with 16 rows. The factor 2 /
+    cap is folded into the preceding weights. Softmax ignores a constant, so attention omits the
+    subtraction.
     """
 
     def __init__(self, centred: bool) -> None:
@@ -177,7 +199,7 @@ class SoftCap(nn.Module):
 
 
 class CausalConv(nn.Module):
-    """Convolves each channel with its own last inputs. The last tap is on the newest."""
+    """A causal depthwise convolution. The last tap multiplies the newest token."""
 
     def __init__(self, channels: int, kernel: int, bias: bool) -> None:
         super().__init__()
@@ -187,7 +209,10 @@ class CausalConv(nn.Module):
         self.bias = nn.Parameter(torch.empty(channels)) if bias else None
 
     def forward(self, past: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the result, and `past` with the new rows after it."""
+        """Convolve `x`, [1, 1, T, C], which follows `past`, [1, 1, kernel - 1, C].
+
+        Return the result, [1, 1, T, C], and the concatenation of `past` and `x`.
+        """
         rows, last = torch.cat([past, x], 2), self.kernel - 1
         y = x * self.get_parameter(f"tap{last}")
         for number in range(last):
@@ -196,7 +221,7 @@ class CausalConv(nn.Module):
 
 
 class Rotary(nn.Module):
-    """Applies RoPE to [1, heads, T, D]."""
+    """Applies RoPE (Su et al., 2021) to [1, heads, T, D]. cos and sin are [..., D / 2]."""
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         a, b = x.split([cos.shape[-1]] * 2, -1)
@@ -204,9 +229,9 @@ class Rotary(nn.Module):
 
 
 class GroupedAttention(nn.Module):
-    """Attends once for each KV head and its group of query heads, [1, group, T, D].
+    """Computes attention separately for each KV head and its group of query heads.
 
-    So a group's scores share an encoding, and lowering is free to run its heads together or apart.
+    A group's scores therefore share one encoding, and lowering can run its heads together or apart.
     """
 
     def __init__(self, capped: bool) -> None:
@@ -216,6 +241,11 @@ class GroupedAttention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, past: tuple[Tensor, Tensor]
     ) -> Tensor:
+        """Return the heads' outputs, [1, 1, T, heads * D].
+
+        `query` is [1, heads, T, D], `key` [H, 1, D, T] and `value` [H, 1, T, D], for H KV heads.
+        `past` holds keys and values with P in place of T, and `mask` is [1, 1, T, P + T].
+        """
         keys = [torch.cat(p, 3) for p in zip(_heads(past[0]), _heads(key), strict=True)]
         values = [torch.cat(p, 2) for p in zip(_heads(past[1]), _heads(value), strict=True)]
         _, heads, _, size = query.shape
@@ -231,7 +261,7 @@ class GroupedAttention(nn.Module):
 
 
 class AttentionByHead(nn.Module):
-    """Attends one head at a time, since all the heads' scores together would overflow VTCM."""
+    """Attends one head at a time, as all scores at once would overflow VTCM, the NPU's SRAM."""
 
     def __init__(self, heads: int, size: int, tokens: int, has_rope: bool, mask_rows: int) -> None:
         super().__init__()

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from qexport.model.sublayers.modules import Weights
 
 LINEARS = ("b_proj", "c_proj", "x_proj", "out_proj")  # the checkpoint stacks the first three
-# Genie carries a layer's two kinds of state together or not at all, so this one is passed through.
+# Genie supports a convolution state only together with a recurrent state, so the layer passes a
+# dummy one through.
 _UNUSED_STATE = TensorSpec(
     "unused_state", (1, 1, 1, 1), Carry.REPLACE, "recurrent_state_{layer}", "unused", FRACTION
 )

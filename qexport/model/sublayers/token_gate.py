@@ -1,4 +1,4 @@
-"""Declares Gemma 4's use of its per-layer embeddings: projection(gelu(gate(x)) * the token's)."""
+"""Declares how Gemma 4 uses its per-layer embeddings: projection(gelu(gate(x)) * embedding)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

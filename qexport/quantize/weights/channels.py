@@ -20,7 +20,11 @@ _TARGET_RATIO, _MOST = 2, 256
 def channel_scales(checkpoint: Checkpoint) -> Tensor:
     """Compute the divisor of each channel of the residual stream, [C]."""
     kinds = enumerate(checkpoint.spec.layer_kinds)
-    gains = [checkpoint.norm_gain(n, own.out_norm) for n, kind in kinds for own in kind.sublayers]
+    gains = [
+        checkpoint.norm_gain(n, sublayer.out_norm)
+        for n, kind in kinds
+        for sublayer in kind.sublayers
+    ]
     sizes = torch.stack(gains).norm(dim=0)
     scales: Tensor = (sizes / (_TARGET_RATIO * sizes.median()).clamp(min=1e-20)).clamp_(1, _MOST)
     # The scales are stored in 16 bits, so they are rounded to values that 16 bits hold exactly.

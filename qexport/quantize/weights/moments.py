@@ -60,7 +60,7 @@ class Moments:
         self._errors: list[Tensor] = []
 
     def add(self, inputs: Tensor, token_weights: Tensor, errors: Tensor | None = None) -> None:
-        """Add a window: `inputs` and `errors` are [1, 1, T, channels], `token_weights` [..., T, 1]."""
+        """Add a window. `inputs` and `errors` are [1, 1, T, C]; `token_weights` is [..., T, 1]."""
         pending = self._unpaired if errors is None else self._paired
         pending.append((inputs * token_weights)[0, 0])
         self.tokens += inputs.shape[2]

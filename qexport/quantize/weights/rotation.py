@@ -156,7 +156,7 @@ class Rotation:
             self._reflection_normal = levelling_mirror(self._rotated(outliers.sink))
 
     def table(self, rows: Tensor) -> Tensor:
-        """Rotate embedding rows, [..., C], in bfloat16: they are many, and need little precision."""
+        """Rotate embedding rows, [..., C], in bfloat16, which is fast and precise enough here."""
         return self.hidden(rows, bf16_linear)
 
     def hidden(self, x: Tensor, kernel: Kernel = linear) -> Tensor:
@@ -177,7 +177,7 @@ class Rotation:
         return rotate(x) if self.bands is None else kernel(x, self.bands)
 
     def _outputs(self, x: Tensor) -> Tensor:
-        """Rotate an output projection's weight, [C, columns], or bias, [C], along the first axis."""
+        """Rotate an output projection's weight, [C, columns], or bias, [C], along axis 0."""
         x = self._rotated_outputs(x)
         if self._reflection_normal is not None:
             columns = x.view(len(x), -1)
