@@ -1,4 +1,4 @@
-"""Digests of qexport's own source, so that no result outlives the code that computed it."""
+"""Hashes qexport's source, so that a change to the code invalidates the results it computed."""
 
 import hashlib
 import re
@@ -9,7 +9,8 @@ from pathlib import Path
 from qexport.cache.digests import digest_of
 
 _PACKAGE = Path(__file__).parent.parent
-# Parsing every module would double the time of a rerun. A test holds this to Python's own parser.
+# Parsing every module would double the time of a rerun. A test checks this pattern against Python's
+# parser.
 _IMPORT = re.compile(r"^ *from (qexport[\w.]*) import (\([^)]*\)|.*)", re.M)
 
 
@@ -26,7 +27,7 @@ sources = cache(read_sources)  # as this process first saw them
 
 
 def runs_first_seen_code() -> bool:
-    """Tell whether each module that this process has imported was then still as in `sources`."""
+    """Tell whether every module that this process imported matched `sources` at its import."""
     return _unchanged_after(frozenset(sources().keys() & sys.modules.keys()))
 
 
@@ -54,7 +55,7 @@ def covered_modules(module: str, within: tuple[str, ...] | None = None) -> set[s
     reached, waiting = set(), {module}
     while waiting:
         reached |= waiting
-        waiting.discard("qexport")  # the others want its version, not the interface that it offers
+        waiting.discard("qexport")  # modules import it only for the version, not for the public API
         waiting = {other for name in waiting for other in imports(name)} - reached
         if within is not None:
             prefixes = tuple(f"{_PACKAGE.name}.{part}." for part in within)

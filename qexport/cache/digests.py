@@ -35,15 +35,15 @@ def checksum_file(file: Path) -> str:
 
 
 def identity(file: Path) -> str:
-    """Give a value that changes whenever the file may have: nothing can set a change time back."""
+    """Return a value that changes whenever the file may have, since a ctime cannot be set back."""
     stat = file.stat()
     return digest_of([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, file.name])
 
 
 def seconds_to_settle(file: Path) -> float:
-    """Tell how long until the file's times can be trusted.
+    """Return how long to wait before the file's timestamps can be trusted.
 
-    A second write within one tick of the file system's clock would leave them alone.
+    A second write within one tick of the file system's clock would not change them.
     """
     changed = file.stat().st_ctime_ns
     tick = _SECOND // 50 if changed % _SECOND else 2 * _SECOND

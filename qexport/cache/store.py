@@ -76,7 +76,7 @@ class Entry:
     def writing(self) -> Iterator[Path]:
         """Open a folder to fill, which becomes the entry. The caller holds the lock."""
         partial = self.path.with_name(f"{self.item}.partial")
-        shutil.rmtree(partial, ignore_errors=True)  # a killed builder's
+        shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
         partial.mkdir(parents=True)
         try:
             yield partial

@@ -89,7 +89,7 @@ def _loose_files(root: Path, owned: set[Path]) -> Iterator[tuple[float, Path]]:
     for file in {*logs, *(root / "digests").glob("*")} - owned:
         with contextlib.suppress(FileNotFoundError):
             stat, is_log = file.lstat(), file.parent.name == "logs"
-            # A log does not tell whose it is, and a hidden file is about to be renamed into place.
+            # A log may belong to any running export, and a hidden file is about to be renamed.
             may_be_open = (is_log and running) or file.name.startswith(".")
             if not may_be_open or time.time() - stat.st_mtime > _DAY_S:
                 yield stat.st_mtime if is_log else max(stat.st_mtime, stat.st_atime), file

@@ -27,8 +27,8 @@ from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.model.spec import ModelSpec
 
-# The values of init_lora_weights that leave the base alone. PiSSA, OLoRA, LoftQ and their like
-# take the adapter's starting value out of the base weights, so they fit another base.
+# The values of init_lora_weights that do not modify the base model. PiSSA, OLoRA, LoftQ and similar
+# methods subtract the adapter's initial value from the base, so they need that modified base.
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 # PEFT turns each variant of LoRA on with a key like these, so a newer one is refused too.
 _VARIANT_KEY = re.compile(
@@ -80,7 +80,8 @@ class LowRank:
         Neither factor need be zero: PEFT's orthogonal initialization starts from two that cancel.
         """
         a, b = (read_floats(factor).astype("float64") for factor in (self.a, self.b))
-        terms = (b.T @ b) * (a @ a.T)  # their sum is |B @ A|², and their trace its size if random
+        # Their sum is |B @ A|², and their trace is what that would be without any cancellation.
+        terms = (b.T @ b) * (a @ a.T)
         # PEFT saves float32 even where it initialized the factors in a 16-bit model's type.
         rounded = (eps for dtype, eps in _EPSILON_16_BIT.items() if (a.astype(dtype) == a).all())
         epsilon = next(rounded, _EPSILON)
@@ -253,8 +254,8 @@ def _alpha(module: str, config: Mapping[str, Any]) -> float:
     weight, targets = f"{module}.weight", config.get("target_parameters") or ()
     name = weight if any(f".{weight}".endswith(f".{target}") for target in targets) else module
     patterns = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
-    alpha = float(next(own, config.get("lora_alpha", 8)))
+    matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+    alpha = float(next(matching, config.get("lora_alpha", 8)))
     if not math.isfinite(alpha):
         raise ValueError(f"an alpha of {alpha}")
     return alpha

@@ -13,9 +13,10 @@ _SAMPLE_BYTES = 4096
 
 
 def hold_the_same(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
-    """Tell whether each of our tensors is among theirs, under any name."""
+    """Tell whether every tensor in `ours` is also in `theirs`, under any name."""
     tensors = list(read_headers(ours).values())
-    if theirs[0].name.startswith("consolidated"):  # which orders the queries' and keys' rows anew
+    # this format permutes the rows of q_proj and k_proj
+    if theirs[0].name.startswith("consolidated"):
         tensors = [own for own in tensors if not re.search(r"\.[qk]_proj\.weight", own.name)]
     with contextlib.suppress(InputError, zipfile.BadZipFile, OSError):
         if theirs[0].suffix == ".safetensors":

@@ -1,6 +1,6 @@
-"""Decides which weights a trainer's folder means, and refuses one that could mean two.
+"""Selects the weights in a trainer's output folder, and rejects a folder that is ambiguous.
 
-Every file that holds weights is used, is known to be harmless, or is named in a refusal.
+Every file of weights is either used, known to be irrelevant, or named in an error.
 """
 
 import contextlib
@@ -110,9 +110,9 @@ def why_no_weights(folder: Path) -> str | None:
             f"{sharded} is one process's share of the weights. Gather them with the trainer's own "
             "tool (verl.model_merger, accelerate merge-weights or zero_to_fp32.py)."
         )
-    if own := next((n for n in names if n.name.startswith("consolidated")), None):
+    if consolidated := next((n for n in names if n.name.startswith("consolidated")), None):
         return (
-            f"{own} is in Mistral's or Meta's own format. Convert it with transformers' "
+            f"{consolidated} is in Mistral's or Meta's own format. Convert it with transformers' "
             "convert_*_weights_to_hf.py, or give the model's Hugging Face version."
         )
     if other := next((n for n in names if n.suffix == ".safetensors"), None):
@@ -135,7 +135,7 @@ def refuse_stray_adapters(names: Iterable[PurePath]) -> None:
     found = {name.parent for name in names if _ADAPTER_FILE.fullmatch(name.name)}
     if not found:
         return
-    inner = min(found, key=lambda own: (bool(own.parts), -_step(own), own))
+    inner = min(found, key=lambda path: (bool(path.parts), -_step(path), path))
     place, folder = (f"in {inner}", "that") if inner.parts else ("beside its weights", "the same")
     raise InputError(
         f"model.id holds a LoRA adapter {place}, and its weights may or may not have it merged in. "
@@ -198,13 +198,13 @@ def _step(inner: PurePath) -> int:
 
 
 def _is_later(folder: Path, used: Sequence[Path], rivals: Sequence[Path]) -> bool:
-    """Tell whether training may have gone on, in a subfolder, after the top was saved."""
+    """Tell whether a subfolder may hold a later training step than the top-level weights."""
     inner = rivals[0].parent.relative_to(folder)
     if (state := folder / "trainer_state.json").is_file():
         saved = read_json_object(state).get("global_step")
         if isinstance(saved, int) and _step(inner) > saved:
             return True
-    # PEFT saves a model's other adapters in subfolders, at the same time as the top's.
+    # PEFT saves a model's other adapters in subfolders, together with the top-level one.
     is_final = any((folder / name).exists() for name in _TRAINERS_FINAL_SAVE)
     is_final |= _step(inner) < 0 and not _LAST_SAVE.search(str(inner))
     return _written(rivals) >= _written(used) + _ONE_SAVE_SECONDS * is_final
@@ -238,5 +238,5 @@ def _refuse_if_different(
 
 
 def _set_name(file: Path) -> str:
-    """Give what the shards of one save have in common."""
+    """Return the part of a file's name that all shards of one checkpoint share."""
     return re.sub(r"\d+(?=-of-|\.pth)", "", file.name)

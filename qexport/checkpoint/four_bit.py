@@ -34,7 +34,7 @@ class FourBitGrid:
 def four_bit_grid(
     headers: Mapping[str, StoredTensor], spec: ModelSpec, config: Mapping[str, Any]
 ) -> FourBitGrid | None:
-    """Find the grid. Of several group sizes it has the greatest common divisor."""
+    """Find the 4-bit linears. With several group sizes, their greatest common divisor is used."""
     if not any(name.endswith(".weight_scale") for name in headers):
         return None
     tensors = {model_name(name) or name: tensor for name, tensor in headers.items()}

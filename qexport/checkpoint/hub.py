@@ -1,6 +1,6 @@
-"""Talks to the Hugging Face Hub.
+"""Downloads from the Hugging Face Hub.
 
-Only a commit's list of files says that a file does not exist. A request that fails never does.
+A file counts as absent only if the commit's file list lacks it, never because a request failed.
 """
 
 import contextlib
@@ -93,7 +93,7 @@ def fetch_headers(name: str, key: str, snapshot: Path) -> dict[str, StoredTensor
 
 
 def _answers(hub: Any, name: str, file: str) -> bool:
-    """Tell whether the Hub can be reached. A refusal is an answer too."""
+    """Tell whether the Hub is reachable. An HTTP error counts as a response."""
     url = hub.hf_hub_url(name, file)
     try:
         hub.get_hf_file_metadata(url)
@@ -123,7 +123,7 @@ def _is_offline() -> bool:
 
 @contextlib.contextmanager
 def _hub(name: str, key: str) -> Iterator[Any]:
-    """Yield huggingface_hub, and put its failures in plain words."""
+    """Yield huggingface_hub, and translate its exceptions into readable errors."""
     import huggingface_hub
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars

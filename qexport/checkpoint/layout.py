@@ -15,7 +15,8 @@ from qexport.model.spec import ModelSpec
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"
-# What a per-layer table is made from: rows of its own, and a normed projection of the embedding.
+# The per-layer embeddings are made from a stored table and a normalized projection of the token
+# embedding.
 TOKEN_ROWS_TENSOR = "model.embed_tokens_per_layer.weight"
 TOKEN_PROJECTION_TENSOR = "model.per_layer_model_projection.weight"
 TOKEN_NORM_TENSOR = "model.per_layer_projection_norm.weight"

@@ -36,7 +36,9 @@ def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
     places = (config, config.get("text_config") or {})
     keys = ("quantization_config", "compression_config", "quantization")
     found = (place.get(key) for place in places for key in keys)
-    return next((own for own in found if own and isinstance(own, Mapping)), {})
+    return next(
+        (candidate for candidate in found if candidate and isinstance(candidate, Mapping)), {}
+    )
 
 
 def _weight_schemes(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -135,7 +137,7 @@ def _scaled(
 
 
 def _refuse_wider_than_four_bits(values: StoredTensor) -> None:
-    """An I8 tensor's header does not show its width, so a plan has taken the config's word."""
+    """Check the config's claim that an I8 tensor holds 4-bit values, which the plan relied on."""
     sample = read_sample(values)
     if sample is not None and not -8 <= sample.min() <= sample.max() <= 7:
         raise InputError(

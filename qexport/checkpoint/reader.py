@@ -46,13 +46,14 @@ class Checkpoint:
         """`merged` and `switchable` are the folders of adapters."""
         self.spec, self.device = spec, torch.device(device)
         self._tensors = read_tensors(spec, files)
-        self.features: Features = {}  # of the tiles that `embed` may be given rows of
+        self.features: Features = {}  # the features of the image tiles whose tokens `embed` accepts
         self._merged: list[dict[str, LowRank]] = []
         for folder in merged:
             lora = read_adapter(folder, self.spec)
             self.spec = lora.spec
             self._merged.append(lora.updates)
-            if folder not in switchable:  # theirs are known to be the base's own
+            # a switchable adapter's whole tensors are known to equal the base's
+            if folder not in switchable:
                 self._tensors |= lora.replacements
         self.switchable = [read_adapter(folder, self.spec).updates for folder in switchable]
 
@@ -77,10 +78,10 @@ class Checkpoint:
         return self.token_table(torch.tensor(ids), self.spec.token_columns(layer))[None, None]
 
     def token_table(self, rows: slice | Tensor, columns: slice = _WHOLE) -> Tensor:
-        """Compute whole layers' parts of the per-layer table.
+        """Compute the per-layer embeddings of some tokens. `columns` must cover whole layers.
 
-        The projection of a token's embedding depends on that token alone, so it is added here,
-        once, and the device does not compute it.
+        The projection of a token's embedding depends only on that token, so it is added here once,
+        and the device does not compute it.
         """
         spec, size = self.spec, self.spec.token_input_size
         projection = self.tensor(TOKEN_PROJECTION_TENSOR, columns).mul_(spec.hidden_size**-0.5)
@@ -90,7 +91,7 @@ class Checkpoint:
         return normed.flatten(1).add_(looked_up, alpha=size**0.5).mul_(0.5**0.5)
 
     def token_table_bound(self) -> float:
-        """Give a size that no value of that table exceeds, without computing it."""
+        """Return an upper bound on the per-layer embeddings' magnitude, without computing them."""
         table_peak = max(
             self.tensor(TOKEN_ROWS_TENSOR, s).abs_().max() for s in self.vocabulary_slices()
         )

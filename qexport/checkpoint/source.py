@@ -132,9 +132,9 @@ def fetch_text(repository: Repository) -> None:
 
 
 def fetch_processor(repository: Repository, adapter: Path | None) -> Path:
-    """Fetch the image processor's settings, and give their folder.
+    """Fetch the image processor's settings, and return their folder.
 
-    A LoRA learned the processor that was saved beside it, so that one wins over the base's.
+    A LoRA was trained with the processor saved beside it, which therefore overrides the base's.
     """
     if adapter and saved_processor(adapter):
         return adapter

@@ -1,4 +1,4 @@
-"""Adapters that stay apart from the weights, for the device to switch between."""
+"""Checks switchable adapters, which are not merged, so that the device can switch between them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from qexport.model.spec import ModelSpec
 
 @contextlib.contextmanager
 def about(name: str) -> Iterator[None]:
-    """Have an adapter's faults name its own key."""
+    """Make errors that are raised in this context name the adapter's config key."""
     try:
         yield
     except InputError as error:

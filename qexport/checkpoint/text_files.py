@@ -1,7 +1,7 @@
-"""Chooses the files that say how a model reads and writes text.
+"""Selects a model's tokenizer, chat template and generation config.
 
-A LoRA learned the tokenizer, template and generation config that were saved beside it, so each of
-the three comes from the adapter's folder if it is there, and otherwise from the base's.
+A LoRA was trained with the files that were saved beside it. So each of the three comes from the
+adapter's folder if it is there, and otherwise from the base model's.
 """
 
 from dataclasses import dataclass
@@ -62,9 +62,11 @@ class TextFiles:
         """
         found: dict[str, Path] = {}
         for folder in self._folders:
-            own = {name: folder / name for name in _TOKENIZER_FILES if (folder / name).is_file()}
-            found = own | found
-            if own.keys() & VOCABULARY_FILES:
+            in_folder = {
+                name: folder / name for name in _TOKENIZER_FILES if (folder / name).is_file()
+            }
+            found = in_folder | found
+            if in_folder.keys() & VOCABULARY_FILES:
                 break
             if (folder / TEKKEN_FILE).is_file():
                 return {TEKKEN_FILE: folder / TEKKEN_FILE}

@@ -1,6 +1,6 @@
-"""Sums the tensors' losses by kind, and finds the settings that make the largest kinds more exact.
+"""Sums the KL by kind of tensor, and suggests settings that reduce the largest contributions.
 
-A loss is usually spread over all layers, so a single tensor says little about what would help.
+The error is usually spread over all layers, so a single tensor says little about what would help.
 """
 
 import re
@@ -72,7 +72,7 @@ def _grouped(tensors: Sequence[TensorError]) -> list[tuple[tuple[str, int], list
 
 
 def _module_of(weight: TensorError) -> str:
-    """Name the module by which a rule reaches a weight. A side linear follows its main one."""
+    """Return the module name that a rule must match. A side linear uses its main linear's."""
     return weight.name.removesuffix(".weight").removesuffix(".side")
 
 
@@ -112,7 +112,7 @@ def _remedy(config: Config, tensor: TensorError, has_wide_matmul: bool) -> str |
         rule = f'quantizer.rules: [{{match: "{glob}", weights: {{bits: {2 * tensor.bits}}}}}]'
         if tensor.name == HEAD_TENSOR:
             changes = [(can_widen, f"quantizer.head.bits: {2 * tensor.bits}"), rotate, gptq]
-        elif tensor.layer is None:  # an image encoder's, which GPTQ does not reach
+        elif tensor.layer is None:  # the vision encoder's weights do not use GPTQ
             changes = [rotate, (can_widen, rule)]
         elif tensor.bits == 8:
             changes = [rotate, gptq, (can_widen, rule)]

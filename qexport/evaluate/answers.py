@@ -18,10 +18,10 @@ from qexport.runtime.packed_batch import SPARE_SLOTS
 
 Item = TypeVar("Item")
 
-# A pack is several sequences in one row of tokens. Its attention cost is quadratic in its length,
-# masked or not, so it is only as long as it takes to keep the linear layers busy.
+# A pack is several sequences concatenated along the token axis. Its attention cost is quadratic in
+# its length despite the mask, so it is just long enough to make the linears efficient.
 _PACK_TOKENS = 1536
-_BATCH_PROMPTS = 256  # whose logits are held at once
+_BATCH_PROMPTS = 256  # the most prompts whose logits are in memory at once
 _MIN_CACHE_BYTES = 256 << 20
 _DECODE_COST = 3  # for the progress bar: a generated token takes as long as this many prompt tokens
 
@@ -38,12 +38,12 @@ def answer_all(
     on_choice: Callable[[Sequence[int], torch.Tensor], None] = lambda answer, logits: None,
     tiles_of: Callable[[Sequence[Sequence[int]]], Tiles] | None = None,
 ) -> list[list[int]]:
-    """Answer every prompt greedily.
+    """Generate a greedy answer of up to `length` tokens for every prompt.
 
-    `spare_bytes` is for the KV caches and then, so that they are read once, for the layers.
-    `on_choice` gets an answer so far, and the logits [vocabulary] that choose its next token.
-    `tiles_of` gives some prompts' tiles, so that the model holds only one batch's image features.
-    Without it, the model must already hold the features of them all.
+    `spare_bytes` is spent first on KV caches, and then on keeping layers in memory. `on_choice` is
+    called with the answer so far and the logits, [vocabulary], of its next token. `tiles_of`
+    returns the image tiles of some prompts, so that the model holds the image features of only one
+    batch. Without it, the model must already hold the features of all prompts.
     """
     spec, columns = model.spec, zip(*(ids[:-1] for ids in prompts), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
@@ -89,10 +89,10 @@ def answer_all(
 def _plan_batches(
     spec: ModelSpec, shared: int, sizes: Sequence[int], spare_bytes: int
 ) -> tuple[list[list[list[int]]], int]:
-    """Group the prompts' numbers into packs, and the packs into batches that fit the memory.
+    """Group the prompts' indices into packs, and the packs into batches that fit in memory.
 
-    A prompt takes its size in tokens, after the `shared` ones. Return the batches, and the bytes
-    that are set aside for one batch's KV caches.
+    `sizes` has each prompt's token count after the `shared` prefix, including its answer. Return
+    the batches, and the bytes that are reserved for one batch's KV caches.
     """
     carried = [tensor for kind in spec.layer_kinds for tensor in kind.carried]
     pack_tokens = 0 if spec.has_state else _PACK_TOKENS
@@ -113,7 +113,7 @@ def _plan_batches(
 def _group(
     items: Iterable[Item], size: Callable[[Item], float], limit: float
 ) -> Iterator[list[Item]]:
-    """Group consecutive items whose sizes add up to no more than the limit, or one alone."""
+    """Group consecutive items up to a total size of `limit`. A larger item forms a group alone."""
     run: list[Item] = []
     total = 0.0
     for item in items:

@@ -1,9 +1,9 @@
-"""The KL that each tensor's rounding causes by itself, for all tensors in one backward pass.
+"""Estimates the KL that each tensor's quantization causes alone, in one backward pass.
 
-A rounding that moves a token's values by d costs about (g . d)^2 / 2, where g is a gradient whose
-mean square is the Fisher information there. So each quantized block's ops are run on the float
-model's values, and each result is charged for what its encoding and its weights would do to it.
-One layer is in memory at a time.
+To second order, an error d in a token's activations causes a KL of (g . d)^2 / 2, where g is a
+gradient sampled so that E[g g^T] is the Fisher information. So each quantized block's ops run on
+the float model's values, and d is the change that an op's output encoding, or one of its quantized
+weights, would make. One layer is in memory at a time.
 """
 
 from collections import defaultdict
@@ -117,13 +117,15 @@ class VisionErrors:
         def charge(block: _Layer, number: int) -> None:
             found.extend(block.errors(tokens))
 
-        # Only the path to the first projector, whose features stand among the text's embeddings.
+        # Only the path to the first projector is followed. Its features are the image tokens'
+        # embeddings.
         run_blocks(load, vision.projectors[0].index, inputs[0], tiles, forward, after_block=keep)
         run_blocks_backward(load, inputs, by_tile, tiles, backward, charge)
         return found
 
 
 def _cost(change: Tensor, gradient: Tensor) -> float:
+    """Sum (g . d)^2 / 2 over the tokens. Both tensors are [..., T, C]."""
     return float((change * gradient).sum(-1).square().sum()) / 2
 
 
@@ -133,7 +135,7 @@ def _results(op: Op, arguments: Sequence[object]) -> Sequence[Tensor]:
 
 
 class _Layer:
-    """A quantized block's ops, with no rounding."""
+    """Runs a quantized block's ops in float, and measures each tensor's KL in the backward pass."""
 
     def __init__(
         self,
@@ -156,13 +158,13 @@ class _Layer:
         self._clipping: dict[str, float] = defaultdict(float)
 
     def __call__(self, hidden: Tensor, *sides: Tensor) -> list[Tensor]:
-        """Run the layer. A backward pass through it then charges each tensor."""
+        """Run the layer on `hidden`, [1, 1, T, C], with gradient hooks that accumulate the KL."""
         values = self._exact | dict(zip(self._block.inputs, (hidden, *sides), strict=True))
         for op in self._block.ops:
             results = _results(op, simulate.resolved(op.args, values))
             values.update(zip(op.outputs, results, strict=True))
             if results[0].requires_grad and op.target not in MOVES:
-                self._watch(op, values)
+                self._add_hooks(op, values)
         return [values[name] for name in self._block.outputs]
 
     def errors(self, tokens: int) -> Iterator[TensorError]:
@@ -171,22 +173,22 @@ class _Layer:
             yield TensorError(name, self._layer, cost / tokens, kind, bits, clipped)
 
     @torch.no_grad()
-    def _watch(self, op: Op, values: dict[str, Tensor]) -> None:
+    def _add_hooks(self, op: Op, values: dict[str, Tensor]) -> None:
         result, encoding = values[op.outputs[0]], self._block.encodings[op.outputs[0]]
-        result.register_hook(partial(self._charge_activation, op, result.detach(), encoding))
+        result.register_hook(partial(self._add_activation_kl, op, result.detach(), encoding))
         for name in self._rounded.keys() & op.inputs:
             if self._exact[name] is not self._rounded[name]:
                 arguments = simulate.resolved(op.args, values | {name: self._rounded[name]})
                 change = _results(op, arguments)[0] - result
-                result.register_hook(partial(self._charge_weight, name, change))
+                result.register_hook(partial(self._add_weight_kl, name, change))
 
-    def _charge_activation(self, op: Op, x: Tensor, encoding: Encoding, gradient: Tensor) -> None:
+    def _add_activation_kl(self, op: Op, x: Tensor, encoding: Encoding, gradient: Tensor) -> None:
         name, kind = self._names[op.outputs[0]]
         change = simulate.fake_quantize_(x.clone(), encoding) - x
         self._costs[name, kind, encoding.bits] += _cost(change, gradient)
         self._clipping[name] += _cost(change * (change.abs() > encoding.scale), gradient)
 
-    def _charge_weight(self, parameter: str, change: Tensor, gradient: Tensor) -> None:
+    def _add_weight_kl(self, parameter: str, change: Tensor, gradient: Tensor) -> None:
         name = self._weight_name(parameter)
         self._costs[name, "weight", self._block.weights[parameter].bits] += _cost(change, gradient)
 
@@ -194,9 +196,9 @@ class _Layer:
 def _head_errors(
     checkpoint: Checkpoint, rotation: Rotation, head: QuantizedBlock, hidden: Tensor
 ) -> Iterator[TensorError]:
-    """Measure the head's tensors.
+    """Measure the KL of the LM head's weight and of its logits, from `hidden`, [1, 1, T, C].
 
-    No layer stands between them and the predictions, so this is exact.
+    No layer follows them, so the KL is computed exactly.
     """
     weight, encoding = head.weights[HEAD_TENSOR], head.encodings[head.outputs[0]]
     targets, clipped = hidden.new_zeros(hidden.shape[2], dtype=torch.long), False

@@ -1,6 +1,7 @@
-"""Scores the quantized model against the float one on held-out windows, a layer at a time.
+"""Compares the quantized and the float model on held-out windows, one layer at a time.
 
-The float model's side depends only on the checkpoint and the text, so it is run apart and kept.
+The float model's results depend only on the checkpoint and the text, so they are computed
+separately and cached.
 """
 
 import time
@@ -21,22 +22,22 @@ from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import BlockFunction
 from qexport.runtime.models import FloatModel, SimulatedModel, Streamed
 
-_PROBE_TOKENS = 128  # on which each layer's own error is measured
+_PROBE_TOKENS = 128  # each layer's error is measured on this many leading tokens
 _LOGIT_ROWS = 128  # tokens at a time, so that a slice of logits stays in the processor's cache
-# What leaves the float model's last layer; and the first tokens of what enters and leaves each.
+# The float model's final hidden states, and the leading tokens of each layer's input and output.
 _HIDDEN_FILE, _PROBES_FILE = "hidden.f32", "probes.f32"
 
 
 @dataclass
 class Comparison:
-    """Columns with a value for each token of each window, and errors for each layer."""
+    """Results for each token of the concatenated windows, and errors for each layer."""
 
-    kl: Tensor
+    kl: Tensor  # [tokens]
     log_probs: Tensor  # [2, tokens], float and quantized: of the true next token
     choices: Tensor  # [2, tokens]: the most likely next token
-    layer_errors: list[float]  # noise over signal of a layer alone, on the float model's input
-    running_errors: list[float]  # the same for all layers so far
-    head_seconds: float  # of both sides
+    layer_errors: list[float]  # each layer's noise-to-signal ratio on the float model's input
+    running_errors: list[float]  # the same ratio, accumulated over all layers so far
+    head_seconds: float  # the time in both models' LM heads
 
 
 def run_float(
@@ -142,6 +143,11 @@ def _probe(hidden: Windows) -> Tensor:
     return next(iter(hidden))[:, :, :_PROBE_TOKENS].clone()
 
 
-def _relative_error(got: Tensor, wanted: Tensor) -> float:
-    """Measure the error token by token, so that the first token's huge values hide nothing."""
-    return float(((got - wanted).square().sum(-1) / (wanted.square().sum(-1) + 1e-20)).mean())
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Average the noise-to-signal ratio over the tokens of two [1, 1, T, C] tensors.
+
+    The ratio is taken per token, so that the first token's large activations do not mask the rest.
+    """
+    return float(
+        ((actual - expected).square().sum(-1) / (expected.square().sum(-1) + 1e-20)).mean()
+    )

@@ -1,4 +1,4 @@
-"""The checks that stop a bad model from being packaged, and what they advise."""
+"""The quality gates that stop a bad model from being packaged, and their error messages."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,16 +11,16 @@ from qexport.report import compare, verdict
 from qexport.report.results import FloatCheck, GenieCheck, GraphCheck, Report, decibels
 from qexport.runtime.genie_replay import TurnResult
 
-# The lowest signal-to-noise ratio of a compiled graph's output against the simulation's, in dB.
-# The two round a few values differently and that grows from layer to layer, so the limit falls with
-# depth. docs/accuracy.md has the measurements behind it.
+# The minimum SQNR of a compiled graph's output against the simulation, in dB. The two round a few
+# values differently, and the difference grows from layer to layer, so the limit falls with depth.
+# docs/accuracy.md has the measurements.
 _MIN_DB, _DB_PER_TENFOLD_DEPTH, _CACHE_ALLOWANCE_DB = 32.0, 11.0, 6.0
-_CONVERSATION_ALLOWANCE_DB = 3.0  # there, each step reads a cache that the NPU itself has filled
+_CONVERSATION_ALLOWANCE_DB = 3.0  # in a conversation, each step reads a cache that the NPU filled
 _FLOAT_MIN_DB = 40.0  # against transformers. Two float32 implementations agree to 60 dB or more.
 
 
 def judge_float(errors: Mapping[str, float]) -> FloatCheck:
-    """Report the first part that differs, which is the cause, or else the one that agrees least."""
+    """Return the first failing check, which is the cause, or else the one with the lowest SQNR."""
     checks = [FloatCheck(part, round(decibels(e), 1), _FLOAT_MIN_DB) for part, e in errors.items()]
     return next((c for c in checks if not c.passed), min(checks, key=lambda c: c.sqnr_db))
 
@@ -53,7 +53,7 @@ def quality_failure(report: Report, baseline: Report | None) -> str | None:
 
 
 def blames_quantization(report: Report, baseline: Report | None) -> bool:
-    """Tell whether quantization is the cause. It is not of a gate that float fails too."""
+    """Tell whether quantization caused a failure, ignoring gates that the float model fails too."""
     tasks = [scored.task for scored in report.by_adapter().values() if scored.task]
     if report.min_correct and all(t.float_correct / t.total < report.min_correct for t in tasks):
         report = replace(report, min_correct=None)
@@ -75,13 +75,14 @@ def _failed(report: Report) -> list[verdict.Check]:
 
 
 def least_decibels(blocks: int) -> float:
+    """Return the minimum SQNR after a number of blocks: 32 - 11 log10(blocks) dB."""
     return round(_MIN_DB - _DB_PER_TENFOLD_DEPTH * math.log10(blocks), 1)
 
 
 def judge_graph(
     soc: str, spec: ModelSpec, split: Split, variant: Variant, ratios: Mapping[str, float]
 ) -> GraphCheck:
-    """Judge the output that is nearest its limit, or furthest below it."""
+    """Return the check of the output that has the smallest margin over its SQNR limit."""
     checks = []
     for depth, block in enumerate(split.blocks, 1):
         for port in block_ports(spec, split, variant, block):

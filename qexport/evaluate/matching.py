@@ -1,4 +1,4 @@
-"""Decides whether an answer is the expected one, as a careful person would."""
+"""Decides whether a model's answer matches the expected one, for each `evaluation.match` mode."""
 
 import json
 import re
@@ -23,7 +23,7 @@ _ANNOUNCED = r"(?:\banswer\b(?: is| would be|\**:| ?=)|\b(?:option|choice) (?:is
 
 
 def is_right(answer: str, expected: Expected, match: str) -> bool:
-    """Judge an answer in words, which is what follows any thinking."""
+    """Grade a text answer, from which any thinking has already been removed."""
     if expected.choices:
         return _chosen(answer, expected.choices) == expected.texts[0]
     return any(_MATCHES[match](answer, text) for text in expected.texts)
@@ -35,13 +35,13 @@ def _bare(text: str) -> str:
 
 
 def _readings(text: str) -> set[str]:
-    """Give a text with 101,102,103 as one number, and as a list if it may be one."""
+    """Return the possible readings of a text, in which 101,102,103 may be a number or a list."""
     return {with_lists_spaced(text), with_lists_spaced(text, also_ambiguous=True)}
 
 
 def _same(given: Sequence[Token], wanted: Sequence[Token]) -> bool:
     if len(wanted) == 1 and wanted[0].value is not None and any(t.value is None for t in given):
-        return False  # the number one is expected, and the "one" of "no one" is not it
+        return False  # the "one" in "no one" does not match an expected 1
     return len(given) == len(wanted) and all(map(Token.matches, given, wanted))
 
 
@@ -123,7 +123,9 @@ def _number(answer: str, expected: str) -> bool:
 def stated_number(text: str) -> Fraction | None:
     """Find the number that a text gives as its result.
 
-    That is a marked one, or an opening one that a reason follows, or else the last.
+    The first choice is a marked number (boxed, after ####, after "the answer is", or bold). The
+    next is a leading number that is followed by a reason. Otherwise it is the last number in the
+    text.
     """
     text = without_idioms(with_lists_spaced(text))
     marked = [
@@ -180,5 +182,6 @@ _MATCHES: dict[str, Callable[[str, str], bool]] = {
     "regex": _regex,
     "json": _json,
     "number": _number,
-    "tool_call": lambda answer, _: bool(answer.strip()),  # where words are due, any words will do
+    # if the expected answer is text rather than a call, any text is accepted
+    "tool_call": lambda answer, _: bool(answer.strip()),
 }

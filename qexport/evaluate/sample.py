@@ -1,4 +1,4 @@
-"""Simulates the steps that verification gives to the compiled graphs."""
+"""Simulates the inference steps on which the compiled graphs are verified."""
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -22,10 +22,10 @@ _PROMPT_TOKENS = 48
 
 
 def usable_prompt(model: SimulatedModel, ids: Sequence[int]) -> list[int]:
-    """Leave out the tokens whose embedding is zero, or too near it for the first norm to lift.
+    """Drop the tokens whose embedding is so near zero that the first norm's epsilon dominates.
 
-    Their queries, keys and values are nothing but rounding, which a later norm can raise to full
-    size. Two right implementations then disagree, on that token and on all that attend to it.
+    Their queries, keys and values are pure rounding noise, which a later norm can amplify to full
+    scale. Two correct implementations then disagree, on that token and on all that attend to it.
     """
     (hidden,) = model.embed([ids])
     trained = hidden[0, 0].square().mean(-1) > model.spec.rms_norm_eps / 100
@@ -57,7 +57,7 @@ def simulate_steps(
 
 
 class _StepTrace:
-    """One step on its way through the layers, with the prompt that fills its KV caches."""
+    """The recorded activations of one step, and the prompt that fills its KV caches."""
 
     def __init__(self, model: SimulatedModel, prompt: Sequence[int], step: Step) -> None:
         self.step, self.ids = step, [prompt[token] for token in step.tokens]
@@ -113,7 +113,7 @@ def _step_inputs(
 
 
 def _adapted(model: SimulatedModel, index: int) -> QuantizedBlock:
-    """Apply to each linear the first adapter that changes it, so that no op goes unused."""
+    """Apply to each linear the first adapter that changes it, so that every LoRA op is tested."""
     block = base = model.model.block(index)
     for number in reversed(range(model.adapters)):
         integers = model.model.lora(index, number)

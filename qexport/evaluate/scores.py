@@ -12,7 +12,8 @@ from qexport.evaluate.divergence import Comparison
 from qexport.report.results import Quality
 
 _SAMPLE_TOKENS = 96  # shown in the report
-_RUN_TOKENS = 48  # short enough that the two halves are of like text
+# The text is dealt into two halves in runs of this length, short enough to make them similar.
+_RUN_TOKENS = 48
 
 
 def held_out(scores: Comparison, texts: Texts) -> Quality:

@@ -21,14 +21,14 @@ from qexport.report.results import (
 )
 from qexport.text.thinking import after_thinking, without_answer_tags
 
-_MAX_UNFINISHED = 0.1  # of the float answers may end before their thinking does
+_MAX_UNFINISHED = 0.1  # the fraction of float answers that may be cut off while thinking
 _FORMULA = regex.compile(r"\A[(\[].*,|\d\^|\\(sqrt|pi|infty)")
 
 
 def judge(
     question: Question, answer: str, match: str, texts: Texts
 ) -> tuple[bool | None, CallVerdict | None]:
-    """Tell whether an answer is right and, if it should be a tool call, how far it got."""
+    """Tell whether an answer is correct and, if a tool call is expected, what was wrong with it."""
     if not (expected := question.expected):
         return None, None
     for sequence in texts.stop_sequences:  # the device stops there
@@ -123,7 +123,7 @@ def check_float_answers(
 
 
 def mark(texts: Texts, floats: Sequence[str], quantized: Sequence[str], match: str) -> list[Answer]:
-    """Mark the answers, and put the lost ones first, then the others that changed."""
+    """Grade the answers. Those that quantization lost come first, then the others that changed."""
     answers = []
     for number, (question, *generated) in enumerate(
         zip(texts.prompts, floats, quantized, strict=True), 1

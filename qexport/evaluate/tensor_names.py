@@ -20,13 +20,15 @@ def weight_name(spec: ModelSpec, layer: int, parameter: str) -> str:
 def activation_names(
     spec: ModelSpec, layer: int, block: QuantizedBlock
 ) -> dict[str, tuple[str, TensorKind]]:
-    """Name each of the block's values. The heads share a name, and so do the small steps between
-    a sublayer's linears."""
+    """Map each of the block's values to its name in reports, and its kind.
+
+    All heads share one name, and so do the intermediate values between a sublayer's linears.
+    """
     kind, prefix = spec.layer_kinds[layer], f"model.layers.{layer}"
     producers = {name: op for op in block.ops for name in op.outputs}
 
     def computed(name: str) -> list[str]:
-        """Find the results of arithmetic that reshapes and concatenations brought to `name`."""
+        """Trace `name` back through reshapes and concatenations to the values that were computed."""
         if (op := producers.get(name)) is None:
             return []
         return [n for read in op.inputs for n in computed(read)] if op.target in MOVES else [name]
@@ -69,7 +71,7 @@ def activation_names(
 def vision_names(
     vision: VisionSpec, number: int, block: QuantizedBlock
 ) -> tuple[dict[str, tuple[str, TensorKind]], Callable[[str], str]]:
-    """Name a vision block's weights, and its values after the last module before each."""
+    """Name a vision block's weights and values. A value is named after the preceding module."""
     modules, names = dict(vision.modules(number)), {}
     modules |= dict.fromkeys(QKV, modules["qkv"]) if "qkv" in modules else {}
     module = next(iter(modules.values()))

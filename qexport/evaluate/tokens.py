@@ -1,4 +1,4 @@
-"""Cuts an answer into the words, numbers and marks by which it is compared with another text."""
+"""Splits an answer into words, numbers and punctuation, for comparison with the expected text."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ import regex
 
 from qexport.data.numbers import NUMBER, idiom_spans, value_of
 
-UNSPACED = "\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af"  # scripts whose words run together
+UNSPACED = "\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af"  # scripts that put no spaces between words
 _LETTERS = rf"(?:[^\W_{UNSPACED}]|\p{{M}})+"
 _TOKEN = regex.compile(
     rf"(?i)0[0-9]+(?![.,:/][0-9])|{NUMBER}|[0-9]+(?:[.:/][0-9]+)+"
@@ -64,10 +64,10 @@ def tokenize(text: str, is_expected: bool = False) -> list[Token]:
 
 
 def _is_version(text: str, start: int, end: int, is_expected: bool) -> bool:
-    """Tell a version or a section's number from a decimal, by the words on each side of it.
+    """Distinguish a version or section number from a decimal, by the words around it.
 
-    An expected answer has few words, so any that stands before the number is taken to name it. In
-    a model's answer, that must be a word such as "version", or a proper name within a sentence.
+    An expected answer has few words, so any word before the number is assumed to name a version. In
+    a model's answer, that word must be one like "version", or a proper name in mid-sentence.
     """
     if _UNIT.match(text, end) or not (before := _LAST_WORD.search(text, max(start - 40, 0), start)):
         return False

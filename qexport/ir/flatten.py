@@ -1,4 +1,4 @@
-"""A converted PT2E graph to a QuantizedBlock, in one pass over its nodes."""
+"""Converts a quantized PT2E graph to a QuantizedBlock, in one pass over its nodes."""
 
 from operator import attrgetter
 from typing import Any
@@ -18,7 +18,7 @@ from qexport.ir.block import (
     Weight,
 )
 
-# An Op has positional arguments alone. Simulation and lowering take these keywords for granted.
+# An Op has only positional arguments. Simulation and lowering assume these keyword values.
 _KEYWORDS: dict[str, dict[str, Any]] = {"gelu": {"approximate": "tanh"}}
 
 

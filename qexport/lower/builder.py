@@ -75,7 +75,7 @@ class GraphBuilder:
         ports.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
 
     def is_new(self, name: str) -> bool:
-        """Return True only the first time, for a tensor that is made once for all its readers."""
+        """Return True only on the first call for a name, so that a shared tensor is built once."""
         is_new = name not in self._made
         self._made.add(name)
         return is_new
@@ -132,7 +132,7 @@ class GraphBuilder:
         return f"t{len(self._graph.node)}"
 
     def dequantized(self, value: Value) -> str:
-        """Add a DequantizeLinear for one reader: the compiler fuses none that is shared."""
+        """Add a DequantizeLinear for one consumer, as the compiler cannot fuse a shared one."""
         if value.encoding is None:
             return value.name
         real = self.temporary()

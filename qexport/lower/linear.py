@@ -106,7 +106,7 @@ def _kernel(
 
 
 def _transposed(weight: Weight) -> Array:
-    """Transpose a weight and pack it as one row, since ONNX does not pad odd rows to whole bytes."""
+    """Transpose a weight and pack it as one row, since ONNX does not pad odd-length rows."""
     strips = []
     for start in range(0, weight.data.shape[1], _STRIP):
         integers = Weight(weight.data[:, start : start + _STRIP], weight.bits).integers()

@@ -109,7 +109,7 @@ class _Graph:
         self.builder.op("Reshape", [value, target], [Value(name, value.encoding)])
 
     def _columns(self, value: Value, columns: slice) -> str:
-        """Slice some columns of [1, T, C], and return the name of the result, [1, 1, T, columns]."""
+        """Slice columns of [1, T, C], and return the name of the result, [1, 1, T, columns]."""
         rows, cut = (
             Value(f"{value.name}.{part}", value.encoding) for part in ("rows", columns.start)
         )

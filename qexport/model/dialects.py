@@ -1,4 +1,4 @@
-"""Puts the keys of a family's `config.json` into the words that the others use."""
+"""Translates the keys of a family's `config.json` into those that most families use."""
 
 import math
 from collections.abc import Mapping
@@ -51,11 +51,13 @@ def gemma4(config: Config) -> Config:
         raise ValueError("vocab_size_per_layer_input is not vocab_size")
     layers = range(size(config, "num_hidden_layers"))
     usual = ["sliding_attention" if (layer + 1) % 6 else "full_attention" for layer in layers]
-    own_sizes = (own.get("head_dim") for own in (config.get("per_layer_config") or {}).values())
+    head_dims = (
+        overrides.get("head_dim") for overrides in (config.get("per_layer_config") or {}).values()
+    )
     unlisted = config["head_dim" if "per_layer_config" in config else "global_head_dim"]
     return {
         "layer_types": [*(config.get("layer_types") or usual)[:-1], "full_attention"],
-        "global_head_dim": next(filter(None, own_sizes), unlisted),
+        "global_head_dim": next(filter(None, head_dims), unlisted),
         "num_experts": (config.get("num_experts") or 2) if config.get("enable_moe_block") else 0,
         "query_pre_attn_scalar": 1,
         "use_bidirectional_attention": config.get("use_bidirectional_attention") == "all",

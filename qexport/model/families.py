@@ -46,7 +46,7 @@ class SlidingLayers(Enum):
 
     NONE = auto()  # transformers ignores the key
     ALL = auto()
-    # For the rest, `layer_types` decides if it is there.
+    # For the following members, `layer_types` takes precedence if the config has it.
     LISTED_OR_ALL = auto()
     LATE = auto()  # with use_sliding_window, those from max_window_layers on
     WITHOUT_ROPE = auto()  # with use_sliding_window
@@ -60,14 +60,15 @@ class Family:
 
     sizes: tuple[int, ...]  # transformers' defaults for SIZE_KEYS, which a text_config leaves out
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for other keys that are left out
-    dialect: Callable[[Config], Config] = dict  # gives the usual keys, from the family's own
+    dialect: Callable[[Config], Config] = dict  # translates the family's keys into the usual ones
 
-    # What stands before the MLP in place of attention, by the layer's entry in `layer_types`. Each
-    # is built from config.json.
+    # The sublayers that replace attention, by a layer's entry in `layer_types`. Each function
+    # builds one from config.json.
     mixers: Mapping[str, Callable[[Config], Sublayer]] = field(default_factory=dict)
 
     # Tensors
-    modules: Mapping[str, str] = field(default_factory=dict)  # linears of one module are stacked
+    # linears that map to the same module are stacked in it
+    modules: Mapping[str, str] = field(default_factory=dict)
     biases: tuple[str, ...] = ()  # the linears that always have one
     attention_biases: tuple[str, ...] = (*_QKV, "o_proj")  # those that attention_bias gives one
     inner_size_key: str = "intermediate_size"
@@ -79,16 +80,17 @@ class Family:
     # Arithmetic
     activation_key: str = "hidden_act"
     scales_embedding: bool = False  # by the root of the hidden size
-    score_divisor_key: str | None = None  # whose root divides the scores, if not the head size's
+    # the scores are divided by this key's square root, instead of the head size's
+    score_divisor_key: str | None = None
     multipliers: bool = False  # config.json scales the embedding, scores, residuals and logits
     gated_attention: bool = False
     norms_values: bool = False
-    shares_caches: bool = False  # the last num_kv_shared_layers read an earlier layer's
-    token_inputs: bool = False  # each layer ends in a gate on its part of a per-layer table
+    shares_caches: bool = False  # the last num_kv_shared_layers use an earlier layer's KV cache
+    token_inputs: bool = False  # each layer ends with a gate on its per-layer embedding
     softcaps: bool = False  # config.json may bound the scores and the logits with a tanh
 
     # Positions
-    interleaved_rope: bool = False  # it turns neighbouring channels, not a head's two halves
+    interleaved_rope: bool = False  # it pairs adjacent channels, not a head's two halves
     rope_switch_key: str | None = None  # which must say "rope" for any layer to have positions
     partial_rotary: bool = False  # partial_rotary_factor counts
     longrope_aliases: tuple[str, ...] = ()
@@ -410,7 +412,8 @@ FAMILIES = {
     ),
 }
 
-# What a multimodal model's config may leave out: its text model's family, and whether that is tied.
+# Defaults for what a multimodal config may omit: its text model's family, and whether the embedding
+# and the head are tied.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),

@@ -1,4 +1,4 @@
-"""Reads `config.json` into a ModelSpec, and refuses by name what that cannot express."""
+"""Reads `config.json` into a ModelSpec. An unsupported feature raises an error that names it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -30,7 +30,7 @@ _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
-    """Read a `config.json` of transformers 4 or 5; refuse by name what cannot be expressed."""
+    """Read a `config.json` of transformers 4 or 5."""
     try:
         text = text_config(config)
         family = FAMILIES.get(text["model_type"])
@@ -194,7 +194,10 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
 
 
 def _kv_source_layers(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:
-    """Tell whose cache each layer reads: for the last ones, the last one before of their kind."""
+    """Return, for each layer, the layer whose KV cache it shares, or None.
+
+    The last layers share the cache of the last unshared layer of their kind, sliding or full.
+    """
     unshared = len(sliding) - (config.get("num_kv_shared_layers") or 0)
     last = {slides: layer for layer, slides in enumerate(sliding[: max(unshared, 0)])}
     if last.keys() != set(sliding):
@@ -249,8 +252,10 @@ def _read_ropes(
         if merged.get("rope_type", merged.get("type")) in family.longrope_aliases:
             merged["rope_type"] = "longrope"
         share = share if family.partial_rotary else 1
-        turned = read_rope(merged, int(head_dim * share) // 2, config["max_position_embeddings"])
-        return turned.widened(head_dim // 2)
+        partial_rope = read_rope(
+            merged, int(head_dim * share) // 2, config["max_position_embeddings"]
+        )
+        return partial_rope.widened(head_dim // 2)
 
     given = config.get("rope_parameters") or {}
     if family.local_rope:

@@ -1,4 +1,8 @@
-"""Rotary position embeddings: the frequencies that a model's `config.json` means."""
+"""Computes the frequencies of RoPE (Su et al., 2021) from a model's `config.json`.
+
+Pair i of n rotates by position * theta^(-i / n) / divisor[i]. Every supported scaling, such as YaRN
+(Peng et al., 2023) or LongRoPE (Ding et al., 2024), is expressed through these divisors.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,17 +12,18 @@ from typing import Any
 from qexport.errors import InputError
 
 ROPE_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
-_STILL = 1e30  # a divisor that stops a pair from turning
+_NO_ROTATION = 1e30  # a divisor so large that the pair does not rotate
 
 
 @dataclass(frozen=True)
 class Rope:
     theta: float
-    divisors: tuple[float, ...]  # one a pair of channels: how much slower than plain RoPE it turns
+    divisors: tuple[float, ...]  # for each channel pair, plain RoPE's frequency / this one's
     gain: float = 1.0  # on cos and sin; folded into Q and K, so that the tables stay in [-1, 1]
-    genie_scaling: Mapping[str, Any] | None = None  # the divisors' name, if both runtimes know it
+    # Genie's config for the divisors, if both runtimes support their scaling type.
+    genie_scaling: Mapping[str, Any] | None = None
     max_context: int | None = None  # past this the model switches to other frequencies
-    still_pairs: int = 0  # the last ones, which a partial RoPE does not turn
+    still_pairs: int = 0  # the trailing pairs that a partial RoPE does not rotate
 
     @property
     def frequencies(self) -> list[float]:
@@ -26,12 +31,12 @@ class Rope:
         return [frequency / by for frequency, by in zip(plain, self.divisors, strict=True)]
 
     def widened(self, pairs: int) -> "Rope":
-        """Spell a partial RoPE as one over a whole head, the only width that GenieX computes."""
+        """Express a partial RoPE over a whole head, the only width that GenieX supports."""
         if not (still := pairs - len(self.divisors)):
             return self
         plain = plain_frequencies(self.theta, pairs)
-        turned = (base / own for base, own in zip(plain, self.frequencies, strict=False))
-        divisors = (*turned, *[_STILL] * still)
+        rotating = (base / own for base, own in zip(plain, self.frequencies, strict=False))
+        divisors = (*rotating, *[_NO_ROTATION] * still)
         return replace(self, divisors=divisors, genie_scaling=None, still_pairs=still)
 
 
@@ -50,9 +55,14 @@ def read_rope(parameters: Mapping[str, Any], pairs: int, max_positions: int) -> 
         return Rope(theta, (1.0,) * pairs)
     if kind == "linear":
         return Rope(theta, (factor,) * pairs)
-    if kind == "proportional":  # only the first pairs turn, and they are not moved together
-        turned = int(parameters.get("partial_rotary_factor", 1) * pairs)
-        return Rope(theta, (parameters.get("factor", 1.0),) * turned + (_STILL,) * (pairs - turned))
+    # only the first pairs rotate, and the channels keep their full-width pairing
+    if kind == "proportional":
+        rotating_pairs = int(parameters.get("partial_rotary_factor", 1) * pairs)
+        return Rope(
+            theta,
+            (parameters.get("factor", 1.0),) * rotating_pairs
+            + (_NO_ROTATION,) * (pairs - rotating_pairs),
+        )
     if kind == "llama3":
         low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
         turns = [original * f / math.tau for f in plain_frequencies(theta, pairs)]
@@ -80,7 +90,7 @@ def read_rope(parameters: Mapping[str, Any], pairs: int, max_positions: int) -> 
 
 
 def _blend(slowed: Sequence[float], factor: float) -> tuple[float, ...]:
-    """Give divisors that move each frequency from itself (0) to `factor` times slower (1)."""
+    """Return divisors that interpolate each frequency f between f (0) and f / factor (1)."""
     shares = (min(max(share, 0.0), 1.0) for share in slowed)
     return tuple(1 / (1 - share + share / factor) for share in shares)
 

@@ -1,7 +1,7 @@
-"""Reads how a model's processor cuts a picture into the square tiles that its vision encoder takes.
+"""Describes how a model's processor splits an image into square tiles for its vision encoder.
 
-In a list of token ids, a tile's rows of features have negative ids. Those come from the tile's
-content, so a prompt's ids say all that there is to it, as they do for text.
+In a list of token ids, each image token has a negative id, made from a hash of its tile. So the ids
+identify a prompt completely, as they do for text.
 """
 
 import math
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 PROCESSOR_FILE, _BOTH_PROCESSORS = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (PROCESSOR_FILE, _BOTH_PROCESSORS)
-ROWS = 1 << 12  # ids for each tile
+ROWS = 1 << 12  # the number of ids that are reserved for each tile
 
 Tiles = Mapping[int, "NDArray[Any]"]  # uint8 [3, side, side], by key
 Layout = Literal["idefics3", "internvl", "qwen"]
@@ -57,10 +57,10 @@ class Tiling:
     layout: Layout
     settings: Mapping[str, Any]  # of transformers' image processor
     side: int
-    tokens: int  # a tile
+    tokens: int  # per tile
     placeholder: int  # the token that a chat template puts where a picture goes
-    # For Qwen, whose encoder takes a row for each patch: the pixels along a patch, the patches
-    # along a token, and how many frames a still picture is repeated for.
+    # For Qwen, whose encoder takes one row per patch: the patch's side in pixels, a token's side in
+    # patches, and the number of frames for which a still image is repeated.
     patching: Sequence[int] = ()
 
     @property
@@ -72,7 +72,7 @@ class Tiling:
 
     @property
     def most_tiles(self) -> int:
-        """Count a picture's tiles at worst. Of several, the last is the whole picture again."""
+        """Return the most tiles per image. If there are several, the last is a thumbnail."""
         if self.layout == "qwen":
             return 1
         if self.layout == "internvl":
@@ -87,14 +87,14 @@ class Tiling:
 
     @property
     def most_tokens(self) -> int:
-        """Count a picture's tokens at worst, with the marks around its tiles."""
+        """Return the most tokens per image, including the special tokens around its tiles."""
         tiles = self.most_tiles
         if self.layout != "idefics3":
             return tiles * self.tokens + 2
         return tiles * (self.tokens + 2) + 1 + self._across * (tiles > 1)
 
     def limited(self, tiles: int | None) -> "Tiling":
-        """Have the processor make at most so many tiles."""
+        """Return a tiling whose processor makes at most `tiles` tiles."""
         if tiles is None or tiles >= self.most_tiles:
             return self
         changes: dict[str, Any]
@@ -108,7 +108,7 @@ class Tiling:
 
     @property
     def normalization(self) -> list[tuple[float, float]]:
-        """Give the factor and the offset that take each colour's byte to the encoder's input."""
+        """Return each colour's factor and offset from a uint8 pixel to the encoder's input."""
         settings = self.settings
         step = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
         if not settings.get("do_normalize", True):
@@ -117,7 +117,7 @@ class Tiling:
         return [(step / std, -mean / std) for mean, std in colours]
 
     def pixels(self, tile: "NDArray[Any]") -> "NDArray[Any]":
-        """Give the vision encoder's input, as float32."""
+        """Convert a uint8 tile, [3, side, side], to the encoder's float32 `input_shape`."""
         import numpy as np
 
         factor, offset = np.array(self.normalization, np.float32).T[..., None, None]
@@ -129,8 +129,8 @@ class Tiling:
         return cut.repeat(frames, 1).transpose(2, 5, 3, 6, 0, 1, 4, 7).reshape(self.input_shape)
 
     def spelled(self, rows: int, columns: int, tile: str) -> str:
-        """Give a picture's text, with `tile` for each tile. A picture of one has no rows."""
-        if self.layout == "qwen":  # its template has the marks
+        """Return an image's prompt text, with `tile` for each tile. `rows` is 0 if unsplit."""
+        if self.layout == "qwen":  # its chat template adds the special tokens
             return tile
         if self.layout == "internvl":
             return f"<img>{tile * (rows * columns + 1)}</img>"

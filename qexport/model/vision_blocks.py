@@ -1,8 +1,8 @@
 """Defines a vision encoder's blocks, in the form that the NPU runs.
 
-Activations are [1, 1, N, C], for the N patches of one tile: in reading order or, for Qwen, a
-token's patches together. Every bias of a norm, and every constant multiplier, is folded into a
-linear when the weights are read.
+Activations are [1, 1, N, C], for the N patches of one tile. The patches are in row-major order,
+except in Qwen, where those that merge into one token are adjacent. Every norm bias and every
+constant multiplier is folded into a linear when the weights are read.
 """
 
 from collections.abc import Callable

@@ -66,19 +66,21 @@ def _layer(vision: VisionSpec, block: int, weights: Weights) -> Weights:
         }
     _fold_bias(weights, "attention_norm.bias", QKV)
     _fold_bias(weights, "mlp_norm.bias", ["fc1"])
-    _fold_bias(weights, "v_proj.bias", ["o_proj"])  # the weights of a query's values add up to 1
+    # attention weights sum to 1, so this bias passes through unchanged
+    _fold_bias(weights, "v_proj.bias", ["o_proj"])
     like, size = weights["fc1.bias"], vision.hidden_size // vision.heads
     gains = {name: weights.pop(f"{name}_gain", None) for name in ("o_proj", "fc2")}
     for name, gain in (gains | {"q_proj": like.new_tensor([size**-0.5])}).items():
         if gain is not None:
             weights[f"{name}.weight"] *= gain[:, None]
             weights[f"{name}.bias"] *= gain
-    if vision.rope_theta:  # half of the pairs turn with the row, and half with the column
+    if vision.rope_theta:  # half of the pairs encode the row, and half the column
         frequencies = torch.tensor(plain_frequencies(vision.rope_theta, size // 4))
         angles = (_places(vision)[..., None] * frequencies).view(1, vision.rows, 1, -1).to(like)
         weights |= {"heads.cos": angles.cos(), "heads.sin": angles.sin()}
     else:
-        del weights["k_proj.bias"]  # it moves all of a query's scores alike
+        # it shifts all of a query's scores equally, which softmax ignores
+        del weights["k_proj.bias"]
     if vision.has_class_token:
         weights["heads.mask"] = (
             -(torch.arange(vision.rows) > vision.grid**2).to(like).view(1, 1, 1, -1)

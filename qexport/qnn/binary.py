@@ -1,4 +1,4 @@
-"""Reads what a context binary says of itself, with libQnnSystem, and compares that with a manifest.
+"""Reads a context binary's metadata with libQnnSystem, and compares it with a manifest.
 
 This is the only way to open a weight-shared binary on x86. The records' offsets were found by
 reading those of known binaries, with each release in `qairt.PACKAGES`. Call `read_binary` in a
@@ -38,7 +38,7 @@ class Contents:
 
 
 def read_binary(file: Path) -> Contents | None:
-    """Describe a binary, or give None if the library does not take it for one."""
+    """Describe a context binary, or return None if the library does not recognize the file."""
     if not file.stat().st_size:
         return None
     providers, count, handle, info = POINTER(pointer)(), c_uint32(), pointer(), pointer()
@@ -95,18 +95,18 @@ def _tensor(tensor: int) -> tuple[str, dict[str, Any]]:
 
 
 def differences(found: Contents | None, wanted: Contents) -> Iterator[str]:
-    """Say where a binary is not what it is meant to be."""
+    """Describe each difference between a binary's metadata and the expected metadata."""
     if found is None:
         yield "it is not a QNN context binary"
         return
-    for label, own, meant in (
+    for label, actual, expected in (
         ("QAIRT", found.qairt, release(wanted.qairt or found.qairt or "")),
         ("soc_model", found.soc_model, wanted.soc_model),
         ("HTP generation", found.htp_arch, wanted.htp_arch),
         ("list of graphs", sorted(found.graphs), sorted(wanted.graphs)),
     ):
-        if own != meant:
-            yield f"its {label} is {own}, not {meant}"
+        if actual != expected:
+            yield f"its {label} is {actual}, not {expected}"
     for graph in sorted(found.graphs.keys() & wanted.graphs.keys()):
         for side in _SIDES:
             ports, listed = found.graphs[graph][side], wanted.graphs[graph][side]
@@ -114,8 +114,8 @@ def differences(found: Contents | None, wanted: Contents) -> Iterator[str]:
                 yield f"the {side} of {graph} differ in {odd}"
             for name in sorted(ports.keys() & listed.keys()):
                 for key in ("shape", "dtype", "encoding"):
-                    if not _agree(own := ports[name][key], meant := listed[name][key]):
-                        yield f"the {key} of {name} in {graph} is {own}, not {meant}"
+                    if not _agree(actual := ports[name][key], expected := listed[name][key]):
+                        yield f"the {key} of {name} in {graph} is {actual}, not {expected}"
 
 
 def _agree(found: Any, wanted: Any) -> bool:

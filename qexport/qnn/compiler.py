@@ -62,7 +62,7 @@ def compile_binary(
 
 
 def _raise_if_full(file: Path) -> None:
-    """Meet the error that cut a file short, if one did. Before 2.51, the provider ignores it."""
+    """Raise the disk error, if any, that truncated a file. The provider ignores it before 2.51."""
     size = file.stat().st_size
     with file.open("ab") as stream:
         stream.write(bytes(1 << 16))
@@ -82,7 +82,7 @@ def _zeroed_allocations() -> Iterator[None]:
     from the last, and ship stray bytes of this process's memory.
     """
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_PERTURB, 0xFF)  # glibc then fills what it hands out with the complement
+    libc.mallopt(_M_PERTURB, 0xFF)  # glibc then fills allocations with ~0xFF, which is 0
     try:
         yield
     finally:

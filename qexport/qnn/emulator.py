@@ -27,9 +27,9 @@ def check_step(
     step: Step,
     reference: Reference,
 ) -> dict[str, float]:
-    """Measure each output's signal-to-noise ratio, in dB.
+    """Measure each output's SQNR against the simulation, in dB.
 
-    The split starts from the simulation's own inputs and past, so it answers for its errors alone.
+    The split gets the simulation's inputs and KV cache, so only its own errors are measured.
     """
     ports = [(port, b) for b in split.blocks for port in block_ports(spec, split, variant, b)]
     feed = {}
@@ -110,7 +110,7 @@ def _simulated(
 
 
 def decibels_by_token(got: Array, wanted: Array, step: float) -> float:
-    """Measure the ratio token by token, so that one with huge values hides nothing."""
+    """Measure the SQNR per token, so that a token with large activations does not mask the rest."""
     others = tuple(axis for axis in range(got.ndim) if axis != got.ndim - 2)
     noise, signal = np.square(got - wanted).sum(others), np.square(wanted).sum(others)
     # A token of zeros has no signal to measure against. It is right if it is within one step.

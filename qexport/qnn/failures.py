@@ -1,4 +1,4 @@
-"""What Qualcomm's libraries say when they fail, as a cause and a remedy."""
+"""Translates the errors of Qualcomm's libraries into a cause and a remedy."""
 
 import re
 from collections.abc import Sequence

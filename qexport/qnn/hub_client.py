@@ -56,7 +56,7 @@ class _NotFoundError(CompilerError):
 
 @dataclass
 class _Hub:
-    """One conversation with the service. Errors point at the job it dealt with last."""
+    """A session with AI Hub. Errors refer to the job that it handled last."""
 
     config: api.ClientConfig
     deadline: float  # on the monotonic clock
@@ -188,9 +188,9 @@ def _connect(timeout_s: float, on_wait: OnWait) -> _Hub:
 def _get(
     config: api.ClientConfig, path: str, message: type[_T], retry: bool = True, **params: str
 ) -> _T:
-    """Send a GET that hands a rate limit back.
+    """Send a GET request that raises on a rate limit.
 
-    The client's own would sleep out Retry-After six times.
+    The client's default would instead sleep for Retry-After, up to six times.
     """
     timeout_s = AIHUB_RESPONSE_TIMEOUT_SECONDS if retry else 10
     with create_session(internal_retries=False, response_timeout_seconds=timeout_s) as session:
@@ -351,7 +351,7 @@ def _call(
 
 @contextmanager
 def _reporting_delay(hub: _Hub) -> Iterator[None]:
-    """Speak up from another thread while the client transfers a file or sleeps between tries."""
+    """Report delays from another thread while the client transfers a file or waits to retry."""
     done = threading.Event()
 
     def report() -> None:

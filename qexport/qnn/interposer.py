@@ -1,4 +1,4 @@
-"""Changes two calls that ONNX Runtime's provider makes to QNN, which it has no option for.
+"""Intercepts two calls from ONNX Runtime's provider to QNN, which no option can change.
 
 The provider adds a hash to each graph's name, and GenieX refuses such a name. So this wraps entries
 of the function table that QNN hands to the provider. That is undocumented: the places below were
@@ -27,7 +27,9 @@ def plain_graph_names(names: Sequence[str]) -> Iterator[None]:
     encoded = [name.encode() for name in names]
 
     def create(original: Any, context: int, name: bytes, config: int, graph: int) -> Any:
-        plain = next((own for own in encoded if name.startswith(own + b"_")), name)
+        plain = next(
+            (candidate for candidate in encoded if name.startswith(candidate + b"_")), name
+        )
         return original(context, plain, config, graph)
 
     with _wrapped(_GRAPH_CREATE, _GraphCreate, create):
@@ -36,7 +38,7 @@ def plain_graph_names(names: Sequence[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unshared_weights() -> Iterator[None]:
-    """Drop a context's config, so that its graphs each keep their weights. x86 can load that."""
+    """Drop a context's config, so that its graphs do not share weights and x86 can load it."""
 
     def create(original: Any, backend: int, device: int, config: int, context: int) -> Any:
         return original(backend, device, None, context)

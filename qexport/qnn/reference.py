@@ -1,8 +1,8 @@
 """The steps on which a compiled graph is verified, and what the simulation computes for them.
 
-Between them, a graph's steps cover the start of a conversation and the far end of its context.
-Filling a long cache honestly would cost as much as an evaluation. So the sample prompt is run
-once, just before the step's positions, and each of its tokens takes a run of the cache's slots.
+Together, a graph's steps cover the start of a conversation and the end of its context. Filling a
+long KV cache by real prefill would cost as much as an evaluation. So the sample prompt is run once,
+at the positions just before the step's, and each of its tokens fills a range of cache slots.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _NOBODY, _EARLY, _LATE = 0, 1, 2  # the conversation that a column of the mask b
 
 @dataclass(frozen=True)
 class Step:
-    """A column is a slot of the KV cache or, at the end, one of the step's own tokens."""
+    """One inference step. A column of its mask is a KV cache slot or, after those, a new token."""
 
     name: str
     start: int  # the position at which the prompt is run to fill the cache
@@ -43,10 +43,10 @@ class Step:
         return (np.arange(count) < count - count // 8).astype(np.float32)
 
     def scattered(self, mask: Array, size: int) -> tuple[Array, Array, Array]:
-        """Make the mask, the slots and the new tokens' indices, for a cache that they are written
-        into.
+        """Return the mask, the slots and the new tokens' indices, for a scatter-updated cache.
 
-        They land on slots that hold other values, right after the past that they attend to.
+        The new tokens overwrite slots that hold other values, directly after the past that they
+        see.
         """
         cache, new = len(self.slots), len(self.tokens)
         (seen,) = np.nonzero(mask[:, :cache].any(0))
@@ -65,7 +65,7 @@ class Step:
 def steps(variant: Variant, prompt_length: int) -> list[Step]:
     """List the steps to verify.
 
-    A prefill step is slow on the emulator, so one serves both ends, with rows for each.
+    Prefill is slow on the emulator, so one prefill step has tokens at both ends of the context.
     """
     context, cache = variant.context, variant.context - variant.tokens
     early = min(prompt_length, variant.tokens // 2)

@@ -7,14 +7,15 @@ short prompt, and GenieX's from a full context.
 from dataclasses import dataclass
 
 BEST_PUBLISHED = 136  # tokens/s, of any model on any NPU
-_CACHE_COST = 3  # a byte of the KV cache takes as long as so many of weights
+_CACHE_COST = 3  # reading a byte of the KV cache takes as long as this many bytes of weights
 
 
 @dataclass(frozen=True)
 class Throughput:
     gb_per_s: float
     fixed_ms: float  # of a step, however small the model
-    spread: float = 0.15  # the share by which a published step differs from the fit, at most
+    # the largest relative difference between a published step time and the fit
+    spread: float = 0.15
 
     def tokens_per_s(self, weight_bytes: int, cache_bytes: int) -> tuple[float, float, float]:
         """Give the estimate, and the low and the high end of its range."""

@@ -98,7 +98,7 @@ class ForwardContext:
         return [f"{layer}.{tensor.output}" for tensor in shared]
 
     def keep(self, layer: int, outputs: Sequence[Tensor]) -> None:
-        """Store a layer's new keys and values, if later layers share them. Call it in step order."""
+        """Store a layer's new keys and values, if later layers share them. Steps come in order."""
         carried = self.spec.layer_kinds[layer].carried
         for name, tensor, new in zip(self.names(layer), carried, outputs, strict=False):
             self.shared_kv[name] = (

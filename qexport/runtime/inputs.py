@@ -89,7 +89,7 @@ def side_inputs(
     offset: int = 0,
     given: Mapping[str, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Build a layer's other inputs for `hidden`, [1, 1, T, C], in a sequence starting at `offset`."""
+    """Build a layer's other inputs for `hidden`, [1, 1, T, C]. Positions start at `offset`."""
     past = empty_past(spec, layer, hidden) if past is None else past
     carried = zip(spec.layer_kinds[layer].carried, past, strict=True)
     past_tokens = next(

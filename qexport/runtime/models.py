@@ -30,7 +30,7 @@ class Streamed(Protocol):
     def features(self) -> Features: ...
 
     def see(self, tiles: Tiles) -> None:
-        """Make these the tiles whose rows `embed` can be given."""
+        """Encode these image tiles, so that `embed` accepts their tokens."""
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Iterator[Tensor]: ...
 
@@ -114,7 +114,7 @@ class SimulatedModel:
 
 
 def logits(model: Streamed, hidden: Tensor) -> Tensor:
-    """Compute the logits of a few tokens, [T, vocabulary]."""
+    """Compute the logits, [T, vocabulary], of a short hidden state, [1, 1, T, C]."""
     return torch.cat([head(hidden)[0][0, 0] for head in model.head_slices()], -1)
 
 

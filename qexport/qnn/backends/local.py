@@ -99,7 +99,7 @@ def probe(soc: Soc, qairt: str | None, folder: Path) -> None:
 
     binary = folder / "probe.bin"
     compiler.compile_binary([write_probe(folder)], soc, binary)
-    # The compiler takes only `soc_model`, so nothing else holds a chip's `htp_arch` to it.
+    # The compiler takes only `soc_model`, so this is the only check that `htp_arch` matches it.
     if (built := read_binary(binary)) and built.htp_arch != soc.htp_arch:
         raise InputError(wrong_arch(soc, built.htp_arch))
 
