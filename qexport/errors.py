@@ -35,7 +35,7 @@ def is_disk_full(error: Exception) -> bool:
 
 
 def explain(error: Exception) -> QexportError:
-    """Turn any exception into one for people."""
+    """Convert any exception into an error with a message for the user."""
     if isinstance(error, QexportError):
         return error
     file = getattr(error, "filename", None)

@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing so that no reader sees half a file."""
+"""Reads text files in any common encoding, and writes files atomically."""
 
 import io
 import json
@@ -32,7 +32,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a file in one step."""
+    """Replace a file atomically."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")

@@ -1,4 +1,4 @@
-"""What this machine or container really has: cores, memory and a POSIX system."""
+"""Detects the cores and memory that are available to this process, within any cgroup limits."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import psutil
 from qexport.errors import InputError
 
 PARENT_MEMORY = 128 << 20  # of the process that runs the command
-_MAX_THREADS = 16  # a window's matrices are too small to keep more busy
+_MAX_THREADS = 16  # a window's matrices are too small to use more threads
 _MAX_WINDOWS = 4
 _NEEDS_POSIX = (
     "qexport needs Linux or macOS, with either backend: it relies on POSIX locks, links, signals "
@@ -29,8 +29,8 @@ def _cgroup_values(root: Path, controller: str, *names: str) -> Iterator[list[st
         if controllers and controller not in controllers.split(","):
             continue
         mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-        own = Path(path.lstrip("/"))
-        for folder in (own, *own.parents):
+        cgroup = Path(path.lstrip("/"))
+        for folder in (cgroup, *cgroup.parents):
             try:
                 yield [w for name in names for w in (mount / folder / name).read_text().split()]
             except OSError:
@@ -59,12 +59,12 @@ def cpu_limit(root: Path = Path("/")) -> int:
 
 
 def threads() -> int:
-    """Count torch's threads: the real cores within the quota, since sibling threads only hinder."""
+    """Return torch's thread count: the physical cores within the quota. SMT only slows it."""
     return min(cpu_limit(), psutil.cpu_count(logical=False) or _MAX_THREADS, _MAX_THREADS)
 
 
 def windows_at_once(threads: int) -> int:
-    """Count the windows that run together. They share the threads, and each has its activations."""
+    """Return how many windows run in parallel. Each needs threads and activation memory."""
     return max(count for count in range(1, _MAX_WINDOWS + 1) if threads % count == 0)
 
 

@@ -13,7 +13,8 @@ IN_QUALCOMMS_APPS = "2.50"
 # The version of onnxruntime-qnn that holds each release.
 PACKAGES = {"2.48": "2.4.0", "2.49": "2.5.0", "2.50": "2.6.0", "2.51": "2.7.0"}
 OLDEST, *_, NEWEST = PACKAGES
-# The two before this can fail after a reset, with sliding caches and several context lengths.
+# The two releases before this one can fail after a dialog reset, in a bundle that has
+# sliding-window caches and several context lengths.
 RESETS_SLIDING_LADDERS = "2.51"
 
 VERSION = re.compile(r"v?(\d+)\.(\d+)(?:\.\d+)*", re.ASCII)
@@ -26,7 +27,7 @@ def release(version: str) -> str:
 
 
 def is_newer(version: str, than: str) -> bool:
-    first, second = ([int(n) for n in re.findall(r"\d+", own)[:2]] for own in (version, than))
+    first, second = ([int(n) for n in re.findall(r"\d+", text)[:2]] for text in (version, than))
     return first > second
 
 

@@ -32,7 +32,7 @@ def chat_app_template(texts: Texts, has_table: bool) -> ChatAppTemplate:
         user_prefix = later.lstrip()
         caveat = f"its later turns lack the {later.removesuffix(user_prefix)!r} that opens them"
     elif system and with_system and _has_no_system_turn(opening, system, later):
-        # Only a system turn leaves room for what must stand before a later turn.
+        # Text that must precede every later turn can only be expressed as the end of a system turn.
         opening, caveat = with_system, f"it adds the system prompt {_USUAL_SYSTEM_PROMPT!r}"
     elif has_table and opening.endswith(header := texts.later_turn.before.lstrip()):
         user_prefix = header

@@ -27,7 +27,8 @@ def metadata(
         "runtime": "geniex_qairt" if for_geniex else "genie",
         "precision": f"w{bits}a16",
         "tool_versions": {"qairt": manifest["qairt_version"]},
-        # With no graph listed, GenieX refuses the bundle. It would otherwise run it, and wrongly.
+        # If no graph is listed, GenieX rejects the bundle, which it would otherwise run
+        # incorrectly.
         "model_files": {name: _ports(graph) for name, graph in graphs.items() if for_geniex},
         "genie": {
             "chat_template": dict(chat_template),

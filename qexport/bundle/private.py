@@ -1,4 +1,4 @@
-"""What a bundle must not hold, since it goes into an app: the user's text, file names and paths.
+"""Keeps the user's text, file names and paths out of a bundle, since a bundle ships in an app.
 
 In a bundle, a path is `HIDDEN` and the config key that gave it, such as `.../calibration.data`.
 Only the model keeps its name, which apps show. The report beside the bundle has every path whole.

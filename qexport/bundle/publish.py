@@ -1,4 +1,4 @@
-"""Puts a bundle in place in one step, and never over anything that qexport did not write."""
+"""Publishes a bundle atomically, and never overwrites anything that qexport did not write."""
 
 import contextlib
 import ctypes
@@ -186,7 +186,7 @@ def _swap(new: Path, output: Path) -> None:
     paths = (_AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(output))
     if exchange and exchange(*paths, _RENAME_EXCHANGE) == 0:
         return
-    # No exchange on this file system: for an instant the old bundle has another name.
+    # This file system has no atomic exchange, so the old bundle is briefly renamed.
     old = output.with_name(f".{output.name}.previous")
     shutil.rmtree(old, ignore_errors=True)
     shutil.move(output, old)

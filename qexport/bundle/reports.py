@@ -161,7 +161,7 @@ def read_last_run(path: Path) -> tuple[Report, bool]:
     if failed and not passed and not path.exists():
         return failed, True
     report = read_report(path)
-    # A run that passes removes a failed one's report, so without a start time that is the later.
+    # A run that passes deletes the failed report, so without start times the failed one is newer.
     if failed and (failed.started > report.started or not report.started):
         return failed, True
     return (passed, True) if passed and passed.started > report.started else (report, False)

@@ -10,9 +10,9 @@ from qexport.bundle.publish import previous_manifest
 
 
 def retire_others(output: Path, chips: Collection[str]) -> Iterator[str]:
-    """Take away the bundles of chips that are no longer listed, and yield a warning for each.
+    """Remove the bundles of chips that are no longer listed, and yield a warning for each.
 
-    They would ship as if they were this model.
+    Otherwise they could be shipped as if they held the current model.
     """
     inside = sorted(path for path in output.iterdir() if path.name not in (*chips, INDEX_FILE))
     stale = {

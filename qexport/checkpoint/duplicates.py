@@ -17,12 +17,14 @@ def hold_the_same(ours: Sequence[Path], theirs: Sequence[Path]) -> bool:
     tensors = list(read_headers(ours).values())
     # this format permutes the rows of q_proj and k_proj
     if theirs[0].name.startswith("consolidated"):
-        tensors = [own for own in tensors if not re.search(r"\.[qk]_proj\.weight", own.name)]
+        tensors = [
+            stored for stored in tensors if not re.search(r"\.[qk]_proj\.weight", stored.name)
+        ]
     with contextlib.suppress(InputError, zipfile.BadZipFile, OSError):
         if theirs[0].suffix == ".safetensors":
             return set(map(_ends, tensors)) <= set(map(_ends, read_headers(theirs).values()))
         starts = {start for file in theirs for start in _starts(file)}
-        return all(_ends(own)[0] in starts for own in tensors)
+        return all(_ends(stored)[0] in starts for stored in tensors)
     return False
 
 

@@ -222,7 +222,8 @@ def _refuse_if_different(
         if hold_the_same(used, files):
             continue
         first, second = (
-            f"{own[0].relative_to(folder)} ({time.ctime(_written(own))})" for own in (used, files)
+            f"{save[0].relative_to(folder)} ({time.ctime(_written(save))})"
+            for save in (used, files)
         )
         if files[0].parent != folder:
             other = "give its folder"

@@ -188,7 +188,7 @@ def _require(repository: Repository, name: str) -> Path:
 def _download(
     repository: Repository, patterns: Sequence[str], on_bytes: hub.OnBytes | None = None
 ) -> None:
-    """Download the repository's files that match. Each is on disk afterwards, or this raises."""
+    """Download the repository's files that match, and raise if any of them does not arrive."""
     folder = repository.folder
 
     def missing() -> list[str]:

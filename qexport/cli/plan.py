@@ -58,8 +58,8 @@ def _describe(made: Plan, options: Options) -> dict[str, Any]:
         "model_type": made.spec.model_type,
         "preset": made.config.quantizer.preset,
         "longest_prompt_tokens": made.config.target.longest_prompt,
-        "picture": (tower := made.spec.vision)
-        and {"tiles": tower.tiling.most_tiles, "tokens": tower.tiling.most_tokens},
+        "picture": (vision := made.spec.vision)
+        and {"tiles": vision.tiling.most_tiles, "tokens": vision.tiling.most_tokens},
         "kv_cache_bits": made.config.quantizer.kv_cache.bits,
         "context_lengths": made.context_lengths,
         "qairt": made.qairt,

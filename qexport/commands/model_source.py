@@ -126,7 +126,7 @@ def _configs(values: dict[str, Any], overrides: Sequence[str], file: Path) -> tu
 
 
 def _as_asked(manifest: dict[str, Any], bundle: Path) -> dict[str, Any]:
-    """Give the bundle's config as its run began with it, for its own chip, commit and template."""
+    """Return the bundle's config as its run received it, for its chip, commit and template."""
     config = copy.deepcopy(dict(manifest["config"]))
     recipe, target, chat = config["quantizer"], config["target"], config.get("chat", {})
     recipe["rules"] = recipe["rules"][: len(recipe["rules"]) - len(manifest["chosen_rules"])]

@@ -1,7 +1,7 @@
 """Checks a model that was rebuilt from a bundle's config against what the bundle records.
 
-A source of the user's that has changed is refused, since restoring it gives the bundle's model.
-Any other difference gets a warning: it comes from an override, another release or another machine.
+A changed source file of the user's is an error, since restoring it gives the bundle's model. Any
+other difference is a warning, as it comes from an override, another release or another machine.
 """
 
 import json
@@ -25,9 +25,9 @@ _QUANTIZING_PACKAGES = ("qexport", "torch", "torchao")
 
 
 def check_sources(model_source: ModelSource, loaded: Loaded, warn: Warn) -> None:
-    """Check the user's files, other than those that an override names, and the chat format.
+    """Check the chat format, and the user's files other than those that an override replaces.
 
-    An override that only says where a source is now does not excuse it.
+    A file is still checked if an override only gives its new location.
     """
     if not (model_source.manifest and model_source.bundle):
         return

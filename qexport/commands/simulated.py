@@ -28,7 +28,7 @@ from qexport.text.chat import Chat, ChatFormat
 from qexport.text.grammar import Grammar
 from qexport.text.pictures import ImageProcessor
 
-_MAX_PENDING_TOKENS = 8  # bytes that have not formed a character by then never will
+_MAX_PENDING_TOKENS = 8  # after this many tokens, pending bytes can no longer form a character
 
 
 class TorchRuntime:

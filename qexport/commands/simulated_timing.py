@@ -30,10 +30,10 @@ class SplitStep:
 @dataclass(frozen=True)
 class SimulatedSpeed:
     soc: str
-    simulated_soc: str  # the same, or the chip that stood in for it
+    simulated_soc: str  # the same chip, or the one that was simulated in its place
     phase: str  # prefill, decode, or an image encoder's tile
     context_length: int
-    tokens: int  # a step
+    tokens: int  # per step
     step_ms: float
     tokens_per_s: float
     ddr_bytes: int
@@ -86,13 +86,13 @@ def on_simulator(model_source: ModelSource, options: Options) -> list[SimulatedS
 
 
 def _tile_speed(run: Ungated, lowered: Lowered, soc: Soc) -> SimulatedSpeed:
-    tower, encoder, chip = run.plan.spec.vision, run.plan.encoder, simulated_as(soc)
-    assert tower
+    vision, encoder, chip = run.plan.spec.vision, run.plan.encoder, simulated_as(soc)
+    assert vision
     assert encoder
     task = CyclesTask(
         lowered=lowered, graph=ENCODER_GRAPH, chip=chip, memory=encoder.compile_memory
     )
-    step, tokens = run.session.ensure(task), tower.tiling.tokens
+    step, tokens = run.session.ensure(task), vision.tiling.tokens
     rate = round(1e3 * tokens / step.step_ms, 1)
     figures = tokens, step.step_ms, rate, step.ddr_bytes
     return SimulatedSpeed(soc.id, chip.id, "tile", 0, *figures, None, None, [step])

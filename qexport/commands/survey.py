@@ -1,4 +1,4 @@
-"""Finds out, without reading weights, what is cached and what a run would refuse in the text."""
+"""Reports, without reading weights, which stages are cached and which data a run would reject."""
 
 import contextlib
 from concurrent.futures import Future

@@ -31,8 +31,8 @@ class Starter:
     preset: str
     output: str
     context: int = 1024
-    text_alone: bool = False  # the model takes images, with a tower that qexport lacks
-    samples: bool = False  # whether the model's generation config does
+    text_alone: bool = False  # the model has a vision encoder that qexport does not support
+    samples: bool = False  # the model's generation config enables sampling
 
     def render(self) -> str:
         def quoted(text: str) -> str:

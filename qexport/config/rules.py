@@ -72,15 +72,16 @@ def _module(
 ) -> Module:
     rules = tuple(sorted(last_match[name] for name in names if name in last_match)[-1:])
     form = recipe.rules[rules[0]].weights if rules else default
-    # One block a row is per-channel quantization, and the compiler must be told it that way.
+    # One block per row is per-channel quantization, and the compiler needs it declared as such.
     block_size = form.block_size if form.bits == 4 and form.block_size != shape[1] else None
     return Module(names[0], shape, Format(form.bits, block_size), rules)
 
 
 def default_max_kl(spec: ModelSpec, recipe: Recipe) -> float:
-    """Work out the gate on KL.
+    """Compute the default KL limit.
 
-    The modules' errors add up, so each format has its share of its own preset's gate.
+    The modules' errors add up, so each weight format contributes its preset's limit, in proportion
+    to its share of the model.
     """
     # Every preset's gate allows for an 8-bit head.
     modules = linear_modules(spec, recipe).values()
@@ -115,7 +116,7 @@ def _match(spec: ModelSpec, recipe: Recipe) -> _Matches:
 
 @lru_cache(maxsize=2)  # a plan asks several times
 def _match_globs(names: frozenset[str], globs: tuple[str, ...]) -> _Matches:
-    """Match globs to names. Thousands may meet thousands, so try as few pairs as possible."""
+    """Match globs to names. There may be thousands of each, so few pairs are tested."""
     containing = cache(lambda text: frozenset([name for name in names if text in name]))
     matches, undecided = _Matches({}, []), set(names)
     for position, written in reversed(list(enumerate(globs))):

@@ -9,7 +9,8 @@ from qexport.config.schema import ChatSection, Sampler
 from qexport.errors import InputError
 
 _TRANSFORMERS_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
-# Other settings that change which token transformers takes, and the values at which they do not.
+# Sampling settings that transformers applies and qexport does not, with the values that disable
+# them.
 _NOT_APPLIED = {"repetition_penalty": 1, "min_p": 0, "typical_p": 1, "no_repeat_ngram_size": 0}
 
 
@@ -33,9 +34,11 @@ def resolve_sampler(chat: ChatSection, generation: Mapping[str, Any]) -> Sampler
 
 def sampler_warnings(chat: ChatSection, generation: Mapping[str, Any]) -> Iterator[str]:
     if "sampler" not in chat.model_fields_set and generation.get("do_sample"):
-        own = ", ".join(f"{k} {generation[k]}" for k in _TRANSFORMERS_DEFAULTS if k in generation)
+        listed = ", ".join(
+            f"{k} {generation[k]}" for k in _TRANSFORMERS_DEFAULTS if k in generation
+        )
         yield (
-            f"The model's generation_config.json samples ({own or 'do_sample'}), but the bundle "
+            f"The model's generation_config.json samples ({listed or 'do_sample'}), but the bundle "
             "is greedy by default. Set chat.sampler: model to follow it, or chat.sampler: greedy."
         )
     if chat.sampler == "model":

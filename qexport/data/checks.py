@@ -6,8 +6,8 @@ from qexport.config.schema import BUILTIN, Calibration, Config, Target
 from qexport.data.prepared import Question, Texts
 
 _MIN_SHARE = 0.25  # of the evaluation's tokens that were asked for
-# Calibration takes each tensor's range from its text. Data that gives less than one usual window
-# is most likely the wrong file or column, and no setting may ask for under a quarter of that.
+# Calibration derives each tensor's range from its text. Data shorter than one typical window is
+# probably the wrong file or column, and `calibration.tokens` must be at least a quarter of that.
 _MIN_CALIBRATION_DATA, _MIN_CALIBRATION_TOKENS = 512, 128
 _MAX_CALIBRATED_PROMPTS = 0.1  # as a share of the task; a few short ones may be alike by chance
 
@@ -95,10 +95,10 @@ def _task_faults(config: Config, questions: Sequence[Question]) -> Iterator[str]
 
 
 def unreachable_answers(config: Config, missed: Mapping[int, Question]) -> Iterator[str]:
-    """Name the expected answers that are longer than an answer may be.
+    """Name the expected answers that exceed the limit on an answer's tokens.
 
-    `missed` has, by number, the prompts that the float model gets wrong. Only for those does a
-    count of tokens tell: a model may spell a text in fewer than the tokenizer does.
+    `missed` maps numbers to the prompts that the float model gets wrong. Only these are checked,
+    since a model may write a text in fewer tokens than the tokenizer uses for it.
     """
     if config.evaluation.match in ("regex", "number"):  # the answer may be far shorter than these
         return

@@ -1,6 +1,6 @@
-"""Tells which of a task record's unread fields the model should have been given.
+"""Finds the unused fields of a task's record that should have been part of the prompt.
 
-A label, such as an id or a difficulty, may go unread, and so may whatever belongs to the answer.
+A label, such as an id or a difficulty, may be ignored, and so may any part of the answer.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Reads the text that is scored: without what was calibrated on, and enough to fill the context."""
+"""Reads the evaluation text, removes its overlap with calibration, and fills a full context."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -57,9 +57,10 @@ def read_held_out(
 def _filler(
     settings: Evaluation, chat_format: ChatFormat, corpus: Corpus, context: int
 ) -> Iterator[int]:
-    """Yield what follows data that is shorter than the context: the built-in text, then repeats.
+    """Yield the tokens that extend data shorter than the context: built-in text, then repeats.
 
-    A model copies a repeat from far back, so that tests the KV cache no less than new text does.
+    To predict a repeat the model attends far back, so it tests the KV cache as well as new text
+    does.
     """
     gap, builtin = chat_format.tokenizer.encode("\n\n"), []
     if settings.data != BUILTIN:

@@ -1,4 +1,4 @@
-"""Turns chats about pictures into the ids and the tiles that the later stages read."""
+"""Converts chats with images into the token ids and image tiles that later stages read."""
 
 import contextlib
 import json
@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 _CALIBRATION_PICTURES = 12
 _QUESTION = "Qzqx7 asked"  # a text that no template holds
 _SCORED_PICTURES, _FEWEST_SCORED, _SCORED_TILES = 8, 2, 24
-# Pictures are the same if no level of their fingerprints differs by more, out of 255. Saving one
-# again or halving its size stays within that, and changing a word on a page does not.
+# Two images count as the same if no value of their fingerprints differs by more than this, out of
+# 255. Saving an image again or halving its size stays within the limit, but changing a word on a
+# page does not.
 _SAME_PICTURE_LEVELS = 10
 
 

@@ -18,7 +18,7 @@ Window = list[int]
 Asked = tuple[str, ...]  # the text of each of a user's turns
 
 # Where a token comes from. A list of these is cut into windows just as the tokens are.
-TEMPLATE, USER, ASSISTANT = 0, 1, 2  # system prompts count as the template, plain text as a user's
+TEMPLATE, USER, ASSISTANT = 0, 1, 2  # a system prompt counts as TEMPLATE, and plain text as USER
 
 _CHARS_PER_TOKEN = 12  # well above any tokenizer's mean, so that one read of a text is enough
 # Calibration takes evenly spaced windows from this many times the text it needs, as the first few
@@ -26,7 +26,8 @@ _CHARS_PER_TOKEN = 12  # well above any tokenizer's mean, so that one read of a 
 _POOL = 8
 _MAX_POOL = 1 << 20
 _CHAT_EVERY = 8
-_SHORT_PREAMBLE, _PREAMBLE_SHARE = 48, 0.25  # tokens; and the most of the text that longer ones get
+# The length of a short preamble in tokens, and the largest share of the text for longer ones.
+_SHORT_PREAMBLE, _PREAMBLE_SHARE = 48, 0.25
 
 
 @dataclass
@@ -35,8 +36,9 @@ class Corpus:
 
     documents: list[tuple[str, list[int]]] = field(default_factory=list)  # text and ids
     tokens: list[int] = field(default_factory=list)  # the documents, end to end
-    authors: list[int] = field(default_factory=list)  # of each of those
-    starts: dict[int, bool] = field(default_factory=dict)  # of the documents: whether it is a chat
+    authors: list[int] = field(default_factory=list)  # TEMPLATE, USER or ASSISTANT, for each token
+    # each document's start -> whether it is a chat
+    starts: dict[int, bool] = field(default_factory=dict)
     questions: dict[int, Asked] = field(default_factory=dict)  # of the documents, by their starts
     fields: Fields = field(default_factory=Fields)
     left_out: set[str] = field(default_factory=set)  # parts of chats that the template skips
@@ -153,7 +155,7 @@ def _authors(
             by_character[start:at] = bytes([ASSISTANT]) * (at - start)
     authors, stops = [by_character[end - 1] for end in ends], chat_format.stop_tokens()
     closing = [n for n in range(1, len(ids)) if authors[n - 1] == ASSISTANT and ids[n] in stops]
-    for position in closing:  # the model must say that too
+    for position in closing:  # the model also generates the closing tokens
         authors[position] = ASSISTANT
     return authors
 

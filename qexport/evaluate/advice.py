@@ -37,8 +37,8 @@ def kind_of(tensor: TensorError) -> str:
 def by_kind(tensors: Sequence[TensorError]) -> list[KindError]:
     """Sum the losses by kind and width, the largest first."""
     return [
-        KindError(name, bits, sum(tensor.kl for tensor in own))
-        for (name, bits), own in _grouped(tensors)
+        KindError(name, bits, sum(tensor.kl for tensor in members))
+        for (name, bits), members in _grouped(tensors)
     ]
 
 
@@ -48,16 +48,18 @@ def advise(config: Config, tensors: Sequence[TensorError], has_wide_matmul: bool
     `has_wide_matmul` tells whether all the chips can have 16-bit weights and a 16-bit KV cache.
     """
     kinds, total = by_kind(tensors), max(sum(tensor.kl for tensor in tensors), 1e-30)
-    listed = [f"{own.name} {own.kl:.2g} ({own.kl / total:.0%})" for own in kinds[:_LISTED_KINDS]]
+    listed = [
+        f"{kind.name} {kind.kl:.2g} ({kind.kl / total:.0%})" for kind in kinds[:_LISTED_KINDS]
+    ]
     if rest := kinds[_LISTED_KINDS:]:
-        listed.append(f"all else {sum(own.kl for own in rest):.2g}")
+        listed.append(f"all else {sum(kind.kl for kind in rest):.2g}")
     yield f"The KL that each kind of tensor causes, to first order: {', '.join(listed)}."
     worst = max(tensors, key=lambda tensor: tensor.kl)
     cause = "clipping" if worst.clipped else "rounding"
     yield f"Worst tensor: {worst.name}, whose {worst.bits}-bit {cause} causes {worst.kl:.2g}."
-    for (name, _), own in _grouped(tensors):
-        is_clipped = sum(t.kl for t in own if t.clipped) > sum(t.kl for t in own) / 2
-        typical = replace(max(own, key=lambda tensor: tensor.kl), clipped=is_clipped)
+    for (name, _), kind in _grouped(tensors):
+        is_clipped = sum(t.kl for t in kind if t.clipped) > sum(t.kl for t in kind) / 2
+        typical = replace(max(kind, key=lambda tensor: tensor.kl), clipped=is_clipped)
         if remedy := _remedy(config, typical, has_wide_matmul):
             yield f"Most likely to help the {name}: {remedy}"
             return

@@ -28,7 +28,7 @@ def activation_names(
     producers = {name: op for op in block.ops for name in op.outputs}
 
     def computed(name: str) -> list[str]:
-        """Trace `name` back through reshapes and concatenations to the values that were computed."""
+        """Trace `name` back through reshapes and concatenations to the computed values."""
         if (op := producers.get(name)) is None:
             return []
         return [n for read in op.inputs for n in computed(read)] if op.target in MOVES else [name]

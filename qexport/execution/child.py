@@ -1,7 +1,7 @@
-"""Runs a job in a child process, whose noise goes to a log and whose crash is a message.
+"""Runs a job in a child process, logs its output, and turns a crash into an error message.
 
-All heavy work is done this way. The parent never imports torch or Qualcomm's libraries, and a
-job's memory is given back when its child ends.
+All heavy work runs this way. The parent never imports torch or Qualcomm's libraries, and a job's
+memory is released when its process ends.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ class Child:
         inherited = {name: value for name, value in os.environ.items() if name not in unset}
         threads = str(host.threads())
         defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **_ENVIRONMENT}
-        # The child must be this very qexport, installed or not, whatever its working directory has.
+        # The child must import this same copy of qexport, whatever its working directory contains.
         home = str(Path(qexport.__file__).parent.parent)
         start = f"import sys; sys.path.append({home!r}); import {worker.__name__} as w; w.main()"
         self._process = subprocess.Popen(
@@ -114,7 +114,7 @@ class Child:
                     log.write(f"[{self._stage} {self._process.pid}] {line}")
 
     def _failure(self, job: Job[Any], error: QexportError | None) -> QexportError:
-        """Word the job's own `error` for the user, or without one, how its process ended."""
+        """Build the user's error from the job's `error` or, without one, from the exit status."""
         code = self._process.returncode
         kind: type[QexportError] = CompilerError if job.native else QexportError
         if error is not None and error.exit_code != QexportError.exit_code:

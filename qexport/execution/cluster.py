@@ -1,4 +1,4 @@
-"""Jobs on Dask distributed. Only a job's description travels; the shared cache has the data."""
+"""Runs jobs on Dask distributed. Only a job's description is sent; data is in the shared cache."""
 
 import contextlib
 import os
@@ -52,7 +52,8 @@ class Cluster:
     def submit(self, job: Job[Result], log: Path, listener: Listener) -> Future[Result]:
         future: Future[Result] = Future()
         key = f"{job.stage}-{uuid.uuid4().hex}"
-        # As bytes, so that a worker with other code can say so before it fails to load the job.
+        # The job is sent as bytes, so that a worker with different code can report that mismatch
+        # before it fails to unpickle the job.
         order = (pickle.dumps(job), str(log), fingerprint(sources()))
         remote = self._client.submit(_run_on_worker, *order, key=key)
 

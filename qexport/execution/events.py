@@ -1,4 +1,4 @@
-"""What running work tells whoever watches: time spent, progress, warnings and generated text."""
+"""The events that running jobs send to listeners: timings, progress, warnings and generated text."""
 
 import contextlib
 import os
@@ -48,7 +48,7 @@ class Progress:
     label: str
     done: float
     total: float
-    expected_s: float | None = None  # for work whose few steps are too long to take a rate from
+    expected_s: float | None = None  # for work with too few steps to estimate a rate from
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ Listener = Callable[[Event], None]
 @dataclass(frozen=True)
 class Meter:
     send: Listener = lambda event: None
-    in_child: bool = False  # a child is ours alone, so its peak memory may be reset
+    in_child: bool = False  # a child runs only this job, so its peak memory counter may be reset
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:

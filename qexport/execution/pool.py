@@ -1,4 +1,4 @@
-"""Says where jobs run: the interface of an executor, and the pool on this machine."""
+"""The interface of an executor, and the executor that runs jobs on this machine."""
 
 import contextlib
 import threading

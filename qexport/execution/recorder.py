@@ -11,7 +11,7 @@ from qexport.execution.events import TIMED, Count, Event, Listener, Notice, Span
 from qexport.report.results import Report, Stage
 
 _SAMPLE_S = 0.2
-_RELIST_EVERY = 5  # samples; to find the children is to read every process of the machine
+_RELIST_EVERY = 5  # samples between searches for children, which read every process of the machine
 _PLOT_POINTS = 300
 _MIB = 1 << 20
 

@@ -1,4 +1,4 @@
-"""What one run works with: its cache, its log, somewhere to run jobs, and the growing report."""
+"""The resources of one run: its cache, its log, an executor for jobs, and its report."""
 
 import contextlib
 import shutil

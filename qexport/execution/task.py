@@ -41,10 +41,10 @@ class Task(ABC, Generic[Result]):
 
     @abstractmethod
     def depends_on(self, digest: FileDigest) -> object:
-        """Give all that decides the result, as JSON: content and never a path.
+        """Return everything that determines the result, as JSON. Use contents, never paths.
 
-        Of an earlier entry give the checksums, not the key, so that one which is rebuilt with other
-        bits is never mixed with what was made from the old ones.
+        For an earlier cache entry, use its checksums rather than its key. If that entry is rebuilt
+        with different bytes, results that were made from the old bytes are then not reused.
         """
 
     @abstractmethod

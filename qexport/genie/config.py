@@ -13,9 +13,10 @@ BACKEND_CONFIG = "htp_backend_ext_config.json"
 TOKEN_TABLE = "perlayer-embedding"  # the dialog's section for a per-layer table
 NO_GRAMMAR = "where a grammar forces text, Genie runs a model with per-layer embeddings wrongly"
 TABLE_FILE = "embedding_weights.raw"  # the name that GenieX looks for
-# GenieX gives longrope a gain, unless the original length is this. Genie takes no notice of it.
+# GenieX applies a longrope gain unless the original length has this value. Genie ignores the value.
 _NO_GAIN_LENGTH = 131_072
-# The keys of `dialog` that describe the compiled model. Genie takes other values, and goes wrong.
+# The keys of `dialog` that describe the compiled model. Genie accepts other values for them, and
+# then misbehaves.
 FIXED_KEYS = (
     *("context.size", "context.n-vocab", "context.bos-token", "context.eos-token", "tokenizer"),
     *("embedding", TOKEN_TABLE, "engine.model", "engine.cache-groups", "engine.longcontext"),
@@ -83,12 +84,13 @@ def dialog_config(
 
 
 def _caches(spec: ModelSpec, variants: Sequence[Variant]) -> dict[str, Any]:
-    """Make the engine's settings for its KV caches.
+    """Build the engine's KV cache settings.
 
-    After a reset, Genie 2.49 and 2.50 move the last conversation into the shortest graph's cache,
-    and fail for good if it does not fit, unless they may drop tokens. `context.size` still ends a
-    conversation before any of its own are dropped. Beside a sliding cache that setting gives wrong
-    logits, so there several lengths need `qairt.RESETS_SLIDING_LADDERS`.
+    After a reset, Genie 2.49 and 2.50 move the previous conversation into the shortest graph's
+    cache. If it does not fit they fail permanently, unless they are allowed to drop tokens.
+    `context.size` still ends a conversation before any of its tokens are dropped. With a
+    sliding-window cache that setting gives wrong logits, so such a model needs
+    `qairt.RESETS_SLIDING_LADDERS` for several context lengths.
     """
     largest, may_drop = variants[-1], {"version": 1, "type": "sliding-window"}
     if not largest.sliding_slots:
@@ -152,8 +154,8 @@ def _positional_encoding(ropes: Sequence[Rope]) -> dict[str, Any]:
         return encoding | {"rope-scaling": dict(first.genie_scaling)}
     if len(ropes) == 1 and set(first.divisors) == {1.0}:
         return encoding
-    # longrope takes a divisor for each frequency, so it can spell any table, and both Genie and
-    # GenieX know it. With a factor of 1 Genie applies no gain.
+    # longrope takes one divisor per frequency, so it can express any table, and both Genie and
+    # GenieX support it. With a factor of 1, Genie applies no gain.
     plain = plain_frequencies(first.theta, len(frequencies))
     divisors = [base / wanted for base, wanted in zip(plain, frequencies, strict=True)]
     scaling = {
@@ -167,14 +169,14 @@ def _positional_encoding(ropes: Sequence[Rope]) -> dict[str, Any]:
 
 
 def _picture_positions(spec: ModelSpec) -> dict[str, Any]:
-    """Have Genie give a picture's tokens a row and a column, if the model does."""
-    if not (tower := spec.vision) or not tower.sections:
+    """Configure M-RoPE, which gives image tokens a row and a column, if the model uses it."""
+    if not (vision := spec.vision) or not vision.sections:
         return {}
     scaling = {
-        "rope-type": "qwen3vl-mrope" if tower.family.side_projector else "qwen2vl-mrope",
+        "rope-type": "qwen3vl-mrope" if vision.family.side_projector else "qwen2vl-mrope",
         "time-step": 50,  # between a video's frames
-        "spatial-merge-size": tower.shuffle,
-        "mrope-section": list(tower.sections),
+        "spatial-merge-size": vision.shuffle,
+        "mrope-section": list(vision.sections),
     }
     return {"rope-scaling": scaling}
 

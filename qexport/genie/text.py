@@ -78,7 +78,7 @@ def check_forced_text(shipped: tokenizers.Tokenizer, characters: Iterable[str]) 
 
 
 def decode_as_genie(shipped: tokenizers.Tokenizer, ids: Iterable[int]) -> str:
-    """Decode each token alone, but for those that Genie holds until their character is whole."""
+    """Decode tokens one by one, as Genie does, buffering those that end mid-character."""
     text, held = "", []
     for token in ids:
         held.append(token)

@@ -121,18 +121,18 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         return {"hidden_size": hidden, "biases": biases} | has
 
     def attention(layer: int) -> Attention:
-        rope, own_head_dim = layer_ropes[layer], head_dim if sliding[layer] else full_head_dim
+        rope, layer_head_dim = layer_ropes[layer], head_dim if sliding[layer] else full_head_dim
         optional = family.attention_biases if config.get("attention_bias") else ()
         return Attention(
             **shared(Attention, family.biases + optional),
             heads=heads,
             kv_heads=kv_heads,
-            head_dim=own_head_dim,
+            head_dim=layer_head_dim,
             qk_norm=family.qk_norm,
             score_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
             score_cap=score_cap,
             table_width=starts[-1],
-            rotary_pairs=own_head_dim // 2 - ropes[0].still_pairs,
+            rotary_pairs=layer_head_dim // 2 - ropes[0].still_pairs,
             rope_start=None if rope is None else starts[rope],
             rope_gain=1.0 if rope is None else ropes[rope].gain,
             interleaved_rope=family.interleaved_rope,

@@ -35,7 +35,7 @@ class Rope:
         if not (still := pairs - len(self.divisors)):
             return self
         plain = plain_frequencies(self.theta, pairs)
-        rotating = (base / own for base, own in zip(plain, self.frequencies, strict=False))
+        rotating = (base / scaled for base, scaled in zip(plain, self.frequencies, strict=False))
         divisors = (*rotating, *[_NO_ROTATION] * still)
         return replace(self, divisors=divisors, genie_scaling=None, still_pairs=still)
 

@@ -14,7 +14,8 @@ from qexport.errors import InputError
 from qexport.report import tables, verdict
 from qexport.report.results import Answer, Quality, Report, urgency
 
-# A rise in KL is a regression beyond both of these; a fall in right answers, beyond this share.
+# KL regresses if it rises by more than both this fraction and this many nats. The task regresses if
+# its correct answers fall by more than this share.
 KL_SHARE, KL_NATS, TASK_SHARE = 0.1, 0.001, 0.01
 
 _NO_SETTINGS = ("output", "evaluation.baseline")
@@ -54,11 +55,10 @@ def regressions(first: Report, last: Report) -> list[str]:
 
 
 def worse_scores(first: Report, last: Report) -> list[str]:
-    """List the scores that fell.
+    """List the quality scores that got worse.
 
-    Only quality counts: size and speed are what it is traded for.
-
-    Raises an InputError if nothing is known to be worse, but not all could be compared.
+    Size and speed do not count, since they are what quality is traded for. Raise an InputError if
+    nothing is known to be worse but some scores could not be compared.
     """
     found, compared = list[str](), False
     for label, before, after in _pairs(first, last):
@@ -86,7 +86,7 @@ def worse_scores(first: Report, last: Report) -> list[str]:
 
 
 def float_fell(first: Report, last: Report) -> bool:
-    """Tell whether every regression is one that the last run's float model has already."""
+    """Tell whether the last run's float model already has every regression."""
     rises = _picture_rises(first, last) if _has_comparable_pictures(first, last) else ()
     causes = [False for _ in rises]
     for _, before, after in _pairs(first, last):
@@ -104,7 +104,7 @@ def _pairs(first: Report, last: Report) -> Iterator[tuple[str, Report, Report]]:
 
 
 def _gaps(first: Report, last: Report) -> Iterator[str]:
-    """Say what the first run has that the last cannot be held to."""
+    """Describe the first run's scores that the last run cannot be compared with."""
     for name in sorted(first.adapters.keys() - last.adapters.keys()):
         yield f"Only the first has the adapter {name}."
     if first.task and not last.task:
@@ -164,7 +164,7 @@ def has_comparable_kl(first: Report, last: Report) -> bool:
 def _is_other_float_model(first: Report, last: Report) -> bool:
     """Tell whether the float models differ.
 
-    On the same tokens their perplexity tells, even of a checkpoint that was saved again.
+    On the same tokens their perplexities show it, even if the checkpoint was saved again.
     """
     if _same_tokens(first, last):
         return not _same_float_perplexity(first.quality, last.quality)

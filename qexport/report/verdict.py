@@ -5,7 +5,7 @@ from typing import Literal
 
 from qexport.report.results import Report
 
-# One window is a noisier measure than many, so the full-context one has more room.
+# The full-context KL comes from a single window and is noisier, so its limit is looser.
 _FULL_CONTEXT_SLACK = 2
 _FLOAT_MODEL = "float model"
 _MAX_LISTED = 5  # in the headline; each adapter may add several
@@ -131,7 +131,7 @@ def _task(report: Report) -> Check:
 
 
 def _floor(report: Report) -> list[Check]:
-    """Hold the task to its floor. Of switchable adapters, the one that knows the task counts."""
+    """Check `min_correct`. With switchable adapters, the one that is best at the task counts."""
     tasks = [scored.task for scored in report.by_adapter().values() if scored.task]
     if report.min_correct is None or not tasks:
         return []

@@ -1,4 +1,4 @@
-"""How a conversation becomes the model's text, and which tokens end its answer."""
+"""Renders conversations with the model's chat template, and finds the tokens that end an answer."""
 
 import copy
 import json
@@ -23,7 +23,7 @@ from qexport.text.tool_calls import (
 
 Message = dict[str, Any]  # role and content; tool_calls, name and the like only where present
 
-# Texts that no template holds, by which to find a turn's place in what it renders.
+# Marker strings that no template contains, used to locate each turn in the rendered text.
 _QUESTION, _ANSWER, _SYSTEM = "Qzqx7 asked", "Azqx7 answered", "Szqx7 said"
 _ANSWERED = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
 _TOOLS_IN_A_TURN = re.compile(r"""message(\.tools|\[["']tools)""")  # as Phi-4's template has them
@@ -110,7 +110,7 @@ class ChatFormat:
     def stop_tokens(self) -> list[int]:
         """List every id that ends an answer: the one that closes a turn, and those listed as EOS.
 
-        The order matters: whichever of them ended an answer, Genie puts the first in its place.
+        The order matters, because Genie replaces whichever one ended an answer with the first.
         """
         tokenizer = self.tokenizer
         found = [self._closing_token, *self._files.eos_tokens(), tokenizer.pretrained.eos_token_id]
@@ -236,7 +236,7 @@ class ChatFormat:
                 yield f"chat.template_options: the template has no {name!r}, so it changes nothing."
 
     def _missing_opening(self) -> str:
-        """Find what opens an answer in a finished chat, if no prompt of this template has it."""
+        """Find the text that opens an answer in a finished chat, if the template's prompts omit it."""
         try:
             asked, bare = (self.render(Chat(_ANSWERED[:1]), ask) for ask in (True, False))
             finished, found, _ = self.render(Chat(_ANSWERED)).partition(_ANSWER)

@@ -1,4 +1,4 @@
-"""Finds the start that every first turn shares, whose KV cache an app can save and restore."""
+"""Finds the prefix that every first turn shares, whose KV cache an app can save and restore."""
 
 from qexport.text.chat import Wrapping
 from qexport.text.tokenizer import Tokenizer
@@ -8,7 +8,7 @@ _MAX_TRIMMED = 100  # characters
 
 
 def fixed_start(tokenizer: Tokenizer, turn: Wrapping) -> str:
-    """Give the longest start at which a prompt can be cut in two without changing its tokens."""
+    """Return the longest prefix at which a prompt can be split without changing its tokens."""
 
     def is_clean(cut: int) -> bool:
         start = tokenizer.encode(turn.before[:cut])

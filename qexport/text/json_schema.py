@@ -31,7 +31,8 @@ _ANNOTATIONS = _SKIPPED | {
 }
 _NEUTRAL = {"uniqueItems": False, "nullable": False, "propertyNames": {"type": "string"}}
 _DEFINITIONS = ("$defs", "definitions")
-_ALONE = ("$ref", "allOf", "const", "enum", "anyOf", "oneOf")  # XGrammar reads nothing beside them
+# XGrammar ignores these keywords' siblings
+_ALONE = ("$ref", "allOf", "const", "enum", "anyOf", "oneOf")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _KEYWORDS = {
     "object": ("properties", "required", "additionalProperties"),

@@ -24,7 +24,7 @@ from qexport.text.template import Refused
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MARK = "\ufffc"  # Unicode's own for an object in a text
+MARK = "\ufffc"  # Unicode's object replacement character
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 OTHER_SUFFIXES = (".heic", ".heif", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".jxl")  # not read
 MOST_PIXELS = 80_000_000
@@ -203,7 +203,7 @@ class ImageProcessor:
         for source, after in zip(sources, texts[1:], strict=True):
             grid, pieces = self._cut(source)
             text += self.tiling.spelled(*grid, placeholder) + after
-            # Two tiles of a picture may be alike, and then have one key.
+            # Identical tiles have the same key.
             keys += [int.from_bytes(blake3(tile.tobytes()).digest(6)) for tile in pieces]
             tiles |= dict(zip(keys[-len(pieces) :], pieces, strict=True))
         first, *others = text.split(placeholder)
@@ -247,7 +247,8 @@ class ImageProcessor:
         assert self.tiling
         picture, settings = open_picture(source), dict(self.tiling.settings)
         raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
-        if self.tiling.layout == "qwen":  # its processor keeps any shape, and a graph takes one
+        # Qwen's processor accepts any shape, but a static graph has only one.
+        if self.tiling.layout == "qwen":
             square = picture.resize((self.tiling.side,) * 2, settings.get("resample", 3))
             return (0, 0), np.ascontiguousarray(np.asarray(square).transpose(2, 0, 1))[None]
         if self.tiling.layout == "internvl":

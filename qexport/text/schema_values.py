@@ -12,8 +12,8 @@ Schema = dict[str, Any]
 _LARGEST_INTEGER = 10**18 - 1  # XGrammar counts in 64 bits
 _MAX_RANGES = 200
 _LARGEST_NUMBER_BOUND = 100
-# Under a whole `maximum` such as 1, XGrammar also allows 1.5. It does not under a maximum that is
-# larger by less than the six decimals that it writes.
+# With an integer `maximum` such as 1, XGrammar also allows 1.5. It does not if the maximum is
+# raised by this margin, which is too small to show in the six decimals that it writes.
 _MARGIN = 1e-7
 
 _PLAIN_CHARACTER = r'[^"\\\x00-\x1f]'  # one that JSON writes without an escape

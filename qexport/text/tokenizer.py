@@ -12,8 +12,8 @@ from qexport.checkpoint.tensors import refuse_lfs_pointer
 from qexport.checkpoint.text_files import TEKKEN_FILE, VOCABULARY_FILES, TextFiles
 from qexport.errors import InputError
 
-# Characters to encode at once, since the library takes hundreds of bytes for each; and how many at
-# a piece's ends serve only as the context of the tokens between.
+# Text is encoded in pieces of this many characters, since the library needs hundreds of bytes for
+# each. The margins at a piece's ends serve only as context for the tokens between them.
 _PIECE, _MARGIN = 1 << 16, 1 << 10
 _PROBE = "The ferry left at 9:05, didn't it?\n\n  Größe 日本語 1234567"
 

@@ -1,4 +1,4 @@
-"""Orders recipes from the finest to the smallest.
+"""Orders quantization recipes from the most accurate to the smallest.
 
 They form a Pareto frontier of bytes against KL. Each point differs from the one before in one
 module's format or in the KV cache's width: the change with the least expected KL per byte saved.
@@ -27,8 +27,8 @@ _SEARCHED = {"preset", "weights", "head", "kv_cache", "average_bits", "rules"}
 @dataclass(frozen=True)
 class FrontierPoint:
     changes: int  # how many of the frontier's changes it applies
-    saved_bytes: int  # of those that a token reads
-    expected_kl: float  # more than the first point's
+    saved_bytes: int  # saved from the bytes that are read per generated token
+    expected_kl: float  # in addition to the first point's
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def four_bit_formats(plan: Plan) -> dict[str, list[Format]]:
             size for size in _BLOCK_SIZES if has_blocks and size < inputs and not inputs % size
         ]
         if plan.keeps_grid and module.format.bits == 4 and not module.rules:
-            formats[name] = [module.format]  # any other would round it twice
+            formats[name] = [module.format]  # any other format would quantize it a second time
         elif not module.rules and not inputs % 2:
             formats[name] = [*(Format(4, size) for size in sizes[:1]), _CHANNELS]
     return formats

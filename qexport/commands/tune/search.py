@@ -1,7 +1,7 @@
 """Finds the smallest recipe on the Pareto frontier that passes the config's gates, in a few trials.
 
-The sensitivities predict each recipe's KL, and every trial corrects the prediction. The search sees
-only one half of the text and of the task. The other half confirms its choice.
+The sensitivities predict each recipe's KL, and every trial corrects the prediction. The search uses
+only half of the evaluation text and task. The other half is held out to confirm its choice.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,10 +32,12 @@ from qexport.report.compare import has_comparable_kl
 from qexport.stages.sensitivity import SensitivityTask
 from qexport.stages.vision import EncoderTask
 
-_AIM = 0.93  # of the limit on KL, which leaves room for the prediction's error
-_WORTHWHILE = 0.03  # of the bytes a token: a trial that could save less is not run
+_AIM = 0.93  # The target, as a fraction of the KL limit. The rest is a margin for prediction error.
+# A trial is skipped if it could save less than this fraction of the bytes per token.
+_MIN_SAVING = 0.03
 _MOST_TRIALS = 8
-# Real over expected KL, until a trial tells: later layers make up for some of each one's error.
+# The initial ratio of measured to expected KL, before any trial. It is below 1 because later layers
+# compensate for part of each layer's error.
 _FIRST_SLOPE = 0.6
 
 
@@ -91,7 +93,7 @@ class Search:
         frontier = self._frontier(first)
         start = frontier.eight_bit(fallback.model.recipe.kv_cache.width)
         self._tried[start] = fallback
-        least_gain = _WORTHWHILE * fallback.candidate().bytes_per_token
+        least_gain = _MIN_SAVING * fallback.candidate().bytes_per_token
         while True:
             passing = [point for point in self._tried if point is start or self._holds(point)]
             best = max(passing, key=lambda point: point.saved_bytes)
@@ -123,7 +125,7 @@ class Search:
         failed = [point for point in self._tried if point.saved_bytes > best.saved_bytes]
         floor = np.inf
         for point in failed:
-            # A failure that KL does not explain cannot be predicted, so halve the distance to it.
+            # A failure that is not due to KL cannot be predicted, so bisect toward it.
             is_explained = self._tried[point].kl_on(SEARCHING) > self._aim
             halfway = (best.saved_bytes + point.saved_bytes) / 2
             floor = min(floor, point.saved_bytes - least_gain / 2 if is_explained else halfway)
@@ -136,7 +138,7 @@ class Search:
         return hopeful[-1] if hopeful else None
 
     def _predicted_kl(self, point: FrontierPoint) -> float:
-        """Interpolate between the trials. Beyond them, go on at the slope from first to last."""
+        """Interpolate between the trials, or extrapolate with the slope from first to last."""
         points = sorted((r.expected_kl, trial.kl_on(SEARCHING)) for r, trial in self._tried.items())
         (first_x, first_y), (last_x, last_y) = points[0], points[-1]
         slope = (last_y - first_y) / (last_x - first_x) if last_x > first_x else _FIRST_SLOPE

@@ -1,4 +1,4 @@
-"""Quantizes and scores one candidate, as `run --until evaluate` would, and judges it by halves."""
+"""Quantizes and evaluates one candidate, as `run --until evaluate` would, and scores each half."""
 
 import math
 from dataclasses import dataclass, replace
@@ -89,7 +89,7 @@ class Trial:
 
 
 def with_recipe(config: Config, recipe: dict[str, Any], max_kl: float) -> Config:
-    """Change a config's recipe. The gate stays, where its default would follow the recipe."""
+    """Change a config's recipe, but keep its KL limit, whose default depends on the recipe."""
     values = config.model_dump(exclude_unset=True)
     evaluation = values.get("evaluation", {}) | {"max_kl": max_kl}
     return Config.model_validate(values | {"quantizer": recipe, "evaluation": evaluation})
