@@ -84,7 +84,7 @@ def main_job(work: Path) -> None:
 
 
 def calibration(work: Path) -> None:
-    """The two sides take turns, since a shared machine's speed drifts from minute to minute."""
+    """Time both sides alternately, since a shared machine's speed drifts within minutes."""
     ours, forward = 0.0, 0.0
     for _ in range(2):
         run = _cold(work, {}, "--until=convert")

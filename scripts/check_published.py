@@ -45,7 +45,7 @@ _TOOLS = [{"type": "function", "function": {"name": "tide", "description": "", "
 
 
 def check_config(file: Path, scratch: Path) -> str:
-    """Random weights of the published shape, but for a few layers, a thin MLP and few tokens."""
+    """Check a config with random weights, after reducing its layers, MLP width and vocabulary."""
     published = dict(text_config(json.loads(file.read_text())))
     read_spec(published)
     layers = min(published["num_hidden_layers"], 6 if published["hidden_size"] <= 2304 else 2)
@@ -65,7 +65,8 @@ def check_config(file: Path, scratch: Path) -> str:
     (scratch / "config.json").write_text(json.dumps(small))
     config = transformers.AutoConfig.from_pretrained(scratch)
     builder = transformers.AutoModelForCausalLM
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # it comes only with a tower
+    # it exists only with a vision encoder
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         kind, builder = (
             config.model_type.removesuffix("_text"),
             transformers.AutoModelForImageTextToText,
@@ -94,7 +95,7 @@ def check_config(file: Path, scratch: Path) -> str:
 
 
 def check_template(file: Path, scratch: Path) -> str:
-    """With a stand-in tokenizer that has the template's special tokens."""
+    """Check a template with a substitute tokenizer that has its special tokens."""
     write_tokenizer(scratch, 512)
     (scratch / "config.json").write_text("{}")
     reference = transformers.AutoTokenizer.from_pretrained(scratch, bos_token="<s>")

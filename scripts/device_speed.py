@@ -79,7 +79,7 @@ def compile_cpu_seconds(graphs: list[Path], scratch: Path) -> float:
 
 
 def in_child(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Qualcomm's libraries print and keep memory, so each call has a silent process of its own."""
+    """Call a function in a silent child process, as Qualcomm's libraries print and leak memory."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, initializer=_silence) as pool:
         return pool.submit(function, *arguments).result()

@@ -77,7 +77,7 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
 
 
 def write_lora(config: dict[str, Any], rank: int, folder: Path) -> Path:
-    """On every linear of the decoder."""
+    """Write a random LoRA for every linear of the decoder."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {}
     for name, shape in expected_shapes(read_spec(config)).items():

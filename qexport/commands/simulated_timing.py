@@ -111,7 +111,10 @@ def _speeds(run: Ungated, lowered: list[Lowered], soc: Soc) -> list[SimulatedSpe
     started = {v: [run.session.start(task(part, v)) for part in lowered] for v in plan.variants}
     run.session.show_progress(f"simulate {soc.id}", [p for each in started.values() for p in each])
     steps = {variant: [one.result() for one in pending] for variant, pending in started.items()}
-    took = {variant: round(sum(s.step_ms for s in own), 3) for variant, own in steps.items()}
+    took = {
+        variant: round(sum(s.step_ms for s in split_steps), 3)
+        for variant, split_steps in steps.items()
+    }
     length, texts = plan.config.target.prefill_length, run.loaded.texts
     reading = {variant.context: ms for variant, ms in took.items() if variant.tokens == length}
 

@@ -1,4 +1,4 @@
-"""The events that running jobs send to listeners: timings, progress, warnings and generated text."""
+"""The events that jobs send to listeners: timings, progress, warnings and generated text."""
 
 import contextlib
 import os

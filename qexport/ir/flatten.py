@@ -65,11 +65,7 @@ def flatten(converted: GraphModule, parameters: dict[str, list[str]]) -> Quantiz
         elif target == "getitem":
             names[node] = names[source][node.args[1]]
         elif target not in ("get_attr", "output"):
-            if node.kwargs != _KEYWORDS.get(target, {}):
-                raise ValueError(
-                    f"{node.name}: {target} has the keyword arguments {dict(node.kwargs)}, but is "
-                    f"simulated and lowered with {_KEYWORDS.get(target, 'none')}"
-                )
+            _check_keywords(node, target)
             reads = [read for read in node.all_input_nodes if read in constants]
             for read, name in zip(reads, parameters.get(node.name, ()), strict=True):
                 names[read] = name
@@ -88,11 +84,23 @@ def flatten(converted: GraphModule, parameters: dict[str, list[str]]) -> Quantiz
                 (kept,) = {encodings[name] for name in op.inputs}
                 encodings.update(dict.fromkeys(outputs, kept))
 
+    _check_all_quantized(ops, encodings)
+    results = tuple(names[node] for node in converted.graph.output_node().all_input_nodes)
+    return QuantizedBlock(tuple(inputs), results, tuple(ops), encodings, weights)
+
+
+def _check_keywords(node: Node, target: str) -> None:
+    if node.kwargs != _KEYWORDS.get(target, {}):
+        raise ValueError(
+            f"{node.name}: {target} has the keyword arguments {dict(node.kwargs)}, but is "
+            f"simulated and lowered with {_KEYWORDS.get(target, 'none')}"
+        )
+
+
+def _check_all_quantized(ops: list[Op], encodings: dict[str, Encoding]) -> None:
     states = {op.outputs[1] for op in ops if op.target in WITH_FLOAT16_STATE}
     if floats := sorted({name for op in ops for name in op.outputs} - encodings.keys() - states):
         raise ValueError(f"the quantizer left these tensors in float: {floats}")
-    results = tuple(names[node] for node in converted.graph.output_node().all_input_nodes)
-    return QuantizedBlock(tuple(inputs), results, tuple(ops), encodings, weights)
 
 
 def _encoding(node: Node) -> Encoding:

@@ -1,6 +1,6 @@
 """Reads `config.json` into a ModelSpec. An unsupported feature raises an error that names it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -90,19 +90,8 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
 def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = FAMILIES[config["model_type"]]
     hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
-    head_dim = size(config, "head_dim", hidden // heads)
-    full_head_dim = size(config, family.full_head_dim_key, head_dim)
-    if head_dim % 2 or full_head_dim % 2:
-        raise ValueError(f"head_dim is {head_dim}, and RoPE turns pairs of channels")
-    kv_heads = size(config, "num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise ValueError("num_key_value_heads does not divide num_attention_heads")
-    activation = config[family.activation_key]
-    if activation not in ACTIVATIONS:
-        raise InputError(
-            f"The activation {activation!r} is not supported. "
-            f"Use a model with one of: {', '.join(ACTIVATIONS)}."
-        )
+    head_dim, full_head_dim, kv_heads = _head_sizes(config, family, hidden, heads)
+    activation = _activation(config, family)
     layers = size(config, "num_hidden_layers")
     sliding = _sliding_layers(config, family, layers)
     ropes, layer_ropes = _read_ropes(config, family, (full_head_dim, head_dim), sliding)
@@ -114,17 +103,11 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     score_cap, logit_cap = (float(config.get(key) or 0) or None for key in _SOFTCAP_KEYS)
     multipliers = config if family.multipliers else {}
 
-    def shared(kind: type[Sublayer], biases: tuple[str, ...]) -> dict[str, Any]:
-        has = {
-            f"has_{part}": f"{kind.name}_{part}" in family.norms for part in ("norm", "out_norm")
-        }
-        return {"hidden_size": hidden, "biases": biases} | has
-
     def attention(layer: int) -> Attention:
         rope, layer_head_dim = layer_ropes[layer], head_dim if sliding[layer] else full_head_dim
         optional = family.attention_biases if config.get("attention_bias") else ()
         return Attention(
-            **shared(Attention, family.biases + optional),
+            **_common_fields(family, hidden, Attention, family.biases + optional),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=layer_head_dim,
@@ -141,35 +124,14 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
             kv_source_layer=kv_source_layers[layer],
         )
 
-    mlp = GatedMlp(
-        **shared(GatedMlp, _MLP_LINEARS if config.get("mlp_bias") else ()),
-        inner_size=size(config, family.inner_size_key),
-        activation=activation,
+    kinds, intermediate_size, token_size = _layer_kinds(
+        config, hidden, activation, attention, kv_source_layers
     )
-    types = config["layer_types"] if family.mixers else ["attention"] * layers
-    mixers = [
-        family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(layer)
-        for layer in range(layers)
-    ]
-    wide = replace(mlp, inner_size=mlp.inner_size * (1 + bool(config.get("use_double_wide_mlp"))))
-    token_size = size(config, "hidden_size_per_layer_input") if family.token_inputs else 0
-    closing = [TokenGate(**shared(TokenGate, ()), size=token_size)] if token_size else []
-    kinds = [
-        LayerKind((mixer, mlp if kv_source_layer is None else wide, *closing))
-        for mixer, kv_source_layer in zip(mixers, kv_source_layers, strict=True)
-    ]
-    if not any(isinstance(mixer, Attention) for mixer in mixers):
-        raise InputError(
-            "This model has no layer of attention, and Genie loads none without a KV cache. "
-            "Point model.id at another."
-        )
     return ModelSpec(
         model_type=config["model_type"],
         vocab_size=size(config, "vocab_size"),
         hidden_size=hidden,
-        intermediate_size=(
-            wide if any(source is not None for source in kv_source_layers) else mlp
-        ).inner_size,
+        intermediate_size=intermediate_size,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
@@ -191,6 +153,77 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
         token_input_size=token_size,
         query_gain_from=_query_gain_from(config) if family.query_gain else None,
     )
+
+
+def _head_sizes(
+    config: Mapping[str, Any], family: Family, hidden: int, heads: int
+) -> tuple[int, int, int]:
+    """Return the head dimension of sliding layers and of full ones, and the KV head count."""
+    head_dim = size(config, "head_dim", hidden // heads)
+    full_head_dim = size(config, family.full_head_dim_key, head_dim)
+    if head_dim % 2 or full_head_dim % 2:
+        raise ValueError(f"head_dim is {head_dim}, and RoPE turns pairs of channels")
+    kv_heads = size(config, "num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ValueError("num_key_value_heads does not divide num_attention_heads")
+    return head_dim, full_head_dim, kv_heads
+
+
+def _activation(config: Mapping[str, Any], family: Family) -> str:
+    activation = config[family.activation_key]
+    if activation not in ACTIVATIONS:
+        raise InputError(
+            f"The activation {activation!r} is not supported. "
+            f"Use a model with one of: {', '.join(ACTIVATIONS)}."
+        )
+    return str(activation)
+
+
+def _common_fields(
+    family: Family, hidden: int, kind: type[Sublayer], biases: tuple[str, ...]
+) -> dict[str, Any]:
+    """Return the constructor arguments that every kind of sublayer takes."""
+    has = {f"has_{part}": f"{kind.name}_{part}" in family.norms for part in ("norm", "out_norm")}
+    return {"hidden_size": hidden, "biases": biases} | has
+
+
+def _layer_kinds(
+    config: Mapping[str, Any],
+    hidden: int,
+    activation: str,
+    attention: Callable[[int], Attention],
+    kv_source_layers: Sequence[int | None],
+) -> tuple[list[LayerKind], int, int]:
+    """Return the layers, the widest MLP's inner size, and the per-layer embeddings' size."""
+    family, layers = FAMILIES[config["model_type"]], len(kv_source_layers)
+    mlp = GatedMlp(
+        **_common_fields(family, hidden, GatedMlp, _MLP_LINEARS if config.get("mlp_bias") else ()),
+        inner_size=size(config, family.inner_size_key),
+        activation=activation,
+    )
+    types = config["layer_types"] if family.mixers else ["attention"] * layers
+    mixers = [
+        family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(layer)
+        for layer in range(layers)
+    ]
+    wide = replace(mlp, inner_size=mlp.inner_size * (1 + bool(config.get("use_double_wide_mlp"))))
+    token_size = size(config, "hidden_size_per_layer_input") if family.token_inputs else 0
+    closing = (
+        [TokenGate(**_common_fields(family, hidden, TokenGate, ()), size=token_size)]
+        if token_size
+        else []
+    )
+    kinds = [
+        LayerKind((mixer, mlp if kv_source_layer is None else wide, *closing))
+        for mixer, kv_source_layer in zip(mixers, kv_source_layers, strict=True)
+    ]
+    if not any(isinstance(mixer, Attention) for mixer in mixers):
+        raise InputError(
+            "This model has no layer of attention, and Genie loads none without a KV cache. "
+            "Point model.id at another."
+        )
+    widest = wide if any(source is not None for source in kv_source_layers) else mlp
+    return kinds, widest.inner_size, token_size
 
 
 def _kv_source_layers(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:

@@ -236,7 +236,7 @@ class ChatFormat:
                 yield f"chat.template_options: the template has no {name!r}, so it changes nothing."
 
     def _missing_opening(self) -> str:
-        """Find the text that opens an answer in a finished chat, if the template's prompts omit it."""
+        """Find the text that opens an answer in a finished chat, if the prompts omit it."""
         try:
             asked, bare = (self.render(Chat(_ANSWERED[:1]), ask) for ask in (True, False))
             finished, found, _ = self.render(Chat(_ANSWERED)).partition(_ANSWER)
