@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 
 class _Output(io.FileIO):
-    """Drops what nobody can read, so that `qexport run | head` still finishes its export."""
+    """Discards output when the pipe closes, so that `qexport run | head` still finishes."""
 
     has_reader = True
 
@@ -34,7 +34,7 @@ def guard_streams() -> None:
         try:
             os.fstat(descriptor)
         except OSError:
-            # This takes the lowest free number, which would otherwise go to a file of the cache.
+            # This takes the lowest free descriptor, which a cache file would otherwise get.
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     sys.stdout, sys.stderr = _guarded(1, sys.stdout), _guarded(2, sys.stderr)
 

@@ -43,7 +43,7 @@ Handler = Callable[[Any, Exchange], None]
 
 
 class _HungUp(BaseException):
-    """Ends the work for a client that has gone. It is no Exception, since nothing failed."""
+    """Stops the work for a disconnected client. It is not an Exception, since nothing failed."""
 
 
 @dataclass
@@ -154,7 +154,7 @@ class Server:
         return _json(first)
 
     def _refuse_web_pages(self, http: Http) -> None:
-        """Keep a page in the user's browser from reaching a server that only this host should."""
+        """Reject requests from web pages in the user's browser to a server that is only local."""
         named = [f"//{http.headers.get('host', 'localhost')}", *http.headers.getlist("origin")]
         with contextlib.suppress(ValueError):
             if not self._is_local or all(_is_loopback(urlsplit(n).hostname or "") for n in named):

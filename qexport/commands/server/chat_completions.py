@@ -182,7 +182,7 @@ def _choice(
 
 
 def _certain_length(call_format: CallFormat, prompt: str, start: str) -> int:
-    """Count the characters of an unfinished answer that are thinking or words, and no call."""
+    """Count the leading characters of a partial answer that cannot belong to a tool call."""
     answer = after_thinking(opened_by(prompt) + start) or ""
     return len(start) - len(answer) + call_format.certainly_words(answer)
 

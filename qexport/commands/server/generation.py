@@ -29,7 +29,7 @@ class Generated:
 
 
 class _AtStopString(BaseException):
-    """Ends an answer. It is no Exception, since it is no failure to report."""
+    """Stops generation at a stop string. It is not an Exception, since nothing failed."""
 
 
 def encode_prompt(runtime: Runtime, text: str, param: str) -> list[int]:
@@ -84,7 +84,7 @@ def grammar_for(runtime: Runtime, request: Request) -> Grammar | None:
 def generate_choice(
     runtime: Runtime, request: GenerationRequest, stops: Sequence[str], on_text: OnText
 ) -> Generated:
-    """Answer, and stream what is certain not to be a stop string or the start of one."""
+    """Generate an answer, and stream its text, withholding what may begin a stop string."""
     generated, sent, scores_sent = Generated(), 0, 0
 
     def send(end: int) -> None:

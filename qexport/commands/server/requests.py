@@ -31,7 +31,7 @@ class RequestObject(BaseModel):
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    # Fields that say nothing about the answer, and those that do unless they have these values.
+    # The fields that do not affect the answer, and those that are accepted only at neutral values.
     bookkeeping: ClassVar[tuple[str, ...]] = ()
     neutral: ClassVar[Mapping[str, Any]] = {}
     advice: ClassVar[Mapping[str, str]] = {}  # for a refused field
