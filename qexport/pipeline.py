@@ -37,6 +37,7 @@ from qexport.stages.plan import plan as plan_stage
 from qexport.stages.plan import settle_cache
 from qexport.stages.quantize import start_quantize
 from qexport.stages.targets import Targets
+from qexport.stages.verify import start_verifier
 
 
 class Pipeline:
@@ -77,7 +78,7 @@ class Pipeline:
         quality = step("evaluate", evaluate.check_quality, *inputs, after=[self.scores])
 
         # Meanwhile, simulate the outputs that the compiled graphs must reproduce.
-        verifier = step("compile", compile.start_verifier, *inputs, after=gates)
+        verifier = step("compile", start_verifier, *inputs, after=gates)
 
         # Write QDQ ONNX graphs, compile them for each chip, and verify each on the emulator.
         self.lowered = lowered = step("lower", lower, plan, model, after=[quality] if gated else [])

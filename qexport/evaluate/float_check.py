@@ -1,4 +1,4 @@
-"""Checks our float model against transformers' own, on the user's checkpoint.
+"""Checks our float model against that of transformers, on the user's checkpoint.
 
 Both sides of every gate share our reading of config.json, so only this can catch a misreading.
 transformers builds its model without weights, and gets each layer's just while that layer runs.
@@ -25,7 +25,7 @@ from qexport.checkpoint.layout import (
 )
 from qexport.checkpoint.reader import Checkpoint
 from qexport.errors import InputError
-from qexport.evaluate.vision_reference import vision_error
+from qexport.evaluate.vision_reference import vision_outputs
 from qexport.files import write_json
 from qexport.model.decoder import float_block, float_head, with_weights
 from qexport.model.reading import text_config
@@ -41,7 +41,7 @@ _WINDOW, _FURTHEST = 5, 8192
 def reference_errors(
     checkpoint: Checkpoint, config: Mapping[str, Any], ids: Sequence[int], context: int
 ) -> dict[str, float]:
-    """Measure each of our blocks' noise over signal, on the input that transformers' own had."""
+    """Measure each block's relative squared error, on the input that it had in transformers."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     spec, tokens = checkpoint.spec, torch.tensor([*ids] * _TOKENS)[:_TOKENS]
@@ -84,7 +84,7 @@ def reference_errors(
     for number, layer in enumerate(model.model.layers):
         layer.register_forward_pre_hook(partial(enter, number))
         layer.register_forward_hook(partial(leave, number))
-    # Their table holds these tokens' rows alone, and their head a few of its own.
+    # Their table holds these tokens' rows alone, and their head only the rows for _LOGITS.
     rows: dict[str, slice | Tensor] = {EMBEDDING_TENSOR: tokens, HEAD_TENSOR: _LOGITS}
     rows[spec.family.final_norm] = slice(None)
     if spec.token_input_size:
@@ -104,7 +104,8 @@ def reference_errors(
     embedding = {"model.embed_tokens": _error(checkpoint.embed(tokens), states[0])}
     errors = embedding | errors | {"lm_head": _error(head(states[-1])[0], logits)}
     if spec.vision:
-        errors["the image encoder"] = vision_error(checkpoint, _without_weights(whole, True))
+        outputs = vision_outputs(checkpoint, _without_weights(whole, True))
+        errors["the image encoder"] = _error(*outputs)
     return errors
 
 
@@ -155,7 +156,10 @@ def _without_weights(settings: Any, with_vision_encoder: bool = False) -> Any:
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
-    """Measure the error token by token, so that one with huge values hides nothing."""
+    """Give the mean over tokens of |ours - theirs|^2 / |theirs|^2, for two [..., tokens, C].
+
+    Each token is normalized separately, so that an outlier token cannot hide the others' errors.
+    """
     error = ((ours - theirs).square().sum(-1) / (theirs.square().sum(-1) + 1e-20)).mean()
     if not error.isfinite():
         raise FloatingPointError("an activation is NaN or infinite")

@@ -1,17 +1,18 @@
-"""Checks our float vision encoder against transformers' own, on one tile."""
+"""Runs one tile through our float vision encoder and through that of transformers."""
 
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qexport.checkpoint.reader import Checkpoint
 from qexport.model.decoder import with_weights
 from qexport.runtime.vision import float_vision_block, tile_features
 
 
-def vision_error(checkpoint: Checkpoint, model: Any) -> float:
-    """Measure the features' noise over signal. `model` is transformers', without weights."""
+def vision_outputs(checkpoint: Checkpoint, model: Any) -> tuple[Tensor, Tensor]:
+    """Give our features and theirs, [tokens, projectors, C]. Their `model` has no weights yet."""
     vision = checkpoint.spec.vision
     assert vision
     with_weights(model, {name: checkpoint.tensor(name) for name in vision.stored_shapes})
@@ -31,5 +32,4 @@ def vision_error(checkpoint: Checkpoint, model: Any) -> float:
         [found.pooler_output[0], *(x[0] if isinstance(x, tuple) else x for x in side)], 1
     )
     load = partial(float_vision_block, vision, checkpoint.tensor)
-    ours = tile_features(vision, load, {0: tile}, {}, checkpoint.device)[0]
-    return float(((ours - theirs).square().sum(-1) / theirs.square().sum(-1)).mean())
+    return tile_features(vision, load, {0: tile}, {}, checkpoint.device)[0], theirs

@@ -41,6 +41,10 @@ class Split:
     def label(self) -> str:
         return f"{self.number}_of_{self.count}"
 
+    def stage(self, name: str) -> str:
+        """Give the stage to report work under. Each network besides the decoder is one stage."""
+        return name if self.network == DECODER else self.network
+
 
 class Role(StrEnum):
     PREFILL = "prefill"
@@ -135,7 +139,7 @@ def lora_name(layer: int, parameter: str) -> str:
 class Port:
     """An input or output of a graph."""
 
-    role: str  # the block's own name for it, a LoRA parameter, or "index"
+    role: str  # the block's name for it, a LoRA parameter, or "index"
     is_input: bool
     name: str  # by which Genie finds it
     shape: tuple[int, ...]

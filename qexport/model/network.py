@@ -1,7 +1,7 @@
 """Defines a network: an embedding block, layers of sublayers, and one or more head blocks.
 
 A model is a few named networks, such as its decoder and its vision encoder. Each is quantized a
-block at a time, and lowered to graphs of its own.
+block at a time, and lowered to separate graphs.
 """
 
 from dataclasses import dataclass, field

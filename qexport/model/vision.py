@@ -21,16 +21,14 @@ from qexport.model.sublayers.encoder_mlp import EncoderMlp
 from qexport.model.tiling import ROWS, Layout, Tiling, read_tiling
 
 Shape = tuple[int, ...]
-_FIXED_SIDE = (
-    448  # for a vision encoder that takes any size. Patches of 14 and of 16 both divide it.
-)
+_FIXED_SIDE = 448  # for an encoder that takes any size. Patches of 14 and of 16 both divide it.
 TEXT_ALONE = "Set model.vision: false to export its text model alone"
 
 
 @dataclass(frozen=True)
 class VisionFamily:
     layout: Layout
-    defaults: Mapping[str, Any]  # transformers' own, for the config and its vision_config
+    defaults: Mapping[str, Any]  # those of transformers, for the config and its vision_config
     stem: Mapping[str, str]  # our name for each module or tensor, and the checkpoint's
     layers: str
     layer: Mapping[str, str]
@@ -218,7 +216,7 @@ class VisionSpec(Network):
     full_layers: tuple[int, ...] = ()  # unless it is one of these
     tapped_layers: tuple[int, ...] = ()  # whose outputs have a projector too
     rope_theta: float = 0
-    # In the decoder, how many of RoPE's pairs turn with a token's time, its row and its column.
+    # In the decoder, how many of RoPE's pairs encode a token's time, its row and its column.
     sections: tuple[int, ...] = ()
 
     @property
@@ -282,7 +280,7 @@ class VisionSpec(Network):
 
     @property
     def rope_axes(self) -> list[int]:
-        """Tell which of those three each pair turns with. Qwen3-VL's axes take turns."""
+        """Give each RoPE pair's axis: 0 for time, 1 for row, 2 for column. Qwen3-VL interleaves."""
         if not self.family.side_projector:
             return [axis for axis, pairs in enumerate(self.sections) for _ in range(pairs)]
         pairs = range(sum(self.sections))

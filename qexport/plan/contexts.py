@@ -20,7 +20,7 @@ DROPPED = (
 
 
 def context_lengths_to_compile(target: Target, spec: ModelSpec) -> list[int]:
-    """List the lengths to compile. A rung is at most half the context, and holds a few steps."""
+    """List the context lengths. An added one holds a few steps, and at most half the context."""
     context = target.context_length
     if isinstance(context, list) or context <= _LONGEST_ALONE or _may_fail_to_reset(target, spec):
         return target.context_lengths

@@ -6,6 +6,7 @@ from pathlib import Path
 from qexport import host
 from qexport.config.presets import EFFORTS
 from qexport.execution.events import VISION
+from qexport.model.network import DECODER
 from qexport.plan.planner import Plan
 
 _FLOPS_A_CORE = 4.5e10  # of a whole forward pass, with its norms, softmaxes and observers
@@ -13,7 +14,7 @@ _START_S = 5  # for a child to import torch
 _READ_S, _ROUND_GPTQ_S = 2e-8, 3e-7  # for one weight
 _GPTQ_PASSES = 1.5  # over each window, and as many again over a paired one
 _BYTES_A_TOKEN, _BYTES_A_PROMPT = 4, 150  # in a task file
-_ANSWER_TOKEN_COST = 3  # against a prompt's, since it is computed in a step of its own
+_ANSWER_TOKEN_COST = 3  # against a prompt's, since it is computed in a separate step
 _HOUR = 3600
 
 
@@ -41,24 +42,21 @@ def stage_seconds(plan: Plan, jobs: int, memory: int) -> dict[str, float]:
         "evaluate": scored and 2 * (_START_S + per_token * (decoder + head) * scored),
         "lower": 2 + _READ_S * weights / 4,
     }
-    if (vision := plan.spec.vision) and plan.encoder:
+    if vision := plan.spec.vision:
         # A dozen tiles to calibrate on and one whole picture, and then both sides of the gate.
-        tiles = (
-            12 + vision.tiling.most_tiles + 2 * bool(scored) * max(8, 2 * vision.tiling.most_tiles)
-        )
+        most = vision.tiling.most_tiles
+        tiles = 12 + most + 2 * bool(scored) * max(8, 2 * most)
         seconds[VISION] = 3 * _START_S + per_token * vision.products * tiles
-        if plan.backend.RUNS_HERE:
-            per_chip = (
-                plan.encoder.compile_seconds + plan.encoder.verify_seconds * config.target.verify
-            )
-            seconds[VISION] += per_chip * len(plan.targets)
     if plan.backend.RUNS_HERE:
-        binaries = [b for target in plan.targets for b in target.binaries if b is not plan.encoder]
+        binaries = [binary for target in plan.targets for binary in target.decoder_binaries]
         fitting = memory // max(binary.compile_memory for binary in binaries)
         at_once = max(min(jobs, len(binaries), fitting), 1)
-        seconds["compile"] = sum(binary.compile_seconds for binary in binaries) / at_once
-        if config.target.verify:
-            seconds["verify"] = _START_S + sum(b.verify_seconds for b in binaries) / at_once
+        seconds |= {"compile": 0, "verify": _START_S * config.target.verify}
+        for binary in (binary for target in plan.targets for binary in target.binaries):
+            share = 1 / at_once if binary.split.network == DECODER else 1
+            stage, verifying = binary.split.stage, binary.verify_seconds * config.target.verify
+            seconds[stage("compile")] += share * binary.compile_seconds
+            seconds[stage("verify")] += share * verifying
     return {stage: round(took, 1) for stage, took in seconds.items() if took}
 
 

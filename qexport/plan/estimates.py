@@ -187,13 +187,17 @@ def load_memory(spec: ModelSpec, config: Config) -> int:
     return _TOKENIZER_MEMORY + _MEMORY_PER_TOKEN * tokens + _PHOTO_MEMORY + page
 
 
+def _window_memory(spec: ModelSpec, length: int) -> int:
+    """Estimate the activations and attention scores of the windows that run side by side."""
+    widest = max(spec.intermediate_size, spec.hidden_size)
+    return 4 * length * (6 * widest + 4 * length) * host.windows_at_once(host.threads())
+
+
 def quantize_memory(spec: ModelSpec, config: Config) -> int:
     """Estimate the peak of calibration or evaluation, whichever is higher."""
     recipe, table = config.quantizer, spec.vocab_size * spec.hidden_size
     layer, widest = 4 * spec.layer_parameters, max(spec.intermediate_size, spec.hidden_size)
-    length = config.calibration.sequence_length
-    window = 4 * length * (6 * widest + 4 * length) * host.windows_at_once(host.threads())
-    calibrate = 2 * layer + window
+    calibrate = 2 * layer + _window_memory(spec, config.calibration.sequence_length)
     if recipe.rounding == "gptq" or recipe.average_bits:
         calibrate += 2 * layer + 16 * widest**2 + 768 * MIB
     tables = table * max(2 * recipe.embedding.bits // 8, 3)
@@ -202,11 +206,7 @@ def quantize_memory(spec: ModelSpec, config: Config) -> int:
 
 def evaluate_memory(spec: ModelSpec, config: Config) -> int:
     """Estimate the bytes of either side's evaluation, with one layer in memory."""
-    length, widest = (
-        config.evaluation.sequence_length,
-        max(spec.intermediate_size, spec.hidden_size),
-    )
-    window = 4 * length * (6 * widest + 4 * length) * host.windows_at_once(host.threads())
+    window = _window_memory(spec, config.evaluation.sequence_length)
     context = config.target.context_lengths[-1] if config.evaluation.tokens else 0
     layer = 8 * spec.layer_parameters + 4 * context * (4 * spec.hidden_size + 8 * 512)
     table = spec.vocab_size * spec.hidden_size

@@ -27,13 +27,7 @@ from qexport.checkpoint.text_files import TextFiles
 from qexport.config.rules import default_max_kl
 from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
-from qexport.genie.interface import (
-    ENCODER_FILE,
-    Split,
-    Variant,
-    graph_variants,
-    vision_graph,
-)
+from qexport.genie.interface import ENCODER_FILE, Split, Variant, graph_variants, vision_graph
 from qexport.host import PARENT_MEMORY
 from qexport.model.network import DECODER, BlockKind
 from qexport.model.reading import read_spec
@@ -45,7 +39,7 @@ from qexport.plan.contexts import DROPPED, context_lengths_to_compile, needs_new
 from qexport.plan.estimates import Sizes
 from qexport.plan.splits import Splitter
 from qexport.plan.stored_grid import ROUNDED_TWICE, keeps, with_stored_grid
-from qexport.plan.vision import encoder_estimates, largest_vision_block_bytes, vision_faults
+from qexport.plan.vision import encoder_estimates, vision_faults
 from qexport.qnn.backends import BACKENDS, Backend
 from qexport.qnn.socs import SOCS, WIDE_MATMUL_ARCH, Soc, find_soc
 from qexport.text.template import NO_TEMPLATE
@@ -73,12 +67,16 @@ class ChipPlan:
     weight_sharing: bool
     runtimes: tuple[str, ...]
     binaries: tuple[Binary, ...]
-    faults: tuple[str, ...]  # its own: the other targets can go on
+    faults: tuple[str, ...]  # of this chip alone, so the other targets can go on
+
+    @property
+    def decoder_binaries(self) -> list[Binary]:
+        return [binary for binary in self.binaries if binary.split.network == DECODER]
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # with the model's own defaults filled in
+    config: Config  # with the model's defaults filled in
     repository: Repository
     base_spec: ModelSpec  # of the checkpoint as it is stored
     adapter: Adapter | None
@@ -100,11 +98,6 @@ class Plan:
         """Give the splits of every network, each with the variants that it has graphs for."""
         decoder = dict.fromkeys(self.splits, self.variants)
         return decoder | ({self.encoder.split: self.encoder.variants} if self.encoder else {})
-
-    def largest_block_bytes(self, split: Split) -> int:
-        if split.network == DECODER:
-            return max(self.sizes[block].worst_bytes for block in split.blocks)
-        return largest_vision_block_bytes(self.spec)
 
     @property
     def has_table(self) -> bool:

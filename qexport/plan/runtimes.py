@@ -28,7 +28,7 @@ def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
     if spec.has_state:
         yield "it carries no state of a convolution or a recurrence from step to step"
     if spec.vision:  # its InternVL driver sends one squashed tile, between another model's tokens
-        yield "it has no driver that shows this model a picture as its own processor does"
+        yield "it has no driver that shows this model a picture as its processor does"
     if spec.token_input_size:
         yield "its plain driver looks up no per-layer embeddings"
     if len(spec.ropes) > 1:

@@ -13,7 +13,7 @@ ROUNDED_TWICE = (
 
 
 def with_stored_grid(config: Config, spec: ModelSpec, grid: FourBitGrid | None) -> Config:
-    """Default the recipe to the checkpoint's own grid, with 8 bits for linears that are not on it.
+    """Default the recipe to the checkpoint's grid, with 8 bits for linears that are not on it.
 
     Rotation and GPTQ would move the weights off it. So would a merged adapter, or another format.
     """

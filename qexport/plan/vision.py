@@ -21,13 +21,6 @@ def vision_bytes(spec: ModelSpec, recipe: Recipe) -> int:
     return sum(stored_bytes(m, m.format.bits) for m in vision_modules(spec, recipe).values())
 
 
-def largest_vision_block_bytes(spec: ModelSpec) -> int:
-    """Give an upper bound: two bytes for each weight of its largest block."""
-    assert spec.vision
-    shapes = (spec.vision.linears(block.index).values() for block in spec.vision.blocks)
-    return 2 * max(sum(rows * columns for rows, columns in block) for block in shapes)
-
-
 def vision_memory(spec: ModelSpec) -> int:
     """Estimate the bytes of quantizing it: torch, and two tiles' scores and activations."""
     assert spec.vision

@@ -119,7 +119,7 @@ class LayerwiseQuantizer(NetworkQuantizer):
         self.rotation = Rotation(checkpoint, recipe, outliers)
         self._kinds = outliers.layer_kinds(self.spec)
         self.modules = linear_modules(self.spec, recipe)
-        # With each switchable adapter applied, the quantized model has hidden states of its own.
+        # With each switchable adapter applied, the quantized model has separate hidden states.
         self._forward_contexts: dict[str, list[ForwardContext]] = {}  # by stream, for each window
         self._adapted = [f"adapter-{n}.f32" for n in range(len(checkpoint.switchable))]
 
@@ -276,6 +276,7 @@ class LayerwiseQuantizer(NetworkQuantizer):
         number: int,
         hidden: Tensor,
     ) -> Tensor:
+        """Run the layer on one window of a stream. Its input and output are [1, 1, tokens, C]."""
         # The window's number among all, of which a quantized stream may have only some.
         window = number * (1 if file == _FLOAT else self._paired_every)
         sides = self._side_inputs(layer, self._forward_contexts[file], window, hidden)
@@ -379,6 +380,7 @@ class LayerwiseQuantizer(NetworkQuantizer):
         return self._open(folder / file, self._quantized_windows)
 
     def _start_streams(self, folder: Path, embedded: Iterable[Tensor]) -> None:
+        """Start the quantized streams from each window's embeddings, [1, 1, tokens, C]."""
         write_windows(folder / _QUANTIZED, embedded)
         for file in self._adapted:
             shutil.copyfile(folder / _QUANTIZED, folder / file)
@@ -390,6 +392,7 @@ class LayerwiseQuantizer(NetworkQuantizer):
     def _side_inputs(
         self, layer: int, forward_contexts: Sequence[ForwardContext], window: int, hidden: Tensor
     ) -> tuple[Tensor, ...]:
+        """Make a layer's other inputs, for a window whose `hidden` is [1, 1, tokens, C]."""
         # Attention depends only on distances, but the keys' range depends on where they stand. So
         # windows start all over the model's positions, and one calibration fits every context.
         offset = int(window * 0.618034 % 1 * calibrated_positions(self.spec))
@@ -398,7 +401,7 @@ class LayerwiseQuantizer(NetworkQuantizer):
 
 
 def _with_added(layer: int, hidden: Tensor, forward_context: ForwardContext) -> Tensor:
-    """Add the vision encoder's rows that follow a layer's sublayers, if it has any."""
+    """Add any DeepStack features to a layer's output, which is [1, 1, tokens, C]."""
     added = forward_context.inputs(layer).get(ADDED_FEATURES)
     return hidden if added is None else hidden + added.to(hidden)
 

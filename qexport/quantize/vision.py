@@ -134,7 +134,10 @@ class VisionQuantizer(NetworkQuantizer):
         formats: Mapping[str, Format],
         inputs: Iterable[Tensor],
     ) -> dict[str, QuantParams]:
-        """Round each linear with GPTQ, on the inputs that the rounded ones before it give it."""
+        """Round each linear with GPTQ, on the outputs of the rounded ones before it.
+
+        `inputs` has a [1, 1, patches, C] for each tile.
+        """
         projector, grids = with_weights(vision_module(self._vision, block), weights), {}
         for name, form in formats.items():
             weight = weights[f"{name}.weight"]

@@ -5,14 +5,16 @@ Each finished block is an entry in its task's group, and so are the activations 
 
 import gc
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qexport.cache.store import Entry
 from qexport.execution.events import Meter
+from qexport.execution.task import Result
 from qexport.files import write_json
 from qexport.model.network import BlockKind, BlockSpec
+from qexport.stages.scan import CalibrationTask
 
 if TYPE_CHECKING:
     from qexport.quantize.layerwise import Converted, NetworkQuantizer
@@ -24,6 +26,8 @@ ERRORS_FILE = "errors.json"
 class QuantizedNetwork:
     folders: tuple[Path, ...]  # of each block
     digest: str
+    # The inputs and outputs of one simulated run, each named BLOCK.ROLE, to verify a binary with.
+    probe: Path | None = field(default=None, kw_only=True)
 
 
 def block_entry(entry: Entry, index: int) -> Entry:
@@ -35,60 +39,61 @@ def outputs_entry(entry: Entry, index: int) -> Entry:
     return replace(entry, item=f"state-{index + 1}")
 
 
-def is_finished(entry: Entry, block: BlockSpec, kept: Collection[int] = ()) -> bool:
-    """`kept` has the indices of the blocks whose outputs stay in the cache."""
-    has_outputs = block.index not in kept or outputs_entry(entry, block.index).is_whole()
-    return has_outputs and block_entry(entry, block.index).is_whole()
+@dataclass(frozen=True, kw_only=True)
+class BlockwiseTask(CalibrationTask[Result]):
+    """Quantizes some or all of a network's blocks."""
 
+    blocks: tuple[BlockSpec, ...]
+    kept: Collection[int] = ()  # the indices of the blocks whose outputs stay in the cache
+    source: Entry | None = None  # has the earlier blocks, if another task made them
 
-def remaining_blocks(
-    entry: Entry, blocks: Sequence[BlockSpec], kept: Collection[int] = (), resume: bool = True
-) -> Sequence[BlockSpec]:
-    """List the blocks from the first unfinished one, or all if its inputs are lost.
+    def is_done(self, entry: Entry) -> bool:
+        return entry.is_whole() and all(self._is_finished(entry, block) for block in self.blocks)
 
-    Any stored block after it was built on the old one, and is discarded.
-    """
-    first = next((b.index for b in blocks if not is_finished(entry, b, kept)), len(blocks))
-    if not (resume and outputs_entry(entry, first - 1).is_whole()):
-        first = 0
-    for index in range(len(blocks)):
-        if index >= first:
-            block_entry(entry, index).discard()
-        if index >= first or index not in (first - 1, *kept):
-            outputs_entry(entry, index).discard()
-    return blocks[first:]
+    def _is_finished(self, entry: Entry, block: BlockSpec) -> bool:
+        has_outputs = block.index not in self.kept or outputs_entry(entry, block.index).is_whole()
+        return has_outputs and block_entry(entry, block.index).is_whole()
 
+    def remaining_blocks(self, entry: Entry, resume: bool = True) -> Sequence[BlockSpec]:
+        """List the blocks from the first unfinished one, or all if its inputs are lost.
 
-def quantize_block(
-    entry: Entry,
-    quantizer: "NetworkQuantizer",
-    block: BlockSpec,
-    meter: Meter,
-    kept: Collection[int] = (),
-    source: Entry | None = None,
-) -> None:
-    """Quantize and store a block. `source` has the earlier blocks, if another task made them."""
-    from qexport.ir.block import QuantizedBlock
+        Any stored block after it was built on the old one, and is discarded.
+        """
+        blocks = self.blocks
+        first = next((b.index for b in blocks if not self._is_finished(entry, b)), len(blocks))
+        if not (resume and outputs_entry(entry, first - 1).is_whole()):
+            first = 0
+        for index in range(len(blocks)):
+            if index >= first:
+                block_entry(entry, index).discard()
+            if index >= first or index not in (first - 1, *self.kept):
+                outputs_entry(entry, index).discard()
+        return blocks[first:]
 
-    earlier_entry = source or entry
+    def quantize_block(
+        self, entry: Entry, quantizer: "NetworkQuantizer", block: BlockSpec, meter: Meter
+    ) -> None:
+        from qexport.ir.block import QuantizedBlock
 
-    def earlier(index: int) -> QuantizedBlock:
-        return QuantizedBlock.load(block_entry(earlier_entry, index).path, with_weights=False)
+        source = self.source or entry
 
-    inputs, outputs = outputs_entry(earlier_entry, block.source), outputs_entry(entry, block.index)
-    # A block's outputs are stored before the block, so a run can always go on from a finished one.
-    with outputs.writing() as folder:
-        converted = quantizer.quantize(block, earlier, inputs.path, folder)
-    with meter.stage("convert"):
-        with block_entry(entry, block.index).writing() as folder:
-            save_block(converted, folder)
-        if block.source not in kept:
-            inputs.discard()
-        if block.kind is BlockKind.HEAD:
-            outputs.discard()
-        del converted
-        gc.collect()  # FX graphs are cycles
-        gc.freeze()  # and torchao keeps each one that it has converted
+        def earlier(index: int) -> QuantizedBlock:
+            return QuantizedBlock.load(block_entry(source, index).path, with_weights=False)
+
+        inputs, outputs = outputs_entry(source, block.source), outputs_entry(entry, block.index)
+        # The outputs are stored before the block, so a run can always resume from a finished one.
+        with outputs.writing() as folder:
+            converted = quantizer.quantize(block, earlier, inputs.path, folder)
+        with meter.stage("convert"):
+            with block_entry(entry, block.index).writing() as folder:
+                save_block(converted, folder)
+            if block.source not in self.kept:
+                inputs.discard()
+            if block.kind is BlockKind.HEAD:
+                outputs.discard()
+            del converted
+            gc.collect()  # FX graphs are cycles
+            gc.freeze()  # and torchao keeps each one that it has converted
 
 
 def save_block(converted: "Converted", folder: Path) -> None:

@@ -9,7 +9,7 @@ from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
 from qexport.errors import CompilerError
 from qexport.evaluate import gates
-from qexport.execution.events import VISION, Meter
+from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json
@@ -19,12 +19,9 @@ from qexport.qnn.backends import BACKENDS, local
 from qexport.qnn.binary import Contents, differences, read_binary
 from qexport.qnn.socs import Soc
 from qexport.report.results import GraphCheck
-from qexport.stages.encoder import EncoderVerifier
-from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
-from qexport.stages.quantize import Quantized
 from qexport.stages.targets import Targets
-from qexport.stages.verify import Verifier, start_reference
+from qexport.stages.verify import Verifier
 
 _BINARY_FILE, _RATIOS_FILE = "context.bin", "ratios.json"
 
@@ -48,8 +45,8 @@ class CompileTask(Task[Compiled]):
     backend: str
     qairt: str | None
     timeout_s: float
-    verifier: Verifier | EncoderVerifier | None = None
-    is_twin: bool = False  # of a weight-shared binary, without the sharing, so that x86 can load it
+    verifier: Verifier | None = None
+    unshared: bool = False  # compile the graphs without weight sharing, so that x86 can load them
 
     @classmethod
     def of(cls, plan: Plan, target: ChipPlan, binary: Binary, lowered: Lowered) -> "CompileTask":
@@ -76,7 +73,7 @@ class CompileTask(Task[Compiled]):
 
     def depends_on(self, digest: FileDigest) -> object:
         compiler = [self.backend, BACKENDS[self.backend].fingerprint(self.soc), self.qairt]
-        return [self.lowered.digest, [graph.name for graph in self.graphs], compiler, self.is_twin]
+        return [self.lowered.digest, [graph.name for graph in self.graphs], compiler, self.unshared]
 
     def items(self) -> dict[str, int]:
         return dict.fromkeys(self._stages[: 2 if self.verifier else 1], len(self.graphs))
@@ -84,7 +81,7 @@ class CompileTask(Task[Compiled]):
     @property
     def _stages(self) -> tuple[str, str]:
         """Name the stages that its compile and its verification count toward."""
-        return (VISION, VISION) if self.binary.split.network == VISION else ("compile", "verify")
+        return self.binary.split.stage("compile"), self.binary.split.stage("verify")
 
     def is_done(self, entry: Entry) -> bool:
         if not entry.is_whole():
@@ -118,9 +115,10 @@ class CompileTask(Task[Compiled]):
     def result(self, entry: Entry) -> Compiled:
         checksum, checks = entry.checksums()[_BINARY_FILE], []
         if self.verifier:
+            spec, split = self.verifier.model.spec, self.binary.split
             for graph, variant in self.binary.graphs.items():
                 ratios = read_json_object(self._ratios(entry, checksum, graph).path / _RATIOS_FILE)
-                checks.append(self.verifier.judge(self.soc.id, self.binary.split, variant, ratios))
+                checks.append(gates.judge_graph(self.soc.id, spec, split, variant, ratios))
         graphs = self._interfaces()
         return Compiled(self.binary.name, entry.path / _BINARY_FILE, checksum, graphs, checks)
 
@@ -129,7 +127,7 @@ class CompileTask(Task[Compiled]):
 
     def _compile(self, folder: Path, meter: Meter) -> dict[str, Any]:
         backend, binary = BACKENDS[self.backend], folder / _BINARY_FILE
-        if self.is_twin:
+        if self.unshared:
             return local.compile_twin(self.graphs, self.soc, binary)
         sessions = backend.compile_binary(
             self.graphs,
@@ -168,14 +166,6 @@ def journal_beside(folder: Path) -> Path:
     return folder.with_name("journal")
 
 
-def start_verifier(
-    session: Session, plan: Plan, loaded: Loaded, model: Quantized
-) -> Pending[Verifier | None]:
-    """Start the simulation that the binaries are verified against, if this run verifies them."""
-    verifier, simulation = start_reference(session, plan, loaded, model)
-    return Pending(simulation.job if simulation else None, lambda: verifier)
-
-
 Compiling = dict[tuple[str, str], Pending[Compiled]]  # by chip and binary
 
 
@@ -187,10 +177,7 @@ def start_compiles(
     verifier: Verifier | None,
 ) -> Compiling:
     tasks = [
-        replace(
-            CompileTask.of(plan, target, binary, lowered[binary.split]),
-            verifier=verifier.encoder if verifier and binary is plan.encoder else verifier,
-        )
+        replace(CompileTask.of(plan, target, binary, lowered[binary.split]), verifier=verifier)
         for target in targets
         for binary in target.binaries
     ]

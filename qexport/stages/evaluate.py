@@ -1,6 +1,6 @@
 """Score the quantized model against the float one, and stop a bad one before it is compiled.
 
-The float model's side is a task of its own. It runs beside the quantization, and a second recipe
+The float model's side is a separate task. It runs beside the quantization, and a second recipe
 finds it in the cache.
 """
 

@@ -37,7 +37,7 @@ class GenieConfigTask(Task[None]):
         except RefusedConfig as error:
             raise InputError(
                 f"target.genie: Genie refuses the config that it makes: {error.reason}. Use "
-                "Genie's own names and types; chat.sampler sets the usual sampling."
+                "Genie's names and types; chat.sampler sets the usual sampling."
             ) from None
         (folder / "accepted").touch()
 
@@ -56,10 +56,7 @@ def check_genie_config(session: Session, plan: Plan) -> None:
         session.warn("target.genie is not checked, since Genie does not run on this host.")
         return
     target = plan.targets[0]
-    binaries, sampler = (
-        [own.name for own in target.binaries if own is not plan.encoder],
-        Sampler().model_dump(),
-    )
+    binaries, sampler = [binary.name for binary in target.decoder_binaries], Sampler().model_dump()
     dialog = dialog_config(plan.spec, plan.variants, [0], binaries, sampler, target.soc.platform)
     if plan.switchable:
         dialog = merged(dialog, lora_settings(list(plan.switchable)))

@@ -1,7 +1,7 @@
 """Hold a conversation in Genie with the files that ship, and compare it with the simulation.
 
-An x86 host cannot load weight-shared binaries. So they are replaced by twins: the same graphs in
-files of the same names, each with weights of its own.
+An x86 host cannot load weight-shared binaries. So unshared binaries replace them: files with the
+same names and graphs, in which each graph has a copy of the weights.
 """
 
 import contextlib
@@ -95,7 +95,7 @@ class ReplayTask(Task[list[TurnResult]]):
     def depends_on(self, digest: FileDigest) -> object:
         files = self.files.items()
         contents = {
-            name: own.hex() if isinstance(own, bytes) else own.checksum for name, own in files
+            name: file.hex() if isinstance(file, bytes) else file.checksum for name, file in files
         }
         return [contents, self.conversation.digest()]
 
@@ -108,15 +108,15 @@ class ReplayTask(Task[list[TurnResult]]):
         from qexport.runtime.genie_replay import replay
 
         simulated = self.conversation.path
-        turns = [ReplayedTurn(**own) for own in json.loads((simulated / _TURNS_FILE).read_text())]
+        turns = [ReplayedTurn(**turn) for turn in json.loads((simulated / _TURNS_FILE).read_text())]
         with tempfile.TemporaryDirectory() as bundle, contextlib.chdir(bundle):
             lay_out(self.files, Path(bundle))
             logits = list(np.load(simulated / _LOGITS_FILE).values())
-            heard = replay(read_json_object(Path(GENIE_CONFIG)), turns, logits)
-        write_json(folder / _TURNS_FILE, [asdict(turn) for turn in heard])
+            results = replay(read_json_object(Path(GENIE_CONFIG)), turns, logits)
+        write_json(folder / _TURNS_FILE, [asdict(turn) for turn in results])
 
     def result(self, entry: Entry) -> list[TurnResult]:
-        return [TurnResult(**own) for own in json.loads((entry.path / _TURNS_FILE).read_text())]
+        return [TurnResult(**turn) for turn in json.loads((entry.path / _TURNS_FILE).read_text())]
 
 
 def run_in_genie(
@@ -146,25 +146,25 @@ def run_in_genie(
         with targets.guard(target):
             loads_here = plan.backend.RUNS_HERE and not target.weight_sharing
             binaries = (
-                compiled[target.soc.id] if loads_here else _twins(session, plan, target, lowered)
+                compiled[target.soc.id] if loads_here else _unshared(session, plan, target, lowered)
             )
             files = runtime_files(session, plan, loaded, model, target, binaries)
             memory = 2 * sum(binary.file.stat().st_size for binary in binaries)
-            heard = session.ensure(
+            results = session.ensure(
                 ReplayTask(files=files, conversation=simulating.result(), memory=memory)
             )
-            session.report.in_genie.append(gates.judge_genie(target.soc.id, plan.spec, heard))
+            session.report.in_genie.append(gates.judge_genie(target.soc.id, plan.spec, results))
             gates.check_genie(session.report.in_genie[-1])
 
 
-def _twins(
+def _unshared(
     session: Session, plan: Plan, target: ChipPlan, lowered: Mapping[Split, Lowered]
 ) -> list[Compiled]:
-    def twin(binary: Binary) -> CompileTask:
+    def task_for(binary: Binary) -> CompileTask:
         task = CompileTask.of(plan, target, binary, lowered[binary.split])
         here = replace(task, backend="local", qairt=local.qairt_version(), native=True)
-        return replace(here, is_twin=True, memory=binary.compile_memory)
+        return replace(here, unshared=True, memory=binary.compile_memory)
 
-    started = [session.start(twin(own)) for own in target.binaries if own is not plan.encoder]
+    started = [session.start(task_for(binary)) for binary in target.decoder_binaries]
     session.show_progress("compile for Genie", started)
     return [pending.result() for pending in started]

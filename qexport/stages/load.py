@@ -201,7 +201,7 @@ class LoadTask(Task[Entry]):
                 raise InputError(
                     f"model.adapters.{name} was saved with another chat template or other stop "
                     "tokens, and a bundle has one of each. Set chat.template and "
-                    "chat.stop_tokens for all adapters, or export this one on its own with "
+                    "chat.stop_tokens for all adapters, or export this one separately with "
                     "model.adapter."
                 )
 

@@ -11,7 +11,6 @@ from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
-from qexport.model.network import DECODER
 from qexport.model.spec import ModelSpec
 from qexport.plan.estimates import MIB
 from qexport.plan.planner import Plan
@@ -46,18 +45,15 @@ class LowerTask(Task[Lowered]):
 
     @classmethod
     def of(cls, plan: Plan, model: Quantized, split: Split) -> "LowerTask":
-        return cls(
-            spec=plan.spec,
-            network=model.networks[split.network],
-            split=split,
-            variants=plan.graphs[split],
-            memory=200 * MIB + 3 * plan.largest_block_bytes(split),
-        )
+        network, variants = model.networks[split.network], plan.graphs[split]
+        folders = (network.folders[block.index] for block in split.blocks)
+        largest = max(file.stat().st_size for folder in folders for file in folder.iterdir())
+        memory = 200 * MIB + 3 * largest  # one block's weights are lowered at a time
+        return cls(spec=plan.spec, network=network, split=split, variants=variants, memory=memory)
 
     @property
     def stage(self) -> str:  # type: ignore[override]
-        """Any network but the decoder is timed apart, as a stage with its name."""
-        return "lower" if self.split.network == DECODER else self.split.network
+        return self.split.stage("lower")
 
     def depends_on(self, digest: FileDigest) -> object:
         return [self.network.digest, asdict(self.split), [asdict(v) for v in self.variants]]

@@ -106,7 +106,7 @@ def _for_the_app_team(
     answer: SampleAnswer,
     files: Mapping[str, Content],
 ) -> dict[str, Content]:
-    """Make the README, the acceptance test's answer, and what Qualcomm's own apps read."""
+    """Make the README, the acceptance test's answer, and what Qualcomm's apps read."""
     config = files[GENIE_CONFIG]
     assert isinstance(config, bytes)
     dialog, chat_app = json.loads(config)["dialog"], chat_app_template(texts, plan.has_table)

@@ -1,4 +1,4 @@
-"""Score the quantized model on the float model's own answers about held-out pictures."""
+"""Score the quantized model on the float model's answers about held-out pictures."""
 
 import tempfile
 from dataclasses import asdict, dataclass

@@ -6,11 +6,11 @@ These four stages are one task, which resumes from its last finished block.
 import gc
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qexport.cache.digests import digest_of
 from qexport.cache.store import CHECKSUMS_FILE, Entry
@@ -28,20 +28,19 @@ from qexport.model.network import DECODER, VISION, BlockKind, BlockSpec
 from qexport.model.spec import ModelSpec
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
+from qexport.plan.vision import vision_memory
 from qexport.qnn.socs import Soc
 from qexport.stages.blockwise import (
     ERRORS_FILE,
+    BlockwiseTask,
     QuantizedNetwork,
     block_entry,
-    is_finished,
-    quantize_block,
-    remaining_blocks,
     save_block,
 )
 from qexport.stages.load import Loaded
-from qexport.stages.scan import CalibrationTask, ScanTask
+from qexport.stages.scan import ScanTask
 from qexport.stages.targets import Targets
-from qexport.stages.vision import EncoderTask, ProjectorTask, QuantizedVision
+from qexport.stages.vision import EncoderTask, ProjectorTask
 
 if TYPE_CHECKING:
     from qexport.checkpoint.reader import Checkpoint
@@ -57,24 +56,24 @@ _LONG_CALIBRATION, _TOKENS_OF_OVERHEAD = 2e12, 1000
 
 
 @dataclass(frozen=True)
-class Quantized:
+class Quantized(QuantizedNetwork):
+    """The quantized decoder, with the other networks of its model."""
+
     files: ModelFiles  # of the float model
     spec: ModelSpec
     recipe: Recipe  # with the cache's width and the rules that calibration chose
     cache_kl: float | None  # that an 8-bit KV cache alone causes, if its width was left open
     outliers: Entry
-    folders: tuple[Path, ...]  # of each block
-    digest: str  # of the decoder
-    vision: QuantizedVision | None = None
+    features: Entry | None  # of the calibration's images
+    others: Mapping[str, QuantizedNetwork] = field(default_factory=dict)
 
     @property
     def networks(self) -> dict[str, QuantizedNetwork]:
-        decoder = {DECODER: QuantizedNetwork(self.folders, self.digest)}
-        return decoder | ({VISION: self.vision} if self.vision else {})
+        return {DECODER: self, **self.others}
 
     @property
     def whole_digest(self) -> str:
-        return digest_of([self.digest, self.vision.digest]) if self.vision else self.digest
+        return digest_of([network.digest for network in self.networks.values()])
 
     @property
     def checksum(self) -> str:
@@ -99,7 +98,8 @@ class Quantized:
     def open(self, adapter: int | None = None) -> "QuantizedModel":
         from qexport.ir.block import QuantizedModel
 
-        return QuantizedModel(self.folders, adapter, self.vision.folders if self.vision else ())
+        others = {name: network.folders for name, network in self.others.items()}
+        return QuantizedModel(self.folders, adapter, **others)
 
     def rounding_errors(self) -> dict[str, float]:
         """Read each module's rounding error."""
@@ -134,30 +134,15 @@ class TrialCompile(Job[None]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeTask(CalibrationTask[Quantized | None]):
-    """Its own entry holds what is settled before the first block: the outliers, the bands, the
-    KV cache's width and the rules of mixed precision. Each block is another entry in its group,
-    and so are the activations that enter the next block to be made."""
+class QuantizeTask(BlockwiseTask[Quantized | None]):
+    """Quantizes the decoder. Its result entry has what is chosen before the first block: the
+    outliers, the bands, the KV cache's width and the rules of mixed precision."""
 
     stage = "export"
 
     until: str = "convert"
     trial: TrialCompile | None = None
     scan: Make[float | None] | None = None  # run in this task's process, if it is missing
-
-    @classmethod
-    def of(
-        cls, plan: Plan, files: ModelFiles, texts: Entry, features: Entry | None = None
-    ) -> "QuantizeTask":
-        recipe, memory = plan.config.quantizer, plan.quantize_memory
-        return cls(
-            files=files,
-            spec=plan.spec,
-            recipe=recipe,
-            texts=texts,
-            memory=memory,
-            features=features,
-        )
 
     def depends_on(self, digest: FileDigest) -> object:
         recipe = self.recipe.model_dump(exclude={"preset"})
@@ -169,18 +154,15 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         items = {"export": distinct, "prepare": distinct, "calibrate": layers, "convert": layers}
         return dict(list(items.items())[: {"export": 1, "prepare": 2}.get(self.until)])
 
-    def is_done(self, entry: Entry) -> bool:
-        return entry.is_whole() and all(is_finished(entry, b) for b in self.spec.blocks)
-
     def result(self, entry: Entry) -> Quantized | None:
         """Give the quantized model, or None if `--until` stops the task short of one."""
         if "convert" not in self.items():
             return None
-        blocks = [block_entry(entry, block.index) for block in self.spec.blocks]
+        blocks = [block_entry(entry, block.index) for block in self.blocks]
         # The group stands for the float weights that the blocks were made from.
         digest = digest_of([entry.group, *(block.digest() for block in blocks)])
-        folders = tuple(block.path for block in blocks)
-        return Quantized(self.files, self.spec, *self._choices(entry), entry, folders, digest)
+        folders, choices = tuple(block.path for block in blocks), self._choices(entry)
+        return Quantized(folders, digest, self.files, self.spec, *choices, entry, self.features)
 
     def make(self, entry: Entry, meter: Meter) -> None:
         step = meter.progress("export", 1)
@@ -203,7 +185,7 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
             return
 
         gc.freeze()  # spares each block's collection the libraries' objects
-        remaining = remaining_blocks(entry, self.spec.blocks, resume=entry.is_whole())
+        remaining = self.remaining_blocks(entry, resume=entry.is_whole())
         with torch.no_grad():
             if self.trial and self.spec.layers[0] in remaining:
                 self._try_one_layer(self.trial, checkpoint, entry, meter, prepared)
@@ -259,12 +241,11 @@ class QuantizeTask(CalibrationTask[Quantized | None]):
         quantizer: "LayerwiseQuantizer",
         remaining: Sequence[BlockSpec],
     ) -> None:
-        blocks = self.spec.blocks
         for stage in ("calibrate", "convert"):
             meter.count(stage, len(set(self.spec.layers) - set(remaining)), cached=True)
-        step = meter.progress("calibrate", len(blocks), remaining[0].index)
+        step = meter.progress("calibrate", len(self.blocks), remaining[0].index)
         for block in remaining:
-            quantize_block(entry, quantizer, block, meter)
+            self.quantize_block(entry, quantizer, block, meter)
             for stage in ("calibrate", "convert") if block.kind is BlockKind.LAYER else ():
                 meter.count(stage, 1, cached=False)
             step()
@@ -306,39 +287,40 @@ def _with_cache_for(recipe: Recipe, cache_kl: float | None) -> Recipe:
 def start_quantize(
     session: Session, plan: Plan, loaded: Loaded, targets: Targets
 ) -> Pending[Quantized | None]:
-    options, encoder = session.options, None
-    if plan.spec.vision and not session.stops_before("calibrate"):
-        encoder = session.ensure(EncoderTask.of(plan, loaded.files, loaded.entry, options.device))
-    task = QuantizeTask.of(plan, loaded.files, loaded.entry, encoder)
-    scan = ScanTask(
-        files=task.files,
-        spec=task.spec,
-        recipe=task.recipe,
-        texts=task.texts,
-        device=options.device,
-        features=encoder,
-    )
-    task = replace(task, device=options.device, until=options.until, scan=session.job(scan))
-    if trial := _trial(session, plan, loaded, targets):
-        task = replace(task, trial=trial, memory=max(task.memory, trial.memory))
-    pending = session.start(task)
-
-    def with_vision_encoder() -> Quantized | None:
-        if not (model := pending.read()) or not encoder:
-            return model
-        projector = ProjectorTask(
-            files=task.files,
-            spec=task.spec,
-            recipe=task.recipe,
-            texts=task.texts,
-            device=options.device,
-            memory=estimates.evaluate_memory(plan.spec, plan.config),
-            encoder=encoder,
-            outliers=model.outliers,
+    """Quantize the decoder. A vision encoder's layers go before it, and its projectors after."""
+    options, vision, encoder = session.options, plan.spec.vision, None
+    shared: dict[str, Any] = {"plan": plan, "loaded": loaded, "device": options.device}
+    if vision and not session.stops_before("calibrate"):
+        kept = {projector.source for projector in vision.projectors}
+        for_vision: dict[str, Any] = shared | {"vision": vision, "kept": kept}
+        blocks, memory = vision.blocks[: vision.projectors[0].index], vision_memory(plan.spec)
+        encoder = session.ensure(EncoderTask.of(**for_vision, blocks=blocks, memory=memory))
+    trial = _trial(session, plan, loaded, targets)
+    pending = session.start(
+        QuantizeTask.of(
+            **shared,
+            blocks=plan.spec.blocks,
+            features=encoder,
+            until=options.until,
+            trial=trial,
+            scan=session.job(ScanTask.of(**shared, features=encoder)),
+            memory=max(plan.quantize_memory, trial.memory if trial else 0),
         )
-        return replace(model, vision=projector.quantized(session.ensure(projector)))
+    )
 
-    return Pending(pending.job, with_vision_encoder)
+    def with_projectors() -> Quantized | None:
+        if not (model := pending.read()) or not (vision and encoder):
+            return model
+        task = ProjectorTask.of(
+            **for_vision,
+            blocks=vision.projectors,
+            source=encoder,
+            outliers=model.outliers,
+            memory=estimates.evaluate_memory(plan.spec, plan.config),
+        )
+        return replace(model, others={VISION: task.quantized(session.ensure(task))})
+
+    return Pending(pending.job, with_projectors)
 
 
 def _is_long(plan: Plan, loaded: Loaded) -> bool:

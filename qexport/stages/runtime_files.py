@@ -67,13 +67,11 @@ def runtime_files(
         prompts[LATER_TURN_FILE] = before + PLACEHOLDER + texts.later_turn.after
     if config.chat.system_prompt:
         prompts[SYSTEM_PROMPT_FILE] = config.chat.system_prompt
-    if tower := plan.spec.vision:
-        for_pictures = {
-            node_file(kind): own
-            for kind, own in node_configs(dialog["dialog"], tower.tiling).items()
-        }
-        for_pictures[PROCESSOR_FILE] = dict(tower.tiling.settings)
-        prompts |= {name: json.dumps(own, indent=2) for name, own in for_pictures.items()}
+    if tiling := plan.spec.tiling:
+        nodes = node_configs(dialog["dialog"], tiling)
+        configs = {node_file(kind): node for kind, node in nodes.items()}
+        configs[PROCESSOR_FILE] = dict(tiling.settings)
+        prompts |= {name: json.dumps(content, indent=2) for name, content in configs.items()}
     return {
         **{binary.name: CachedFile(binary.file, binary.checksum) for binary in binaries},
         **beside.files,

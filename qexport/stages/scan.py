@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from qexport.cache.store import Entry
 from qexport.checkpoint.source import ModelFiles
@@ -20,6 +20,8 @@ from qexport.model.spec import ModelSpec
 
 if TYPE_CHECKING:
     from qexport.checkpoint.reader import Checkpoint
+    from qexport.plan.planner import Plan
+    from qexport.stages.load import Loaded
 
 QUANTIZING_CODE = (
     *("quantize", "ir", "checkpoint", "model", "kernels", "config", "files", "stages.scan"),
@@ -43,7 +45,12 @@ class CalibrationTask(Task[Result]):
     recipe: Recipe
     texts: Entry
     device: str = "auto"
-    features: Entry | None = None  # the encoder's, of the calibration's tiles
+    features: Entry | None = None  # the vision encoder's outputs for the calibration's tiles
+
+    @classmethod
+    def of(cls, plan: "Plan", loaded: "Loaded", **fields: Any) -> Self:
+        recipe = plan.config.quantizer
+        return cls(files=loaded.files, spec=plan.spec, recipe=recipe, texts=loaded.entry, **fields)
 
     def input_files(self) -> list[Path]:
         return self.files.weight_files

@@ -49,5 +49,5 @@ class SensitivityTask(CalibrationTask[Sensitivities]):
     def result(self, entry: Entry) -> Sensitivities:
         found = json.loads((entry.path / _FILE).read_text())
         return {
-            name: dict(zip(own, found[name], strict=True)) for name, own in self.formats.items()
+            name: dict(zip(forms, found[name], strict=True)) for name, forms in self.formats.items()
         }

@@ -1,69 +1,62 @@
 """Run each compiled graph on the emulator, against the simulation of the quantized model.
 
 Only the process that compiled a weight-shared graph can run it, so the compile task calls
-`Verifier.measure`. What is done apart is the simulation, which needs torch, and which runs
-beside the evaluation.
+`Verifier.measure`. The simulation needs torch, so it is a separate task, which runs beside the
+evaluation.
 """
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qexport.cache.store import Entry
-from qexport.evaluate import gates
 from qexport.execution.events import Meter
 from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
-from qexport.genie.interface import Split, Variant
-from qexport.model.spec import ModelSpec
+from qexport.genie.interface import Variant
 from qexport.plan.estimates import evaluate_memory
 from qexport.plan.planner import Plan
-from qexport.report.results import GraphCheck
-from qexport.stages.encoder import EncoderVerifier
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
 from qexport.stages.quantize import Quantized
-
-Ratios = dict[str, float]  # each output's signal-to-noise ratio, in dB
 
 _PROMPT_FILE = "prompt.json"
 
 
 @dataclass(frozen=True)
 class Verifier:
-    spec: ModelSpec
+    model: Quantized
     simulation: Entry
-    encoder: EncoderVerifier | None = None
 
     @property
-    def key(self) -> str:
-        return self.simulation.group
+    def key(self) -> list[str]:
+        return [self.simulation.group, self.model.whole_digest]
 
-    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> Ratios:
-        """Measure the worst of a graph's steps. `session` is the graph on the emulator."""
-        from qexport.qnn.emulator import check_step
+    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> dict[str, float]:
+        """Measure each output's lowest SQNR, in dB. `session` is the graph on the emulator.
+
+        A network with a probe is run once on that. The decoder is run on each simulated step.
+        """
+        from safetensors.numpy import load_file
+
+        from qexport.qnn.emulator import check_step, step_values
         from qexport.qnn.reference import Reference, steps
 
-        folder = self.simulation.path
-        prompt = json.loads((folder / _PROMPT_FILE).read_text())
-        graph = (
-            session,
-            lowered.interface(variant.graph_name(lowered.split)),
-            self.spec,
-            lowered.split,
-            variant,
-        )
+        spec, split, folder = self.model.spec, lowered.split, self.simulation.path
+        interface = lowered.interface(variant.graph_name(split))
+        check = partial(check_step, session, interface, spec, split, variant)
+        if probe := self.model.networks[split.network].probe:
+            arrays = load_file(probe)
+            return check(lambda port, block: arrays[f"{block.index}.{port.role}"])
         measured = [
-            check_step(*graph, step, Reference.load(folder, step))
-            for step in steps(variant, len(prompt))
+            check(partial(step_values, spec, variant, step, Reference.load(folder, step)))
+            for step in steps(variant, len(json.loads((folder / _PROMPT_FILE).read_text())))
         ]
         return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
-
-    def judge(self, soc: str, split: Split, variant: Variant, ratios: Ratios) -> GraphCheck:
-        return gates.judge_graph(soc, self.spec, split, variant, ratios)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,12 +102,12 @@ class ReferenceTask(Task[None]):
         pass
 
 
-def start_reference(
+def start_verifier(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
-) -> tuple[Verifier, Pending[None]] | tuple[None, None]:
-    """Start the simulation, which runs beside the evaluation."""
+) -> Pending[Verifier | None]:
+    """Start the simulation that the binaries are verified against, if this run verifies them."""
     if not (plan.config.target.verify and plan.backend.RUNS_HERE) or session.stops_before("verify"):
-        return None, None
+        return Pending(None, lambda: None)
     task = ReferenceTask(
         model=model,
         prompt=loaded.texts.probe_ids,
@@ -122,5 +115,4 @@ def start_reference(
         device=session.options.device,
         memory=evaluate_memory(plan.spec, plan.config),
     )
-    encoder = EncoderVerifier(model.vision) if model.vision else None
-    return Verifier(plan.spec, session.entry(task), encoder), session.start(task)
+    return Pending(session.start(task).job, partial(Verifier, model, session.entry(task)))

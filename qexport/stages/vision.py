@@ -4,73 +4,35 @@ The decoder is calibrated on the encoder's features, and the projector must then
 basis that the decoder has chosen.
 """
 
-from abc import abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qexport.cache.digests import digest_of
 from qexport.cache.store import Entry
-from qexport.checkpoint.source import ModelFiles
 from qexport.config.rules import vision_modules
 from qexport.data.tiles import read_tiles
 from qexport.execution.events import VISION, Meter
 from qexport.execution.task import FileDigest, Task
-from qexport.model.network import BlockSpec
 from qexport.model.tiling import tile_keys
 from qexport.model.vision import VisionSpec
-from qexport.plan.planner import Plan
-from qexport.plan.vision import vision_memory
-from qexport.stages.blockwise import (
-    QuantizedNetwork,
-    block_entry,
-    is_finished,
-    outputs_entry,
-    quantize_block,
-    remaining_blocks,
-)
-from qexport.stages.scan import FEATURES_FILE, QUANTIZING_CODE, CalibrationTask
-
-if TYPE_CHECKING:
-    pass
+from qexport.stages.blockwise import BlockwiseTask, QuantizedNetwork, block_entry, outputs_entry
+from qexport.stages.scan import FEATURES_FILE, QUANTIZING_CODE
 
 _PROBE_FILE = "probe.safetensors"
 
 
-@dataclass(frozen=True)
-class QuantizedVision(QuantizedNetwork):
-    probe: Path  # one tile's pixels, and the simulation's features for them
-
-
 @dataclass(frozen=True, kw_only=True)
-class _VisionTask(CalibrationTask[Entry]):
-    """Stores each of its blocks as an entry beside its own, which is written last."""
+class _VisionTask(BlockwiseTask[Entry]):
+    """Its result entry is written after the entries of its blocks."""
 
     stage = VISION
     code_within = (*QUANTIZING_CODE, "stages.vision")
 
+    vision: VisionSpec
     entry: Entry | None = None  # while it is being made
-
-    @property
-    def vision(self) -> VisionSpec:
-        assert self.spec.vision
-        return self.spec.vision
-
-    @property
-    def tapped(self) -> set[int]:
-        """Give the indices of the blocks whose outputs a projector reads."""
-        return {projector.source for projector in self.vision.projectors}
-
-    @property
-    @abstractmethod
-    def blocks(self) -> tuple[BlockSpec, ...]:
-        """List the blocks that it makes."""
 
     def items(self) -> dict[str, int]:
         return {VISION: len(self.blocks)}
-
-    def is_done(self, entry: Entry) -> bool:
-        return entry.is_whole() and all(is_finished(entry, b, self.tapped) for b in self.blocks)
 
     def make(self, entry: Entry, meter: Meter) -> None:
         entry.discard()
@@ -82,18 +44,7 @@ class _VisionTask(CalibrationTask[Entry]):
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderTask(_VisionTask):
-    """Quantizes the stem and the layers. Its own entry holds each tile's features."""
-
-    @classmethod
-    def of(cls, plan: Plan, files: ModelFiles, texts: Entry, device: str) -> "EncoderTask":
-        recipe, memory = plan.config.quantizer, vision_memory(plan.spec)
-        return cls(
-            files=files, spec=plan.spec, recipe=recipe, texts=texts, device=device, memory=memory
-        )
-
-    @property
-    def blocks(self) -> tuple[BlockSpec, ...]:
-        return self.vision.blocks[: self.vision.projectors[0].index]
+    """Quantizes the patch embedding and the layers. Its result has each tile's features."""
 
     def depends_on(self, digest: FileDigest) -> object:
         formats = [module.format for module in vision_modules(self.spec, self.recipe).values()]
@@ -113,11 +64,11 @@ class EncoderTask(_VisionTask):
         assert self.entry
         checkpoint, tiles = self.checkpoint(meter), read_tiles(self.texts.path, self.windows())
         quantizer, features = VisionQuantizer(checkpoint, self.recipe, tiles), []
-        remaining = remaining_blocks(self.entry, self.blocks, self.tapped)
+        remaining = self.remaining_blocks(self.entry)
         step = meter.progress("image encoder", len(self.blocks), len(self.blocks) - len(remaining))
         with torch.no_grad():
             for block in remaining:
-                quantize_block(self.entry, quantizer, block, Meter(), self.tapped)
+                self.quantize_block(self.entry, quantizer, block, Meter())
                 step()
             for block in self.vision.projectors:
                 projector = float_vision_block(self.vision, checkpoint.tensor, block.index)
@@ -129,26 +80,23 @@ class EncoderTask(_VisionTask):
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectorTask(_VisionTask):
-    """Quantizes the projectors. Its own entry holds the probe that verifies the binary."""
+    """Quantizes the projectors. Its result has the probe that verifies the binary."""
 
-    encoder: Entry
+    source: Entry  # the EncoderTask's
     outliers: Entry  # the decoder's
 
-    @property
-    def blocks(self) -> tuple[BlockSpec, ...]:
-        return self.vision.projectors
-
     def depends_on(self, digest: FileDigest) -> object:
-        blocks = [block_entry(self.encoder, index) for index in range(self.blocks[0].index)]
-        return [[entry.group, entry.digest()] for entry in (self.encoder, self.outliers, *blocks)]
+        blocks = [block_entry(self.source, index) for index in range(self.blocks[0].index)]
+        return [[entry.group, entry.digest()] for entry in (self.source, self.outliers, *blocks)]
 
-    def quantized(self, entry: Entry) -> QuantizedVision:
+    def quantized(self, entry: Entry) -> QuantizedNetwork:
         blocks = [
-            block_entry(entry if block in self.blocks else self.encoder, block.index)
+            block_entry(entry if block in self.blocks else self.source, block.index)
             for block in self.vision.blocks
         ]
         digest = digest_of([block.digest() for block in blocks])
-        return QuantizedVision(tuple(b.path for b in blocks), digest, entry.path / _PROBE_FILE)
+        folders = tuple(block.path for block in blocks)
+        return QuantizedNetwork(folders, digest, probe=entry.path / _PROBE_FILE)
 
     def build(self, folder: Path, meter: Meter) -> None:
         import torch
@@ -167,7 +115,7 @@ class ProjectorTask(_VisionTask):
         quantizer = VisionQuantizer(checkpoint, self.recipe, tiles, rotation)
         with torch.no_grad():
             for block in self.blocks:
-                quantize_block(self.entry, quantizer, block, Meter(), self.tapped, self.encoder)
+                self.quantize_block(self.entry, quantizer, block, Meter())
             folders = self.quantized(self.entry).folders
             pixels = self.vision.tiling.pixels(next(iter(tiles.values())))
             (features,) = encode_pixels(
@@ -175,4 +123,7 @@ class ProjectorTask(_VisionTask):
                 lambda index: Simulation(QuantizedBlock.load(folders[index]), device),
                 [torch.from_numpy(pixels).to(device)],
             )
-        save_arrays(folder / _PROBE_FILE, {"pixels": pixels, "features": features.cpu().numpy()})
+        probe = {
+            f"{b.index}.hidden": features[:, n].cpu().numpy() for n, b in enumerate(self.blocks)
+        }
+        save_arrays(folder / _PROBE_FILE, probe | {"0.pixels": pixels})

@@ -133,6 +133,7 @@ class ObservedBlock:
             )
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run the block. A layer takes `hidden`, [1, 1, tokens, C], and its declared inputs."""
         return tuple(self._forward(self.module, *inputs))
 
     def convert(self) -> QuantizedBlock:
@@ -141,9 +142,9 @@ class ObservedBlock:
             observer: name for name, node in self._constants.items() for observer in node.users
         }
         parameters = {
-            reader.name: [observed[read] for read in reader.all_input_nodes if read in observed]
+            user.name: [observed[read] for read in user.all_input_nodes if read in observed]
             for observer in observed
-            for reader in observer.users
+            for user in observer.users
         }
         converted = convert_pt2e(self.module, fold_quantize=False)
         block = flatten(converted, parameters)

@@ -108,6 +108,7 @@ class ClippingObserver(MinMaxObserver):
         self.tails = torch.zeros(2, 1)  # magnitudes below zero, and above
 
     def forward(self, x: Tensor) -> Tensor:
+        """Observe `x`, [..., tokens, C]."""
         if x.numel():
             super().forward(x)
             ends = torch.stack([-x.amin(-1).flatten(), x.amax(-1).flatten()]).cpu()
@@ -143,6 +144,7 @@ class CacheObserver(MinMaxObserver):
         self.counts = torch.zeros(1 << 31 - _BIN_SHIFT, dtype=torch.int64)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Observe keys, [1, H, T, D], or values, [1, T, H, D]. `token_axis` is that of T."""
         if x.numel():
             super().forward(x)
             sizes = x.abs().float()

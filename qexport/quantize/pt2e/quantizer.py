@@ -42,7 +42,7 @@ _DTYPES = {8: torch.uint8, 16: torch.uint16}
 
 VISION_HEADROOM = 2.0  # a few patches of an unseen picture go far past what a dozen pictures showed
 _MORE_FOR_LOGITS = 1.6  # times the headroom, since their range comes from a sample of the tokens
-_ROTARY_HEADROOM = math.sqrt(2)  # the most by which turning a pair can grow one of the two
+_ROTARY_HEADROOM = math.sqrt(2)  # the most by which rotating a pair can grow either value
 _SMALLEST_LORA_RANGE = 1e-4  # an untrained adapter is all zeros, which no encoding can describe
 DECLARED = "qexport_tensor"  # in the `meta` of a layer's input, its TensorSpec
 SUBLAYERS = "qexport_sublayers"  # in the `meta` of a layer's first input, its sublayers
@@ -85,18 +85,18 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
     def _output_spec(self, node: Node) -> QuantizationSpecBase | None:
         name = op_name(node)
         if name == "get_attr":
-            reader = op_name(next(iter(node.users)))
+            consumer = op_name(next(iter(node.users)))
             if str(node.target).endswith(LORA_STRENGTH):
                 return _spec(FixedObserver, scale=1 / 65535, zero_point=0)
             if ".lora_" in str(node.target):  # a product's second operand must be symmetric
                 return _spec(MinMaxObserver, symmetric=True, below=_SMALLEST_LORA_RANGE)
-            if reader in ("linear", "patch_linear") or (
-                reader == "embedding" and self.recipe.embedding_by_row
+            if consumer in ("linear", "patch_linear") or (
+                consumer == "embedding" and self.recipe.embedding_by_row
             ):
                 return QuantizationSpec(torch.int8, ChannelScales.with_args())
-            bits = self.recipe.embedding.bits if reader == "embedding" else 16
+            bits = self.recipe.embedding.bits if consumer == "embedding" else 16
             # The compiler takes a LayerNorm's gain only if it is symmetric.
-            return _spec(MinMaxObserver, bits, symmetric=reader == "layer_norm")
+            return _spec(MinMaxObserver, bits, symmetric=consumer == "layer_norm")
         if name == "placeholder":
             if DECLARED in node.meta and (fixed := node.meta[DECLARED].encoding) and node.users:
                 return _spec(FixedObserver, scale=fixed[0], zero_point=fixed[1])
@@ -168,7 +168,7 @@ def _annotate_attention(attention: Attention, quantizer: HtpQuantizer, model: Gr
         else:
             wide = quantizer.observed(symmetric=True, headroom=_ROTARY_HEADROOM)
             annotate_output_qspec(past, wide)
-            source = _computed_by(producer)
+            source = computed_by(producer)
             source = _rope_input(source) if op_name(source) == "cat" else source
             annotate_output_qspec(source, SharedQuantizationSpec(past))
 
@@ -197,7 +197,7 @@ def _derived(source: list[Node], rule: Callable[[Encoding], Encoding]) -> Derive
     return DerivedQuantizationSpec(source, derive, torch.uint16, 0, 65535, torch.per_tensor_affine)
 
 
-def _computed_by(node: Node) -> Node:
+def computed_by(node: Node) -> Node:
     """Find the op whose values a chain of reshapes and splits only moves."""
     while op_name(node) in (MOVES | {"getitem"}) - {"cat"}:
         node = node.all_input_nodes[0]
@@ -207,7 +207,7 @@ def _computed_by(node: Node) -> Node:
 def _rope_input(joined: Node) -> Node:
     """Walk from RoPE's closing concatenation back to the op that computed its input."""
     product = joined.all_input_nodes[0].all_input_nodes[0]
-    return _computed_by(product.all_input_nodes[0])
+    return computed_by(product.all_input_nodes[0])
 
 
 def _ops_in(model: GraphModule, module: str, op: str) -> list[Node]:

@@ -10,7 +10,7 @@ from torchao.quantization.pt2e.quantizer import (
 from qexport.config.recipe import Activations
 from qexport.ir.block import MASK_MARGIN
 from qexport.ir.flatten import op_name
-from qexport.quantize.pt2e.quantizer import VISION_HEADROOM, HtpQuantizer, _computed_by
+from qexport.quantize.pt2e.quantizer import VISION_HEADROOM, HtpQuantizer, computed_by
 
 
 class VisionHtpQuantizer(HtpQuantizer):
@@ -30,20 +30,21 @@ class VisionHtpQuantizer(HtpQuantizer):
         return model
 
     def _annotate_head(self, softmax: Node) -> None:
-        """Give a head's keys and values symmetric encodings of their own, as a cache has."""
+        """Give a head's keys and values separate symmetric encodings, as in a KV cache."""
         scores, (weighted,) = softmax.all_input_nodes[0], softmax.users
         transpose, width = scores.all_input_nodes[1], self.recipe.kv_cache.width
         # Under RoPE, no rotation that would flatten the keys can be folded into the weights.
         has_rope = any(
             node.target == "heads.cos" for node in softmax.graph.find_nodes(op="get_attr")
         )
-        for reader, bits in ((transpose, 16 if has_rope else width), (weighted, width)):
+        for consumer, bits in ((transpose, 16 if has_rope else width), (weighted, width)):
             narrow = self.observed(bits, symmetric=True, headroom=1 if bits == 8 else None)
-            operand = reader.all_input_nodes[-1]
-            if bits == 16 and op_name(source := _computed_by(operand)) == "linear":
-                # Requantizing from 16 bits to 16 can lose the symmetry that the compiler needs.
+            operand = consumer.all_input_nodes[-1]
+            if bits == 16 and op_name(source := computed_by(operand)) == "linear":
+                # The compiler refuses values that are requantized from 16 bits to symmetric 16.
+                # It accepts that for keys, so those after RoPE take the other branch.
                 annotate_output_qspec(source, narrow)
             else:
-                annotate_input_qspec_map(reader, operand, narrow)
+                annotate_input_qspec_map(consumer, operand, narrow)
         if op_name(softmax) == "masked_softmax":
             annotate_output_qspec(scores, self.observed(below=MASK_MARGIN))
