@@ -24,8 +24,7 @@ def check_step(
     spec: ModelSpec,
     split: Split,
     variant: Variant,
-    step: Step,
-    reference: Reference,
+    simulated: Callable[[Port, BlockSpec], Array],
 ) -> dict[str, float]:
     """Measure each output's SQNR against the simulation, in dB.
 
@@ -35,7 +34,7 @@ def check_step(
     feed = {}
     for port, block in ports:
         if port.name in interface["inputs"] and port.name not in feed:
-            real = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
+            real = simulated(port, block).reshape(port.shape)
             dtype, encoding = (interface["inputs"][port.name][key] for key in ("dtype", "encoding"))
             feed[port.name] = (
                 Encoding(**encoding).quantize(real) if encoding else real.astype(dtype)
@@ -47,7 +46,7 @@ def check_step(
     for (port, block), result in zip(outputs, results, strict=True):
         fields = interface["outputs"][port.name]["encoding"]
         got = Encoding(**fields).dequantize(result) if fields else result.astype(np.float32)
-        wanted = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
+        wanted = simulated(port, block).reshape(port.shape)
         if port.tensor and port.tensor.carry is Carry.APPEND:
             got, wanted = (array.swapaxes(port.tensor.axis, -2) for array in (got, wanted))
         ratios[port.name] = decibels_by_token(
@@ -77,13 +76,13 @@ def on_one_core() -> Iterator[None]:
         allow(before)
 
 
-def _simulated(
-    port: Port,
-    block: BlockSpec,
+def step_values(
     spec: ModelSpec,
     variant: Variant,
     step: Step,
     reference: Reference,
+    port: Port,
+    block: BlockSpec,
 ) -> Array:
     """Give the real values that the simulation had at a port."""
     layer = block.layer or 0

@@ -30,7 +30,6 @@ from qexport.plan.planner import make_plan
 from qexport.plan.speed import bytes_per_token
 from qexport.report.compare import has_comparable_kl
 from qexport.stages.sensitivity import SensitivityTask
-from qexport.stages.vision import EncoderTask
 
 _AIM = 0.93  # The target, as a fraction of the KL limit. The rest is a margin for prediction error.
 # A trial is skipped if it could save less than this fraction of the bytes per token.
@@ -159,16 +158,13 @@ class Search:
             self._watching() as listener,
             session_for(first.config, replace(self._options, listener=listener)) as session,
         ):
-            features = None
-            if plan.spec.vision:  # the calibration text has pictures
-                features = session.ensure(EncoderTask.of(first.plan, files, texts, device))
             task = SensitivityTask(
                 files=files,
                 spec=plan.spec,
                 recipe=Recipe.model_validate(coarsest),
                 texts=texts,
                 device=device,
-                features=features,
+                features=first.model.features,
                 outliers=first.model.outliers,
                 formats=formats,
                 memory=first.plan.quantize_memory,
