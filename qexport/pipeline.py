@@ -76,12 +76,12 @@ class Pipeline:
             "evaluate", evaluate.report_scores, *inputs, self.evaluation, after=[kv_width]
         )
         quality = step("evaluate", evaluate.check_quality, *inputs, after=[self.scores])
+        passed = [quality] if gated else []
 
-        # Meanwhile, simulate the outputs that the compiled graphs must reproduce.
-        verifier = step("compile", start_verifier, *inputs, after=gates)
-
-        # Write QDQ ONNX graphs, compile them for each chip, and verify each on the emulator.
-        self.lowered = lowered = step("lower", lower, plan, model, after=[quality] if gated else [])
+        # Write QDQ ONNX graphs, and meanwhile simulate the outputs that they must reproduce. Then
+        # compile them for each chip, and verify each on the emulator.
+        self.lowered = lowered = step("lower", lower, plan, model, after=passed)
+        verifier = step("compile", compile.start_verifier, *inputs, after=passed)
         compiling = step("compile", compile.start_compiles, plan, lowered, targets, verifier)
         # The sample prompt is queued behind the compiles, for a core that would otherwise be idle.
         answer = step("package", package.start_sample, *inputs, after=[compiling])
