@@ -1,6 +1,6 @@
-"""Reads `config.json` into a ModelSpec, and refuses by name what that cannot express."""
+"""Reads `config.json` into a ModelSpec. An unsupported feature raises an error that names it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -30,7 +30,7 @@ _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
-    """Read a `config.json` of transformers 4 or 5; refuse by name what cannot be expressed."""
+    """Read a `config.json` of transformers 4 or 5."""
     try:
         text = text_config(config)
         family = FAMILIES.get(text["model_type"])
@@ -90,19 +90,8 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
 def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = FAMILIES[config["model_type"]]
     hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
-    head_dim = size(config, "head_dim", hidden // heads)
-    full_head_dim = size(config, family.full_head_dim_key, head_dim)
-    if head_dim % 2 or full_head_dim % 2:
-        raise ValueError(f"head_dim is {head_dim}, and RoPE turns pairs of channels")
-    kv_heads = size(config, "num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise ValueError("num_key_value_heads does not divide num_attention_heads")
-    activation = config[family.activation_key]
-    if activation not in ACTIVATIONS:
-        raise InputError(
-            f"The activation {activation!r} is not supported. "
-            f"Use a model with one of: {', '.join(ACTIVATIONS)}."
-        )
+    head_dim, full_head_dim, kv_heads = _head_sizes(config, family, hidden, heads)
+    activation = _activation(config, family)
     layers = size(config, "num_hidden_layers")
     sliding = _sliding_layers(config, family, layers)
     ropes, layer_ropes = _read_ropes(config, family, (full_head_dim, head_dim), sliding)
@@ -114,25 +103,19 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     score_cap, logit_cap = (float(config.get(key) or 0) or None for key in _SOFTCAP_KEYS)
     multipliers = config if family.multipliers else {}
 
-    def shared(kind: type[Sublayer], biases: tuple[str, ...]) -> dict[str, Any]:
-        has = {
-            f"has_{part}": f"{kind.name}_{part}" in family.norms for part in ("norm", "out_norm")
-        }
-        return {"hidden_size": hidden, "biases": biases} | has
-
     def attention(layer: int) -> Attention:
-        rope, own_head_dim = layer_ropes[layer], head_dim if sliding[layer] else full_head_dim
+        rope, layer_head_dim = layer_ropes[layer], head_dim if sliding[layer] else full_head_dim
         optional = family.attention_biases if config.get("attention_bias") else ()
         return Attention(
-            **shared(Attention, family.biases + optional),
+            **_common_fields(family, hidden, Attention, family.biases + optional),
             heads=heads,
             kv_heads=kv_heads,
-            head_dim=own_head_dim,
+            head_dim=layer_head_dim,
             qk_norm=family.qk_norm,
             score_multiplier=float(multipliers.get("attention_multiplier", score_divisor**-0.5)),
             score_cap=score_cap,
             table_width=starts[-1],
-            rotary_pairs=own_head_dim // 2 - ropes[0].still_pairs,
+            rotary_pairs=layer_head_dim // 2 - ropes[0].still_pairs,
             rope_start=None if rope is None else starts[rope],
             rope_gain=1.0 if rope is None else ropes[rope].gain,
             interleaved_rope=family.interleaved_rope,
@@ -141,35 +124,14 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
             kv_source_layer=kv_source_layers[layer],
         )
 
-    mlp = GatedMlp(
-        **shared(GatedMlp, _MLP_LINEARS if config.get("mlp_bias") else ()),
-        inner_size=size(config, family.inner_size_key),
-        activation=activation,
+    kinds, intermediate_size, token_size = _layer_kinds(
+        config, hidden, activation, attention, kv_source_layers
     )
-    types = config["layer_types"] if family.mixers else ["attention"] * layers
-    mixers = [
-        family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(layer)
-        for layer in range(layers)
-    ]
-    wide = replace(mlp, inner_size=mlp.inner_size * (1 + bool(config.get("use_double_wide_mlp"))))
-    token_size = size(config, "hidden_size_per_layer_input") if family.token_inputs else 0
-    closing = [TokenGate(**shared(TokenGate, ()), size=token_size)] if token_size else []
-    kinds = [
-        LayerKind((mixer, mlp if kv_source_layer is None else wide, *closing))
-        for mixer, kv_source_layer in zip(mixers, kv_source_layers, strict=True)
-    ]
-    if not any(isinstance(mixer, Attention) for mixer in mixers):
-        raise InputError(
-            "This model has no layer of attention, and Genie loads none without a KV cache. "
-            "Point model.id at another."
-        )
     return ModelSpec(
         model_type=config["model_type"],
         vocab_size=size(config, "vocab_size"),
         hidden_size=hidden,
-        intermediate_size=(
-            wide if any(source is not None for source in kv_source_layers) else mlp
-        ).inner_size,
+        intermediate_size=intermediate_size,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
@@ -193,8 +155,82 @@ def _read_spec(config: Mapping[str, Any]) -> ModelSpec:
     )
 
 
+def _head_sizes(
+    config: Mapping[str, Any], family: Family, hidden: int, heads: int
+) -> tuple[int, int, int]:
+    """Return the head dimension of sliding layers and of full ones, and the KV head count."""
+    head_dim = size(config, "head_dim", hidden // heads)
+    full_head_dim = size(config, family.full_head_dim_key, head_dim)
+    if head_dim % 2 or full_head_dim % 2:
+        raise ValueError(f"head_dim is {head_dim}, and RoPE turns pairs of channels")
+    kv_heads = size(config, "num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ValueError("num_key_value_heads does not divide num_attention_heads")
+    return head_dim, full_head_dim, kv_heads
+
+
+def _activation(config: Mapping[str, Any], family: Family) -> str:
+    activation = config[family.activation_key]
+    if activation not in ACTIVATIONS:
+        raise InputError(
+            f"The activation {activation!r} is not supported. "
+            f"Use a model with one of: {', '.join(ACTIVATIONS)}."
+        )
+    return str(activation)
+
+
+def _common_fields(
+    family: Family, hidden: int, kind: type[Sublayer], biases: tuple[str, ...]
+) -> dict[str, Any]:
+    """Return the constructor arguments that every kind of sublayer takes."""
+    has = {f"has_{part}": f"{kind.name}_{part}" in family.norms for part in ("norm", "out_norm")}
+    return {"hidden_size": hidden, "biases": biases} | has
+
+
+def _layer_kinds(
+    config: Mapping[str, Any],
+    hidden: int,
+    activation: str,
+    attention: Callable[[int], Attention],
+    kv_source_layers: Sequence[int | None],
+) -> tuple[list[LayerKind], int, int]:
+    """Return the layers, the widest MLP's inner size, and the per-layer embeddings' size."""
+    family, layers = FAMILIES[config["model_type"]], len(kv_source_layers)
+    mlp = GatedMlp(
+        **_common_fields(family, hidden, GatedMlp, _MLP_LINEARS if config.get("mlp_bias") else ()),
+        inner_size=size(config, family.inner_size_key),
+        activation=activation,
+    )
+    types = config["layer_types"] if family.mixers else ["attention"] * layers
+    mixers = [
+        family.mixers[types[layer]](config) if types[layer] in family.mixers else attention(layer)
+        for layer in range(layers)
+    ]
+    wide = replace(mlp, inner_size=mlp.inner_size * (1 + bool(config.get("use_double_wide_mlp"))))
+    token_size = size(config, "hidden_size_per_layer_input") if family.token_inputs else 0
+    closing = (
+        [TokenGate(**_common_fields(family, hidden, TokenGate, ()), size=token_size)]
+        if token_size
+        else []
+    )
+    kinds = [
+        LayerKind((mixer, mlp if kv_source_layer is None else wide, *closing))
+        for mixer, kv_source_layer in zip(mixers, kv_source_layers, strict=True)
+    ]
+    if not any(isinstance(mixer, Attention) for mixer in mixers):
+        raise InputError(
+            "This model has no layer of attention, and Genie loads none without a KV cache. "
+            "Point model.id at another."
+        )
+    widest = wide if any(source is not None for source in kv_source_layers) else mlp
+    return kinds, widest.inner_size, token_size
+
+
 def _kv_source_layers(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:
-    """Tell whose cache each layer reads: for the last ones, the last one before of their kind."""
+    """Return, for each layer, the layer whose KV cache it shares, or None.
+
+    The last layers share the cache of the last unshared layer of their kind, sliding or full.
+    """
     unshared = len(sliding) - (config.get("num_kv_shared_layers") or 0)
     last = {slides: layer for layer, slides in enumerate(sliding[: max(unshared, 0)])}
     if last.keys() != set(sliding):
@@ -249,8 +285,10 @@ def _read_ropes(
         if merged.get("rope_type", merged.get("type")) in family.longrope_aliases:
             merged["rope_type"] = "longrope"
         share = share if family.partial_rotary else 1
-        turned = read_rope(merged, int(head_dim * share) // 2, config["max_position_embeddings"])
-        return turned.widened(head_dim // 2)
+        partial_rope = read_rope(
+            merged, int(head_dim * share) // 2, config["max_position_embeddings"]
+        )
+        return partial_rope.widened(head_dim // 2)
 
     given = config.get("rope_parameters") or {}
     if family.local_rope:

@@ -24,18 +24,17 @@ def check_step(
     spec: ModelSpec,
     split: Split,
     variant: Variant,
-    step: Step,
-    reference: Reference,
+    simulated: Callable[[Port, BlockSpec], Array],
 ) -> dict[str, float]:
-    """Measure each output's signal-to-noise ratio, in dB.
+    """Measure each output's SQNR against the simulation, in dB.
 
-    The split starts from the simulation's own inputs and past, so it answers for its errors alone.
+    The split gets the simulation's inputs and KV cache, so only its own errors are measured.
     """
     ports = [(port, b) for b in split.blocks for port in block_ports(spec, split, variant, b)]
     feed = {}
     for port, block in ports:
         if port.name in interface["inputs"] and port.name not in feed:
-            real = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
+            real = simulated(port, block).reshape(port.shape)
             dtype, encoding = (interface["inputs"][port.name][key] for key in ("dtype", "encoding"))
             feed[port.name] = (
                 Encoding(**encoding).quantize(real) if encoding else real.astype(dtype)
@@ -47,7 +46,7 @@ def check_step(
     for (port, block), result in zip(outputs, results, strict=True):
         fields = interface["outputs"][port.name]["encoding"]
         got = Encoding(**fields).dequantize(result) if fields else result.astype(np.float32)
-        wanted = _simulated(port, block, spec, variant, step, reference).reshape(port.shape)
+        wanted = simulated(port, block).reshape(port.shape)
         if port.tensor and port.tensor.carry is Carry.APPEND:
             got, wanted = (array.swapaxes(port.tensor.axis, -2) for array in (got, wanted))
         ratios[port.name] = decibels_by_token(
@@ -77,13 +76,13 @@ def on_one_core() -> Iterator[None]:
         allow(before)
 
 
-def _simulated(
-    port: Port,
-    block: BlockSpec,
+def step_values(
     spec: ModelSpec,
     variant: Variant,
     step: Step,
     reference: Reference,
+    port: Port,
+    block: BlockSpec,
 ) -> Array:
     """Give the real values that the simulation had at a port."""
     layer = block.layer or 0
@@ -110,7 +109,7 @@ def _simulated(
 
 
 def decibels_by_token(got: Array, wanted: Array, step: float) -> float:
-    """Measure the ratio token by token, so that one with huge values hides nothing."""
+    """Measure the SQNR per token, so that a token with large activations does not mask the rest."""
     others = tuple(axis for axis in range(got.ndim) if axis != got.ndim - 2)
     noise, signal = np.square(got - wanted).sum(others), np.square(wanted).sum(others)
     # A token of zeros has no signal to measure against. It is right if it is within one step.
