@@ -81,7 +81,7 @@ class Pipeline:
         # Write QDQ ONNX graphs, and meanwhile simulate the outputs that they must reproduce. Then
         # compile them for each chip, and verify each on the emulator.
         self.lowered = lowered = step("lower", lower, plan, model, after=passed)
-        verifier = step("compile", compile.start_verifier, *inputs, after=passed)
+        verifier = step("compile", start_verifier, *inputs, after=passed)
         compiling = step("compile", compile.start_compiles, plan, lowered, targets, verifier)
         # The sample prompt is queued behind the compiles, for a core that would otherwise be idle.
         answer = step("package", package.start_sample, *inputs, after=[compiling])

@@ -82,12 +82,10 @@ class ReferenceTask(Task[None]):
         import torch
 
         from qexport.evaluate.sample import simulate_steps, usable_prompt
-        from qexport.kernels.parallel import leave_room_for_compiles
         from qexport.qnn.reference import steps
         from qexport.quantize.device import open_on_device
         from qexport.runtime.models import SimulatedModel
 
-        leave_room_for_compiles()
         checkpoint = open_on_device(self.model.files, self.model.spec, self.device, meter.warn)
         with torch.no_grad():
             model = SimulatedModel(self.model.open(), checkpoint)
