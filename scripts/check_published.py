@@ -40,7 +40,7 @@ _TURNS = [
     {"role": "assistant", "content": "At nine."},
     {"role": "user", "content": "Größe 日本語 🙂"},
 ]
-_SMALL_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+_SMALL_ENCODER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 _TOOLS = [{"type": "function", "function": {"name": "tide", "description": "", "parameters": {}}}]
 
 
@@ -71,7 +71,7 @@ def check_config(file: Path, scratch: Path) -> str:
             config.model_type.removesuffix("_text"),
             transformers.AutoModelForImageTextToText,
         )
-        parts = {"text_config": config.to_dict(), "vision_config": _SMALL_TOWER}
+        parts = {"text_config": config.to_dict(), "vision_config": _SMALL_ENCODER}
         config = transformers.AutoConfig.for_model(kind, **parts, tie_word_embeddings=True)
     reference = builder.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     reference.save_pretrained(scratch)

@@ -106,7 +106,7 @@ class Model(Section):
     max_tiles: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The most tiles that a picture is cut into; by default, as the model's processor says."""
     image_size: Annotated[int, Field(ge=16, le=1792)] | None = None
-    """For Qwen's towers, the side of the square that a picture is resized to: 448 by default."""
+    """For Qwen's vision encoders, the side that an image is resized to: 448 by default."""
 
 
 Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, max_length=1 << 17)]

@@ -119,7 +119,7 @@ def _for_the_app_team(
     )
     facts["restorable"] = plan.spec.sliding_window if slides else plan.context_lengths[-1]
     facts |= {"has_state": plan.spec.has_state, "has_token_table": plan.spec.token_input_size}
-    facts["tower"] = plan.spec.vision
+    facts["vision"] = plan.spec.vision
     made = {
         README_FILE: render_readme(manifest, report, texts, list(files), dialog, **facts),
         ANSWER_FILE: answer.text,
