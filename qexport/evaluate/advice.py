@@ -59,7 +59,9 @@ def advise(config: Config, tensors: Sequence[TensorError], has_wide_matmul: bool
     yield f"Worst tensor: {worst.name}, whose {worst.bits}-bit {cause} causes {worst.kl:.2g}."
     for (name, _), kind in _grouped(tensors):
         is_clipped = sum(t.kl for t in kind if t.clipped) > sum(t.kl for t in kind) / 2
-        typical = replace(max(kind, key=lambda tensor: tensor.kl), clipped=is_clipped)
+        # A vision encoder's patch embedding is always 8-bit, so no rule may name it.
+        reachable = [tensor for tensor in kind if "patch_embed" not in tensor.name] or kind
+        typical = replace(max(reachable, key=lambda tensor: tensor.kl), clipped=is_clipped)
         if remedy := _remedy(config, typical, has_wide_matmul):
             yield f"Most likely to help the {name}: {remedy}"
             return

@@ -108,6 +108,16 @@ def test_the_advice_reaches_the_worst_tensor(project, settings, tensor, wanted):
     assert wanted in advice
 
 
+def test_no_rule_is_advised_for_a_patch_embedding(project):
+    names = ("embeddings.patch_embedding", "encoder.layers.3.mlp.fc1")
+    tensors = [
+        TensorError(f"model.vision_model.{name}.weight", None, kl, "weight", 8)
+        for name, kl in zip(names, (2.0, 1.0), strict=True)
+    ]
+    *_, advice = advise(project.config(), tensors, has_wide_matmul=True)
+    assert '"model.vision_model.encoder.layers.*.mlp.fc1"' in advice
+
+
 def test_the_advice_is_for_the_largest_kind_and_not_the_worst_tensor(project):
     keys = [
         TensorError(f"model.layers.{n}.self_attn.key_cache", n, 0.5, "cache", 8) for n in range(6)
