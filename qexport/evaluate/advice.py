@@ -116,7 +116,7 @@ def _remedy(config: Config, tensor: TensorError, has_wide_matmul: bool) -> str |
         rule = f'quantizer.rules: [{{match: "{glob}", weights: {{bits: {2 * tensor.bits}}}}}]'
         if tensor.name == HEAD_TENSOR:
             changes = [(can_widen, f"quantizer.head.bits: {2 * tensor.bits}"), rotate, gptq]
-        elif tensor.layer is None:  # the vision encoder's weights do not use GPTQ
+        elif tensor.layer is None:  # a vision encoder's, which gets GPTQ only at 4 bits
             changes = [rotate, (can_widen, rule)]
         elif tensor.bits == 8:
             changes = [rotate, gptq, (can_widen, rule)]
