@@ -11,11 +11,13 @@ from pathlib import Path
 
 IN_QUALCOMMS_APPS = "2.50"
 # The version of onnxruntime-qnn that holds each release.
-PACKAGES = {"2.48": "2.4.0", "2.49": "2.5.0", "2.50": "2.6.0", "2.51": "2.7.0"}
+PACKAGES = {"2.48": "2.4.0", "2.49": "2.5.0", "2.50": "2.6.0", "2.51": "2.7.0", "2.53": "2.9.0"}
 OLDEST, *_, NEWEST = PACKAGES
 # After a dialog reset, the releases before this one give wrong text in speculative decoding, and
 # can fail in a bundle that has sliding-window caches and several context lengths.
 FIXES_RESET = "2.51"
+# From this release on, the compiler gets the prefill of some gated delta rules wrong.
+BREAKS_DELTA_RULE = "2.53"
 
 VERSION = re.compile(r"v?(\d+)\.(\d+)(?:\.\d+)*", re.ASCII)
 
@@ -33,7 +35,7 @@ def is_newer(version: str, than: str) -> bool:
 
 def install_command(version: str) -> str:
     """Give the command that installs the newest compiler whose binaries this runtime loads."""
-    package = PACKAGES[NEWEST if is_newer(version, NEWEST) else release(version)]
+    *_, package = (package for held, package in PACKAGES.items() if not is_newer(held, version))
     return f"pip install onnxruntime-qnn=={package}"
 
 

@@ -11,6 +11,8 @@ from qexport.files import read_json_object
 
 MANIFEST_FILE = "manifest.json"
 PROMPT_FILE, ANSWER_FILE = "sample_prompt.txt", "sample_answer.txt"
+LONG_PROMPT_FILE, LONG_ANSWER_FILE = "long_prompt.txt", "long_answer.txt"
+STOP_TOKENS_FILE, PROMPT_LIMIT_FILE = "stop_tokens.txt", "longest_prompt.txt"
 FIRST_TURN_FILE, LATER_TURN_FILE = "first_turn.txt", "later_turn.txt"
 SYSTEM_PROMPT_FILE = "system_prompt.txt"
 PLACEHOLDER = "{prompt}"  # for the user's text, in the two turns
@@ -47,6 +49,9 @@ def migrate_manifest(manifest: dict[str, Any]) -> None:
     A part that is missing or damaged is skipped, and reported by the code that needs it.
     """
     manifest.setdefault("least_qairt", manifest.get("qairt_version"))
+    # Where the sample answer has a near tie was not recorded, nor whether it is whole.
+    manifest.setdefault("sample_answer", {"certain": None, "is_whole": False})
+    manifest.setdefault("long_answer", None)
     with contextlib.suppress(*_MALFORMED):  # data files were keyed by their names
         for data in manifest["sources"]["data"].values():
             data["files"] = data["files"] and by_position(data["files"])
@@ -58,6 +63,7 @@ def migrate_manifest(manifest: dict[str, Any]) -> None:
             target["runtime"] = ["genie"] if int(manifest["htp_arch"].lstrip("v")) >= 73 else []
             if not isinstance(target["context_length"], list):
                 target["context_length"] = [target["context_length"]]
+        manifest.setdefault("runs_in_genie", bool(target["runtime"]))
 
 
 def by_position(checksums: Mapping[str, str]) -> dict[str, str]:

@@ -8,36 +8,52 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qexport.config.schema import GENIEX
+from qexport.genie.config import TOKEN_TABLE
+from qexport.genie.interface import ENCODER_FILE, ENCODER_GRAPH
+from qexport.genie.qwen_drivers import preprocessing
 from qexport.genie.speculation import DIALOG_TYPE
+from qexport.model.vision import VisionSpec
 
 METADATA_FILE = "metadata.json"
-# Earlier releases choose their driver by this prefix. Llama's is the plain one, for any decoder.
-_MODEL_ID = "llama_v3_qexport"
 
 
 def metadata(
     manifest: Mapping[str, Any],
     dialog: Mapping[str, Any],
     chat_template: Mapping[str, str],
+    vision: VisionSpec | None,
 ) -> dict[str, Any]:
     graphs, for_geniex = manifest["graphs"], GENIEX in manifest["runtimes"]
     bits = manifest["config"]["quantizer"]["weights"]["bits"]
+    vision = vision if for_geniex else None
+    pictures: dict[str, Any] = {"supports_vision": bool(vision)}
+    pictures |= {"vision_preprocessing": preprocessing(vision)} if vision else {}
     common: dict[str, Any] = {
-        "model_id": _MODEL_ID + "_ssd" * (DIALOG_TYPE in dialog),  # which picks that driver
+        "model_id": _model_id(dialog, vision),
         "model_name": manifest["model"].rpartition("/")[2],
         "runtime": "geniex_qairt" if for_geniex else "genie",
         "precision": f"w{bits}a16",
         "tool_versions": {"qairt": manifest["qairt_version"]},
         # If no graph is listed, GenieX rejects the bundle, which it would otherwise run
         # incorrectly.
-        "model_files": {name: _ports(graph) for name, graph in graphs.items() if for_geniex},
+        "model_files": {
+            ENCODER_FILE if name == ENCODER_GRAPH else name: _ports(graph)
+            for name, graph in graphs.items()
+            if for_geniex
+        },
         "genie": {
             "chat_template": dict(chat_template),
             "context_lengths": manifest["context_lengths"],
-            "supports_vision": False,
+            **pictures,
         },
     }
-    return common | {"geniex": _geniex(dialog)} if for_geniex else common
+    return common | {"geniex": _geniex(dialog) | pictures} if for_geniex else common
+
+
+def _model_id(dialog: Mapping[str, Any], vision: VisionSpec | None) -> str:
+    """Make the id by which GenieX chooses a driver. Llama's is the plain one, for any decoder."""
+    plain = "gemma_4" if TOKEN_TABLE in dialog else "llama_v3"
+    return f"{vision.model_type if vision else plain}_qexport" + "_ssd" * (DIALOG_TYPE in dialog)
 
 
 def _ports(graph: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,7 +73,6 @@ def _geniex(dialog: Mapping[str, Any]) -> dict[str, Any]:
     sampler = _picked(dialog.get("sampler", {}), ("seed", "temp", "top-k", "top-p"))
     section = {
         "dialog_type": dialog["type"],
-        "supports_vision": False,
         "ctx_bins": model["binary"]["ctx-bins"],
         "context": {
             "max_context_length": context["size"],
@@ -70,9 +85,9 @@ def _geniex(dialog: Mapping[str, Any]) -> dict[str, Any]:
             "rope_scaling": _underscored(rope.get("rope-scaling", {"rope-type": "default"})),
         },
     }
-    if table := dialog.get("embedding"):
-        section["embedding"] = _underscored(_picked(table, ("lut-path", "datatype", "quant-param")))
-    return section
+    tables = _picked(dialog, ("embedding", TOKEN_TABLE)).items()
+    keys = ("lut-path", "size", "datatype", "quant-param")
+    return section | _underscored({name: _underscored(_picked(t, keys)) for name, t in tables})
 
 
 def _picked(section: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:

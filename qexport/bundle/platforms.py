@@ -1,6 +1,7 @@
 """What each operating system needs from the QAIRT SDK, and how a bundle is run there."""
 
 from dataclasses import dataclass
+from importlib import resources
 
 from qexport.bundle.manifest import PROMPT_FILE
 from qexport.genie.config import GENIE_CONFIG
@@ -20,9 +21,14 @@ class Platform:
     name: str
     toolchain: str  # the SDK's folder under bin/ and lib/
     commands: tuple[str, ...]  # from the bundle's folder, once the SDK's files are in it
+    wrappers: tuple[str, ...]  # the source files with which an app holds a conversation
     program: str = "genie-t2t-run"
     library: str = "lib{}.so"
     signed: bool = False  # the NPU's library loads only with its catalog file
+
+    def wrapper_files(self) -> dict[str, bytes]:
+        folder = resources.files("qexport.bundle") / "wrappers"
+        return {f"app/{name}": (folder / name).read_bytes() for name in self.wrappers}
 
     def sdk_files(self, htp_arch: int) -> dict[str, list[str]]:
         """List the SDK's files that a device needs, by their folder in the SDK."""
@@ -40,14 +46,16 @@ PLATFORMS = {
         "Android",
         "aarch64-android",
         (f"adb push . {ON_PHONE}", f"adb shell 'cd {ON_PHONE} && {posix_command()}'"),
+        ("GenieChat.kt", "genie_jni.c"),
     ),
     "windows": Platform(
         "Windows",
         "aarch64-windows-msvc",
         (rf".\genie-t2t-run.exe {_ARGUMENTS}",),
+        ("GenieChat.cs",),
         program="genie-t2t-run.exe",
         library="{}.dll",
         signed=True,
     ),
-    "linux": Platform("Linux", "aarch64-oe-linux-gcc11.2", (posix_command(),)),
+    "linux": Platform("Linux", "aarch64-oe-linux-gcc11.2", (posix_command(),), ("chat.c",)),
 }

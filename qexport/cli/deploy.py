@@ -26,7 +26,7 @@ def deploy(folder: Path, sdk: Path, serial: str | None, as_json: bool) -> None:
         print_json(asdict(found))
     else:
         _print(found)
-    if found.test.verdict == "wrong":
+    if any(test.verdict == "wrong" for test in found.tests):
         raise QualityError(
             "The phone's answer is not the simulation's. If `qexport generate` gives the right "
             "one on the host, report this with the phone's chip and the SDK's version."
@@ -34,16 +34,18 @@ def deploy(folder: Path, sdk: Path, serial: str | None, as_json: bool) -> None:
 
 
 def _print(found: deployment.Deployment) -> None:
-    device, test = found.device, found.test
+    device, verdicts = found.device, {test.verdict for test in found.tests}
     print_line(
         f"{device.soc} with Android {device.android} ran {found.bundle} in QAIRT {found.qairt}. "
         f"Its files are in {ON_PHONE}, and {len(found.pushed)} of them had to be pushed."
     )
-    print_line(f"Expected: {json.dumps(test.expected, ensure_ascii=False)}")
-    print_line(f"Answered: {json.dumps(test.answer, ensure_ascii=False)}")
-    print_line(
-        f"The first token took {test.first_token_ms:,.0f} ms for a prompt of {test.prompt_tokens:,}"
-        f" tokens. The answer's {test.answer_tokens} came at {test.tokens_per_s:.1f} tokens/s."
-    )
-    if test.verdict in _VERDICTS:
-        print_line(_VERDICTS[test.verdict], "bold")
+    for test in found.tests:
+        print_line(f"\nExpected: {json.dumps(test.expected, ensure_ascii=False)}")
+        print_line(f"Answered: {json.dumps(test.answer, ensure_ascii=False)}")
+        print_line(
+            f"The first token took {test.first_token_ms:,.0f} ms for a prompt of "
+            f"{test.prompt_tokens:,} tokens. The answer's {test.answer_tokens} came at "
+            f"{test.tokens_per_s:.1f} tokens/s."
+        )
+    if "wrong" not in verdicts:
+        print_line("\n" + _VERDICTS["near tie" if "near tie" in verdicts else "right"], "bold")

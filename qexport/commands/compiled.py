@@ -191,6 +191,11 @@ def open_compiled(
             raise InputError(
                 f"Genie does not support {target.soc.id}. Use --set target.soc=SM8750."
             )
+        if not plan.runs_in_genie:
+            raise InputError(
+                "These graphs are for GenieX alone, which does not run on this host. Use --set "
+                "target.runtime=genie, or try the same quantized model with `qexport chat`."
+            )
         binaries = run.compile()[target.soc.id]
         plan, model = run.final_plan(), run.pipeline.final_model.result()
         assert model is not None

@@ -305,7 +305,8 @@ class Target(Section):
     speculation_prompts: Annotated[int, Field(ge=8, le=65_536)] = 32
     """How many prompts' answers that training uses. Its time grows in proportion."""
     runtime: _Runtimes | None = None
-    """What the bundle must load in: genie, geniex or both. By default, all the model allows."""
+    """What the bundle must load in: genie, geniex or both. By default, Genie, and GenieX too if
+    it can run the same graphs."""
     qairt: Annotated[str, BeforeValidator(_qairt_release)] | None = None
     """The app's QAIRT version, such as "2.50". A newer compiler is refused."""
     embedding: Annotated[Literal["graph", "table"], one_of("graph", "table")] = "graph"
@@ -319,6 +320,10 @@ class Target(Section):
     @property
     def wants_geniex(self) -> bool:
         return self.runtime is None or GENIEX in self.runtime
+
+    @property
+    def names_geniex(self) -> bool:
+        return GENIEX in (self.runtime or ())
 
     @property
     def stop_sequences(self) -> list[str]:

@@ -131,6 +131,7 @@ def _texts(
         fixed_start=fixed,
         fixed_tokens=len(tokenizer.encode(fixed)),
         stop_tokens=chat_format.stop_tokens(),
+        stop_texts=list(filter(str.strip, map(tokenizer.piece, chat_format.stop_tokens()))),
         stop_sequences=config.target.stop_sequences,
         calibration_tokens=sets.calibration_tokens,
         speculation=choose_prompts(config.target, chat_format, task, chats)

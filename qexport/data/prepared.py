@@ -52,6 +52,7 @@ class Texts:
     fixed_start: str  # of every first turn, which an app can run once and save
     fixed_tokens: int
     stop_tokens: list[int]
+    stop_texts: list[str]  # of those, the ones that are not mere white space
     stop_sequences: list[str]  # texts at which Genie ends an answer too
     first_turn: Wrapping
     later_turn: Wrapping | None

@@ -35,7 +35,7 @@ def answer_all(
     spare_bytes: int,
     constraint: Constraint | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
-    on_choice: Callable[[Sequence[int], torch.Tensor], None] = lambda answer, logits: None,
+    on_choice: Callable[[int, int, torch.Tensor], None] = lambda prompt, position, logits: None,
     tiles_of: Callable[[Sequence[Sequence[int]]], Tiles] | None = None,
     finished: Sequence[list[int]] = (),
     on_batch: Callable[[list[list[int]]], None] = lambda answers: None,
@@ -43,7 +43,7 @@ def answer_all(
     """Generate a greedy answer of up to `length` tokens for every prompt.
 
     `spare_bytes` is spent first on KV caches, and then on keeping layers in memory. `on_choice` is
-    called with the answer so far and the logits, [vocabulary], of its next token. `tiles_of`
+    called with a prompt's index, its answer's length, and the next logits, [vocabulary]. `tiles_of`
     returns the image tiles of some prompts, so that the model holds the image features of only one
     batch. Without it, the model must already hold the features of all prompts.
 
@@ -83,7 +83,7 @@ def answer_all(
         said: list[list[int]] = [[] for _ in inputs]
         for step in steps:
             answer = said[step.index]
-            on_choice(answer, step.allowed_logits)
+            on_choice(len(answers) + step.index, len(answer), step.allowed_logits)
             advance(_DECODE_COST * (len(step.output) if step.next_input else length - len(answer)))
             answer += step.output
         del conversations  # so that their KV caches are freed before the next batch's images run

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import singledispatch
 
+from qexport.genie import qwen_drivers
 from qexport.model.network import (
     ADDED_FEATURES,
     DECODER,
@@ -26,6 +27,8 @@ ENCODER_FILE = f"{ENCODER_GRAPH}.bin"
 # Not hidden_states: from 2.49 on, Genie takes a graph with such an output for one that writes no KV
 # cache. It may then skip the graph in prefill, and clear past the end of the cache's memory.
 _STREAM = "residual_stream"
+GENIEX_WINDOW = 512  # of the only sliding mask that GenieX makes
+UNREAD = "unread"  # the role of an input that a runtime insists on, and of the output that keeps it
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ class Variant:
     # The length of a sliding-window layer's KV cache. If it is set, the new tokens of every layer
     # are written into the cache at an index. If it is None, they are concatenated after the cache.
     sliding_slots: int | None = None
+    # GenieX fills no indices, so its graphs always concatenate. They apply any sliding window
+    # themselves, and take pictures as its drivers give them.
+    for_geniex: bool = False
+    short_caches: tuple[int, ...] = ()  # there, the layers whose KV cache is a window long
 
     def graph_name(self, split: Split) -> str:
         if self.role is Role.TILE:
@@ -71,15 +78,21 @@ class Variant:
 
 
 def graph_variants(
-    spec: ModelSpec, prefill_length: int, contexts: Sequence[int], decode_length: int = 1
+    spec: ModelSpec,
+    prefill_length: int,
+    contexts: Sequence[int],
+    decode_length: int = 1,
+    for_geniex: bool = False,
 ) -> tuple[Variant, ...]:
     """List the graphs of a split.
 
     With a prefill of one token, the decode graph reads the prompt too. A decode step has several
-    tokens only in speculative decoding.
+    tokens only in speculative decoding. `for_geniex` changes only the graphs that it must.
     """
     steps = [(Role.PREFILL, prefill_length)] * (prefill_length > 1) + [(Role.DECODE, decode_length)]
     slots = sliding_slots(spec, prefill_length, max(contexts))
+    if for_geniex and (slots or spec.vision):
+        return tuple(Variant(*step, size, for_geniex=True) for size in contexts for step in steps)
     # With a sliding cache that is longer than its graph's context, Genie can give wrong logits.
     return tuple(
         Variant(role, tokens, size, slots and min(slots, size))
@@ -88,9 +101,33 @@ def graph_variants(
     )
 
 
-def vision_graph(vision: VisionSpec) -> tuple[Split, Variant]:
+def with_short_caches(
+    spec: ModelSpec, variants: Sequence[Variant], splits: Sequence[Split]
+) -> tuple[Variant, ...]:
+    """Shorten the sliding layers' caches in graphs that are for GenieX alone.
+
+    GenieX mistakes a split's sliding caches for full-length ones if it has no others. So in such a
+    split, the first layer keeps a full-length cache.
+    """
+    if not variants[-1].for_geniex or (spec.sliding_window or math.inf) >= variants[-1].context:
+        return tuple(variants)
+    owners = [
+        next((t.kv_source_layer for t in kind.carried if t.kv_source_layer is not None), layer)
+        for layer, kind in enumerate(spec.layer_kinds)
+    ]
+    short: list[int] = []
+    for split in splits:
+        layers = [b.layer for b in split.blocks if b.layer is not None and b.layer in owners]
+        sliding = [layer for layer in layers if spec.sliding_windows[layer]]
+        short += sliding[sliding == layers :]
+    users = tuple(layer for layer, owner in enumerate(owners) if owner in short)
+    return tuple(replace(variant, short_caches=users) for variant in variants)
+
+
+def vision_graph(vision: VisionSpec, for_geniex: bool) -> tuple[Split, Variant]:
     """Describe a vision encoder's only graph, which has all its blocks and no context."""
-    return Split(1, 1, vision.blocks, VISION), Variant(Role.TILE, vision.tiling.tokens, 0)
+    variant = Variant(Role.TILE, vision.tiling.tokens, 0, for_geniex=for_geniex)
+    return Split(1, 1, vision.blocks, VISION), variant
 
 
 def sliding_slots(spec: ModelSpec, prefill_length: int, context: int) -> int | None:
@@ -126,10 +163,20 @@ def layer_cache(spec: ModelSpec, variant: Variant, layer: int) -> tuple[CacheGro
     Genie needs a full-length group. So if every layer slides, the first has a full-length cache
     all the same, and its graph applies the window.
     """
+    if layer in variant.short_caches:
+        return SLIDING, (spec.sliding_window or 0) + variant.tokens
     stands_in = layer == 0 and None not in spec.sliding_windows
     if variant.sliding_slots and spec.sliding_windows[layer] and not stands_in:
         return SLIDING, variant.sliding_slots
     return FULL, variant.context
+
+
+def derives_mask(spec: ModelSpec, variant: Variant, layer: int) -> bool:
+    """Tell whether a concatenating graph works out a layer's sliding mask from the full one."""
+    window = spec.sliding_windows[layer]
+    if layer in variant.short_caches:
+        return window != GENIEX_WINDOW
+    return variant.for_geniex and (window or math.inf) < variant.context
 
 
 def lora_name(layer: int, parameter: str) -> str:
@@ -146,6 +193,7 @@ class Port:
     name: str  # by which Genie finds it
     shape: tuple[int, ...]
     tensor: TensorSpec | None = None  # if a sublayer declares it
+    rows: tuple[int, ...] = ()  # the order of an output's rows, if it is not the block's
 
 
 def block_ports(spec: ModelSpec, split: Split, variant: Variant, block: BlockSpec) -> list[Port]:
@@ -163,12 +211,19 @@ def _vision_ports(
     vision: VisionSpec, split: Split, variant: Variant, block: BlockSpec
 ) -> list[Port]:
     if block.kind is BlockKind.EMBEDDING:
-        return [Port("pixels", True, PIXELS, tuple(vision.tiling.input_shape))]
+        ports = [Port("pixels", True, PIXELS, tuple(vision.tiling.input_shape))]
+        if variant.for_geniex:
+            written = [Port(UNREAD, True, *each) for each in qwen_drivers.written_inputs(vision)]
+            ports += [*written, Port(UNREAD, False, UNREAD, (1, len(written)))]
+        return ports
     if block.kind is BlockKind.LAYER:
         return []
     projector, shape = vision.projectors.index(block), (variant.tokens, vision.text_size)
     name = DEEPSTACK_PORT.format(layer=projector - 1) if projector else FEATURES
-    return [Port("hidden", False, name, shape if vision.tiling.patching else (1, *shape))]
+    rows = qwen_drivers.feature_order(vision) if variant.for_geniex else ()
+    return [
+        Port("hidden", False, name, shape if vision.tiling.patching else (1, *shape), rows=rows)
+    ]
 
 
 @_ports.register
@@ -202,8 +257,13 @@ def _layer_ports(spec: ModelSpec, variant: Variant, layer: int) -> Iterator[Port
         owner = layer if tensor.kv_source_layer is None else tensor.kv_source_layer
         name = tensor.port.format(layer=owner, prefix=group.prefix, mask=group.mask)
         shape = tensor.input_shape(tokens, past, columns)
-        if tensor.name == TOKEN_INPUT:  # one input holds the embeddings of all layers
+        if tensor.name == "mask" and derives_mask(spec, variant, layer):
+            yield Port(tensor.name, True, FULL.mask, (1, 1, tokens, variant.context), tensor)
+        elif tensor.name == TOKEN_INPUT:  # one input holds the embeddings of all layers
             yield Port(tensor.name, True, name, (1, tokens, spec.token_table_width), tensor)
+        elif tensor.name == ADDED_FEATURES and variant.for_geniex:  # the pictures' rows come first
+            yield Port(qwen_drivers.PICTURE_MASK, True, qwen_drivers.PICTURE_MASK, (1, tokens))
+            yield Port(tensor.name, True, name, shape[1:], tensor)
         elif tensor.name == ADDED_FEATURES:  # one row per token, which is zero for text tokens
             yield Port(tensor.name, True, name, shape[2:], tensor)
         elif tensor.carry is Carry.STEP:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qexport.genie.config import TABLE_FILE, table_settings
-from qexport.ir.block import QuantizedBlock
+from qexport.ir.block import FIRST_INPUT, QuantizedBlock
 from qexport.ir.token_table import ROW_ZERO_POINT, SCALES_FILE, VALUES_FILE, TokenTable
 
 _ROWS, _SCALES, _OFFSETS = "embedding.raw", "embedding_scales.raw", "embedding_offsets.raw"
@@ -28,6 +28,20 @@ def write_table(embedding: QuantizedBlock, folder: Path) -> dict[str, Any]:
         np.full(len(table.scales), -128, np.int32).tofile(folder / _OFFSETS)
         parameters = {"type": "pcq", "scale": _SCALES, "offset": _OFFSETS}
     return table_settings(file, table.shape[1], table.bits, parameters)
+
+
+def write_float_table(embedding: QuantizedBlock, folder: Path) -> dict[str, Any]:
+    """Write the table in float32, for GenieX's drivers for pictures.
+
+    They truncate each value to the graph's integers. With half a step added, that rounds it.
+    """
+    ((name, table),) = embedding.weights.items()
+    stored = embedding.encodings[name]
+    half_step = np.float32(embedding.encodings.get(FIRST_INPUT, stored).scale / 2)
+    with (folder / TABLE_FILE).open("wb") as stream:
+        for rows in np.array_split(table.data, 64):
+            stream.write((stored.dequantize(rows) + half_step).data)
+    return {"lut-path": TABLE_FILE, "size": table.shape[1], "datatype": "float32"}
 
 
 def token_table_settings(table: TokenTable, folder: Path) -> dict[str, Any]:

@@ -20,6 +20,8 @@ from typing import Any
 from qexport.ir.block import Encoding, Op, QuantizedBlock
 from qexport.model.sublayers.attention import Attention
 
+_MOST_MASK_VALUES = 1 << 19
+
 
 @dataclass(frozen=True)
 class _QueryPath:
@@ -102,6 +104,36 @@ def batch_groups(block: QuantizedBlock) -> tuple[QuantizedBlock, dict[str, list[
         for same in zip(*path.groups, strict=True)
     }
     return replace(block, ops=tuple(reversed(ops))), encodings
+
+
+def split_constant_mask(block: QuantizedBlock, tokens: int) -> QuantizedBlock:
+    """Take each head's softmax a band of queries at a time, if its constant mask is large.
+
+    The compiler cannot prepare a masked softmax whose constant mask has about a million values.
+    """
+    band = max(_MOST_MASK_VALUES // tokens // 32 * 32, 32)
+    bands = [slice(start, min(start + band, tokens)) for start in range(0, tokens, band)]
+    if len(bands) == 1:
+        return block
+    ops, encodings, weights = [], dict(block.encodings), dict(block.weights)
+
+    def parts(name: str) -> list[str]:
+        names = [f"{name}.band{rows.start}" for rows in bands]
+        encodings.update(dict.fromkeys(names, encodings[name]))
+        return names
+
+    for op in block.ops:
+        if op.target != "masked_softmax":
+            ops.append(op)
+            continue
+        scores, masks, results = map(parts, (*op.args, *op.outputs))
+        whole, sizes = weights[op.args[1]], [rows.stop - rows.start for rows in bands]
+        for name, rows in zip(masks, bands, strict=True):
+            weights[name] = replace(whole, data=whole.data[:, :, rows])
+        ops.append(Op("split_with_sizes", (op.args[0], sizes, 2), tuple(scores)))
+        ops += [Op(op.target, (s, m), (r,)) for s, m, r in zip(scores, masks, results, strict=True)]
+        ops.append(Op("cat", (results, 2), op.outputs))
+    return replace(block, ops=tuple(ops), encodings=encodings, weights=weights)
 
 
 def _one_split(ops: list[Op]) -> list[Op]:

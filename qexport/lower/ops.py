@@ -7,6 +7,7 @@ from qexport.ir.block import MASK_MARGIN, REQUANTIZE, Encoding, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value, element_type
 from qexport.lower.cache import SCATTER, WINDOW, lower_scatter, lower_window
 from qexport.lower.delta_rule import lower_delta_rule
+from qexport.lower.geniex import SLIDING_MASK, lower_sliding_mask
 from qexport.lower.linear import Matrix, lower_linear, lower_patch_linear
 
 Rule = Callable[..., None]  # (graph, outputs, *ATen's arguments)
@@ -44,6 +45,7 @@ def _matmul(graph: GraphBuilder, out: Sequence[Value], left: Value, right: Value
 RULES: dict[str, Rule] = {
     REQUANTIZE: lambda graph, out, x: graph.quantize(graph.dequantized(x), out[0]),
     SCATTER: lower_scatter,
+    SLIDING_MASK: lower_sliding_mask,
     WINDOW: lower_window,
     "add": _same("Add"),
     "cat": lambda graph, out, parts, axis=0: graph.op("Concat", parts, out, axis=axis),

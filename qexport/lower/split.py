@@ -6,9 +6,11 @@ from functools import singledispatch
 from pathlib import Path
 from typing import Any
 
-from qexport.genie.interface import Port, Split, Variant, block_ports
+from qexport.genie.interface import UNREAD, Port, Split, Variant, block_ports, derives_mask
+from qexport.genie.qwen_drivers import PICTURE_MASK
 from qexport.ir.block import QuantizedBlock
-from qexport.lower.attention import regroup_attention
+from qexport.lower import geniex
+from qexport.lower.attention import regroup_attention, split_constant_mask
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
@@ -16,6 +18,7 @@ from qexport.model.network import ADDED_FEATURES, BlockSpec
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Sublayer
+from qexport.model.sublayers.encoder_attention import EncoderAttention
 
 
 def lower_split(
@@ -53,7 +56,16 @@ def _rewrite_attention(
     block = regroup_attention(block, attention, variant.tokens)
     if variant.sliding_slots:
         return scatter_cache(block, spec, variant, layer, attention.head_dim)
+    if derives_mask(spec, variant, layer):
+        return geniex.derive_mask(block, spec, variant, layer)
     return block
+
+
+@rewrite_sublayer.register
+def _rewrite_encoder_attention(
+    attention: EncoderAttention, block: QuantizedBlock, *_: object
+) -> QuantizedBlock:
+    return split_constant_mask(block, attention.tokens) if attention.mask_rows > 1 else block
 
 
 class _Graph:
@@ -72,7 +84,8 @@ class _Graph:
         first, last = f"residual_{part.source + 1}", f"residual_{part.index + 1}"
         bound, closing = {"hidden": first, block.outputs[0]: last}, None
         read = {name for op in block.ops for name in op.inputs}
-        for port in block_ports(self.spec, self.split, self.variant, part):
+        ports = block_ports(self.spec, self.split, self.variant, part)
+        for port in (port for port in ports if port.role != UNREAD):
             name = port.role if port.is_input else outputs[port.role]
             value = Value(port.name, block.encodings.get(name))
             if name == "hidden":
@@ -83,7 +96,10 @@ class _Graph:
             elif name == ADDED_FEATURES:
                 self._port(port, value)
                 bound[name] = f"{port.name}.rows"
-                self._reshape(value, bound[name], (1, 1, *port.shape))
+                if self.variant.for_geniex:
+                    geniex.spread_rows(self.builder, value, PICTURE_MASK, bound[name])
+                else:
+                    self._reshape(value, bound[name], (1, 1, *port.shape))
             elif name == TOKEN_INPUT and part.layer is not None:
                 self._port(port, value)
                 bound[name] = self._columns(value, self.spec.token_columns(part.layer))
@@ -92,6 +108,15 @@ class _Graph:
                 bound[name] = port.name
                 self._port(port, value)
 
+        if unread := [port for port in ports if port.role == UNREAD]:
+            values = [Value(port.name, geniex.COUNTS) for port in unread]
+            geniex.keep_inputs(self.builder, values[:-1], values[-1])
+            for port, value in zip(unread, values, strict=True):
+                self._port(port, value)
+        if "mask" in bound and part.layer is not None:
+            bound[geniex.SLIDING_MASK] = geniex.sliding_mask_name(
+                self.spec, self.variant, part.layer
+            )
         if part.layer is not None:
             for sublayer in (
                 self.spec.networks[self.split.network].layer_kinds[part.layer].sublayers
@@ -101,7 +126,12 @@ class _Graph:
 
         if closing:
             encoding = block.encodings[block.outputs[0]]
-            self._reshape(Value(last, encoding), closing.name, closing.shape)
+            result = Value(last, encoding)
+            if closing.rows:
+                order = self.builder.integers(closing.rows)
+                result = Value(f"{last}.ordered", encoding)
+                self.builder.op("Gather", [Value(last, encoding), order], [result], axis=2)
+            self._reshape(result, closing.name, closing.shape)
             self._port(closing, Value(closing.name, encoding))
 
     def _reshape(self, value: Value, name: str, shape: Sequence[int]) -> None:
@@ -124,6 +154,7 @@ class _Graph:
         # Declare each port once: layers share inputs, and may read an earlier layer's output.
         if not any(value.name in declared for declared in self.interface.values()):
             plain = "float16" if port.tensor and port.tensor.float16 else "int32"
+            plain = "uint8" if port.role == PICTURE_MASK else plain
             dtype = value.encoding.dtype if value.encoding else plain
             self.builder.declare(value.name, dtype, shape, port.is_input)
             self.interface[side][value.name] = {

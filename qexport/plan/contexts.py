@@ -5,9 +5,9 @@ the conversation. Each length costs another compile and verification of the whol
 too: a head of 128,000 by 2,048 compiles in 4 GiB for two lengths, and not for three.
 """
 
-from qexport.config.schema import GENIEX, Target
-from qexport.genie.interface import sliding_slots
+from qexport.config.schema import Target
 from qexport.model.spec import ModelSpec
+from qexport.plan.runtimes import scatters
 from qexport.qairt import FIXES_RESET, OLDEST, is_newer
 
 _LONGEST_ALONE = 1024
@@ -24,7 +24,7 @@ def context_lengths_to_compile(target: Target, spec: ModelSpec) -> list[int]:
     context = target.context_length
     if isinstance(context, list) or context <= _LONGEST_ALONE or _may_fail_to_reset(target, spec):
         return target.context_lengths
-    if target.speculation and GENIEX in (target.runtime or ()):
+    if target.speculation and target.names_geniex:
         return [context]  # that driver never moves to a longer graph
     point = max(512 if context < 4096 else 1024, 4 * target.prefill_length)
     return [point, context] if point <= context / 2 else [context]
@@ -43,5 +43,4 @@ def needs_newer_runtime(target: Target, spec: ModelSpec) -> str | None:
 
 
 def _may_fail_to_reset(target: Target, spec: ModelSpec) -> bool:
-    slides = sliding_slots(spec, target.prefill_length, target.context_lengths[-1])
-    return bool(slides) and is_newer(FIXES_RESET, target.qairt or OLDEST)
+    return scatters(target, spec) and is_newer(FIXES_RESET, target.qairt or OLDEST)

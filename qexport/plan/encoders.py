@@ -59,7 +59,7 @@ def _plan_vision(vision: VisionSpec, spec: ModelSpec, config: Config) -> Encoder
     two_tiles = 8 * rows * (4 * rows + 8 * inner)  # their scores and activations
     return Encoder(
         "image encoder",
-        *vision_graph(vision),
+        *vision_graph(vision, config.target.names_geniex),
         weight_bytes=sum(stored_bytes(module, module.format.bits) for module in modules),
         products=vision.products,
         quantize_memory=1024 * MIB + two_tiles + 40 * inner * vision.hidden_size,

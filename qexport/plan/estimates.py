@@ -102,7 +102,7 @@ def component_bytes(spec: ModelSpec, recipe: Recipe) -> dict[str, int]:
 
 def _mean_columns(spec: ModelSpec, variant: Variant) -> float:
     """Give the length of a layer's KV cache, averaged over the layers."""
-    if not variant.sliding_slots:
+    if not variant.sliding_slots and not variant.short_caches:
         return variant.context
     layers = range(spec.num_hidden_layers)
     return sum(layer_cache(spec, variant, layer)[1] for layer in layers) / len(layers)

@@ -26,6 +26,7 @@ class Needs:
 def bundle_bytes(plan: Plan, target: ChipPlan) -> int:
     tokenizer = plan.spec.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
     table = plan.sizes[plan.spec.blocks[0]].bytes if plan.has_table else 0
+    table = 4 * plan.sizes[plan.spec.blocks[0]].parameters if plan.has_float_table else table
     table += estimates.token_table_bytes(plan.spec, plan.config.quantizer)
     beside = table + 4 * estimates.lora_values(plan.spec) * len(plan.switchable) + tokenizer
     return sum(binary.bytes for binary in target.binaries) + beside + _SMALL_FILES_BYTES

@@ -29,7 +29,7 @@ from qexport.checkpoint.text_files import TextFiles
 from qexport.config.rules import default_max_kl
 from qexport.config.schema import Chip, Config
 from qexport.errors import InputError
-from qexport.genie.interface import Role, Split, Variant, graph_variants
+from qexport.genie.interface import Role, Split, Variant, graph_variants, with_short_caches
 from qexport.genie.speculation import Tree
 from qexport.host import PARENT_MEMORY
 from qexport.model.network import DECODER, BlockKind
@@ -129,6 +129,15 @@ class Plan:
         return self.config.target.embedding == "table"
 
     @property
+    def runs_in_genie(self) -> bool:
+        return not runtimes.is_for_geniex_alone(self.config.target, self.spec)
+
+    @property
+    def has_float_table(self) -> bool:
+        """Tell whether the embedding ships in float32, as GenieX's drivers for pictures need."""
+        return bool(self.spec.vision) and not self.runs_in_genie
+
+    @property
     def has_wide_matmul(self) -> bool:
         """Tell whether every chip can have 16-bit weights and a 16-bit KV cache."""
         return all(target.soc.htp_arch >= WIDE_MATMUL_ARCH for target in self.targets)
@@ -225,10 +234,13 @@ def make_plan(
     wanted = context_lengths_to_compile(target, spec) if all_share else target.context_lengths
     longest_step = max((tree.step_length for tree in candidate_trees(target)), default=1)
     for contexts in (wanted, target.context_lengths):
-        variants = graph_variants(spec, target.prefill_length, contexts, longest_step)
+        lengths = target.prefill_length, contexts, longest_step
+        variants = graph_variants(spec, *lengths, target.names_geniex)
         splitter = Splitter(spec, _compiled_blocks(config, sizes), variants, memory - PARENT_MEMORY)
         if splitter.fits(splits := splitter.choose(target.splits)):
             break
+    if runtimes.is_for_geniex_alone(target, spec):
+        variants = with_short_caches(spec, variants, splits)
     quantize_memory = estimates.quantize_memory(spec, config)
     training_memory = estimates.speculation_memory(spec, config)[0] * target.speculation
 
@@ -293,6 +305,7 @@ def make_plan(
             *checks.model_warnings(config, spec),
             *unused_file_warnings([repository.folder, adapter_folder], base_spec),
             *table_warnings,
+            *runtimes.warnings(target, spec),
             *([too_old] if too_old and not target.qairt else []),
             *([DROPPED] if contexts != wanted else []),
             *checks.split_warnings(config, splitter, splits),

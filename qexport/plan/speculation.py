@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from qexport.config.schema import GENIEX, Config, Target
+from qexport.config.schema import Config, Target
 from qexport.genie.config import touches
 from qexport.genie.interface import sliding_slots
 from qexport.genie.speculation import DIALOG_TYPE, GENIEX_TREE, TREES, Tree, reserved_slots
@@ -17,7 +17,7 @@ def candidate_trees(target: Target) -> list[Tree]:
     """List the trees whose steps are shorter than a prefill step. GenieX has one step length."""
     if not target.speculation:
         return []
-    trees = (TREES[-1], GENIEX_TREE) if GENIEX in (target.runtime or ()) else TREES
+    trees = (TREES[-1], GENIEX_TREE) if target.names_geniex else TREES
     return [tree for tree in trees if tree.step_length < target.prefill_length]
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Literal
 
 from qexport.genie.interface import Split, Variant
@@ -30,6 +30,7 @@ class Splitter:
         """`sizes` has the blocks that are compiled."""
         self.spec, self.sizes, self.variants, self.memory = spec, sizes, variants, memory
         self.blocks = list(sizes.values())
+        self.units = _units(spec, list(sizes), variants[-1].for_geniex)
         # The search asks about the same blocks again and again, and most layers are alike.
         self._memory = cache(lambda blocks: estimates.compile_memory(spec, blocks, variants))
         self._bytes = cache(
@@ -49,30 +50,30 @@ class Splitter:
         return self.fits_a_binary(splits) and max(map(self.compile_memory, splits)) <= self.memory
 
     def fewest(self, at_least: int = 1) -> list[Split] | None:
-        if not self.fits(self.cut(len(self.blocks))):
+        if not self.fits(self.cut(len(self.units))):
             return None
-        counts = range(max(at_least, self._lower_bound()), len(self.blocks) + 1)
+        counts = range(max(at_least, self._lower_bound()), len(self.units) + 1)
         return next(filter(self.fits, map(self.cut, counts)))
 
     def choose(self, count: int | Literal["auto"]) -> list[Split]:
         """Cut as `target.splits` asks. The result may not fit."""
         if count == "auto":
-            return self._automatic() or self.cut(len(self.blocks))
-        return self.cut(min(count, len(self.blocks)))
+            return self._automatic() or self.cut(len(self.units))
+        return self.cut(min(count, len(self.units)))
 
     @property
     def most_wanted(self) -> int:
         """Count the splits that Qualcomm gives a model of this size."""
         spec = self.spec  # a tied embedding is not counted twice in a model's size
         weights = sum(k.parameters for k in spec.layer_kinds) + spec.vocab_size * spec.hidden_size
-        return min(2 + bisect_right(_MORE_SPLITS_FROM, weights), len(self.blocks))
+        return min(2 + bisect_right(_MORE_SPLITS_FROM, weights), len(self.units))
 
     def with_memory(self, memory: int) -> "Splitter":
         return Splitter(self.spec, self.sizes, self.variants, memory)
 
     def _automatic(self) -> list[Split] | None:
         """Cut for a short and small compile up to `most_wanted`, and further only if forced."""
-        largest_block = max(map(self.compile_memory, self.cut(len(self.blocks))))
+        largest_block = max(map(self.compile_memory, self.cut(len(self.units))))
         small = self.with_memory(min(self.memory, max(_SMALL_COMPILE_MEMORY, largest_block)))
         splits = small.fewest(min(self._side_by_side(), self.most_wanted))
         if splits and len(splits) <= self.most_wanted:
@@ -102,7 +103,7 @@ class Splitter:
         fits.
         """
         ways = self._costs[memory_first:]
-        cuts = [self._mended(_even(tuple(self.sizes), costs, count)) for costs in ways]
+        cuts = [self._mended(_even(self.units, costs, count)) for costs in ways]
         return next(filter(self.fits, cuts), next(filter(self.fits_a_binary, cuts), cuts[-1]))
 
     def _mended(self, splits: list[Split]) -> list[Split]:
@@ -121,11 +122,12 @@ class Splitter:
 
     @cached_property
     def _costs(self) -> tuple[Sequence[float], ...]:
-        """Give each block's time, compile memory and size."""
+        """Give each unit's time, compile memory and size."""
+        units = [tuple(map(self.sizes.__getitem__, unit)) for unit in self.units]
         return (
-            [self._seconds([block]) - self._seconds([]) for block in self.blocks],
-            [self._memory((block,)) - self._memory(()) for block in self.blocks],
-            [block.worst_bytes for block in self.blocks],
+            [self._seconds(unit) - self._seconds([]) for unit in units],
+            [self._memory(unit) - self._memory(()) for unit in units],
+            [sum(block.worst_bytes for block in unit) for unit in units],
         )
 
     def _seconds(self, blocks: Sequence[BlockSize]) -> float:
@@ -151,7 +153,19 @@ class Splitter:
         return tuple(self.sizes[block] for block in split.blocks)
 
 
-def _even(blocks: tuple[BlockSpec, ...], costs: Sequence[float], count: int) -> list[Split]:
+def _units(spec: ModelSpec, blocks: list[BlockSpec], for_geniex: bool) -> list[list[BlockSpec]]:
+    """Group the blocks that no cut may part. GenieX passes no KV cache from split to split."""
+    first_source = min(spec.kv_source_layers if for_geniex else (), default=None)
+    units: list[list[BlockSpec]] = []
+    for block in blocks:
+        if first_source is not None and (block.layer or 0) > first_source:
+            units[-1].append(block)
+        else:
+            units.append([block])
+    return units
+
+
+def _even(units: Sequence[list[BlockSpec]], costs: Sequence[float], count: int) -> list[Split]:
     """Cut `count` consecutive runs, the costliest of which is as cheap as it can be."""
 
     def starts(limit: float) -> list[int]:
@@ -169,4 +183,5 @@ def _even(blocks: tuple[BlockSpec, ...], costs: Sequence[float], count: int) -> 
         middle = (low + high) / 2
         low, high = (low, middle) if len(starts(middle)) <= count else (middle, high)
     bounds = pairwise([*starts(high), len(costs)])
-    return [Split(n, count, blocks[start:stop]) for n, (start, stop) in enumerate(bounds, 1)]
+    runs = (tuple(chain.from_iterable(units[start:stop])) for start, stop in bounds)
+    return [Split(n, count, blocks) for n, blocks in enumerate(runs, 1)]

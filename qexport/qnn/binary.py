@@ -26,7 +26,7 @@ _HTP_ARCH = 4
 _GRAPH_BYTES, _GRAPH_NAME, _SIDES = 88, 8, {"inputs": (16, 24), "outputs": (32, 40)}
 _TENSOR_BYTES, _NAME, _TYPE, _SCALE, _OFFSET, _RANK, _SHAPE = 144, 16, 32, 48, 52, 80, 88
 _QUANTIZED_TYPES = {0x408: "uint8", 0x416: "uint16"}
-_TYPES = _QUANTIZED_TYPES | {0x32: "int32", 0x216: "float16"}
+_TYPES = _QUANTIZED_TYPES | {0x32: "int32", 0x108: "uint8", 0x216: "float16"}
 
 
 @dataclass(frozen=True)

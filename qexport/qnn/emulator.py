@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qexport.genie.interface import Port, Split, Variant, block_ports, layer_cache
+from qexport.genie.interface import FULL, UNREAD, Port, Split, Variant, block_ports, layer_cache
+from qexport.genie.qwen_drivers import PICTURE_MASK
 from qexport.ir.block import Array, Encoding
 from qexport.model.network import BlockSpec
 from qexport.model.spec import ModelSpec
@@ -91,6 +92,14 @@ def on_one_core() -> Iterator[None]:
         allow(before)
 
 
+def probe_values(arrays: Mapping[str, Array], port: Port, block: BlockSpec) -> Array:
+    """Give a port's values from a network's probe, whose arrays are named BLOCK.ROLE."""
+    if port.role == UNREAD:
+        return np.zeros(port.shape)
+    values = arrays[f"{block.index}.{port.role}"]
+    return values[list(port.rows)] if port.rows else values
+
+
 def step_values(
     spec: ModelSpec,
     variant: Variant,
@@ -104,6 +113,10 @@ def step_values(
     mask, slots, index = step.mask(spec.sliding_windows[layer]), step.slots, np.empty(0)
     if variant.sliding_slots:
         mask, slots, index = step.scattered(mask, layer_cache(spec, variant, layer)[1])
+    elif port.name == FULL.mask:  # a graph that needs a sliding mask works it out from this one
+        mask = step.mask(None)
+    elif layer in variant.short_caches:
+        mask, slots = step.shortened(mask, spec.sliding_window or 0)
     if port.role == TOKEN_INPUT:  # one input holds the embeddings of all layers
         unread = np.zeros_like(reference.by_layer[f"{layer}.{TOKEN_INPUT}"])  # by this split
         names = (f"{n}.{TOKEN_INPUT}" for n in range(spec.num_hidden_layers))
@@ -117,6 +130,7 @@ def step_values(
         "hidden": lambda: reference.hidden[block.index - 1 if port.is_input else block.index],
         "mask": lambda: np.where(mask, 0, -np.inf),
         "index": lambda: index,
+        PICTURE_MASK: lambda: np.zeros(port.shape),
         "cos": lambda: np.cos(step.angles(spec)),
         "sin": lambda: np.sin(step.angles(spec)),
         "logits": lambda: reference.logits[:, : spec.vocab_size],

@@ -59,6 +59,14 @@ class Step:
         slots[stop - len(seen) : stop] = self.slots[seen]
         return scattered, slots, index.astype(np.int32)
 
+    def shortened(self, mask: Array, size: int) -> tuple[Array, Array]:
+        """Return the mask and the slots of a cache that holds only the last `size` tokens."""
+        cache = len(self.slots)
+        held = int((self.sequence_ids[:cache] != _NO_SEQUENCE).sum())
+        slots = max(held - size, 0) + np.arange(size)
+        past = mask[:, slots % cache] & (slots < held)
+        return np.concatenate([past, mask[:, cache:]], 1), self.slots[slots % cache]
+
     def angles(self, spec: ModelSpec) -> Array:
         """Compute the new tokens' RoPE angles, [1, 1, step, frequencies]."""
         frequencies = [frequency for rope in spec.ropes for frequency in rope.frequencies]
@@ -76,6 +84,19 @@ def steps(variant: Variant, prompt_length: int, full: bool) -> list[Step]:
     late = variant.tokens - early
     first, last = np.arange(early), np.arange(context - late, context)
     name = f"{variant.role}-{context}"
+    if variant.for_geniex:
+        # Its sliding masks assume one conversation. A few of the slots are still unused.
+        held, new = cache - cache // 8, np.arange(variant.tokens)
+        is_held = np.arange(cache) < held
+        step = Step(
+            name=f"{name}-in-order",
+            start=max(held - prompt_length, 0),
+            slots=np.where(is_held, np.arange(cache) * prompt_length // held, prompt_length - 1),
+            tokens=1 + new % (prompt_length - 1),
+            positions=np.concatenate([np.arange(cache), held + new]),
+            sequence_ids=np.repeat([_LATE, _NO_SEQUENCE, _LATE], [held, cache - held, len(new)]),
+        )
+        return [step]
     far = Step(
         name=f"{name}-far",
         start=max(context - late - prompt_length, 0),

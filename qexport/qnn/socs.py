@@ -57,6 +57,8 @@ SOCS = (
     Soc("SC8340XP", "Snapdragon X Plus", 60, 73, 8, "Snapdragon X Plus 8-Core CRD", "windows"),
     Soc("SC8380XP", "Snapdragon X Elite", 60, 73, 8, "Snapdragon X Elite CRD", "windows"),
     Soc("SC8480XP", "Snapdragon X2 Elite", 88, 81, 8, "Snapdragon X2 Elite CRD", "windows"),
+    # No public list has its soc_model. GenieX's users are told to treat it as an X2 Elite.
+    Soc("X2Plus", "Snapdragon X2 Plus", 88, 81, 8, "Snapdragon X2 Elite CRD", "windows"),
     Soc("QCS6490", "Dragonwing QCS6490", 93, 68, 2, "Dragonwing RB3 Gen 2 Vision Kit", "linux"),
     Soc("QCS8275", "Dragonwing IQ-8275", 82, 75, None, "Arduino VENTUNO Q", "linux"),
     Soc("QCS8550", "Dragonwing QCS8550", 43, 73, 8, None, "linux"),

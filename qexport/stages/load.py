@@ -38,6 +38,7 @@ from qexport.execution.events import Meter, Progress
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json, write_text
+from qexport.genie import qwen_drivers
 from qexport.genie.config import TOKENIZER_FILE
 from qexport.model.tiling import Tiling
 from qexport.plan.checks import check_weights
@@ -165,7 +166,7 @@ class LoadTask(Task[Entry]):
     def build(self, folder: Path, meter: Meter) -> None:
         from qexport.data.prepare import prepare_texts
         from qexport.genie.text import check_text, for_a_grammar, for_genie
-        from qexport.text.geniex import geniex_template
+        from qexport.text.geniex import geniex_template, picture_prompt_obstacle
 
         chat_format = open_chat_format(self.files, self.vocab_size, self.config.chat)
         tokenizer = chat_format.tokenizer
@@ -174,7 +175,10 @@ class LoadTask(Task[Entry]):
         self._check_adapters(chat_format)
         texts = prepare_texts(self.config, chat_format, adds_space, folder, self.tiling)
         for_geniex = geniex_template(chat_format, self.config.chat.template_options)
-        replace(texts, geniex_obstacle=for_geniex.obstacle).save(folder)
+        obstacle = for_geniex.obstacle
+        if self.tiling and self.tiling.layout == "qwen":
+            obstacle = picture_prompt_obstacle(chat_format, qwen_drivers.PICTURE_TOKENS)
+        replace(texts, geniex_obstacle=obstacle).save(folder)
         if texts.grammar:
             shipped = for_a_grammar(shipped, texts.sample_prompt)
             try:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from typing import Any
 
 from qexport import units
@@ -10,8 +11,15 @@ from qexport.bundle import publish
 from qexport.bundle.chat_app import chat_app_template
 from qexport.bundle.contents import Content
 from qexport.bundle.index import write_index
-from qexport.bundle.manifest import ANSWER_FILE, GENERATOR, README_FILE
+from qexport.bundle.manifest import (
+    ANSWER_FILE,
+    GENERATOR,
+    LONG_ANSWER_FILE,
+    LONG_PROMPT_FILE,
+    README_FILE,
+)
 from qexport.bundle.metadata import METADATA_FILE, metadata
+from qexport.bundle.platforms import PLATFORMS
 from qexport.bundle.private import host_paths, public_config
 from qexport.bundle.readme import render_readme
 from qexport.bundle.reports import write_host_paths
@@ -21,7 +29,7 @@ from qexport.config.schema import GENIEX
 from qexport.data.prepared import Texts
 from qexport.errors import CompilerError
 from qexport.execution.session import Pending, Session
-from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
+from qexport.genie.config import GENIE_CONFIG, TABLE_FILE, TOKENIZER_FILE
 from qexport.plan.estimates import component_bytes
 from qexport.plan.planner import ChipPlan, Plan
 from qexport.plan.runtimes import why_not_geniex
@@ -37,9 +45,11 @@ from qexport.stages.targets import Targets
 
 def start_sample(
     session: Session, plan: Plan, loaded: Loaded, model: Quantized
-) -> Pending[SampleAnswer]:
-    """Start answering the sample prompt, for the bundle's acceptance test."""
-    return session.start(SampleTask(**SampleTask.fields(session, plan, loaded, model)))
+) -> Pending[list[SampleAnswer]]:
+    """Start answering the prompts of the bundle's acceptance test."""
+    fields, target = SampleTask.fields(session, plan, loaded, model), plan.config.target
+    task = SampleTask(**fields, step=target.prefill_length, longest_prompt=target.longest_prompt)
+    return session.start(task)
 
 
 def package_all(
@@ -49,13 +59,13 @@ def package_all(
     model: Quantized,
     targets: Targets,
     compiled: Mapping[str, Sequence[Compiled]],
-    answer: SampleAnswer,
+    answers: Sequence[SampleAnswer],
 ) -> None:
     """Write each chip's bundle. One that cannot be written does not stop the others."""
     for target in targets:
         with targets.guard(target):
             binaries, bundle = compiled[target.soc.id], targets.bundle(target)
-            _package(session, plan, loaded, model, target, binaries, bundle, answer)
+            _package(session, plan, loaded, model, target, binaries, bundle, answers)
     if any(bundle.written for bundle in session.report.bundles):
         write_host_paths(plan.config.output, host_paths(session.report.config))
         if isinstance(plan.config.target.soc, list):
@@ -72,7 +82,7 @@ def _package(
     target: ChipPlan,
     binaries: Sequence[Compiled],
     bundle: Bundle,
-    answer: SampleAnswer,
+    answers: Sequence[SampleAnswer],
 ) -> None:
     if loaded.texts.geniex_obstacle:
         bundle.runtimes = [runtime for runtime in bundle.runtimes if runtime != GENIEX]
@@ -81,9 +91,10 @@ def _package(
     with publish.Publication(target.output, session.cache.digests, session.warn) as publication:
         with session.meter.stage("package"):
             manifest = _manifest(session, plan, loaded, model, target, binaries, bundle)
-            manifest["sample_answer"] = {"certain": answer.certain, "is_whole": answer.is_whole}
+            for key, answer in zip_longest(("sample_answer", "long_answer"), answers):
+                manifest[key] = answer and {"certain": answer.certain, "is_whole": answer.is_whole}
             report = _chip_report(session.report, bundle)
-            files |= _for_the_app_team(plan, manifest, report, loaded.texts, answer, files)
+            files |= _for_the_app_team(plan, manifest, report, loaded.texts, answers, files)
             listed = publication.describe(files)
             _refuse_oversized({b.name: listed[b.name] for b in binaries}, len(plan.splits))
             # As it reads back from disk, where a tuple is a list, so that a rerun finds it equal.
@@ -103,15 +114,15 @@ def _for_the_app_team(
     manifest: Mapping[str, Any],
     report: Report,
     texts: Texts,
-    answer: SampleAnswer,
+    answers: Sequence[SampleAnswer],
     files: Mapping[str, Content],
 ) -> dict[str, Content]:
-    """Make the README, the acceptance test's answer, and what Qualcomm's apps read."""
+    """Make the README, the acceptance test's answers, and the files for apps."""
     config = files[GENIE_CONFIG]
     assert isinstance(config, bytes)
     dialog, chat_app = json.loads(config)["dialog"], chat_app_template(texts, plan.has_table)
     obstacles = [*why_not_geniex(plan.config, plan.spec), *filter(None, [texts.geniex_obstacle])]
-    facts = {"answer": answer, "chat_app": chat_app, "geniex_obstacles": obstacles}
+    facts = {"answers": answers, "chat_app": chat_app, "geniex_obstacles": obstacles}
     slides = plan.variants[-1].sliding_slots
     facts["qairt"] = plan.least_qairt
     facts["restorable"] = plan.spec.sliding_window if slides else plan.context_lengths[-1]
@@ -120,11 +131,16 @@ def _for_the_app_team(
     facts["vision"] = plan.spec.vision
     made = {
         README_FILE: render_readme(manifest, report, texts, list(files), dialog, **facts),
-        ANSWER_FILE: answer.text,
+        ANSWER_FILE: answers[0].text,
     }
+    for answer in answers[1:]:
+        made |= {LONG_PROMPT_FILE: answer.prompt, LONG_ANSWER_FILE: answer.text}
     if manifest["runtimes"]:
-        made[METADATA_FILE] = json.dumps(metadata(manifest, dialog, chat_app.strings), indent=1)
-    return {name: text.encode(errors="replace") for name, text in made.items()}
+        made[METADATA_FILE] = json.dumps(
+            metadata(manifest, dialog, chat_app.strings, plan.spec.vision), indent=1
+        )
+    wrappers = PLATFORMS[manifest["platform"]].wrapper_files() if manifest["runs_in_genie"] else {}
+    return {**wrappers, **{name: text.encode(errors="replace") for name, text in made.items()}}
 
 
 def _chip_report(report: Report, bundle: Bundle) -> Report:
@@ -178,6 +194,7 @@ def _manifest(
         "qairt_version": session.report.qairt,
         "least_qairt": plan.least_qairt,
         "runtimes": bundle.runtimes,
+        "runs_in_genie": bool(bundle.runtimes) and plan.runs_in_genie,
         "context_lengths": plan.context_lengths,
         "versions": all_versions(),
         "config": config,
@@ -195,6 +212,8 @@ def _manifest(
 def _sizes(plan: Plan, model: Quantized, listed: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
     """Count bytes by component. Weights are counted once, as they are in a weight-shared bundle."""
     sizes = component_bytes(plan.spec, model.recipe)
+    if plan.has_float_table:
+        sizes["embedding"] = listed[TABLE_FILE]["bytes"]
     sizes |= {encoder.label: encoder.weight_bytes for encoder in plan.encoders.values()}
     tokenizer = listed[TOKENIZER_FILE]["bytes"]
     rest = sum(file["bytes"] for file in listed.values()) - sum(sizes.values()) - tokenizer

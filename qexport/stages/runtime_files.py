@@ -9,6 +9,8 @@ from qexport.bundle.manifest import (
     LATER_TURN_FILE,
     PLACEHOLDER,
     PROMPT_FILE,
+    PROMPT_LIMIT_FILE,
+    STOP_TOKENS_FILE,
     SYSTEM_PROMPT_FILE,
     TEMPLATE_FILE,
     TOKENIZER_SETTINGS_FILE,
@@ -63,6 +65,8 @@ def runtime_files(
         )
         beside.files[f"{PREFIX_FOLDER}/{PREFIX_FILE}"] = prefix
     dialog = {"dialog": merged(merged(dialog, beside.settings), config.target.genie)}
+    if not plan.runs_in_genie:  # Genie then refuses the file, which earlier GenieX releases read
+        del dialog["dialog"]["version"]
     backend = backend_config(soc.soc_model, soc.htp_arch, target.weight_sharing)
     stored = loaded.entry.checksums()
     shipped = (TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE, TEMPLATE_FILE, TOOLS_FILE)
@@ -72,10 +76,13 @@ def runtime_files(
     if texts.later_turn:
         before = texts.later_before(plan.has_table)
         prompts[LATER_TURN_FILE] = before + PLACEHOLDER + texts.later_turn.after
+    # Under a grammar, Genie prints the token that it stops at.
+    prompts[STOP_TOKENS_FILE] = "\n".join(texts.stop_texts) + "\n"
+    prompts[PROMPT_LIMIT_FILE] = f"{config.target.longest_prompt}\n"
     if config.chat.system_prompt:
         prompts[SYSTEM_PROMPT_FILE] = config.chat.system_prompt
     if tiling := plan.spec.tiling:
-        nodes = node_configs(dialog["dialog"], tiling)
+        nodes = node_configs(dialog["dialog"], tiling) if plan.runs_in_genie else {}
         configs = {node_file(kind): node for kind, node in nodes.items()}
         configs[PROCESSOR_FILE] = dict(tiling.settings)
         prompts |= {name: json.dumps(content, indent=2) for name, content in configs.items()}

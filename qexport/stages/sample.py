@@ -1,5 +1,6 @@
-"""Answer the sample prompt with the simulation, for the bundle's acceptance test."""
+"""Answer the prompts of the bundle's acceptance test with the simulation."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,15 +11,17 @@ from qexport.data.prepared import Texts
 from qexport.execution.events import Meter
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Result, Task
-from qexport.files import read_json_object, write_json
+from qexport.files import write_json
 from qexport.genie.config import TOKENIZER_FILE
 from qexport.plan.estimates import SAMPLE_SPARE_MEMORY
 from qexport.plan.needs import answering_memory
 from qexport.plan.planner import Plan
 from qexport.stages.load import Loaded
 from qexport.stages.quantize import Quantized
+from qexport.text.long_prompt import long_question
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
     from torch import Tensor
 
     from qexport.runtime.models import Resident
@@ -32,6 +35,7 @@ _NEAR_TIE = 0.5  # in nats. The NPU's rounding differs slightly, and can flip so
 
 @dataclass(frozen=True)
 class SampleAnswer:
+    prompt: str
     text: str
     is_whole: bool  # it ended with a stop token, and was not cut short
     certain: str  # its start, up to the first near-tie between two tokens
@@ -88,8 +92,17 @@ class AnswersSample(Task[Result]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleTask(AnswersSample[SampleAnswer]):
+class SampleTask(AnswersSample[list[SampleAnswer]]):
+    """Answers the sample prompt and, if the context has room for it, a long prompt."""
+
     stage = "package"
+
+    step: int  # the tokens of a prefill step
+    longest_prompt: int
+
+    def depends_on(self, digest: FileDigest) -> object:
+        turn = asdict(self.texts.first_turn)
+        return [super().depends_on(digest), turn, self.step, self.longest_prompt]
 
     def build(self, folder: Path, meter: Meter) -> None:
         from tokenizers import Tokenizer
@@ -97,29 +110,43 @@ class SampleTask(AnswersSample[SampleAnswer]):
         from qexport.evaluate.answers import answer_all
         from qexport.runtime.constraints import Constraints
 
-        texts, model = self.texts, self.simulated(meter)
-        prompt, stops = texts.sample_ids, texts.stop_tokens
+        texts, model, stops = self.texts, self.simulated(meter), self.texts.stop_tokens
         tokenizer = Tokenizer.from_file(str(self.load_entry.path / TOKENIZER_FILE))
         constraint = None
         if texts.grammar:
             constraint = Constraints(tokenizer, model.spec.vocab_size, stops).compile(texts.grammar)
         is_large = sum(kind.parameters for kind in model.spec.layer_kinds) > _LARGE_PARAMETERS
-        length = max(min(_MOST_TOKENS // (1 + is_large), self.context - len(prompt)), 1)
-        near_ties: list[int] = []
+        most = _MOST_TOKENS // (1 + is_large)
+        length = max(min(most, self.context - len(texts.sample_ids)), 1)
+        prompts = {texts.sample_prompt: texts.sample_ids}
+        prompts |= self._long_prompt(tokenizer, min(self.longest_prompt, self.context - length))
+        near_ties: list[tuple[int, int]] = []
 
-        def note_near_tie(so_far: Sequence[int], logits: "Tensor") -> None:
+        def note_near_tie(prompt: int, position: int, logits: "Tensor") -> None:
             first, second = logits.topk(2).values.tolist()
-            near_ties.extend([len(so_far)] * (first - second < _NEAR_TIE))
+            near_ties.extend([(prompt, position)] * (first - second < _NEAR_TIE))
 
-        (answer,) = answer_all(
-            model, [prompt], length, stops, 0, constraint, on_choice=note_near_tie
-        )
-        certain = min(near_ties, default=len(answer))
-        text, start = (
-            tokenizer.decode(ids, False).removeprefix(" " * texts.adds_space).rstrip(_INCOMPLETE)
-            for ids in (answer, answer[:certain])
-        )
-        write_json(folder / _FILE, asdict(SampleAnswer(text, len(answer) < length, start)))
+        def text(ids: Sequence[int]) -> str:
+            decoded: str = tokenizer.decode(ids, False)
+            return decoded.removeprefix(" " * texts.adds_space).rstrip(_INCOMPLETE)
 
-    def result(self, entry: Entry) -> SampleAnswer:
-        return SampleAnswer(**read_json_object(entry.path / _FILE))
+        asked = list(prompts.values())
+        answers = answer_all(model, asked, length, stops, 0, constraint, on_choice=note_near_tie)
+        found = []
+        for number, (prompt, ids) in enumerate(zip(prompts, answers, strict=True)):
+            certain = min((at for n, at in near_ties if n == number), default=len(ids))
+            found.append(SampleAnswer(prompt, text(ids), len(ids) < length, text(ids[:certain])))
+        write_json(folder / _FILE, list(map(asdict, found)))
+
+    def _long_prompt(self, tokenizer: "Tokenizer", limit: int) -> dict[str, list[int]]:
+        turn = self.texts.first_turn
+
+        def encode(question: str) -> list[int]:
+            text = turn.before + question + turn.after
+            return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+        question = long_question(lambda text: len(encode(text)), self.step, limit)
+        return {turn.before + question + turn.after: encode(question)} if question else {}
+
+    def result(self, entry: Entry) -> list[SampleAnswer]:
+        return [SampleAnswer(**each) for each in json.loads((entry.path / _FILE).read_bytes())]

@@ -33,23 +33,25 @@ class SideWeightsTask(Task[SideWeights]):
 
     model: Quantized
     has_table: bool
+    in_float: bool
     adapters: tuple[str, ...]
 
     def depends_on(self, digest: FileDigest) -> object:
-        return [self.model.digest, self.has_table, self.adapters]
+        return [self.model.digest, self.has_table, self.in_float, self.adapters]
 
     def items(self) -> dict[str, int]:
         return {}  # the stage counts graphs
 
     def build(self, folder: Path, meter: Meter) -> None:
         from qexport.genie.lora import adapter_tensors
-        from qexport.genie.table import token_table_settings, write_table
+        from qexport.genie.table import token_table_settings, write_float_table, write_table
         from qexport.ir.block import QuantizedBlock
         from qexport.ir.token_table import TokenTable
 
         model, settings = self.model.open(), lora_settings(self.adapters) if self.adapters else {}
         if self.has_table:
-            settings["embedding"] = write_table(model.block(0), folder)
+            write = write_float_table if self.in_float else write_table
+            settings["embedding"] = write(model.block(0), folder)
         if width := self.model.spec.token_table_width:
             encoding = QuantizedBlock.load(model.folders[0], False).encodings[TOKEN_INPUT]
             table = TokenTable(model.folders[0], width, encoding)
@@ -82,6 +84,7 @@ def side_weights(session: Session, plan: Plan, model: Quantized) -> SideWeights:
         SideWeightsTask(
             model=model,
             has_table=plan.has_table,
+            in_float=plan.has_float_table,
             adapters=names,
             memory=memory,
         )

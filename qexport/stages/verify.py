@@ -116,15 +116,14 @@ class Verifier:
         """
         from safetensors.numpy import load_file
 
-        from qexport.qnn.emulator import check_step, step_values
+        from qexport.qnn.emulator import check_step, probe_values, step_values
         from qexport.qnn.reference import Reference, steps
 
         spec, split, folder = lowered.spec, lowered.split, self.simulation.path
         interface = lowered.interface(variant.graph_name(split))
         check = partial(check_step, session, interface, spec, split, variant, free_steps=free_steps)
         if probe := self.model.networks[split.network].probe:
-            arrays = load_file(probe)
-            return check(lambda port, block: arrays[f"{block.index}.{port.role}"])
+            return check(partial(probe_values, load_file(probe)))
         prompt = json.loads((folder / _PROMPT_FILE).read_text())
         measured = [
             check(partial(step_values, spec, variant, step, Reference.load(folder, step)))

@@ -44,6 +44,23 @@ def geniex_template(chat_format: ChatFormat, options: Mapping[str, Any]) -> Geni
     return GeniexTemplate(right)
 
 
+def picture_prompt_obstacle(chat_format: ChatFormat, tokens: Mapping[str, int]) -> str | None:
+    """Say why a driver for pictures cannot write this model's prompts.
+
+    It reads no template. It writes plain ChatML, and has the ids of `tokens` in its code.
+    """
+    if any(chat_format.tokenizer.token_id(text) != token for text, token in tokens.items()):
+        return (
+            f"its driver for pictures has Qwen's ids for {', '.join(tokens)}, and this has others"
+        )
+    turns = {"system": DEFAULT_SYSTEM_PROMPT, "user": _QUESTION}
+    chat = Chat([{"role": role, "content": text} for role, text in turns.items()])
+    chatml = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns.items())
+    if not chat_format.template or chat_format.prompt(chat) != f"{chatml}<|im_start|>assistant\n":
+        return "its driver for pictures writes plain ChatML, and this chat template does not"
+    return None
+
+
 def _assignments(variables: Mapping[str, Any], template: str) -> Iterator[str]:
     for name, value in variables.items():
         if name.isidentifier() and name in template:

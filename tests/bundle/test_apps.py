@@ -1,7 +1,6 @@
 """What GenieX and ChatApp read. Neither runs on x86, so these follow the rules in their source."""
 
 import json
-import math
 import os
 import re
 import subprocess
@@ -23,13 +22,13 @@ from qexport.genie.config import _positional_encoding
 from qexport.model.reading import read_spec
 from qexport.plan.planner import make_plan
 from qexport.stages.load import open_chat_format
+from tests.genie.in_geniex import GRAPH_NAME, rope_frequencies
 from tests.helpers import reference_model, reference_tokenizer
 from tests.tiny_text import TEXTS
 
 pytestmark = pytest.mark.shares_exports
 
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
-GRAPH_NAME = r"(?:[A-Za-z]+_)?ar(\d+)_cl(\d+)_(\d+)_of_(\d+)"
 
 
 def read(folder, name):
@@ -89,21 +88,6 @@ def schema_faults(file):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def geniex_rope(encoding, head_dim):
-    """The frequencies and the gain that GenieX takes from Genie's config."""
-    scaling = encoding.get("rope-scaling", {})
-    plain = encoding["rope-theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
-    original = scaling.get("original-max-position-embeddings")
-    if scaling.get("rope-type") == "longrope":
-        gain = math.sqrt(1 + math.log(131072 / original) / math.log(original))
-        return plain / np.float32(scaling["long-factor"]), gain
-    if scaling.get("rope-type") == "llama3":
-        low, high = scaling["low-freq-factor"], scaling["high-freq-factor"]
-        kept = np.clip((original * plain / math.tau - low) / (high - low), 0, 1)
-        return plain * (kept + (1 - kept) / scaling["factor"]), 1
-    return plain, 1  # whatever else it says
-
-
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -117,7 +101,10 @@ def test_geniex_computes_the_rope_that_transformers_does(checkpoint, family, cha
     config |= {"rope_scaling": changes} if changes else {}
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))
     spec, wanted = read_spec(config), model.rotary_emb.inv_freq
-    frequencies, gain = geniex_rope(_positional_encoding(spec.ropes), spec.head_dim)
+    found = _positional_encoding(spec.ropes)
+    scaling = found.get("rope-scaling", {"rope_type": "default"})
+    encoding = {"rope_theta": found["rope-theta"], "rope_scaling": scaling}
+    frequencies, gain = rope_frequencies(encoding, spec.head_dim // 2)
     wanted = torch.nn.functional.pad(wanted, (0, spec.head_dim // 2 - len(wanted)))
     np.testing.assert_allclose(frequencies, wanted, rtol=1e-5, atol=1e-20)
     assert gain == 1  # the model's own is in the weights
@@ -173,7 +160,7 @@ def test_chat_apps_strings_make_the_templates_prompts(checkpoint, family, system
 @pytest.mark.parametrize(
     ("family", "setting", "reason"),
     [
-        ("gemma3", "target.context_length=128", "sliding window"),
+        ("olmo3", "target.prefill_length=32", "sliding window"),
         ("llama", "chat.grammar={regex: a+}", "grammar"),
         ("llama", "chat.template=reversed.jinja", "template engine lacks"),
     ],

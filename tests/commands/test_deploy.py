@@ -22,7 +22,7 @@ DIGITS = ["chat.grammar={regex: '[0-9]{3}'}", "chat.sampler={temperature: 50}"]
 
 @pytest.fixture
 def sdk(project, monkeypatch):
-    project.run(*QUICK, *DIGITS, "target.soc=[SM8650, SM8750]")
+    project.run(*QUICK, *DIGITS, "target.soc=[SM8650, SM8750]", "target.context_length=96")
     return phone.install(project.folder, monkeypatch)
 
 
@@ -39,11 +39,25 @@ def test_the_phones_bundle_is_pushed_once_and_judged_by_its_text(project, sdk, c
     tokenizer = reference_tokenizer(checkpoint())
     assert test["prompt_tokens"] == len(tokenizer.encode(prompt, add_special_tokens=False))
     assert test["first_token_ms"] > 1 and test["tokens_per_s"] > 0
+    assert found["long_test"]["verdict"] == "right"
+    assert found["long_test"]["prompt_tokens"] > 2 * 16
+
+    (bundle / "long_answer.txt").write_text("Paris")
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["long_answer"]["certain"] = "Paris"
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(QualityError, match="not the simulation's"):
+        deploy(bundle, sdk, None, as_json=True)
+    assert json.loads(capsys.readouterr().out)["test"]["verdict"] == "right"
 
     (project.folder / "storage" / "qexport" / "tokenizer.json").write_text("damaged")
     (bundle / "sample_answer.txt").write_text("Paris")
     manifest = json.loads((bundle / "manifest.json").read_text())
-    del manifest["sample_answer"], manifest["least_qairt"]  # as an earlier release wrote it
+    del (
+        manifest["sample_answer"],
+        manifest["long_answer"],
+        manifest["least_qairt"],
+    )  # as an earlier release wrote it
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(QualityError, match="not the simulation's"):
         deploy(bundle, sdk, None, as_json=True)

@@ -3,7 +3,6 @@
 import json
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from tests.helpers import (
     simulated_logits,
 )
 from tests.support.lora import save_adapters
+from tests.support.settings import IS_MENDED
 
 pytestmark = pytest.mark.shares_exports
 
@@ -207,24 +207,23 @@ def test_a_saved_system_prompt_is_restored_as_the_readme_says(
     first, again, without = (decibels(logits, wanted) for logits in result["logits"][-9:].chunk(3))
     assert min(first, again) > 22 > 15 > without
     next_launch = in_genie(project.output, turns=[restored])["logits"]
-    assert (decibels(next_launch, wanted) > 22) == keeps
+    assert (decibels(next_launch, wanted) > 22) == (keeps or IS_MENDED)
 
 
 def test_the_c_example_holds_a_conversation(project):
-    settings = ["target.embedding=table", "target.context_length=96"]
+    settings = ["target.embedding=table", "target.context_length=96", "target.platform=linux"]
     genie = "target.genie={max-num-tokens: 5, engine: {backend: {QnnHtp: {poll: false}}}}"
     project.run(*QUICK, UNSHARED, *settings, genie)
-    source, program = Path(__file__).parents[2] / "examples" / "chat.c", project.folder / "chat"
+    source, program = project.output / "app" / "chat.c", project.folder / "chat"
     libraries = qairt.library_path("Genie").parent
     linking = [f"-L{libraries}", "-lGenie", f"-Wl,-rpath,{libraries}"]
     subprocess.run(
         ["cc", "-std=c99", "-Wall", "-Wextra", "-Werror", source, "-o", program, *linking],
         check=True,
     )
-    lines = b"Hello\nWhy?\n/reset\nWhy?\n"
-    printed = subprocess.run(
-        [program, project.output], input=lines, capture_output=True, check=True
-    ).stdout
+    lines = b"Hello\n" + b"Far too long. " * 30 + b"\nWhy?\n/reset\nWhy?\n"
+    done = subprocess.run([program, project.output], input=lines, capture_output=True, check=True)
+    assert done.stderr.count(b"the prompt is too long") == 1
 
     first, later = "<s><|user|>{}</s><|assistant|>", "</s><|user|>{}</s><|assistant|>"
     turns = [
@@ -234,4 +233,6 @@ def test_the_c_example_holds_a_conversation(project):
     ]
     answers = in_genie(project.output, turns=turns, max_tokens=5)["answers"]
     assert answers[1] != answers[2]
-    assert printed.decode(errors="replace").endswith("".join(f"{answer}\n" for answer in answers))
+    assert done.stdout.decode(errors="replace").endswith(
+        "".join(f"{answer.removeprefix(' ')}\n" for answer in answers)
+    )

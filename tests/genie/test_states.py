@@ -19,7 +19,7 @@ from qexport.plan.splits import Splitter
 from qexport.runtime.interface import GenerationRequest
 from qexport.text.grammar import Grammar
 from tests.helpers import decibels, in_genie, random_ids, reference_model, worst_turn
-from tests.support.settings import UNSHARED
+from tests.support.settings import IS_MENDED, UNSHARED
 
 pytestmark = pytest.mark.shares_exports
 
@@ -149,7 +149,8 @@ def test_token_ids_miss_the_per_layer_table_as_the_readme_says(project, checkpoi
     project.run(f"model.id={folder}", *QUICK)
     assert "never token ids" in (project.output / "README.md").read_text()
     result = in_genie(project.output, turns=[{"prompt": ids, "force": [1]}], raw_ids=True)["logits"]
-    assert decibels(result, reference_model(folder)(torch.tensor([ids])).logits[0, -1:]) < BROKEN_DB
+    wanted = reference_model(folder)(torch.tensor([ids])).logits[0, -1:]
+    assert (decibels(result, wanted) > BROKEN_DB) == IS_MENDED
     with open_runtime(open_model_source(project.output, []), Options(), "compiled") as runtime:
         ids, grammar = runtime.chat_format.tokenizer.encode("Hi"), Grammar.of_schema({})
         with pytest.raises(InputError, match="where a grammar forces text"):

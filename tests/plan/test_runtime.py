@@ -19,7 +19,8 @@ def test_a_version_is_read_however_it_is_written(project, written):
     [
         ("2.51.0", "2.50", "pip install onnxruntime-qnn==2.6.0"),
         ("2.50.40", "2.48", "pip install onnxruntime-qnn==2.4.0"),
-        ("2.52.0", "2.60", "works with 2.48 to 2.51. Run `pip install onnxruntime-qnn==2.7.0"),
+        ("2.52.0", "2.60", "works with 2.48 to 2.53. Run `pip install onnxruntime-qnn==2.9.0"),
+        ("2.53.0", "2.52", "pip install onnxruntime-qnn==2.7.0"),
         ("2.47.0", "null", "pip install onnxruntime-qnn==2.6.0"),
         ("2.50.40", "2.50", ""),
         ("2.49.40", "2.100", ""),
@@ -31,6 +32,13 @@ def test_a_compiler_newer_than_the_app_is_refused_with_the_fix(
     monkeypatch.setattr(local, "qairt_version", lambda *_: installed)
     faults = make_plan(project.config(*[f"target.qairt={app}"] * (app != "null")), 1 << 34).faults
     assert [fault in message for message in faults] == [True] * bool(fault)
+
+
+def test_the_compiler_that_breaks_the_delta_rule_is_refused(project, checkpoint, monkeypatch):
+    config = project.config(f"model.id={checkpoint('qwen3_5')}")
+    for installed, faults in (("2.51.0", []), ("2.53.0", [True])):
+        monkeypatch.setattr(local, "qairt_version", lambda *_, version=installed: version)
+        assert ["qnn==2.7.0" in fault for fault in make_plan(config, 1 << 34).all_faults] == faults
 
 
 def test_ai_hub_builds_for_the_apps_version(project):

@@ -10,6 +10,7 @@ from qexport.lower.builder import GraphBuilder
 from qexport.model.sublayers.attention import Attention
 from qexport.quantize import layerwise
 from tests import tiny
+from tests.support.settings import IS_MENDED
 
 
 def without_zero_points(patch):
@@ -103,7 +104,7 @@ def assert_caught(verify, *arguments):
         (without_zero_points, "llama", {}, blocks_of("null")),
         (with_blocks_of_48, "llama", WIDE, blocks_of(48)),
         (with_rows_of_any_length, "llama", {"intermediate_size": 144}, blocks_of(16)),
-        (with_narrowing_matmul, "llama", {}, WIDE_CACHE),
+        *[(with_narrowing_matmul, "llama", {}, WIDE_CACHE)] * (not IS_MENDED),
         (with_the_norm_after_the_transpose, "qwen3", {}, []),
         (with_tanh, "gemma2", {}, []),
         (with_float16_norms_by_head, "qwen3_5", {}, []),

@@ -1,5 +1,8 @@
 """Config overrides and accuracy thresholds that several test modules use."""
 
+from qexport.qairt import is_newer
+from qexport.qnn.backends import local
+
 COARSE = ["quantizer.preset=w4a16", "quantizer.rounding=nearest"]
 UNSHARED = "target.weight_sharing=false"
 RIGHT_DB, WRONG_DB = 22, 15  # of Genie's logits against transformers'
@@ -18,3 +21,6 @@ FAMILY_OF = {
 }
 EIGHT_BITS = "quantizer.kv_cache.bits=8"
 QUICK = ["evaluation.tokens=0", "target.verify=false"]
+
+# Genie 2.53 and its compiler mend some faults that the tests use as negative controls.
+IS_MENDED = not is_newer("2.53", local.qairt_version() or "")

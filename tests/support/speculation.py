@@ -1,11 +1,12 @@
 """A tiny model whose next tokens can be guessed about half of the time."""
 
+from qexport.qairt import NEWEST
 from tests import tiny
 
 SPECULATIVE = [
     "target.speculation=true",
     "target.speculation_prompts=8",
-    "target.qairt=2.51",
+    f"target.qairt={NEWEST}",
     "target.prefill_length=64",
     "target.context_length=[256]",
 ]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tokenizers import Tokenizer
 
-from qexport.bundle.manifest import ANSWER_FILE, PROMPT_FILE
+from qexport.bundle.manifest import ANSWER_FILE, LONG_ANSWER_FILE, LONG_PROMPT_FILE, PROMPT_FILE
 from qexport.bundle.platforms import ON_PHONE, posix_command
 from qexport.commands.deploy.adb import Phone
 from qexport.errors import CompilerError
@@ -18,6 +18,10 @@ from qexport.files import read_json_object
 from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE, merged
 
 TEST_CONFIG, _PROFILE = "acceptance_config.json", "acceptance_profile.json"
+_TESTS = {
+    "sample_answer": (PROMPT_FILE, ANSWER_FILE),
+    "long_answer": (LONG_PROMPT_FILE, LONG_ANSWER_FILE),
+}
 _MOST_TOKENS = 64
 _SHOWN_CHARACTERS = 1200
 
@@ -50,16 +54,21 @@ class Expected:
     certain: str  # its start, up to where a sound device may choose another token
     is_whole: bool
     stop_tokens: Sequence[str] = ()  # of which Genie prints one, under a grammar
+    prompt_file: str = PROMPT_FILE
 
-    @classmethod
-    def of(cls, bundle: Path, manifest: Mapping[str, Any]) -> "Expected":
-        text = (bundle / ANSWER_FILE).read_bytes().decode(errors="replace")
-        # An earlier release did not record where the answer has a near tie, or whether it is whole.
-        sample = manifest.get("sample_answer", {"certain": text, "is_whole": False})
-        ids = read_json_object(bundle / GENIE_CONFIG)["dialog"]["context"]["eos-token"]
-        tokenizer = Tokenizer.from_file(str(bundle / TOKENIZER_FILE))
-        stops = [tokenizer.decode([n], False) for n in ids] if isinstance(ids, list) else []
-        return cls(text, sample["certain"], sample["is_whole"], stops)
+
+def expected_answers(bundle: Path, manifest: Mapping[str, Any]) -> list[Expected]:
+    """Read the answers to the sample prompt and, if the bundle has one, to the long prompt."""
+    ids = read_json_object(bundle / GENIE_CONFIG)["dialog"]["context"]["eos-token"]
+    tokenizer = Tokenizer.from_file(str(bundle / TOKENIZER_FILE))
+    stops = [tokenizer.decode([n], False) for n in ids] if isinstance(ids, list) else []
+    found = []
+    for key, (prompt_file, answer_file) in _TESTS.items():
+        if answer := manifest[key]:
+            text = (bundle / answer_file).read_bytes().decode(errors="replace")
+            certain = text if answer["certain"] is None else answer["certain"]
+            found.append(Expected(text, certain, answer["is_whole"], stops, prompt_file))
+    return found
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,8 @@ def judge(answer: str, wanted: Expected) -> Verdict:
 
 def run_test(phone: Phone, wanted: Expected) -> Outcome:
     # The program refuses to replace a profile.
-    command = posix_command(f"-c {TEST_CONFIG} --prompt_file {PROMPT_FILE} --profile {_PROFILE}")
+    files = f"-c {TEST_CONFIG} --prompt_file {wanted.prompt_file}"
+    command = posix_command(f"{files} --profile {_PROFILE}")
     printed = phone.shell(f"cd {ON_PHONE} && rm -f {_PROFILE} && {command}")
     if not (found := re.search(r"\[BEGIN\]: ?(.*)\[END\]", printed, re.DOTALL)):
         causes = (cause for words, cause in _FAILURES.items() if re.search(words, printed))

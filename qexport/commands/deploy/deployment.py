@@ -22,8 +22,8 @@ from qexport.cache.digests import hash_file
 from qexport.commands.deploy import requirements
 from qexport.commands.deploy.acceptance import (
     TEST_CONFIG,
-    Expected,
     Outcome,
+    expected_answers,
     greedy_config,
     run_test,
 )
@@ -44,6 +44,11 @@ class Deployment:
     pushed: list[str]
     warnings: list[str]
     test: Outcome
+    long_test: Outcome | None = None  # of the prompt that spans several prefill steps
+
+    @property
+    def tests(self) -> list[Outcome]:
+        return [self.test, *filter(None, [self.long_test])]
 
 
 def deploy(folder: Path, sdk: Path, phone: Phone, say: Callable[[str, str], None]) -> Deployment:
@@ -57,7 +62,10 @@ def deploy(folder: Path, sdk: Path, phone: Phone, say: Callable[[str, str], None
         files = _bundle_files(bundle, manifest, digest)
         requirements.refuse_device(device, manifest, memory := _memory_bytes(bundle))
         files |= requirements.sdk_files(sdk, manifest)
-        qairt, expected = requirements.sdk_release(sdk, manifest), Expected.of(bundle, manifest)
+        qairt, expected = (
+            requirements.sdk_release(sdk, manifest),
+            expected_answers(bundle, manifest),
+        )
     for warning in (warnings := list(requirements.device_warnings(device, manifest, memory))):
         say("Warning", warning)
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,8 +76,8 @@ def deploy(folder: Path, sdk: Path, phone: Phone, say: Callable[[str, str], None
         for name in pushed:
             say("Pushing", name)
             phone.push(files[name], f"{ON_PHONE}/{name}")
-    outcome = run_test(phone, expected)
-    return Deployment(bundle, device, qairt, pushed, warnings, outcome)
+    outcomes = (run_test(phone, wanted) for wanted in expected)
+    return Deployment(bundle, device, qairt, pushed, warnings, *outcomes)
 
 
 def _memory_bytes(bundle: Path) -> int:
@@ -101,6 +109,11 @@ def _refuse_other_platform(bundle: Path, manifest: Mapping[str, Any]) -> None:
         raise InputError(
             f"Genie does not support {manifest['soc']}, so `deploy` cannot run {bundle}. "
             "Load its binaries with your own QNN code."
+        )
+    if not manifest["runs_in_genie"]:
+        raise InputError(
+            f"{bundle} is for GenieX alone, and `deploy` runs Genie. Follow its README.md, or "
+            "export with target.runtime: genie."
         )
     if (platform := manifest["platform"]) != "android":
         raise InputError(
