@@ -163,7 +163,9 @@ def _one_chip(report: Report, bundle: Bundle) -> Iterator[Text]:
         f"It needs {bundle.soc} (HTP v{bundle.htp_arch}{vtcm}), about {memory} of memory, and "
         f"QAIRT {report.least_qairt} or newer."
     )
-    if bundle.runtimes:
+    if not bundle.runs_in_genie:
+        yield _line(f"It is for GenieX alone. Its {README_FILE} has the commands.")
+    elif bundle.runtimes:
         names = " and ".join(tables.RUNTIME_NAMES[name] for name in bundle.runtimes)
         how = f", add the SDK's files that {README_FILE} lists"
         commands = PLATFORMS[bundle.platform].commands

@@ -5,7 +5,6 @@ from typing import Any
 
 from qexport.model.vision import VisionSpec
 
-MODEL_TYPES = ("qwen2_5_vl", "qwen3_vl")  # a bundle's model_id starts with one of these
 PICTURE_TOKENS = {"<|vision_start|>": 151652, "<|vision_end|>": 151653, "<|image_pad|>": 151655}
 PICTURE_MASK = "visual_pos_masks"  # Qwen3-VL's decoder input, which is 1 for a picture's tokens
 _WINDOW_PIXELS, _TABLE_WIDTH = 112, 40  # Qwen2.5-VL's driver takes these for every model
@@ -17,7 +16,7 @@ def written_inputs(vision: VisionSpec) -> Iterator[tuple[str, tuple[int, ...]]]:
     It fails if one is missing. The graph has the same RoPE tables and masks as constants, which are
     right for any size of head and window, so it reads none of these.
     """
-    is_windowed = vision.model_type == "qwen2_5_vl"
+    is_windowed = bool(vision.window)
     width = _TABLE_WIDTH if is_windowed else vision.hidden_size // vision.heads // 2
     yield from ((f"position_ids_{part}", (vision.rows, width)) for part in ("cos", "sin"))
     for kind in ("window", "full") * is_windowed:
@@ -26,7 +25,7 @@ def written_inputs(vision: VisionSpec) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def feature_order(vision: VisionSpec) -> tuple[int, ...]:
     """List a picture's tokens window by window, if the driver expects its features that way."""
-    if vision.model_type != "qwen2_5_vl":
+    if not vision.window:
         return ()
     across, side = vision.grid // vision.shuffle, _WINDOW_PIXELS // vision.shuffle // vision.patch
     return tuple(sorted(range(across**2), key=lambda n: (n // across // side, n % across // side)))

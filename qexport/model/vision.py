@@ -37,6 +37,7 @@ class VisionFamily:
     side_projector: Mapping[str, str] = field(default_factory=dict)  # {} is its number
     rms_norms: bool = False
     activations: tuple[str, ...] = ("gelu", "gelu_pytorch_tanh")
+    has_geniex_driver: bool = False  # one that shows it a picture as its processor does
 
 
 _IDEFICS = VisionFamily(
@@ -145,6 +146,7 @@ _QWEN2_5 = VisionFamily(
     requires={},
     rms_norms=True,
     activations=("silu",),
+    has_geniex_driver=True,
 )
 _QWEN3_MERGER = {"inner": "linear_fc1", "out": "linear_fc2"}
 _QWEN3 = VisionFamily(
@@ -168,6 +170,7 @@ _QWEN3 = VisionFamily(
         for ours, stored in ({"norm": "norm"} | _QWEN3_MERGER).items()
     },
     requires={},
+    has_geniex_driver=True,
     side_projector={
         ours: f"model.visual.deepstack_merger_list.{{}}.{stored}"
         for ours, stored in ({"wide_norm": "norm"} | _QWEN3_MERGER).items()

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qexport.config.schema import GENIE, GENIEX, Config, Target
-from qexport.genie import qwen_drivers
 from qexport.genie.interface import sliding_slots
 from qexport.model.spec import ModelSpec
 from qexport.plan.speculation import geniex_obstacles
@@ -28,8 +27,8 @@ _LONG_STEP = (
 )
 _OTHER_GRAPHS = "it needs other graphs than Genie for {}, which target.runtime: geniex builds"
 _SLOWER_FOR_BOTH = (
-    "target.runtime: for both runtimes, the sliding-window layers get full-length KV caches, which "
-    "decode more slowly. Name one runtime to keep them short."
+    "target.runtime: for both runtimes, the sliding-window layers get full-length KV caches, so "
+    "each token reads more memory. Name one runtime to keep them short."
 )
 _MOST_COUNTED = 65_535  # a graph counts a sliding layer's tokens in 16 bits
 _FIX = "Use target.runtime: genie"
@@ -74,7 +73,7 @@ def _obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
     if spec.has_state:
         yield "it carries no state of a convolution or a recurrence from step to step"
     # Its InternVL driver sends one squashed tile, between another model's tokens.
-    if spec.vision and spec.vision.model_type not in qwen_drivers.MODEL_TYPES:
+    if spec.vision and not spec.vision.family.has_geniex_driver:
         yield "it has no driver that shows this model a picture as its processor does"
     elif spec.vision and config.chat.tools:
         yield "its driver for this model writes no tools into a prompt"

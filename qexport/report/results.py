@@ -275,6 +275,7 @@ class Bundle:
     estimated_bytes: int = 0
     device_memory_bytes: int = 0
     runtimes: list[str] = field(default_factory=list)
+    runs_in_genie: bool = True  # unless its graphs are for GenieX alone
 
 
 @dataclass

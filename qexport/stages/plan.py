@@ -122,5 +122,9 @@ def _bundle(plan: Plan, target: ChipPlan) -> Bundle:
     soc, size = target.soc, bundle_bytes(plan, target)
     place = (soc.id, soc.htp_arch, soc.vtcm_mb, str(target.output))
     return Bundle(
-        *place, platform=soc.platform, estimated_bytes=size, runtimes=list(target.runtimes)
+        *place,
+        platform=soc.platform,
+        estimated_bytes=size,
+        runtimes=list(target.runtimes),
+        runs_in_genie=plan.runs_in_genie,
     )

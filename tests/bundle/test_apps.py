@@ -160,7 +160,7 @@ def test_chat_apps_strings_make_the_templates_prompts(checkpoint, family, system
 @pytest.mark.parametrize(
     ("family", "setting", "reason"),
     [
-        ("olmo3", "target.prefill_length=32", "sliding window"),
+        ("olmo3", "target.prefill_length=25", "sliding window"),
         ("llama", "chat.grammar={regex: a+}", "grammar"),
         ("llama", "chat.template=reversed.jinja", "template engine lacks"),
     ],
