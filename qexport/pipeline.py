@@ -18,6 +18,7 @@ from qexport.bundle.reports import (
     remove_beside,
     write_beside,
 )
+from qexport.checkpoint.sentence_transformers import is_embedder
 from qexport.checkpoint.source import fetch_text
 from qexport.config.schema import Config
 from qexport.data.checks import data_faults
@@ -27,9 +28,10 @@ from qexport.execution.events import STAGES
 from qexport.execution.graph import Graph, Step
 from qexport.execution.session import Options, Session, open_session
 from qexport.plan.needs import has_idle_cores
-from qexport.plan.planner import Plan, make_plan
+from qexport.plan.planner import Plan, locate_model, make_plan
 from qexport.report.results import Report
 from qexport.stages import compile, evaluate, lower, package, quantize, speculate, vision
+from qexport.stages.embedder.pipeline import open_pipeline
 from qexport.stages.float_check import start_float_check
 from qexport.stages.genie_run import run_in_genie
 from qexport.stages.load import LoadTask, load, read_texts
@@ -133,10 +135,16 @@ class Pipeline:
         in_genie = step("verify", run_in_genie, *built, lowered)
         step("package", package.package_all, *built, answer, after=[in_genie])
 
-    def run_until(self, stage: str) -> None:
-        """Run every step of this stage and of the stages before it."""
-        stages = STAGES[: STAGES.index(stage) + 1]
-        self.graph.run(step for step in self.graph.steps if step.stage in stages)
+
+def _graph_for(session: Session, config: Config) -> tuple[Graph, Targets]:
+    """Plan the export, and list the steps that its kind of model takes."""
+    with session.meter.stage("plan"):
+        repository = locate_model(config)
+    if is_embedder(repository):
+        pipeline = open_pipeline(session, config, repository)
+        return pipeline.graph, pipeline.targets
+    plan, targets = plan_stage(session, config, repository)
+    return Pipeline(session, plan, targets).graph, targets
 
 
 def run(config: Config, **options: Any) -> Report:
@@ -149,9 +157,10 @@ def run(config: Config, **options: Any) -> Report:
     try:
         with session_for(config, settings) as session:
             replaces_results = scores and mark_unfinished(output, session.report)
-            plan, targets = plan_stage(session, config)
+            graph, targets = _graph_for(session, config)
+            stages = STAGES[: STAGES.index(settings.until) + 1]
             with targets.together():
-                Pipeline(session, plan, targets).run_until(settings.until)
+                graph.run(step for step in graph.steps if step.stage in stages)
                 session.watch.check()
     except QexportError as error:
         report: Report = error.report

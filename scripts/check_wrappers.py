@@ -4,7 +4,8 @@
     micromamba run -n wrappers .venv/bin/python -m scripts.check_wrappers
 
 A tiny random model answers under a grammar of characters outside ASCII, whose bytes are separate
-tokens. Each wrapper must print what Genie gives for prompts that transformers wrote.
+tokens. Each wrapper must print what Genie gives for prompts that transformers wrote, and embed a
+text as sentence-transformers does.
 """
 
 import json
@@ -18,6 +19,7 @@ import qexport
 from qexport.qairt import library_path
 from tests import tiny
 from tests.helpers import in_genie, reference_tokenizer
+from tests.tiny_embedder import reference_vectors, save_embedder, worst_error
 
 QUESTIONS = ["Où est le café ☕?", "日本語で 🙂"]
 CONFIG = r"""
@@ -34,6 +36,11 @@ target:
   verify: false
   genie: {engine: {backend: {QnnHtp: {poll: false}}}}
 output: 'the "bündel"'
+"""
+EMBEDDER = """
+model: {id: embedder/model}
+evaluation: {tokens: 0}
+target: {soc: [SM8750, X Elite]}
 """
 # Both programs write a line for each step, which `expected_lines` lists.
 KOTLIN = """
@@ -53,6 +60,8 @@ fun main(arguments: Array<String>) {
         chat.reset()
         ask(second)
     }
+    val vector = GenieEmbedder(File(arguments[1])).use { it.embed(second, TextKind.QUERY) }
+    File("vector.json").writeText(vector.contentToString())
     File("lines.txt").writeText(lines.joinToString("\\n"))
 }
 """
@@ -75,6 +84,9 @@ if (!chat.Ask(questions[0], piece => { lines.Add(piece); source.Cancel(); }, sou
     lines.Add("cancelled");
 chat.Reset();
 Ask(questions[1]);
+using var embedder = new Qexport.GenieEmbedder(args[1]);
+var vector = embedder.Embed(questions[1], Qexport.TextKind.Query);
+File.WriteAllText("vector.json", System.Text.Json.JsonSerializer.Serialize(vector));
 File.WriteAllText("lines.txt", string.Join("\\n", lines));
 """
 PROJECT = """<Project Sdk="Microsoft.NET.Sdk"><PropertyGroup>
@@ -94,7 +106,7 @@ def run(*command):
     return done.stdout
 
 
-def run_kotlin(bundle):
+def run_kotlin(bundle, embedder):
     include = Path(os.environ["JAVA_HOME"], "include")
     paths = f"-I{include}", f"-I{include / 'linux'}", f"-L{library_path('Genie').parent}"
     flags = "-shared", "-fPIC", "-Wall", "-Werror", "-o", "libgenie_jni.so"
@@ -102,16 +114,16 @@ def run_kotlin(bundle):
     Path("Main.kt").write_text(KOTLIN)
     Path("GenieChat.kt").write_bytes((bundle / "app" / "GenieChat.kt").read_bytes())
     run("kotlinc", "-Werror", "Main.kt", "GenieChat.kt", "-include-runtime", "-d", "main.jar")
-    run("java", "-Xcheck:jni", "-jar", "main.jar", bundle)
+    run("java", "-Xcheck:jni", "-jar", "main.jar", bundle, embedder)
 
 
-def run_csharp(bundle):
+def run_csharp(bundle, embedder):
     (project := Path("csharp")).mkdir()
     (project / "main.csproj").write_text(PROJECT.format(run("dotnet", "--version").split(".")[0]))
     (project / "Main.cs").write_text(CSHARP)
     (project / "GenieChat.cs").write_bytes((bundle / "app" / "GenieChat.cs").read_bytes())
     run("dotnet", "build", project, "-o", "built", "--source", project, "--disable-build-servers")
-    run("dotnet", "built/main.dll", bundle)
+    run("dotnet", "built/main.dll", bundle, embedder)
 
 
 def expected_lines(bundle):
@@ -138,8 +150,14 @@ def main():
         Path("tiny.yaml").write_text(CONFIG)
         Path("questions.txt").write_text("\n".join(QUESTIONS))
         qexport.run(config := qexport.load_config("tiny.yaml"))
+        embedder = save_embedder("bert", Path("embedder").absolute())
+        Path("embedder.yaml").write_text(EMBEDDER)
+        qexport.run(embedding := qexport.load_config("embedder.yaml"))
+        vector = reference_vectors(embedder, QUESTIONS[1:], "query")
         for name, chip, check in (("Kotlin", "SM8750", run_kotlin), ("C#", "SC8380XP", run_csharp)):
-            check(bundle := (config.output / chip).absolute())
+            check(bundle := (config.output / chip).absolute(), (embedding.output / chip).absolute())
+            if worst_error([json.loads(Path("vector.json").read_text())], vector) > 0.05:
+                sys.exit(f"{name}'s vector is not sentence-transformers'.")
             lines, expected = Path("lines.txt").read_text().split("\n"), expected_lines(bundle)
             print(name, json.dumps(lines, ensure_ascii=False))
             if lines != expected:

@@ -26,6 +26,7 @@ from tests.support.generation import SYSTEM, asked_ids, greedy, last_logits
 from tests.support.project import InlinePool, Project
 from tests.support.sharing import SharedExports
 from tests.support.speculation import save_guessable
+from tests.tiny_embedder import save_embedder
 from tests.tiny_vision import save_vision_model
 
 
@@ -146,3 +147,9 @@ def vision_checkpoint(tmp_path_factory):
     return functools.cache(
         lambda kind="idefics3": save_vision_model(kind, tmp_path_factory.mktemp(kind))
     )
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """A tiny embedding model on disk. Do not change it: copy it."""
+    return functools.cache(lambda kind="bert": save_embedder(kind, tmp_path_factory.mktemp(kind)))

@@ -22,3 +22,8 @@ def lay_out(files: Mapping[str, Content], folder: Path) -> None:
             (folder / name).write_bytes(content)
         else:
             (folder / name).symlink_to(content.file)
+
+
+def identities(files: Mapping[str, Content]) -> dict[str, str]:
+    """Identify each file by its contents, for a task's key."""
+    return {name: f.hex() if isinstance(f, bytes) else f.checksum for name, f in files.items()}

@@ -21,14 +21,15 @@ class Platform:
     name: str
     toolchain: str  # the SDK's folder under bin/ and lib/
     commands: tuple[str, ...]  # from the bundle's folder, once the SDK's files are in it
-    wrappers: tuple[str, ...]  # the source files with which an app holds a conversation
+    wrappers: tuple[str, ...]  # the source files with which an app calls Genie
     program: str = "genie-t2t-run"
     library: str = "lib{}.so"
     signed: bool = False  # the NPU's library loads only with its catalog file
 
-    def wrapper_files(self) -> dict[str, bytes]:
+    def wrapper_files(self, embeds: bool = False) -> dict[str, bytes]:
         folder = resources.files("qexport.bundle") / "wrappers"
-        return {f"app/{name}": (folder / name).read_bytes() for name in self.wrappers}
+        names = ("embed.c" if embeds and name == "chat.c" else name for name in self.wrappers)
+        return {f"app/{name}": (folder / name).read_bytes() for name in names}
 
     def sdk_files(self, htp_arch: int) -> dict[str, list[str]]:
         """List the SDK's files that a device needs, by their folder in the SDK."""

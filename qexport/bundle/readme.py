@@ -24,10 +24,24 @@ def render_readme(
     dialog: Mapping[str, Any],
     **facts: object,
 ) -> str:
-    """Write the bundle's README. It holds no time, so that the same export gives the same bytes.
+    """Write the README of a model that generates text. `facts` are more variables for it."""
+    paths, sampler = path_keys(dialog), dialog.get("sampler", {})
+    return render_template(
+        "README.md.jinja",
+        manifest,
+        report,
+        placeholder=PLACEHOLDER,
+        path_keys=paths,
+        unresolved_in_chat_app=[key for key in paths if key not in USUAL_PATH_KEYS],
+        is_greedy=sampler.get("temp") == 0 or sampler.get("top-k") == 1,
+        texts=texts,
+        files=files,
+        **facts,
+    )
 
-    `facts` are the templates' other variables.
-    """
+
+def render_template(name: str, manifest: Mapping[str, Any], report: Report, **facts: object) -> str:
+    """Write a bundle's README. It holds no time, so that the same export gives the same bytes."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -43,8 +57,8 @@ def render_readme(
         "legible": lambda text: markdown.printable(json.dumps(text, ensure_ascii=False)),
         "short": lambda name: name.removeprefix(HIDDEN),
     }
-    (bundle,), paths, sampler = report.bundles, path_keys(dialog), dialog.get("sampler", {})
-    return environment.get_template("README.md.jinja").render(
+    (bundle,) = report.bundles
+    return environment.get_template(name).render(
         manifest=manifest,
         config=manifest["config"],
         report=report,
@@ -57,11 +71,5 @@ def render_readme(
         or "model",
         apps_qairt=IN_QUALCOMMS_APPS,
         is_newer=is_newer,
-        placeholder=PLACEHOLDER,
-        path_keys=paths,
-        unresolved_in_chat_app=[key for key in paths if key not in USUAL_PATH_KEYS],
-        is_greedy=sampler.get("temp") == 0 or sampler.get("top-k") == 1,
-        texts=texts,
-        files=files,
         **facts,
     )

@@ -190,18 +190,25 @@ class Checkpoint:
             whole = torch.cat([self._load(part, taken) for part, taken in source.parts])
             whole = whole.movedim(-1, 1) if source.channels_last else whole
             return whole[..., columns][rows].contiguous().add_(source.offset)
-        file, name = source.file, source.name
         if source.scaling:
             stored = dequantize(source, rows, _read)[..., columns]
         else:
             stored = _read(source)[..., columns][rows]
-        tensor = stored.to(self.device, torch.float32, copy=not source.scaling)
-        if not tensor.sum().isfinite():
-            raise InputError(
-                f"{name} in {file} holds NaN or infinite values. The training diverged or the "
-                "file is damaged: use an earlier checkpoint, or download it again."
-            )
-        return tensor
+        return _finite(stored.to(self.device, torch.float32, copy=not source.scaling), source)
+
+
+def read_float(source: StoredTensor) -> Tensor:
+    """Read a tensor that is not quantized, as float32."""
+    return _finite(_read(source).to(torch.float32, copy=True), source)
+
+
+def _finite(tensor: Tensor, source: StoredTensor) -> Tensor:
+    if not tensor.sum().isfinite():
+        raise InputError(
+            f"{source.name} in {source.file} holds NaN or infinite values. The training diverged "
+            "or the file is damaged: use an earlier checkpoint, or download it again."
+        )
+    return tensor
 
 
 def _aligned(matrix: Tensor, update: LowRank, height: int) -> Tensor:

@@ -123,7 +123,7 @@ def fetch_adapter(name: str) -> Path:
     """Fetch the adapter's folder with its weights, whose shapes decide the vocabulary's size."""
     adapter = locate(name, "model.adapter", first_file=ADAPTER_CONFIG)
     beside = [glob.escape(file.name) for file in side_files(adapter.hub_files)]
-    _download(adapter, [*ADAPTER_WEIGHTS, *beside, *TEXT_FILE_PATTERNS, *PROCESSOR_FILES])
+    download(adapter, [*ADAPTER_WEIGHTS, *beside, *TEXT_FILE_PATTERNS, *PROCESSOR_FILES])
     _require(adapter, adapter_weights(adapter.folder).name)
     refuse_rival_adapters(adapter.folder)
     return adapter.folder
@@ -131,7 +131,7 @@ def fetch_adapter(name: str) -> Path:
 
 def fetch_text(repository: Repository) -> None:
     """Download the tokenizer, template and generation config, and no weights."""
-    _download(repository, TEXT_FILE_PATTERNS)
+    download(repository, TEXT_FILE_PATTERNS)
 
 
 def fetch_processor(repository: Repository, adapter: Path | None) -> Path:
@@ -141,7 +141,7 @@ def fetch_processor(repository: Repository, adapter: Path | None) -> Path:
     """
     if adapter and saved_processor(adapter):
         return adapter
-    _download(repository, PROCESSOR_FILES)
+    download(repository, PROCESSOR_FILES)
     return repository.folder
 
 
@@ -163,8 +163,8 @@ def stored_headers(repository: Repository) -> dict[str, StoredTensor]:
 
 
 def fetch_weights(repository: Repository, on_bytes: hub.OnBytes) -> None:
-    _download(repository, [SINGLE, INDEX, SETTINGS_FILE], on_bytes)
-    _download(repository, indexed_shards(repository.folder), on_bytes)
+    download(repository, [SINGLE, INDEX, SETTINGS_FILE], on_bytes)
+    download(repository, indexed_shards(repository.folder), on_bytes)
 
 
 def has_weights(repository: Repository) -> bool:
@@ -195,7 +195,7 @@ def _require(repository: Repository, name: str) -> Path:
     )
 
 
-def _download(
+def download(
     repository: Repository, patterns: Sequence[str], on_bytes: hub.OnBytes | None = None
 ) -> None:
     """Download the repository's files that match, and raise if any of them does not arrive."""

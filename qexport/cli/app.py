@@ -139,7 +139,7 @@ def chat(
     max_memory: MaxMemory = None,
     device: Device = "auto",
 ) -> None:
-    """Talk to the simulated quantized model, a turn for each line of input."""
+    """Talk to the simulated quantized model, a turn for each line or paste."""
     from qexport.cli.chat import ChatCommand, chat
     from qexport.cli.options import make_options
 
@@ -155,6 +155,32 @@ def _form(original: bool, compiled: bool) -> Literal["float", "simulated", "comp
     if original and compiled:
         raise InputError("--float and --compiled name two different models. Give one of them.")
     return "float" if original else "compiled" if compiled else "simulated"
+
+
+@app.command()
+def embed(
+    config: ConfigOrBundle,
+    texts: Annotated[
+        list[str] | None, typer.Argument(help="Default: each line of input.", metavar="TEXT...")
+    ] = None,
+    kind: Annotated[
+        Literal["text", "query", "passage"], typer.Option(help="Chooses the model's prefix.")
+    ] = "text",
+    original: Original = False,
+    compiled: Compiled = False,
+    overrides: Overrides = None,
+    cache_dir: CacheDir = None,
+    jobs: Jobs = None,
+    max_memory: MaxMemory = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Print each text's vector from the simulated quantized embedding model."""
+    from qexport.cli.embed import embed
+    from qexport.cli.options import make_options
+
+    options, form = make_options(cache_dir, max_memory, jobs, device), _form(original, compiled)
+    embed(config, texts or [], kind, overrides or [], options, form, as_json)
 
 
 @app.command()

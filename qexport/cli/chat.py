@@ -1,24 +1,24 @@
 """qexport chat and qexport generate"""
 
 import contextlib
-import io
+import select
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from qexport.cli.output import print_error, print_line, print_note, stderr
 from qexport.cli.progress import show_progress
-from qexport.cli.streams import stdout_has_reader
+from qexport.cli.streams import piped_lines, stdout_has_reader
 from qexport.commands.conversation import Conversation
 from qexport.commands.model_source import open_model_source
 from qexport.commands.runtimes import Form, open_runtime
 from qexport.errors import InputError
 from qexport.execution.session import Options
-from qexport.files import as_text
 from qexport.report.markdown import printable
 from qexport.text.pictures import NO_PICTURES, open_picture
+
+_PASTE_GAP_S = 0.05
 
 
 class _ReaderGone(BaseException):
@@ -72,27 +72,24 @@ def generate(talk: ChatCommand, prompt: str) -> None:
 
 def chat(talk: ChatCommand) -> None:
     typed = bool(sys.stdin and sys.stdin.isatty())
-    talk.answer(_typed() if typed else _piped(), typed)
+    talk.answer(filter(None, map(str.strip, _typed() if typed else piped_lines())), typed)
 
 
 def _typed() -> Iterator[str]:
-    import readline  # noqa: F401  (gives `input` line editing and history)
+    """Yield each turn. Lines that were pasted, and so arrive together, are one turn."""
+    import readline  # gives `input` line editing and history
 
-    print_line("Type a message. Ctrl-D ends the chat.", "dim", stderr)
+    readline.parse_and_bind("set enable-bracketed-paste on")  # a paste then waits for Enter
+    print_line("Type or paste a message. Ctrl-D ends the chat.", "dim", stderr)
+    lines: list[str] = []
     with contextlib.suppress(EOFError):
         while True:
-            if line := input("> " if sys.stdout.isatty() else "").strip():
-                yield line
+            lines.append(input("> " if sys.stdout.isatty() and not lines else ""))
+            if not select.select([sys.stdin], [], [], _PASTE_GAP_S)[0]:
+                yield "\n".join(lines)
+                lines.clear()
     print()
-
-
-def _piped() -> Iterator[str]:
-    if sys.stdin is None:
-        return
-    try:
-        yield from filter(None, map(str.strip, as_text(cast(io.BufferedReader, sys.stdin.buffer))))
-    except UnicodeError:
-        raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+    yield "\n".join(lines)
 
 
 def _text(argument: str) -> str:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from qexport import pipeline
+from qexport.cli import embedder
 from qexport.cli.output import print_json, print_line
 from qexport.cli.progress import show_progress
+from qexport.commands.model_source import ModelSource
 from qexport.config.loader import load_config
 from qexport.execution.session import Options
 
@@ -16,6 +18,9 @@ _SHOWN_DOCUMENTS, _SHOWN_CHARACTERS, _SHOWN_IDS = 3, 600, 24
 
 def data(file: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:
     config = load_config(file, overrides)
+    if ModelSource(config).embeds():
+        embedder.data(config, options, as_json)
+        return
     with show_progress() as listener:
         shown = pipeline.read_text(config, replace(options, listener=listener))
     if as_json:

@@ -37,9 +37,10 @@ def explain(
     if as_json:
         print_json(asdict(found))
         return
-    print_line("The KL that each tensor's rounding causes by itself, to first order.", "bold")
-    print_table(tables.tensors(found.tensors[:_SHOWN_TENSORS]))
-    print_table(tables.kinds(found.kinds))
+    causes = "that each tensor's rounding causes by itself, to first order"
+    print_line(f"The {found.measure} {causes}.", "bold")
+    print_table(tables.tensors(found.tensors[:_SHOWN_TENSORS], found.measure))
+    print_table(tables.kinds(found.kinds, found.measure))
     print_line("\n".join(["", *found.advice]))
     if found.prompt:
         _print_answers(found.prompt)

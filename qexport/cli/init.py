@@ -9,6 +9,7 @@ from pathlib import Path
 from qexport.checkpoint.adapter import read_adapter
 from qexport.checkpoint.pruned import with_stored_widths
 from qexport.checkpoint.quantized.four_bit import stored_grid
+from qexport.checkpoint.sentence_transformers import is_embedder, read_settings
 from qexport.checkpoint.source import (
     Repository,
     fetch_adapter,
@@ -29,6 +30,7 @@ from qexport.errors import InputError
 from qexport.files import write_text
 from qexport.model.reading import read_spec
 from qexport.model.vision import VISION_ENCODERS, has_vision_encoder
+from qexport.plan.embedder import read_body
 
 
 def init(
@@ -61,7 +63,7 @@ def init(
         print_note("Warning", f"The model was not checked. {error}", "bold yellow")
     else:
         choices = _fitted(choices, repository)
-        if not (preset or adapter):
+        if not (preset or adapter or choices.embeds):
             config = read_config(repository)
             grid = stored_grid(stored_headers(repository), read_spec(config), config)
             choices = replace(choices, preset=grid.preset) if grid.modules else choices
@@ -76,6 +78,11 @@ def _folder_or_id(name: str) -> str:
 
 
 def _fitted(choices: Starter, repository: Repository) -> Starter:
+    if is_embedder(repository):
+        if choices.adapter:
+            raise InputError("--adapter does not apply to an embedding model. Merge it in first.")
+        read_settings(repository, read_body(repository).hidden_size)
+        return replace(choices, embeds=True)
     spec = read_spec(config := read_config(repository))
     if text_alone := has_vision_encoder(config) and config["model_type"] not in VISION_ENCODERS:
         warning = "The model's image encoder is not supported, so the config leaves it out."

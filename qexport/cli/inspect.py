@@ -60,9 +60,11 @@ def _print(
     recipe, revision = manifest["config"]["quantizer"], manifest["model_revision"]
     contexts = manifest.get("context_lengths") or manifest["config"]["target"]["context_length"]
     print_line(f"{manifest['model']}{f' at {revision[:12]}' if revision else ''}", "bold")
+    kind = f"{recipe['kv_cache']['bits']}-bit KV cache"
+    if embedder := manifest.get("embedder"):
+        kind = f"vectors of {embedder['vector_size']}"
     print_line(
-        f"{recipe['preset']}, {recipe['kv_cache']['bits']}-bit KV cache, "
-        f"context {contexts}\n"
+        f"{recipe['preset']}, {kind}, context {contexts}\n"
         f"{manifest['soc']} (HTP {manifest['htp_arch']}, VTCM {manifest['vtcm_mb'] or '?'} MB), "
         f"QAIRT {manifest['least_qairt'] or 'of AI Hub'} or newer"
     )

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from qexport import host
+from qexport.checkpoint.sentence_transformers import is_embedder
+from qexport.cli import embedder
 from qexport.cli.output import print_json, print_line, print_note, print_table
 from qexport.commands.survey import cached_stages, check_texts
 from qexport.config.loader import load_config
@@ -15,9 +17,10 @@ from qexport.execution.session import Options
 from qexport.genie.interface import Split
 from qexport.model.network import BlockKind
 from qexport.pipeline import session_for
+from qexport.plan.contexts import without_unused_context
 from qexport.plan.durations import stage_seconds, ways_to_shorten
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs, peak_memory
-from qexport.plan.planner import Plan, make_plan
+from qexport.plan.planner import Plan, locate_model, make_plan
 from qexport.plan.runtimes import why_not_geniex
 from qexport.plan.speculation import obstacles
 from qexport.plan.speed import speeds
@@ -28,13 +31,19 @@ from qexport.units import duration, size
 
 
 def plan(file: Path, overrides: Sequence[str], options: Options, as_json: bool) -> None:
-    made = make_plan(load_config(file, overrides), options.memory)
+    config = load_config(file, overrides)
+    if is_embedder(repository := locate_model(config)):
+        embedder.plan(config, options, as_json)
+        return
+    made = make_plan(config, options.memory, repository=repository)
     faults: list[str] = []
     warnings: list[str] = []
     task: Sequence[Question] = []
     if not made.faults:
         with session_for(made.config, options) as session:
             (faults, task), warnings = check_texts(session, made), session.report.warnings
+    if fitted := without_unused_context(config, made.context_lengths, task):
+        made = make_plan(fitted, options.memory, repository=repository)
     described = _describe(made, options, task)
     described["violations"] += faults
     described["warnings"] += warnings

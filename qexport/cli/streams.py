@@ -4,7 +4,11 @@ import errno
 import io
 import os
 import sys
-from typing import Any, TextIO
+from collections.abc import Iterator
+from typing import Any, TextIO, cast
+
+from qexport.errors import InputError
+from qexport.files import as_text
 
 
 class _Output(io.FileIO):
@@ -46,3 +50,10 @@ def _guarded(descriptor: int, original: TextIO | None) -> TextIO:
         errors="backslashreplace",
         line_buffering=True,
     )
+
+
+def piped_lines() -> Iterator[str]:
+    try:
+        yield from as_text(cast(io.BufferedReader, sys.stdin.buffer)) if sys.stdin else ()
+    except UnicodeError:
+        raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None

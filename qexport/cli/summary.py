@@ -117,7 +117,9 @@ def _outcome(report: Report, console: Console) -> Section:
     section, written = [], [bundle for bundle in report.bundles if bundle.written]
     if len(report.bundles) > 1:
         section += _table(_chips(report, console.width), console, _MAX_CHIPS, numbers=False)
-    section += map(_line, ["", *tables.speculation_lines(report)])
+    section += map(
+        _line, ["", *tables.speculation_lines(report), *tables.embedder_lines(report.embedder)]
+    )
     work = [stage for stage in report.stages if stage.name not in ("plan", "package")]
     if work and not report.error and all(stage.cached for stage in work):
         section.append(_line("Nothing was recomputed: every result came from the cache."))
@@ -163,7 +165,11 @@ def _one_chip(report: Report, bundle: Bundle) -> Iterator[Text]:
         f"It needs {bundle.soc} (HTP v{bundle.htp_arch}{vtcm}), about {memory} of memory, and "
         f"QAIRT {report.least_qairt} or newer."
     )
-    if not bundle.runs_in_genie:
+    if report.embedder:
+        yield _line(
+            f"It is for Genie. To try it here: qexport embed {_quoted(bundle)} TEXT --compiled"
+        )
+    elif not bundle.runs_in_genie:
         yield _line(f"It is for GenieX alone. Its {README_FILE} has the commands.")
     elif bundle.runtimes:
         names = " and ".join(tables.RUNTIME_NAMES[name] for name in bundle.runtimes)
@@ -171,7 +177,7 @@ def _one_chip(report: Report, bundle: Bundle) -> Iterator[Text]:
         commands = PLATFORMS[bundle.platform].commands
         if bundle.platform == "android":
             how = " on a phone"
-            commands = (f"qexport deploy {shlex.quote(_short(bundle.output))} --sdk QAIRT_SDK",)
+            commands = (f"qexport deploy {_quoted(bundle)} --sdk QAIRT_SDK",)
         yield _line(f"It is for {names}. To try it{how}:")
         yield from (_line(f"  {command}") for command in commands)
 
@@ -203,6 +209,10 @@ def _clipped(text: str, width: int) -> str:
     """Put a text on one line of at most `width` terminal columns."""
     text = printable(" ".join(text.split()))
     return text if cell_len(text) <= width else f"{set_cell_size(text, max(width - 3, 1))}..."
+
+
+def _quoted(bundle: Bundle) -> str:
+    return shlex.quote(_short(bundle.output))
 
 
 def _short(path: str) -> str:

@@ -8,9 +8,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from qexport.bundle.reports import TUNING, write_beside
-from qexport.cli import output
+from qexport.cli import embedder, output
 from qexport.cli.destinations import unclaimed_output
 from qexport.cli.progress import show_progress
+from qexport.commands.model_source import ModelSource
 from qexport.commands.tune.search import Search
 from qexport.commands.tune.trial import Trial
 from qexport.commands.tune.winner import check_destination, write_config
@@ -27,6 +28,12 @@ def tune(
     config, file = load_config(file, overrides), file.expanduser()
     destination = (destination or file.with_name(f"{file.stem}-tuned.yaml")).expanduser()
     check_destination(destination, file)
+    suffix = destination.stem.removeprefix(f"{file.stem}-")
+    wanted = config.output.with_name(f"{config.output.name}-{suffix}")
+    bundle = unclaimed_output(wanted, destination, config.evaluation.baseline)
+    if ModelSource(config).embeds():
+        embedder.tune(config, options, file, destination, bundle, as_json)
+        return
     console, warned = output.stderr if as_json else output.stdout, set[str]()
 
     @contextlib.contextmanager
@@ -50,9 +57,6 @@ def tune(
     position = next(n for n, trial in enumerate(search.trials) if trial is shown)
     candidates[position] = replace(candidates[position], chosen=bool(search.chosen))
     page = write_beside(config.output, TUNING, replace(shown.report, candidates=candidates))
-    suffix = destination.stem.removeprefix(f"{file.stem}-")
-    wanted = config.output.with_name(f"{config.output.name}-{suffix}")
-    bundle = unclaimed_output(wanted, destination, config.evaluation.baseline)
     if search.chosen:
         check_destination(destination, file)  # it may have been edited during the search
         write_config(search.chosen.config.model_copy(update={"output": bundle}), destination)

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qexport.commands.conversation import check_fits
+from qexport.commands.embedder.ungated import ungated_embedder
 from qexport.commands.model_source import ModelSource
 from qexport.commands.runtimes import check_adapter
 from qexport.commands.ungated import ungated
-from qexport.evaluate.advice import by_kind
+from qexport.errors import InputError
+from qexport.evaluate.advice import advise, by_kind
 from qexport.execution.events import Meter
 from qexport.execution.session import Options
 from qexport.execution.task import Job
@@ -18,6 +20,7 @@ from qexport.genie.config import TOKENIZER_FILE
 from qexport.plan.needs import answering_memory
 from qexport.plan.planner import Plan
 from qexport.report.results import KindError, TensorError
+from qexport.stages.embedder.evaluate import rank_by_cosine
 from qexport.stages.explain import advice_for, rank_tensors
 from qexport.stages.load import open_chat_format
 from qexport.stages.quantize import Quantized
@@ -65,6 +68,7 @@ class Explanation:
     kinds: list[KindError]
     advice: list[str]
     prompt: Answers | None
+    measure: str = "KL"  # what each `kl` is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +165,8 @@ def explain(
     max_tokens: int,
 ) -> Explanation:
     check_adapter(model_source.config, adapter)
+    if model_source.embeds():
+        return _explain_embedder(model_source, options, question)
     with ungated(model_source, options, "evaluate") as run:
         plan, model, answers = run.plan, run.quantize(), None
         applied = None if adapter is None else list(plan.switchable).index(adapter)
@@ -181,3 +187,12 @@ def explain(
             answers = run.session.submit(job).result()
         tensors = rank_tensors(run.session, plan, run.loaded, model, applied)
         return Explanation(tensors, by_kind(tensors), advice_for(plan, model, tensors), answers)
+
+
+def _explain_embedder(source: ModelSource, options: Options, question: str | None) -> Explanation:
+    if question is not None:
+        raise InputError("An embedding model gives no answer to compare. Leave out the prompt.")
+    with ungated_embedder(source, options, "evaluate") as run:
+        tensors = rank_by_cosine(run.session, run.plan, run.loaded, run.quantize())
+    advice = list(advise(run.plan.config, tensors, True, "loss of cosine"))
+    return Explanation(tensors, by_kind(tensors), advice, None, "loss of cosine")

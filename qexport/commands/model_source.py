@@ -14,6 +14,7 @@ from qexport.bundle.manifest import (
 )
 from qexport.bundle.private import HIDDEN, path_places
 from qexport.bundle.reports import read_host_paths
+from qexport.checkpoint.sentence_transformers import is_embedder
 from qexport.checkpoint.source import locate, read_config
 from qexport.config.loader import config_from, load_config
 from qexport.config.schema import BUILTIN, Config
@@ -41,6 +42,13 @@ class ModelSource:
     manifest: dict[str, Any] | None = None
     changed: frozenset[str] = frozenset()  # the dotted keys in which overrides make it differ
 
+    def embeds(self) -> bool:
+        """Tell whether it is an embedding model."""
+        if self.manifest and not self.changes("model.id", "model.revision"):
+            return "embedder" in self.manifest
+        model = self.config.model
+        return is_embedder(locate(model.id, "model.id", model.revision))
+
     def takes_pictures(self) -> bool:
         model = self.config.model
         if self.manifest and not self.changed:
@@ -61,11 +69,15 @@ class ModelSource:
         loads = not is_newer(manifest["qairt_version"] or "", local.qairt_version() or "")
         has_genie = bool(manifest.get("runtimes", self.config.target.runtime))
         is_shared = manifest["config"]["target"]["weight_sharing"]
-        return has_genie and not is_shared and has_template and loads
+        return has_genie and loads and ("embedder" in manifest or (has_template and not is_shared))
 
     def changes(self, *keys: str) -> bool:
         """Tell whether an override changes one of these dotted keys, or a key below one."""
         return any(f"{dotted}.".startswith(f"{key}.") for dotted in self.changed for key in keys)
+
+    def has_sources(self, keys: str) -> bool:
+        places = path_places(self.config.model_dump(mode="json"))
+        return not any(d.startswith(keys) and _is_unknown(part[key]) for d, part, key in places)
 
     def require_sources(self, keys: str | tuple[str, ...] = _SHAPES_CALIBRATION) -> None:
         """Raise an InputError if the bundle came without the paths that it was made from."""

@@ -12,20 +12,20 @@ from typing import Any
 from qexport.bundle.manifest import FIRST_TURN_FILE, PLACEHOLDER, TEMPLATE_FILE
 from qexport.cache.versions import all_versions
 from qexport.commands.model_source import ModelSource
+from qexport.config.recipe import Recipe
 from qexport.config.schema import BUILTIN
 from qexport.errors import InputError
 from qexport.files import read_json_object
 from qexport.genie.config import GENIE_CONFIG, TOKENIZER_FILE
 from qexport.stages.load import Loaded
-from qexport.stages.quantize import Quantized
 
 Warn = Callable[[str], None]
 
 _QUANTIZING_PACKAGES = ("qexport", "torch", "torchao")
 
 
-def check_sources(model_source: ModelSource, loaded: Loaded, warn: Warn) -> None:
-    """Check the chat format, and the user's files other than those that an override replaces.
+def check_sources(model_source: ModelSource, sources: dict[str, Any], warn: Warn) -> None:
+    """Check the user's files, other than those that an override replaces.
 
     A file is still checked if an override only gives its new location.
     """
@@ -36,12 +36,17 @@ def check_sources(model_source: ModelSource, loaded: Loaded, warn: Warn) -> None
             f"{model_source.bundle} is from an earlier release, which lists no sources, so its "
             "checkpoint and its data cannot be checked for changes."
         )
-    elif changed := next(_changed_sources(model_source, loaded.sources), None):
+    elif changed := next(_changed_sources(model_source, sources), None):
         raise InputError(
             f"{model_source.bundle} was made from other {changed} than its config gives now, so "
             "this would not be its model. Restore them, or give a config."
         )
-    if parts := list(_changed_chat_format(model_source, model_source.bundle, loaded)):
+
+
+def check_chat_format(model_source: ModelSource, loaded: Loaded, warn: Warn) -> None:
+    if (bundle := model_source.bundle) and (
+        parts := list(_changed_chat_format(model_source, bundle, loaded))
+    ):
         warn(
             f"{model_source.bundle} has another {' and '.join(parts)} than its config gives now, "
             f"so answers here may differ from the bundle's. {_advice(model_source)}"
@@ -49,13 +54,13 @@ def check_sources(model_source: ModelSource, loaded: Loaded, warn: Warn) -> None
 
 
 def check_quantized(
-    model_source: ModelSource, loaded: Loaded, model: Quantized, warn: Warn
+    model_source: ModelSource, sources: dict[str, Any], checksum: str, recipe: Recipe, warn: Warn
 ) -> None:
     """Warn unless the model has the integers and encodings that the bundle was compiled from."""
     if not model_source.manifest:
         return
     recorded = model_source.manifest.get("quantized_checksum")
-    if recorded == model.checksum:
+    if recorded == checksum:
         return
     if recorded:
         verdict = "the result is not the bundle's model"
@@ -64,7 +69,7 @@ def check_quantized(
             "the result may not be the bundle's model, since the earlier release that exported it "
             "recorded no checksum of that model"
         )
-    causes = "; ".join(_causes(model_source, model_source.manifest, loaded, model))
+    causes = "; ".join(_causes(model_source, model_source.manifest, sources, recipe))
     if recorded and not causes:
         causes = (
             "qexport's code, the calibration pictures, or this machine's floating-point results"
@@ -140,16 +145,15 @@ def _vocabulary(file: Path) -> str:
 
 
 def _causes(
-    model_source: ModelSource, manifest: dict[str, Any], loaded: Loaded, model: Quantized
+    model_source: ModelSource, manifest: dict[str, Any], sources: dict[str, Any], recipe: Recipe
 ) -> Iterator[str]:
     if model_source.changed:
         yield f"--set changes {', '.join(sorted(model_source.changed))}"
-    tokens = loaded.sources["calibration_tokens"]
+    tokens = sources["calibration_tokens"]
     if manifest.get("sources", {}).get("calibration_tokens", tokens) != tokens:
         yield "the calibration tokens"
-    recipe, now = manifest["config"]["quantizer"], model.recipe.model_dump(mode="json")
-    if (bits := recipe["kv_cache"]["bits"]) != now["kv_cache"]["bits"]:
-        yield f"the KV cache has {now['kv_cache']['bits']} bits, not {bits}"
+    if (bits := manifest["config"]["quantizer"]["kv_cache"]["bits"]) != recipe.kv_cache.bits:
+        yield f"the KV cache has {recipe.kv_cache.bits} bits, not {bits}"
     versions = all_versions()
     for package in _QUANTIZING_PACKAGES:
         if (version := manifest.get("versions", {}).get(package)) not in (None, versions[package]):
@@ -159,7 +163,8 @@ def _causes(
 def _advice(model_source: ModelSource) -> str:
     if model_source.runs_as_it_is():
         without = " and no --set" if model_source.changed else ""
-        return f"`chat` and `serve` with --compiled{without} run the bundle's own binaries."
+        command = "embed" if model_source.embeds() else "chat"
+        return f"`{command}` and `serve` with --compiled{without} run the bundle's own binaries."
     return (
         "This host cannot run the bundle's own binaries, even with --compiled. To try the model "
         "that ships, export it again."

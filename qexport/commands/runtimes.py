@@ -11,6 +11,7 @@ from qexport.config.schema import Config
 from qexport.config.section import not_one_of
 from qexport.errors import InputError
 from qexport.execution.session import Options
+from qexport.plan.planner import GENERATES_NO_TEXT
 from qexport.runtime.interface import Runtime
 
 Form = Literal["float", "simulated", "compiled"]
@@ -23,13 +24,20 @@ def check_adapter(config: Config, adapter: str | None) -> None:
         raise InputError(f"--adapter: {fault}.")
 
 
+def prepare_torch() -> None:
+    """Call this before torch is imported."""
+    for name, value in {"TRANSFORMERS_VERBOSITY": "error", **host.SHORT_SPINS}.items():
+        os.environ.setdefault(name, value)
+
+
 @contextlib.contextmanager
 def open_runtime(
     model_source: ModelSource, options: Options, form: Form, adapter: str | None = None
 ) -> Iterator[Runtime]:
     check_adapter(model_source.config, adapter)
-    for name, value in {"TRANSFORMERS_VERBOSITY": "error", **host.SHORT_SPINS}.items():
-        os.environ.setdefault(name, value)  # before torch is imported
+    if model_source.manifest and model_source.embeds():
+        raise InputError(GENERATES_NO_TEXT)
+    prepare_torch()
     if form == "compiled":
         from qexport.commands.compiled import open_compiled
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from qexport.commands.embedder.ungated import ungated_embedder
 from qexport.commands.model_source import ModelSource
 from qexport.commands.ungated import Ungated, ungated
-from qexport.execution.session import Options
+from qexport.execution.session import Options, Session
 from qexport.genie.interface import Variant
 from qexport.plan import estimates
 from qexport.plan.encoders import Encoder
@@ -18,7 +19,7 @@ from qexport.stages.lower import Lowered
 class SimulatedSpeed:
     soc: str
     simulated_soc: str  # the same chip, or the one that was simulated in its place
-    phase: str  # prefill, decode, or an image encoder's tile
+    phase: str  # prefill, decode, an image encoder's tile, or an embedder's text
     context_length: int
     tokens: int  # per step
     step_ms: float
@@ -34,6 +35,11 @@ class SimulatedSpeed:
 
 
 def on_simulator(model_source: ModelSource, options: Options) -> list[SimulatedSpeed]:
+    if model_source.embeds():
+        with ungated_embedder(model_source, options, "lower", backend="local") as opened:
+            opened.quantize()
+            graph = opened.session, opened.plan.encoder, opened.pipeline.lowered.result()
+            return [_encoder_speed(*graph, target.soc) for target in opened.pipeline.targets]
     with ungated(model_source, options, "lower", backend="local") as run:
         run.quantize()
         lowered = run.pipeline.lowered.result()
@@ -42,15 +48,17 @@ def on_simulator(model_source: ModelSource, options: Options) -> list[SimulatedS
         for target in run.targets:
             speeds += _speeds(run, decoder, target.soc)
             for encoder in run.plan.encoders.values():
-                speeds.append(_encoder_speed(run, encoder, lowered[encoder.split], target.soc))
+                speeds += [_encoder_speed(run.session, encoder, lowered[encoder.split], target.soc)]
         return speeds
 
 
-def _encoder_speed(run: Ungated, encoder: Encoder, lowered: Lowered, soc: Soc) -> SimulatedSpeed:
+def _encoder_speed(
+    session: Session, encoder: Encoder, lowered: Lowered, soc: Soc
+) -> SimulatedSpeed:
     chip, variant = simulated_as(soc), encoder.variant
     graph = variant.graph_name(encoder.split)
     task = CyclesTask(lowered=lowered, graph=graph, chip=chip, memory=encoder.compile_memory)
-    step = run.session.ensure(task)
+    step = session.ensure(task)
     rate = round(1e3 * variant.tokens / step.step_ms, 1)
     figures = variant.tokens, step.step_ms, rate, step.ddr_bytes
     return SimulatedSpeed(soc.id, chip.id, variant.role.value, 0, *figures, None, None, [step])

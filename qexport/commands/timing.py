@@ -1,23 +1,30 @@
 """Times the compiled model on a real device, through Qualcomm AI Hub."""
 
 import tempfile
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from qexport.cache.store import Entry
+from qexport.commands.embedder.ungated import ungated_embedder
 from qexport.commands.model_source import ModelSource
 from qexport.commands.ungated import ungated
 from qexport.execution.events import Meter, Notice
-from qexport.execution.session import Options
+from qexport.execution.session import Options, Session
 from qexport.execution.task import Job
+from qexport.genie.interface import Split, Variant
+from qexport.plan.planner import BasePlan
 from qexport.stages.compile import CompileTask, journal_beside
+from qexport.stages.lower import Lowered
+from qexport.stages.targets import Targets
 
 
 @dataclass(frozen=True)
 class MeasuredSpeed:
     soc: str
     device: str | None
-    phase: str  # prefill, decode, or an image encoder's tile
+    phase: str  # prefill, decode, an image encoder's tile, or an embedder's text
     context_length: int
     step_ms: float
     tokens_per_s: float
@@ -50,24 +57,30 @@ def on_device(model_source: ModelSource, options: Options) -> list[MeasuredSpeed
 
     A step's time is the sum over its splits, without the runtime's own work between them.
     """
-    speeds = []
+    if model_source.embeds():
+        with ungated_embedder(model_source, options, "compile", backend="aihub") as opened:
+            opened.compile()
+            lowered = {opened.plan.encoder.split: opened.pipeline.lowered.result()}
+            return _time(opened.session, opened.plan, opened.pipeline.targets, lowered)
     with ungated(model_source, options, "compile", backend="aihub") as run:
         run.compile()
-        session, plan, lowered = run.session, run.plan, run.pipeline.lowered.result()
-        for target in run.targets:
-            tasks = [CompileTask.of(plan, target, b, lowered[b.split]) for b in target.binaries]
-            jobs = [session.submit(_Profile(task=t, entry=session.entry(t))) for t in tasks]
-            seconds = {graph: took for job in jobs for graph, took in job.result().items()}
-            for variant in plan.variants:
-                step = sum(seconds[variant.graph_name(split)] for split in plan.splits)
-                chip = (target.soc.id, target.soc.aihub_device)
-                rate = variant.tokens / step
-                speeds.append(
-                    MeasuredSpeed(*chip, variant.role.value, variant.context, step * 1e3, rate)
-                )
-            for encoder in plan.encoders.values():
-                variant = encoder.variant
-                step = seconds[variant.graph_name(encoder.split)]
-                rate = variant.tokens / step
-                speeds.append(MeasuredSpeed(*chip, variant.role.value, 0, step * 1e3, rate))
+        return _time(run.session, run.plan, run.targets, run.pipeline.lowered.result())
+
+
+def _time(
+    session: Session, plan: BasePlan, targets: Targets, lowered: Mapping[Split, Lowered]
+) -> list[MeasuredSpeed]:
+    speeds = []
+    for target in targets:
+        tasks = [CompileTask.of(plan, target, b, lowered[b.split]) for b in target.binaries]
+        jobs = [session.submit(_Profile(task=t, entry=session.entry(t))) for t in tasks]
+        steps: dict[Variant, float] = defaultdict(float)
+        for binary, job in zip(target.binaries, jobs, strict=True):
+            for graph, variant in binary.graphs.items():
+                steps[variant] += job.result()[graph]
+        chip = target.soc.id, target.soc.aihub_device
+        speeds += [
+            MeasuredSpeed(*chip, v.role.value, v.context, step * 1e3, v.tokens / step)
+            for v, step in steps.items()
+        ]
     return speeds

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from qexport.commands.model_source import ModelSource
-from qexport.commands.provenance import check_quantized, check_sources
+from qexport.commands.provenance import check_chat_format, check_quantized, check_sources
 from qexport.config.schema import Evaluation
 from qexport.execution.events import STAGES
 from qexport.execution.session import Options, Session
@@ -32,7 +32,8 @@ class Ungated:
         """Quantize the model, and warn if it is not the one in the bundle that was given."""
         model = self.pipeline.quantized.result()
         assert model is not None
-        check_quantized(self.model_source, self.loaded, model, self.session.warn)
+        made = self.loaded.sources, model.checksum, model.recipe
+        check_quantized(self.model_source, *made, self.session.warn)
         return model
 
     def final_plan(self) -> Plan:
@@ -76,5 +77,6 @@ def ungated(
             plan, targets = plan_stage(session, config)
         pipeline = Pipeline(session, plan, targets, gated=False)
         loaded = pipeline.loaded.result()
-        check_sources(model_source, loaded, session.warn)
+        check_sources(model_source, loaded.sources, session.warn)
+        check_chat_format(model_source, loaded, session.warn)
         yield Ungated(session, plan, targets, loaded, model_source, pipeline)

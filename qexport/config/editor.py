@@ -32,6 +32,7 @@ class Starter:
     output: str
     context: int = 1024
     text_alone: bool = False  # the model has a vision encoder that qexport does not support
+    embeds: bool = False
     samples: bool = False  # the model's generation config enables sampling
 
     def render(self) -> str:
@@ -41,7 +42,8 @@ class Starter:
         chosen = PRESETS[self.preset]
         rounding = "gptq" if chosen.bits == 4 else "nearest"
         has_genie = all(soc.has_genie for soc in SOCS if soc.id in self.socs)
-        return Template(Path(__file__).with_name("starter.yaml").read_text()).substitute(
+        file = Path(__file__).with_name("starter_embedder.yaml" if self.embeds else "starter.yaml")
+        return Template(file.read_text()).substitute(
             model=quoted(self.model),
             adapter=f"adapter: {quoted(self.adapter)}" if self.adapter else "# adapter: null",
             vision="vision: false" if self.text_alone else "# vision: auto",

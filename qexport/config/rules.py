@@ -9,6 +9,7 @@ from functools import cache, lru_cache, partial
 from qexport.checkpoint.layout import stored_module
 from qexport.config.presets import preset_with
 from qexport.config.recipe import Recipe
+from qexport.model.embedder import EmbedderSpec, EncoderSpec
 from qexport.model.spec import HEAD, ModelSpec
 
 # A glob without one of these words leaves the vision encoder alone.
@@ -61,6 +62,22 @@ def vision_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     module = partial(_module, recipe, _match(spec, recipe).last_match)
     shapes = spec.vision.named_linears if spec.vision else {}
     return {name: module((name,), shape, Format(8)) for name, shape in shapes.items()}
+
+
+def embedder_modules(spec: EmbedderSpec, recipe: Recipe) -> tuple[dict[str, Module], list[int]]:
+    """List the linears of an embedding model's layers, and the rules that match none of them."""
+    if not isinstance(body := spec.body, EncoderSpec):
+        modules = {name: m for name, m in linear_modules(body, recipe).items() if name != HEAD}
+        return modules, unmatched_rules(body, recipe)
+    shapes = {
+        body.module_name(layer, linear): shape
+        for layer, kind in enumerate(body.layer_kinds)
+        for linear, shape in kind.linears.items()
+    }
+    matches = _match_globs(frozenset(shapes), tuple(rule.match for rule in recipe.rules))
+    module = partial(_module, recipe, matches.last_match)
+    usual = Format(recipe.weights.bits, recipe.weights.block_size)
+    return {n: module((n,), shape, usual) for n, shape in shapes.items()}, sorted(matches.unmatched)
 
 
 def _module(

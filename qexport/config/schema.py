@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -102,6 +103,9 @@ def _adapter_names(adapters: dict[str, str]) -> dict[str, str]:
     return adapters
 
 
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, max_length=1 << 17)]
+
+
 class Model(Section):
     id: Text
     """A Hugging Face Hub id, or a folder with config.json, safetensors and a tokenizer."""
@@ -119,9 +123,12 @@ class Model(Section):
     """The most tiles that a picture is cut into; by default, as the model's processor says."""
     image_size: Annotated[int, Field(ge=16, le=1792)] | None = None
     """For Qwen's vision encoders, the side that an image is resized to: 448 by default."""
+    query_prefix: Verbatim | None = None
+    """For an embedding model, what precedes a query; by default, as the model's files say."""
+    passage_prefix: Verbatim | None = None
+    """For an embedding model, what precedes a passage; by default, as the model's files say."""
 
 
-Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, max_length=1 << 17)]
 PassedOn = dict[Verbatim, Any]
 
 
@@ -204,6 +211,16 @@ class Calibration(Data):
     """For a model that takes images: builtin, or a folder. Records may name their own too."""
 
 
+def _names_fields(template: str) -> str:
+    try:
+        fields = [part[1:] for part in Formatter().parse(template) if part[1] is not None]
+    except ValueError:
+        fields = []
+    if not fields or any(not name or form or conversion for name, form, conversion in fields):
+        raise ValueError("name each field in braces, as in {question}, and double any other brace")
+    return template
+
+
 class Evaluation(Data):
     tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 4096
     """How many tokens to score; 0 skips the evaluation and its gate."""
@@ -217,6 +234,8 @@ class Evaluation(Data):
     """The field that holds the question, where qexport cannot tell."""
     expected_column: Text | None = None
     """The field that holds the right answer, where qexport cannot tell; none if there is none."""
+    prompt_template: Annotated[Verbatim, AfterValidator(_names_fields)] | None = None
+    """How a record's fields make its question, such as "{context}\\n\\n{question}"."""
     ignore_columns: Annotated[list[Text], BeforeValidator(_listed), Field(max_length=256)] = Field(
         default_factory=list
     )
@@ -235,6 +254,10 @@ class Evaluation(Data):
     """A gate: an earlier bundle or report, which this run must not be worse than."""
     answer_tokens: Annotated[int, Field(ge=1, le=MAX_SEQUENCE)] = 32
     """The most tokens to generate for each of those prompts."""
+    min_cosine: Annotated[float, Field(ge=0, le=1)] | None = None
+    """An embedding model's gate: the lowest cosine of any text's vector to the float one."""
+    min_top_ten: Annotated[float, Field(ge=0, le=1)] | None = None
+    """An embedding model's gate: the least share of the queries' ten best passages to keep."""
 
 
 class Chip(Section):

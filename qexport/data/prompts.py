@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
+from string import Formatter
 from typing import Any
 
 from qexport.config.loader import RECORD_SUFFIXES
@@ -33,7 +34,7 @@ from qexport.data.sources import file_format, record_files
 from qexport.errors import InputError
 from qexport.text.chat import Chat
 from qexport.text.pictures import MARK
-from qexport.text.quoting import listed, quoted
+from qexport.text.quoting import listed, quoted, shortened
 from qexport.text.tool_calls import calls_in
 
 MAX_PROMPTS = 10_000
@@ -171,6 +172,8 @@ class _Record:
         (expected, is_sure), options = self._expected(), self._options()
         labels = {kind: self._label(names) for kind, names in _LABELS.items()}
         source = self._question(question, asked_by) if self._spelling else self._record
+        if self._settings.prompt_template and not self._spelling and source:
+            raise ValueError("it has no fields for evaluation.prompt_template. Remove that key")
         document = read_record(source, None, self._where, self._fields, self._unread)
         chat = Chat.asking(document) if isinstance(document, str) else document
         if not chat or all(turn["role"] == "assistant" for turn in chat.messages):
@@ -287,6 +290,9 @@ class _Record:
 
     def _question(self, question: Any, asked_by: str | None) -> dict[str, Any]:
         """Put the question where `read_record` looks first. The other fields keep their names."""
+        if template := self._settings.prompt_template:
+            question = self._filled(template, question, asked_by)
+            return {"question": question} | {self._spelling[n]: v for n, v in self._rest.items()}
         short, whole = self._rest.get("question"), self._rest.get("query")
         if not asked_by and isinstance(short, str) and isinstance(whole, str) and short in whole:
             asked_by, question = "query", self._take("query")  # MathVista's adds the instructions
@@ -314,6 +320,36 @@ class _Record:
         rest = {"context": context} if context else {}
         rest |= {self._spelling[name]: value for name, value in self._rest.items()}
         return {"question": question} | rest if asked_by else rest
+
+    def _filled(self, template: str, question: Any, asked_by: str | None) -> str:
+        """Put the record's fields in the template. None of its answers may go there."""
+        labels = self._spelling.keys() & set(itertools.chain(*_LABELS.values()))
+        values = {name: self._record[self._spelling[name]] for name in labels} | self._rest
+        values |= {asked_by: question} if asked_by else {}
+        stand_ins = {
+            "question": (asked_by or "", "question", *_ASKING, *_ASKING_OTHERWISE),
+            "context": _CONTEXTS,
+        }
+        parts, used = [], set()
+        for literal, field, _, _ in Formatter().parse(template):
+            parts.append(literal)
+            if field is not None:
+                names = stand_ins.get(plain_name(field), [plain_name(field)])
+                if not (name := next((each for each in names if each in values), None)):
+                    raise ValueError(
+                        f"evaluation.prompt_template has {{{shortened(field)}}}, and its fields "
+                        f"for the prompt are [{listed(map(self._spelling.get, values))}]. Use those"
+                    )
+                parts.append(_as_text(values[name]))
+                used.add(name)
+        for name in self._rest.keys() & used:
+            self._take(name)
+        # What the template leaves out is not put in behind its back.
+        for name in self._rest.keys() & {*_CHATS, *_ASKING, *_ASKING_OTHERWISE, *_CONTEXTS}:
+            self._unread[self._spelling[name]] = self._rest.pop(name)
+        if asked_by and _as_text(question) not in parts:
+            self._unread[self._spelling[asked_by]] = question
+        return "".join(parts)
 
     def _without_closing_turns(self, chat: Chat) -> tuple[Chat, Expected | None]:
         asked = list(chat.messages)

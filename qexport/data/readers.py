@@ -40,7 +40,7 @@ def read_documents(
     A plain text file is one document, of which at most `max_chars` are read.
     """
     fields = fields or Fields()
-    for where, record, folders in _records(data, key, max_chars):
+    for where, record, folders in data_records(data, key, max_chars):
         place = f"{key}: {where}"
         record, pictures = split_record(record, folders, place, fields)
         document = read_record(record, data.column, place, fields)
@@ -184,7 +184,7 @@ def reading(file: Path, key: str) -> Iterator[None]:
         raise InputError(f"{key}: {file}: {reason}. Correct the file.") from None
 
 
-def _records(data: Data, key: str, max_chars: int) -> Iterator[tuple[str, Any, Folders | None]]:
+def data_records(data: Data, key: str, max_chars: int) -> Iterator[tuple[str, Any, Folders | None]]:
     if is_hub_dataset(data.data):
         yield from ((*row, None) for row in _hub_records(data, key))
     for file in record_files(data.data, key, data.split):

@@ -210,7 +210,8 @@ def _question(row: _Row, name: str) -> str | list[Message]:
     # A field called prompt is taken to hold its context already.
     for extra in ("input",) if name == "prompt" else ("input", "context"):
         if extra != name and isinstance(question, str) and isinstance(row.get(extra), str):
-            question = f"{question}\n\n{cleaned(row.take(extra))}".strip()
+            parts = question, cleaned(row.take(extra))
+            question = "\n\n".join(parts[::-1] if extra == "context" else parts).strip()
     return question
 
 

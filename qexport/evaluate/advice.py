@@ -30,6 +30,8 @@ def kind_of(tensor: TensorError) -> str:
         return f"image encoder {tensor.kind}s"
     if tensor.kind == "weight":
         linear = _module_of(tensor).rpartition(".")[2]
+        if linear == "dense":  # BERT has three
+            linear = _LAYER_NUMBER.split(_module_of(tensor))[-1][1:]
         return f"{linear} weights" if tensor.bits < 16 else "16-bit weights, norms and biases"
     return (_CACHES | {"residual": _RESIDUAL}).get(last, "other activations")
 
@@ -42,7 +44,9 @@ def by_kind(tensors: Sequence[TensorError]) -> list[KindError]:
     ]
 
 
-def advise(config: Config, tensors: Sequence[TensorError], has_wide_matmul: bool) -> Iterator[str]:
+def advise(
+    config: Config, tensors: Sequence[TensorError], has_wide_matmul: bool, measure: str = "KL"
+) -> Iterator[str]:
     """Say where the loss is, and which setting reaches the largest kind.
 
     `has_wide_matmul` tells whether all the chips can have 16-bit weights and a 16-bit KV cache.
@@ -53,7 +57,7 @@ def advise(config: Config, tensors: Sequence[TensorError], has_wide_matmul: bool
     ]
     if rest := kinds[_LISTED_KINDS:]:
         listed.append(f"all else {sum(kind.kl for kind in rest):.2g}")
-    yield f"The KL that each kind of tensor causes, to first order: {', '.join(listed)}."
+    yield f"The {measure} that each kind of tensor causes, to first order: {', '.join(listed)}."
     worst = max(tensors, key=lambda tensor: tensor.kl)
     cause = "clipping" if worst.clipped else "rounding"
     yield f"Worst tensor: {worst.name}, whose {worst.bits}-bit {cause} causes {worst.kl:.2g}."
@@ -125,5 +129,6 @@ def _remedy(config: Config, tensor: TensorError, has_wide_matmul: bool) -> str |
             blocks = by_channel, f"quantizer.preset: w4a16-block, or {rule}"
             average = f"quantizer.average_bits: {min((recipe.average_bits or 4) + 0.5, 8):g}"
             widen = f"{average}, or {rule}" if recipe.weights.bits == 4 else rule
+            widen = widen if config.evaluation.min_cosine is None else rule  # an embedder's
             changes = [gptq, rotate, more_tokens, blocks, (True, widen)]
     return next((change for applies, change in changes if applies), None)

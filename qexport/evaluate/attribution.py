@@ -51,13 +51,13 @@ def attribute(
     """
     spec, device, tokens = checkpoint.spec, checkpoint.device, sum(map(len, windows))
 
-    def load(layer: int) -> _Layer:
+    def load(layer: int) -> MeasuredBlock:
         block = model.block(spec.layers[layer].index)
         weights = rotation.layer(layer, checkpoint.layer(layer))
         names = activation_names(spec, layer, block), partial(weight_name, spec, layer)
-        return _Layer(layer, block, weights, device, *names)
+        return MeasuredBlock(layer, block, weights, device, *names)
 
-    def charge(block: _Layer, layer: int) -> None:
+    def charge(block: MeasuredBlock, layer: int) -> None:
         found.extend(block.errors(tokens))
         step()
 
@@ -96,15 +96,17 @@ class VisionErrors:
         vision, device = self._checkpoint.spec.vision, self._checkpoint.device
         assert vision
 
-        def load(number: int) -> _Layer:
+        def load(number: int) -> MeasuredBlock:
             block = QuantizedBlock.load(model.vision[number])
             weights = rotated_weights(self._checkpoint, self._recipe, number, rotation)
-            return _Layer(None, block, weights, device, *vision_names(vision, number, block))
+            return MeasuredBlock(None, block, weights, device, *vision_names(vision, number, block))
 
-        def forward(block: _Layer, number: int, x: Tensor, _: object) -> Tensor:
+        def forward(block: MeasuredBlock, number: int, x: Tensor, _: object) -> Tensor:
             return block(x)[0]
 
-        def backward(block: _Layer, number: int, x: Tensor, gradient: Tensor, _: object) -> Tensor:
+        def backward(
+            block: MeasuredBlock, number: int, x: Tensor, gradient: Tensor, _: object
+        ) -> Tensor:
             return torch.autograd.grad(block(x)[0], x, gradient)[0]
 
         ids, flat = [token for window in windows for token in window], torch.cat(list(gradients), 2)
@@ -116,10 +118,10 @@ class VisionErrors:
         ]
         found: list[TensorError] = []
 
-        def keep(block: _Layer, number: int, outputs: Windows) -> None:
+        def keep(block: MeasuredBlock, number: int, outputs: Windows) -> None:
             inputs.append(outputs)
 
-        def charge(block: _Layer, number: int) -> None:
+        def charge(block: MeasuredBlock, number: int) -> None:
             found.extend(block.errors(tokens))
 
         # Only the path to the first projector is followed. Its features are the image tokens'
@@ -139,7 +141,7 @@ def _results(op: Op, arguments: Sequence[object]) -> Sequence[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-class _Layer:
+class MeasuredBlock:
     """Runs a quantized block's ops in float, and measures each tensor's KL in the backward pass."""
 
     def __init__(
@@ -150,7 +152,9 @@ class _Layer:
         device: torch.device,
         names: Mapping[str, tuple[str, TensorKind]],  # of the block's values
         weight_name: Callable[[str], str],
+        cost: Callable[[Tensor, Tensor], float] = _cost,
     ) -> None:
+        self._cost = cost
         self._layer, self._block, self._names, self._weight_name = layer, block, names, weight_name
         self._exact: Weights = {}
         self._errors: Weights = {}  # of each weight: what rounding adds to it
@@ -196,12 +200,14 @@ class _Layer:
     def _add_activation_kl(self, op: Op, x: Tensor, encoding: Encoding, gradient: Tensor) -> None:
         name, kind = self._names[op.outputs[0]]
         change = simulate.fake_quantize_(x.clone(), encoding) - x
-        self._costs[name, kind, encoding.bits] += _cost(change, gradient)
-        self._clipping[name] += _cost(change * (change.abs() > encoding.scale), gradient)
+        self._costs[name, kind, encoding.bits] += self._cost(change, gradient)
+        self._clipping[name] += self._cost(change * (change.abs() > encoding.scale), gradient)
 
     def _add_weight_kl(self, parameter: str, change: Tensor, gradient: Tensor) -> None:
         name = self._weight_name(parameter)
-        self._costs[name, "weight", self._block.weights[parameter].bits] += _cost(change, gradient)
+        self._costs[name, "weight", self._block.weights[parameter].bits] += self._cost(
+            change, gradient
+        )
 
 
 def _head_errors(

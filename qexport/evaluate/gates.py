@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from qexport.errors import InputError, QualityError
 from qexport.genie.interface import Split, Variant, block_ports
+from qexport.model.network import EMBEDDER, Network
 from qexport.model.spec import ModelSpec
 from qexport.report import compare, verdict
 from qexport.report.results import FloatCheck, GenieCheck, GraphCheck, Report, decibels
@@ -17,6 +18,8 @@ from qexport.runtime.genie_replay import TurnResult
 _MIN_DB, _DB_PER_TENFOLD_DEPTH, _CACHE_ALLOWANCE_DB = 32.0, 11.0, 6.0
 _CONVERSATION_ALLOWANCE_DB = 3.0  # in a conversation, each step reads a cache that the NPU filled
 WIDE_CACHE_DB = 3.0  # more is asked of one layer if no 8-bit cache amplifies its roundings
+# A cosine of 0.999. In some models, the vectors of unrelated texts agree to 8 dB.
+_VECTOR_MIN_DB = 27.0
 _FLOAT_MIN_DB = 40.0  # against transformers. Two float32 implementations agree to 60 dB or more.
 
 
@@ -82,7 +85,7 @@ def least_decibels(blocks: int) -> float:
 
 def judge_graph(
     soc: str,
-    spec: ModelSpec,
+    spec: Network,
     split: Split,
     variant: Variant,
     ratios: Mapping[str, float],
@@ -96,6 +99,7 @@ def judge_graph(
                 limit = (
                     least_decibels(depth) + stricter_db - _CACHE_ALLOWANCE_DB * bool(port.tensor)
                 )
+                limit = _VECTOR_MIN_DB if split.network == EMBEDDER else limit
                 checks.append(GraphCheck(soc, graph, port.name, ratios[port.name], round(limit, 1)))
     return min(checks, key=lambda check: check.margin_db)
 
@@ -110,9 +114,18 @@ def judge_genie(soc: str, spec: ModelSpec, turns: Sequence[TurnResult]) -> Genie
     )
 
 
+def judge_vectors(
+    soc: str, found: Sequence[Sequence[float]], simulated: Sequence[Sequence[float]]
+) -> GenieCheck:
+    """Judge the vectors that Genie gave for some texts."""
+    pairs = zip(found, simulated, strict=True)
+    worst = max(math.dist(vector, wanted) / math.hypot(*wanted) for vector, wanted in pairs)
+    return GenieCheck(soc, len(found), round(decibels(worst**2), 1), _VECTOR_MIN_DB, None)
+
+
 def check_genie(check: GenieCheck) -> None:
     if not check.passed:
-        logits = f"its logits are at {check.sqnr_db:g} dB, and must be at least {check.min_db:g}"
+        logits = f"its outputs are at {check.sqnr_db:g} dB, and must be at least {check.min_db:g}"
         raise QualityError(
             f"Genie disagrees with the simulation: {check.fault or logits}. No bundle was written. "
             "Remove any target.genie, and report this with the config and the log."

@@ -1,15 +1,19 @@
 """Turns the token-by-token comparison of two models into the report's figures."""
 
 import math
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 
 from qexport.data.prepared import Texts
-from qexport.evaluate.divergence import Comparison
+from qexport.evaluate.divergence import Comparison, compare, run_float
+from qexport.quantize.weights.rotation import Rotation
 from qexport.report.results import Quality
+from qexport.runtime.models import FloatModel, SimulatedModel
 
 _SAMPLE_TOKENS = 96  # shown in the report
 # The text is dealt into two halves in runs of this length, short enough to make them similar.
@@ -36,10 +40,18 @@ def assistant(scores: Comparison, texts: Texts) -> Quality | None:
     return _measure(scores, rows, rows) if rows else None
 
 
-def answers(
-    scores: Comparison, prompts: Sequence[Sequence[int]], windows: Sequence[Sequence[int]]
+def on_answers(
+    sides: tuple[FloatModel, SimulatedModel],
+    rotation: Rotation,
+    prompts: Sequence[Sequence[int]],
+    answers: Sequence[Sequence[int]],
+    folder: Path,
 ) -> Quality:
-    """Score the predictions of what follows each window's prompt, to the window's end."""
+    """Run both models on these answers, and score their predictions of each token and the end."""
+    windows = [[*asked, *answer] for asked, answer in zip(prompts, answers, strict=True)]
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        run_float(sides[0], windows, Path(name), lambda: None)
+        scores = compare(*sides, rotation, windows, Path(name), Path(name), lambda: None)
     ends = accumulate(map(len, windows))
     spans = zip(ends, prompts, windows, strict=True)
     return _quality(

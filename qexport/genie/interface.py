@@ -7,10 +7,12 @@ from enum import StrEnum
 from functools import singledispatch
 
 from qexport.genie import qwen_drivers
+from qexport.model.embedder import EmbedderSpec
 from qexport.model.network import (
     ADDED_FEATURES,
     DECODER,
     DEEPSTACK_PORT,
+    EMBEDDER,
     VISION,
     BlockKind,
     BlockSpec,
@@ -45,14 +47,15 @@ class Split:
         return f"{self.number}_of_{self.count}"
 
     def stage(self, name: str) -> str:
-        """Give the stage to report work under. Each network besides the decoder is one stage."""
-        return name if self.network == DECODER else self.network
+        """Give the stage to report work under. A vision encoder is one stage."""
+        return VISION if self.network == VISION else name
 
 
 class Role(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
     TILE = "tile"  # one tile of an image, through the vision encoder
+    TEXT = "text"  # one text, through an embedding model
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Variant:
     def graph_name(self, split: Split) -> str:
         if self.role is Role.TILE:
             return ENCODER_GRAPH
+        if self.role is Role.TEXT:
+            return EMBEDDER
         kind = "token" if self.role is Role.DECODE else "prompt"
         return f"{kind}_ar{self.tokens}_cl{self.context}_{split.label}"
 
@@ -196,7 +201,7 @@ class Port:
     rows: tuple[int, ...] = ()  # the order of an output's rows, if it is not the block's
 
 
-def block_ports(spec: ModelSpec, split: Split, variant: Variant, block: BlockSpec) -> list[Port]:
+def block_ports(spec: Network, split: Split, variant: Variant, block: BlockSpec) -> list[Port]:
     """List those of a block's inputs and outputs that are also its graph's."""
     return _ports(spec.networks[split.network], split, variant, block)
 
@@ -224,6 +229,16 @@ def _vision_ports(
     return [
         Port("hidden", False, name, shape if vision.tiling.patching else (1, *shape), rows=rows)
     ]
+
+
+@_ports.register
+def _embedder_ports(
+    spec: EmbedderSpec, split: Split, variant: Variant, block: BlockSpec
+) -> list[Port]:
+    if block.kind is BlockKind.HEAD:
+        return [Port("hidden", False, "pooled_output", (1, spec.vector_size))]
+    names = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+    return [Port(name, True, name, (1, spec.length)) for name in names if block.layer is None]
 
 
 @_ports.register

@@ -89,7 +89,8 @@ class Simulation:
             for name, weight in block.weights.items()
             if name in read
         }
-        steps = _with_chunked_attention(steps, constants, block.outputs)
+        if "past_key" in block.inputs:  # so its attention is causal
+            steps = _with_chunked_attention(steps, constants, block.outputs)
         self._program = _Program(steps, constants, block.inputs, block.outputs)
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -169,8 +170,7 @@ def _with_chunked_attention(
     products = [n for n, op in enumerate(ops) if op.target == "matmul"]
     for first, last in reversed(list(pairwise(products))):
         softmax = next((op for op in ops[first:last] if op.target == "masked_softmax"), None)
-        is_causal = softmax is not None and softmax.args[1] not in constants
-        if not (softmax and is_causal) or any(op.outputs[0] in outputs for op in ops[first:last]):
+        if not softmax or any(op.outputs[0] in outputs for op in ops[first:last]):
             continue
         inputs = (*ops[first].args, ops[last].args[1], softmax.args[1])
         program = _Program(steps[first : last + 1], constants, inputs, ops[last].outputs)

@@ -9,12 +9,13 @@ from typing import Any
 from qexport.genie.interface import UNREAD, Port, Split, Variant, block_ports, derives_mask
 from qexport.genie.qwen_drivers import PICTURE_MASK
 from qexport.ir.block import QuantizedBlock
-from qexport.lower import geniex
+from qexport.lower import embedder, geniex
 from qexport.lower.attention import regroup_attention, split_constant_mask
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.cache import scatter_cache
 from qexport.lower.ops import lower_block
-from qexport.model.network import ADDED_FEATURES, BlockSpec
+from qexport.model.embedder import EmbedderSpec
+from qexport.model.network import ADDED_FEATURES, BlockSpec, Network
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Sublayer
@@ -23,7 +24,7 @@ from qexport.model.sublayers.encoder_attention import EncoderAttention
 
 def lower_split(
     blocks: Callable[[int], QuantizedBlock],
-    spec: ModelSpec,
+    spec: Network,
     split: Split,
     variants: Sequence[Variant],
     folder: Path,
@@ -43,7 +44,7 @@ def lower_split(
 
 @singledispatch
 def rewrite_sublayer(
-    sublayer: Sublayer, block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+    sublayer: Sublayer, block: QuantizedBlock, spec: Network, variant: Variant, layer: int
 ) -> QuantizedBlock:
     """Regroup a sublayer's ops for the NPU, without changing their arithmetic."""
     return block
@@ -51,9 +52,11 @@ def rewrite_sublayer(
 
 @rewrite_sublayer.register
 def _rewrite_attention(
-    attention: Attention, block: QuantizedBlock, spec: ModelSpec, variant: Variant, layer: int
+    attention: Attention, block: QuantizedBlock, spec: Network, variant: Variant, layer: int
 ) -> QuantizedBlock:
     block = regroup_attention(block, attention, variant.tokens)
+    if not isinstance(spec, ModelSpec):
+        return embedder.without_cache(block)
     if variant.sliding_slots:
         return scatter_cache(block, spec, variant, layer, attention.head_dim)
     if derives_mask(spec, variant, layer):
@@ -71,7 +74,7 @@ def _rewrite_encoder_attention(
 class _Graph:
     """Joins blocks, and gives the result the inputs and outputs that Genie looks for."""
 
-    def __init__(self, spec: ModelSpec, split: Split, variant: Variant, weights: WeightFile):
+    def __init__(self, spec: Network, split: Split, variant: Variant, weights: WeightFile):
         self.spec, self.split, self.variant = spec, split, variant
         self.name = variant.graph_name(split)
         self.builder = GraphBuilder(self.name, weights, variant.tokens)
@@ -101,6 +104,7 @@ class _Graph:
                 else:
                     self._reshape(value, bound[name], (1, 1, *port.shape))
             elif name == TOKEN_INPUT and part.layer is not None:
+                assert isinstance(self.spec, ModelSpec)
                 self._port(port, value)
                 bound[name] = self._columns(value, self.spec.token_columns(part.layer))
             # RoPE's tables may be unused
@@ -113,7 +117,9 @@ class _Graph:
             geniex.keep_inputs(self.builder, values[:-1], values[-1])
             for port, value in zip(unread, values, strict=True):
                 self._port(port, value)
-        if "mask" in bound and part.layer is not None:
+        if isinstance(self.spec, EmbedderSpec):
+            bound |= embedder.bind_inputs(self.builder, self.spec, block)
+        elif isinstance(self.spec, ModelSpec) and "mask" in bound and part.layer is not None:
             bound[geniex.SLIDING_MASK] = geniex.sliding_mask_name(
                 self.spec, self.variant, part.layer
             )

@@ -43,6 +43,8 @@ class Block(nn.Module):
                 sublayer.out_norm: nn.Identity(),
                 sublayer.stream_gain: Gain(1) if sublayer.scales_stream else nn.Identity(),
             }
+            if sublayer.is_post_norm:
+                parts[sublayer.residual_gain] = Gain(spec.hidden_size)
             for name, size in sublayer.norms.items():
                 norm = ScaledNorm if scaled and name == sublayer.norm else nn.RMSNorm
                 centred = partial(nn.LayerNorm, bias=False)  # a bias is folded into the linears
@@ -62,7 +64,10 @@ class Block(nn.Module):
         """
         outputs = []
         for sublayer in self.kind.sublayers:
-            inner, *carried = self.inner(sublayer, hidden, tensors)
+            normed = self.get_submodule(sublayer.norm)(hidden)
+            inner, *carried = sublayer.inner(self, normed, self._named(tensors))
+            if sublayer.is_post_norm:
+                hidden = self.get_submodule(sublayer.residual_gain)(normed)
             hidden = self.added(
                 sublayer, hidden, self.get_submodule(sublayer.output_projection)(inner)
             )
@@ -81,8 +86,10 @@ class Block(nn.Module):
         self, sublayer: Sublayer, hidden: Tensor, tensors: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
         """Run a sublayer on `hidden`, [1, 1, T, C], up to the input of its output projection."""
-        named = {declared.name: x for declared, x in zip(self.kind.tensors, tensors, strict=True)}
-        return sublayer.inner(self, self.get_submodule(sublayer.norm)(hidden), named)
+        return sublayer.inner(self, self.get_submodule(sublayer.norm)(hidden), self._named(tensors))
+
+    def _named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {declared.name: x for declared, x in zip(self.kind.tensors, tensors, strict=True)}
 
 
 class Embedding(nn.Module):

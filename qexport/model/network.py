@@ -13,14 +13,14 @@ from qexport.model.sublayers.declarations import Axis, Carry, Sublayer, TensorSp
 
 SublayerT = TypeVar("SublayerT", bound=Sublayer)
 
-DECODER, VISION = "decoder", "vision"
+DECODER, VISION, EMBEDDER = "decoder", "vision", "embedder"
 ADDED_FEATURES, DEEPSTACK_PORT = "added_features", "deepstack_visual_embeds_{layer}"
 
 
 class BlockKind(StrEnum):
     EMBEDDING = "embedding"  # of tokens, or of an image's patches
     LAYER = "layer"
-    HEAD = "head"  # makes an output: the logits, or a projector's image features
+    HEAD = "head"  # makes an output: the logits, a projector's image features, or a text's vector
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,11 @@ class Network:
 
         @property
         def blocks(self) -> tuple[BlockSpec, ...]: ...
+
+    @property
+    def networks(self) -> dict[str, "Network"]:
+        """Give this network, and any others that its model has, by name."""
+        return {self.name: self}
 
     @property
     def layers(self) -> tuple[BlockSpec, ...]:

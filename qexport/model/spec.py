@@ -105,8 +105,15 @@ class ModelSpec(Network):
         return slice(layer * self.token_input_size, (layer + 1) * self.token_input_size)
 
     @property
-    def needs_float16(self) -> bool:
+    def has_float16_state(self) -> bool:
         return any(tensor.float16 for kind in set(self.layer_kinds) for tensor in kind.tensors)
+
+    @property
+    def needs_float16(self) -> str | None:
+        """Say what the NPU computes in float16, if anything."""
+        if self.has_float16_state:
+            return f"a {self.model_type} model keeps its recurrent states"
+        return None
 
     @property
     def context_limits(self) -> dict[str, int]:

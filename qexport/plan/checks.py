@@ -1,7 +1,8 @@
 """Finds what cannot work, before any weights are read. Each fault names a key and a fix."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from qexport import units
@@ -18,7 +19,7 @@ from qexport.checkpoint.source import Repository, has_weights, model_shards, rea
 from qexport.checkpoint.stale_config import refuse_stale_config
 from qexport.checkpoint.tensors import StoredTensor
 from qexport.config.presets import PRESETS
-from qexport.config.rules import linear_modules, unmatched_rules, vision_modules
+from qexport.config.rules import Module, linear_modules, unmatched_rules, vision_modules
 from qexport.config.schema import Config
 from qexport.config.section import nearest
 from qexport.data.sources import data_files
@@ -36,6 +37,10 @@ from qexport.qnn.socs import Soc
 from qexport.text.grammar import read_grammar
 from qexport.text.tools import read_tools
 
+_FOR_EMBEDDERS = (
+    *("model.query_prefix", "model.passage_prefix"),
+    *("evaluation.min_cosine", "evaluation.min_top_ten"),
+)
 # The keys that reach the other tensors that `explain` names, by the last part of their names.
 _NOT_WEIGHTS = {
     **dict.fromkeys(("key_cache", "value_cache"), "quantizer.kv_cache.bits"),
@@ -55,8 +60,19 @@ def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
             f"quantizer.rules[{position}].match: {glob!r} matches no module. "
             f"{_naming_advice(glob, spec)}"
         )
+    yield from format_faults([*modules.values(), *vision_modules(spec, recipe).values()])
+    decoder = [module for name, module in modules.items() if name != HEAD]
+    mean = sum(m.format.bits * m.size for m in decoder) / sum(m.size for m in decoder)
+    if recipe.average_bits and recipe.average_bits < mean - 1e-9:
+        yield (
+            f"quantizer.average_bits: the weights and rules already average {mean:.2f} bits. "
+            f"Use at least {math.ceil(mean * 100) / 100}, or quantizer.preset: w4a16-block."
+        )
+
+
+def format_faults(every: Sequence[Module]) -> Iterator[str]:
+    """Refuse a format that a linear's shape does not allow."""
     common_inputs: dict[tuple[int, ...], int] = {}  # what divides the inputs of a rule's modules
-    every = [*modules.values(), *vision_modules(spec, recipe).values()]
     for module in every:
         common_inputs[module.rules] = math.gcd(common_inputs.get(module.rules, 0), module.shape[1])
     reported = set()
@@ -75,13 +91,6 @@ def recipe_faults(config: Config, spec: ModelSpec) -> Iterator[str]:
         if module.format.bits == 4 and columns % 2 and (owner, columns) not in reported:
             reported.add((owner, columns))
             yield f"{owner}.weights.bits: {module.name} has an odd number of inputs. Use 8."
-    decoder = [module for name, module in modules.items() if name != HEAD]
-    mean = sum(m.format.bits * m.size for m in decoder) / sum(m.size for m in decoder)
-    if recipe.average_bits and recipe.average_bits < mean - 1e-9:
-        yield (
-            f"quantizer.average_bits: the weights and rules already average {mean:.2f} bits. "
-            f"Use at least {math.ceil(mean * 100) / 100}, or quantizer.preset: w4a16-block."
-        )
 
 
 def _naming_advice(glob: str, spec: ModelSpec) -> str:
@@ -255,6 +264,15 @@ def split_warnings(config: Config, splitter: Splitter, splits: list[Split]) -> I
         )
 
 
+def embedder_key_faults(config: Config) -> Iterator[str]:
+    for key in _FOR_EMBEDDERS:
+        if attrgetter(key)(config) is not None:
+            yield (
+                f"{key} is for embedding models, and model.id has no modules.json of "
+                "sentence-transformers. Remove it."
+            )
+
+
 def host_faults(config: Config) -> Iterator[str]:
     target, backend = config.target, BACKENDS[config.target.backend]
     if problem := backend.host_problem():
@@ -264,7 +282,8 @@ def host_faults(config: Config) -> Iterator[str]:
     yield from backend.qairt_faults(target.qairt)
 
 
-def chip_faults(config: Config, spec: ModelSpec, soc: Soc) -> Iterator[str]:
+def chip_faults(config: Config, needs_float16: str | None, soc: Soc) -> Iterator[str]:
+    """`needs_float16` names what the model computes in float16, if anything."""
     recipe, chip = config.quantizer, f"{soc.id} is v{soc.htp_arch}"
     listed = next((known for known in socs.SOCS if known.soc_model == soc.soc_model), soc)
     if listed.htp_arch != soc.htp_arch:
@@ -285,10 +304,10 @@ def chip_faults(config: Config, spec: ModelSpec, soc: Soc) -> Iterator[str]:
         yield f"quantizer: 16-bit weights need HTP v73, and {chip}. Use 8."
     if soc.htp_arch < socs.WIDE_MATMUL_ARCH and config.model.adapters:
         yield f"model.adapters: switching needs HTP v73, and {chip}. Merge one with model.adapter."
-    if spec.needs_float16 and soc.soc_model in socs.WITHOUT_FLOAT16:
+    if needs_float16 and soc.soc_model in socs.WITHOUT_FLOAT16:
         yield (
-            f"target.soc: {soc.id} has no float16, in which a {spec.model_type} model keeps its "
-            "recurrent states. Choose another chip, or another model."
+            f"target.soc: {soc.id} has no float16, in which {needs_float16}. "
+            "Choose another chip, or another model."
         )
     for key in ("verify_in_genie", "speculation"):
         if not soc.has_genie and getattr(config.target, key):

@@ -5,7 +5,10 @@ the conversation. Each length costs another compile and verification of the whol
 too: a head of 128,000 by 2,048 compiles in 4 GiB for two lengths, and not for three.
 """
 
-from qexport.config.schema import Target
+from collections.abc import Sequence
+
+from qexport.config.schema import Config, Target
+from qexport.data.prepared import Question
 from qexport.model.spec import ModelSpec
 from qexport.plan.runtimes import scatters
 from qexport.qairt import FIXES_RESET, OLDEST, is_newer
@@ -28,6 +31,23 @@ def context_lengths_to_compile(target: Target, spec: ModelSpec) -> list[int]:
         return [context]  # that driver never moves to a longer graph
     point = max(512 if context < 4096 else 1024, 4 * target.prefill_length)
     return [point, context] if point <= context / 2 else [context]
+
+
+def has_added_context(config: Config, planned: Sequence[int]) -> bool:
+    return len(planned) > len(config.target.context_lengths)
+
+
+def without_unused_context(
+    config: Config, planned: Sequence[int], task: Sequence[Question]
+) -> Config | None:
+    """Give the config with its one length as a list, if no prompt fits the added length."""
+    target = config.target
+    room = target.longest_prompt - (planned[-1] - planned[0])
+    if not (task and has_added_context(config, planned)) or any(len(q.ids) <= room for q in task):
+        return None
+    fitted = config.model_copy(deep=True)
+    fitted.target.context_length = target.context_lengths
+    return fitted
 
 
 def needs_newer_runtime(target: Target, spec: ModelSpec) -> str | None:

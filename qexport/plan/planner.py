@@ -12,6 +12,7 @@ from qexport.cache.watch import Watch
 from qexport.checkpoint.adapter import Adapter, read_adapter
 from qexport.checkpoint.pruned import with_stored_widths
 from qexport.checkpoint.quantized.four_bit import stored_grid
+from qexport.checkpoint.sentence_transformers import is_embedder
 from qexport.checkpoint.side_files import unused_file_warnings
 from qexport.checkpoint.source import (
     ModelFiles,
@@ -50,6 +51,8 @@ from qexport.qnn.backends import BACKENDS, Backend
 from qexport.qnn.socs import SOCS, WIDE_MATMUL_ARCH, Soc, find_soc
 from qexport.text.template import NO_TEMPLATE
 
+GENERATES_NO_TEXT = "model.id is an embedding model, which generates no text. Use `qexport embed`."
+
 
 @dataclass(frozen=True)
 class Binary:
@@ -82,9 +85,33 @@ class ChipPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BasePlan:
+    """What the plans of all kinds of model have."""
+
     config: Config  # with the model's defaults filled in
     repository: Repository
+    targets: list[ChipPlan]
+    faults: list[str]
+    warnings: list[str]
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.config.target.backend]
+
+    @property
+    def qairt(self) -> str | None:
+        """Give the compiler's version."""
+        return self.backend.qairt_version(self.config.target.qairt)
+
+    @property
+    def all_faults(self) -> list[str]:
+        return [*self.faults, *(fault for target in self.targets for fault in target.faults)]
+
+
+@dataclass(frozen=True)
+class Plan(BasePlan):
+    """The plan of a model that generates text."""
+
     base_spec: ModelSpec  # of the checkpoint as it is stored
     adapter: Adapter | None
     switchable: dict[str, Adapter]
@@ -93,12 +120,9 @@ class Plan:
     splits: list[Split]
     variants: tuple[Variant, ...]
     encoders: dict[str, Encoder]  # by network; theirs are the last of each target's binaries
-    targets: list[ChipPlan]
     asked_runtimes: Sequence[str] | None  # `config` has those that the model allows
     quantize_memory: int
     keeps_grid: bool  # the checkpoint is 4-bit already, and the recipe leaves it so
-    faults: list[str]
-    warnings: list[str]
     # Once speculative decoding is trained and pays: Genie's tree, and each runtime's speed-up.
     tree: Tree | None = None
     speed_ups: Mapping[str, float] = field(default_factory=dict)
@@ -156,15 +180,6 @@ class Plan:
         return ModelFiles(self.repository.folder, shards, self.adapter_folder, switchable)
 
     @property
-    def backend(self) -> Backend:
-        return BACKENDS[self.config.target.backend]
-
-    @property
-    def qairt(self) -> str | None:
-        """Give the compiler's version."""
-        return self.backend.qairt_version(self.config.target.qairt)
-
-    @property
     def least_qairt(self) -> str:
         """Give the oldest release that loads the binaries, and resets their dialog rightly."""
         switches_contexts = self.variants[-1].sliding_slots and len(self.context_lengths) > 1
@@ -188,16 +203,22 @@ class Plan:
     def adapter_folder(self) -> Path | None:
         return self.adapter.folder if self.adapter else None
 
-    @property
-    def all_faults(self) -> list[str]:
-        return [*self.faults, *(fault for target in self.targets for fault in target.faults)]
+
+def locate_model(config: Config) -> Repository:
+    return locate(config.model.id, "model.id", config.model.revision)
 
 
 def make_plan(
-    config: Config, memory: int, publishing: bool = True, watch: Watch | None = None
+    config: Config,
+    memory: int,
+    publishing: bool = True,
+    watch: Watch | None = None,
+    repository: Repository | None = None,
 ) -> Plan:
     """Check a config and plan its run. `memory` is the budget of the whole process tree."""
-    repository = locate(config.model.id, "model.id", config.model.revision)
+    repository = repository or locate_model(config)
+    if is_embedder(repository):
+        raise InputError(GENERATES_NO_TEXT)
     watch = watch or Watch()
     watch.add([repository.folder / "config.json"])
     base_spec = read_spec(model_config := read_config(repository))
@@ -217,7 +238,7 @@ def make_plan(
     spec, adapter, switchable, unreadable = _with_adapters(base_spec, config, adapter_folder, watch)
     config = config.model_copy(deep=True)
     config.evaluation.default_to(max_kl=default_max_kl(spec, config.quantizer))
-    chips, kv_cache = _chips(config), config.quantizer.kv_cache
+    chips, kv_cache = target_chips(config), config.quantizer.kv_cache
     if kv_cache.bits == "auto" and any(soc.htp_arch < WIDE_MATMUL_ARCH for soc in chips):
         kv_cache.bits = 8
     table_faults = list(checks.table_faults(config, spec))
@@ -254,13 +275,13 @@ def make_plan(
         output = config.output / soc.id if isinstance(target.soc, list) else config.output
         shared = target.weight_sharing and soc.has_genie
         faults = (
-            *checks.chip_faults(config, spec, soc),
+            *checks.chip_faults(config, spec.needs_float16, soc),
             *runtimes.chip_faults(asked_runtimes, soc),
             *(runtimes.version_faults(config, spec, compiler) if soc.has_genie else ()),
             *(output_faults(output) if publishing else ()),
         )
         loads_in = tuple(target.runtime or ()) if soc.has_genie else ()
-        planned = (*binaries(shared), *map(_encoder_binary, encoders.values()))
+        planned = (*binaries(shared), *map(encoder_binary, encoders.values()))
         return ChipPlan(soc, output, shared, loads_in, planned, faults)
 
     too_old = needs_newer_runtime(target, spec)
@@ -270,6 +291,7 @@ def make_plan(
         *unchanged_faults(adapter, switchable, base={}),
         *checks.model_faults(config, repository, base_spec, headers),
         *checks.host_faults(config),
+        *checks.embedder_key_faults(config),
         *checks.genie_faults(config),
         *checks.state_faults(config, spec),
         *speculation_faults(config, spec, compiler),
@@ -389,7 +411,7 @@ def _decoder_binaries(
     return tuple(binary(v.graph_name(s), s, (v,)) for v in variants for s in splits)
 
 
-def _encoder_binary(encoder: Encoder) -> Binary:
+def encoder_binary(encoder: Encoder) -> Binary:
     return Binary(
         f"{encoder.variant.graph_name(encoder.split)}.bin",
         encoder.split,
@@ -402,7 +424,7 @@ def _encoder_binary(encoder: Encoder) -> Binary:
     )
 
 
-def _chips(config: Config) -> list[Soc]:
+def target_chips(config: Config) -> list[Soc]:
     def resolve(chip: str | Chip) -> Soc:
         soc = find_soc(chip) if isinstance(chip, str) else Soc(name=chip.id, **chip.model_dump())
         assert soc is not None  # the schema has checked

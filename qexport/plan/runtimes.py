@@ -152,7 +152,7 @@ def chip_faults(asked: Sequence[str] | None, soc: Soc) -> Iterator[str]:
 def version_faults(config: Config, spec: ModelSpec, compiler: str | None) -> Iterator[str]:
     """Refuse a compiler whose binaries would load in a Genie that runs them wrongly."""
     target = config.target
-    if spec.needs_float16 and compiler and not is_newer(BREAKS_DELTA_RULE, compiler):
+    if spec.has_float16_state and compiler and not is_newer(BREAKS_DELTA_RULE, compiler):
         yield (
             f"QAIRT {compiler} compiles some {spec.model_type} layers wrongly. Run "
             f"`{install_command(FIXES_RESET)}`; a newer runtime loads that compiler's binaries."

@@ -12,7 +12,7 @@ import numpy as np
 from qexport.genie.interface import FULL, UNREAD, Port, Split, Variant, block_ports, layer_cache
 from qexport.genie.qwen_drivers import PICTURE_MASK
 from qexport.ir.block import Array, Encoding
-from qexport.model.network import BlockSpec
+from qexport.model.network import BlockSpec, Network
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry
 from qexport.qnn.reference import Reference, Step
@@ -23,7 +23,7 @@ _FLOAT16_STEP = 2.0**-14  # the smallest normal float16
 def check_step(
     session: Any,
     interface: Mapping[str, Mapping[str, Any]],
-    spec: ModelSpec,
+    spec: Network,
     split: Split,
     variant: Variant,
     simulated: Callable[[Port, BlockSpec], Array],

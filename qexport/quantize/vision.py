@@ -27,8 +27,8 @@ from qexport.model.vision_blocks import vision_module
 from qexport.model.vision_weights import vision_weights
 from qexport.quantize.layerwise import Converted, NetworkQuantizer
 from qexport.quantize.pt2e import graphs
+from qexport.quantize.pt2e.encoder_quantizer import EncoderHtpQuantizer
 from qexport.quantize.pt2e.observers import covering
-from qexport.quantize.pt2e.vision_quantizer import VisionHtpQuantizer
 from qexport.quantize.weights.fit import LayerFit
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.moments import Moments
@@ -166,5 +166,5 @@ class VisionQuantizer(NetworkQuantizer):
             )
             example = torch.empty(shape, device="meta")
             exported = graphs.export(vision_module(vision, block), [example])
-            self._prepared[kind] = graphs.prepare(exported, self._recipe, VisionHtpQuantizer)
+            self._prepared[kind] = graphs.prepare(exported, self._recipe, EncoderHtpQuantizer)
         return self._prepared[kind]

@@ -71,6 +71,9 @@ def worse_scores(first: Report, last: Report) -> list[str]:
     if _has_comparable_pictures(first, last):
         compared = True
         found += _picture_rises(first, last)
+    if _has_same_retrieval(first, last):
+        compared = True
+        found += _retrieval_falls(first, last)
     gaps = list(_gaps(first, last))
     if found or (compared and not gaps):
         return found
@@ -83,6 +86,21 @@ def worse_scores(first: Report, last: Report) -> list[str]:
         "Nothing can be compared: the two have no task score, and no KL from the same float model. "
         "Score both on the same evaluation.prompts."
     )
+
+
+def _has_same_retrieval(first: Report, last: Report) -> bool:
+    texts = first.scored_on.get("retrieval")
+    return bool(first.retrieval and last.retrieval) and texts == last.scored_on.get("retrieval")
+
+
+def _retrieval_falls(first: Report, last: Report) -> Iterator[str]:
+    """Name a mean error that has doubled, and a top ten that has lost over two points."""
+    before, after = first.retrieval, last.retrieval
+    assert before and after
+    if 1 - after.mean_cosine > 2 * (1 - before.mean_cosine) + 1e-5:
+        yield f"the mean cosine fell from {before.mean_cosine:.5f} to {after.mean_cosine:.5f}"
+    if after.top_ten < before.top_ten - 0.02:
+        yield f"the top ten kept fell from {before.top_ten:.1%} to {after.top_ten:.1%}"
 
 
 def float_model_regressed(first: Report, last: Report) -> bool:
@@ -107,6 +125,8 @@ def _gaps(first: Report, last: Report) -> Iterator[str]:
     """Describe the first run's scores that the last run cannot be compared with."""
     for name in sorted(first.adapters.keys() - last.adapters.keys()):
         yield f"Only the first has the adapter {name}."
+    if first.retrieval and not _has_same_retrieval(first, last):
+        yield "Their retrieval scores are not of the same queries and passages."
     if first.task and not last.task:
         yield "Only the first has a task score."
     elif first.task and not _has_same_task(first, last):
@@ -302,6 +322,7 @@ def figures(report: Report) -> dict[str, Any]:
         "kl": report.quality and report.quality.kl,
         "assistant_kl": report.assistant and report.assistant.kl,
         "picture_kl": report.pictures and report.pictures.kl,
+        "retrieval": report.retrieval and asdict(report.retrieval),
         "task": report.task and asdict(report.task),
         "adapters": {
             name: {
@@ -336,12 +357,15 @@ def figures_table(names: Sequence[str], reports: Sequence[Report]) -> tables.Tab
         "Verdict": verdict.headline,
         "Chip": lambda r: ", ".join(bundle.soc for bundle in r.bundles),
         "Size": size,
-        "Estimated tokens/s, full context": speeds,
+        "Estimated tokens/s, full context": lambda r: not r.embedder and speeds(r),
+        "Worst cosine": lambda r: r.retrieval and f"{r.retrieval.worst_cosine:.5f}",
+        "Top ten kept": lambda r: r.retrieval and f"{r.retrieval.top_ten:.1%}",
         "KL, pictures": lambda r: r.pictures and f"{r.pictures.kl:.4f}",
     }
     scores: dict[str, Callable[[Report], object]] = {
         "KL": lambda r: r.quality and f"{r.quality.kl:.4f}",
         "KL, assistant's tokens": lambda r: r.assistant and f"{r.assistant.kl:.4f}",
+        "KL, the task's answers": lambda r: r.on_answers and f"{r.on_answers.kl:.4f}",
         "Task: right": lambda r: r.task and f"{r.task.quantized_correct:,} of {r.task.total:,}",
         "Task: right in float": lambda r: r.task and f"{r.task.float_correct:,}",
         "Task: lost": lambda r: r.task and f"{r.task.lost:,}",

@@ -58,6 +58,12 @@ class TaskScore:
         """Count the answers that are wrong in float, and right quantized."""
         return self.quantized_correct - self.float_correct + self.lost
 
+    @property
+    def chance_of_fall(self) -> float:
+        """Give the probability of losing so many, if a change were as often a gain (McNemar)."""
+        changes = self.lost + self.gained
+        return sum(math.comb(changes, n) for n in range(self.gained + 1)) / (1 << changes)
+
 
 @dataclass(frozen=True)
 class Rate:
@@ -96,6 +102,30 @@ class Speed:
     rates: list[Rate] = field(default_factory=list)
     first_token: list[Latency] = field(default_factory=list)
     picture: Latency | None = None  # what the largest picture adds, to encode and to prefill
+
+
+@dataclass(frozen=True)
+class EmbedderSummary:
+    """Describes an embedding model's bundle."""
+
+    vector_size: int
+    longest_text_tokens: int
+    pooling: str
+    prefixes: dict[str, str]
+    time_per_text: dict[str, Latency]  # an estimate, for each chip that has published figures
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """Scores a quantized embedding model against the float one."""
+
+    worst_cosine: float
+    mean_cosine: float
+    top_ten: float  # the share of the queries' ten best passages that stay among them
+    queries: int
+    passages: int
+    min_cosine: float
+    min_top_ten: float
 
 
 @dataclass(frozen=True)
@@ -168,6 +198,7 @@ class Scores:
     assistant: Quality | None
     task: TaskScore | None
     answers: list[Answer]
+    on_answers: Quality | None = None
 
 
 @dataclass(frozen=True)
@@ -296,12 +327,16 @@ class Report:
     quality: Quality | None = None
     full_context: Quality | None = None
     assistant: Quality | None = None  # over the assistant's tokens alone
+    on_answers: Quality | None = None  # over the float model's answers to the task
     pictures: Quality | None = None  # over the answers about held-out pictures
     max_kl: float | None = None
+    embedder: EmbedderSummary | None = None  # for an embedding model, as is the next
+    retrieval: Retrieval | None = None
     task: TaskScore | None = None
     max_lost: int | None = None
     min_correct: float | None = None  # as a share of the task
     max_fall: float | None = None  # the allowed drop in accuracy from the float model's
+    category_risk: float | None = None  # that chance alone makes some category fail
     tensors: list[TensorError] = field(default_factory=list)  # the worst, if a gate failed
     kinds: list[KindError] = field(default_factory=list)  # and the sums over all tensors
     adapters: dict[str, Scores] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from qexport.report import verdict
 from qexport.report.results import (
     Answer,
     Candidate,
+    EmbedderSummary,
     KindError,
     Latency,
     Quality,
@@ -67,6 +68,7 @@ def quality(report: Report) -> Table:
             ("held-out", scored.quality),
             ("assistant's tokens", scored.assistant),
             ("full context", scored.full_context),
+            ("the task's answers", scored.on_answers),
             ("about pictures", scored.pictures),
         )
     }
@@ -91,15 +93,15 @@ def checks(report: Report) -> Table:
     return [["Check", "Result", "Detail"], *rows]
 
 
-def tensors(errors: Sequence[TensorError]) -> Table:
+def tensors(errors: Sequence[TensorError], measure: str = "KL") -> Table:
     rows = [[e.name + " (clipped)" * e.clipped, str(e.bits), f"{e.kl:.2g}"] for e in errors]
-    return [["Tensor", "Bits", "KL"], *rows]
+    return [["Tensor", "Bits", measure], *rows]
 
 
-def kinds(errors: Sequence[KindError]) -> Table:
+def kinds(errors: Sequence[KindError], measure: str = "KL") -> Table:
     total = max(sum(error.kl for error in errors), 1e-30)
     rows = [[e.name, str(e.bits), f"{e.kl:.2g}", f"{e.kl / total:.0%}"] for e in errors]
-    return [["Kind", "Bits", "KL", "Share"], *rows, ["sum", "", f"{total:.2g}", "100%"]]
+    return [["Kind", "Bits", measure, "Share"], *rows, ["sum", "", f"{total:.2g}", "100%"]]
 
 
 def labelled_answers(report: Report) -> list[tuple[str, Answer]]:
@@ -211,6 +213,8 @@ def speed_lines(chips: Sequence[str], speeds: Sequence[Speed]) -> Iterator[str]:
 
 
 def chip_speed_lines(report: Report) -> list[str]:
+    if report.embedder:
+        return list(embedder_lines(report.embedder))
     lines = speed_lines([bundle.soc for bundle in report.bundles], report.speed)
     return [*speculation_lines(report), *lines]
 
@@ -258,3 +262,14 @@ def outcomes(reports: list[tuple[str, Report]]) -> Table:
         if not report.bundles:
             rows.append([name, "", "failed", (report.error or "\n").splitlines()[0]])
     return rows
+
+
+def embedder_lines(summary: EmbedderSummary | None) -> Iterator[str]:
+    if not summary:
+        return
+    yield (
+        f"A vector has {summary.vector_size:,} values, from {summary.pooling} pooling over up to "
+        f"{summary.longest_text_tokens:,} tokens."
+    )
+    for soc, time in summary.time_per_text.items():
+        yield f"Estimate for {soc}: {time.low_ms:,g} to {time.high_ms:,g} ms for any one text."

@@ -5,8 +5,8 @@ from typing import Literal
 
 from qexport.report.results import Report
 
-# The full-context KL comes from a single window and is noisier, so its limit is looser.
-_FULL_CONTEXT_SLACK = 2
+# A KL from a single window, or from fewer tokens than this, is noisier and has a looser limit.
+_NOISY_SLACK, _STEADY_TOKENS = 2, 256
 _FLOAT_MODEL = "float model"
 _MAX_LISTED = 5  # in the headline; each adapter may add several
 
@@ -62,7 +62,7 @@ def quality_checks(report: Report) -> list[Check]:
     found = [
         replace(check, name=label + check.name)
         for label, scored in report.by_adapter().items()
-        for check in (*_divergence(scored), _task(scored))
+        for check in (_retrieval(scored) if scored.embedder else _generation(scored))
         if not label or check.status != "skipped"
     ]
     found += _pictures(report) + _min_correct(report)
@@ -80,12 +80,41 @@ def _float_model(report: Report) -> list[Check]:
     return [_judged(_FLOAT_MODEL, found.passed, f"{detail} ({found.sqnr_db:g} dB in {found.part})")]
 
 
+def _generation(report: Report) -> list[Check]:
+    return [*_divergence(report), *_answer_divergence(report), _task(report), *_categories(report)]
+
+
+def _answer_divergence(report: Report) -> list[Check]:
+    if not (found := report.on_answers) or report.max_kl is None:
+        return []
+    is_noisy = found.tokens < _STEADY_TOKENS
+    passes = found.kl <= report.max_kl * (_NOISY_SLACK if is_noisy else 1)
+    gate = f"{'within' if passes else 'over'} {'twice ' * is_noisy}evaluation.max_kl"
+    scored = f"KL over {found.tokens:,} tokens of the float model's answers to the task"
+    return [
+        _judged("answer KL", passes, f"{scored} is {found.kl:.4g}, {gate} of {report.max_kl:g}")
+    ]
+
+
+def _categories(report: Report) -> list[Check]:
+    """Check each category with a sign test. The categories share the risk of a false alarm."""
+    parts = report.task.categories if report.task else {}
+    if report.category_risk is None or len(parts) < 2:
+        return []
+    fallen = [
+        f"{name} fell from {part.float_correct:,} to {part.quantized_correct:,} of {part.total:,}"
+        for name, part in parts.items()
+        if part.chance_of_fall < report.category_risk / len(parts)
+    ]
+    detail = f"the category {_listed(fallen, ', and ')}, which is" if fallen else "none fell by"
+    return [_judged("categories", not fallen, f"{detail} more than chance allows")]
+
+
 def _divergence(report: Report) -> list[Check]:
     quality, full, limit = report.quality, report.full_context, report.max_kl
     if quality is None or full is None or limit is None:
-        is_off = report.config.get("evaluation", {}).get("tokens") == 0
-        return [Check("KL", "skipped", "evaluation.tokens is 0" if is_off else _unreached(report))]
-    held_out, long = quality.kl <= limit, full.kl <= _FULL_CONTEXT_SLACK * limit
+        return [Check("KL", "skipped", _unscored(report))]
+    held_out, long = quality.kl <= limit, full.kl <= _NOISY_SLACK * limit
     side, gate = {True: "within", False: "over"}, f"evaluation.max_kl of {limit:g}"
     over_context = f"KL over a full context of {full.tokens:,} tokens is {full.kl:.4g}"
     at_length = _judged("full-context KL", long, f"{over_context}, {side[long]} twice {gate}")
@@ -95,6 +124,27 @@ def _divergence(report: Report) -> list[Check]:
         detail = f"evaluation.data fills only {full.tokens:,} of the context's {context:,} tokens"
         at_length = Check(at_length.name, "skipped", f"{detail}, over which KL is {full.kl:.4g}")
     return [_judged("KL", held_out, f"KL is {quality.kl:.4g}, {side[held_out]} {gate}"), at_length]
+
+
+def _retrieval(report: Report) -> list[Check]:
+    if not (found := report.retrieval):
+        return [Check("retrieval", "skipped", _unscored(report))]
+    cosine = f"the worst cosine to the float vectors is {found.worst_cosine:.5f}"
+    kept = f"{found.top_ten:.1%} of {found.queries} queries' ten best of {found.passages} passages"
+    return [
+        _floor("cosine", cosine, found.worst_cosine, "min_cosine", found.min_cosine),
+        _floor("top ten", f"{kept} are kept", found.top_ten, "min_top_ten", found.min_top_ten),
+    ]
+
+
+def _floor(name: str, detail: str, value: float, key: str, limit: float) -> Check:
+    side = "no less than" if value >= limit else "under"
+    return _judged(name, value >= limit, f"{detail}, {side} evaluation.{key} of {limit:g}")
+
+
+def _unscored(report: Report) -> str:
+    is_off = report.config.get("evaluation", {}).get("tokens") == 0
+    return "evaluation.tokens is 0" if is_off else _unreached(report)
 
 
 def _pictures(report: Report) -> list[Check]:
@@ -175,6 +225,9 @@ def _in_genie(report: Report) -> list[Check]:
     if not report.in_genie:
         return [Check("Genie", "skipped", _unreached(report))]
     worst = min(report.in_genie, key=lambda check: (check.passed, check.sqnr_db))
+    if report.embedder:
+        vectors = f"{worst.turns} texts in Genie are at {worst.sqnr_db:g} dB to the simulation's"
+        return [_judged("Genie", worst.passed, f"the vectors of {vectors}")]
     turns = "two turns" if worst.turns == 2 else "one turn"
     logits = f"logits at {worst.sqnr_db:g} dB, against a limit of {worst.min_db:g}"
     detail = f"Genie ran the bundle for {turns}, with the simulation's text and {logits}"

@@ -4,6 +4,7 @@ Each finished block is an entry in its task's group, and so are the activations 
 """
 
 import gc
+import json
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qexport.cache.digests import digest_of
-from qexport.cache.store import Entry
+from qexport.cache.store import CHECKSUMS_FILE, Entry
 from qexport.execution.events import Meter
 from qexport.execution.task import Result
 from qexport.files import write_json
@@ -43,6 +44,17 @@ class QuantizedNetwork:
     def digest(self) -> str:
         return self.digest_of(range(len(self.blocks)))
 
+    @property
+    def all_folders(self) -> list[Path]:
+        """List the folders of this network's blocks, and of any others' that its model has."""
+        return list(self.folders)
+
+    @property
+    def checksum(self) -> str:
+        """Identify the model by its graphs, integers and encodings alone, for the manifest."""
+        listed = [json.loads((folder / CHECKSUMS_FILE).read_text()) for folder in self.all_folders]
+        return digest_of([files | {ERRORS_FILE: None} for files in listed])
+
     def open(self) -> "QuantizedModel":
         from qexport.ir.block import QuantizedModel
 
@@ -65,20 +77,15 @@ def outputs_entry(entry: Entry, index: int) -> Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockwiseTask(CalibrationTask[Result]):
-    """Quantizes some or all of a network's blocks."""
+class BlockStore:
+    """The part of a task that stores some or all of a network's blocks, and resumes from them."""
 
     blocks: tuple[BlockSpec, ...]
     kept: Collection[int] = ()  # the indices of the blocks whose outputs stay in the cache
     source: Entry | None = None  # has the earlier blocks, if another task made them
 
-    def setting(self) -> AbstractContextManager[None]:
-        from qexport.kernels.parallel import reproducible
-
-        return reproducible()
-
-    def is_done(self, entry: Entry) -> bool:
-        return entry.is_whole() and all(self._is_finished(entry, block) for block in self.blocks)
+    def has_all_blocks(self, entry: Entry) -> bool:
+        return all(self._is_finished(entry, block) for block in self.blocks)
 
     def _is_finished(self, entry: Entry, block: BlockSpec) -> bool:
         has_outputs = block.index not in self.kept or outputs_entry(entry, block.index).is_whole()
@@ -124,6 +131,19 @@ class BlockwiseTask(CalibrationTask[Result]):
             del converted
             gc.collect()  # FX graphs are cycles
             gc.freeze()  # and torchao keeps each one that it has converted
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockwiseTask(BlockStore, CalibrationTask[Result]):
+    """Quantizes blocks of a model that generates text."""
+
+    def setting(self) -> AbstractContextManager[None]:
+        from qexport.kernels.parallel import reproducible
+
+        return reproducible()
+
+    def is_done(self, entry: Entry) -> bool:
+        return entry.is_whole() and self.has_all_blocks(entry)
 
 
 def save_block(converted: "Converted", folder: Path) -> None:

@@ -13,7 +13,7 @@ from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import read_json_object, write_json
 from qexport.genie.interface import Variant
-from qexport.plan.planner import Binary, ChipPlan, Plan
+from qexport.plan.planner import BasePlan, Binary, ChipPlan
 from qexport.qnn.backends import BACKENDS, local
 from qexport.qnn.binary import Contents, differences, read_binary
 from qexport.qnn.socs import Soc
@@ -21,7 +21,7 @@ from qexport.report.results import GraphCheck
 from qexport.stages.lower import Lowered
 from qexport.stages.prefill import PrefillChecks
 from qexport.stages.targets import Targets
-from qexport.stages.verify import Verifier
+from qexport.stages.verify import ProbeVerifier, Verifier
 
 _BINARY_FILE, _RATIOS_FILE = "context.bin", "ratios.json"
 
@@ -45,11 +45,13 @@ class CompileTask(Task[Compiled]):
     backend: str
     qairt: str | None
     timeout_s: float
-    verifier: Verifier | None = None
+    verifier: Verifier | ProbeVerifier | None = None
     unshared: bool = False  # compile the graphs without weight sharing, so that x86 can load them
 
     @classmethod
-    def of(cls, plan: Plan, target: ChipPlan, binary: Binary, lowered: Lowered) -> "CompileTask":
+    def of(
+        cls, plan: BasePlan, target: ChipPlan, binary: Binary, lowered: Lowered
+    ) -> "CompileTask":
         here = plan.backend.RUNS_HERE
         return cls(
             binary=binary,
@@ -126,7 +128,7 @@ class CompileTask(Task[Compiled]):
     def result(self, entry: Entry) -> Compiled:
         checksum, checks = entry.checksums()[_BINARY_FILE], []
         if self.verifier:
-            spec, split = self.verifier.model.spec, self.binary.split
+            spec, split = self.lowered.spec, self.binary.split
             for graph, variant in self._verified.items():
                 ratios = read_json_object(self._ratios(entry, checksum, graph).path / _RATIOS_FILE)
                 checks.append(gates.judge_graph(self.soc.id, spec, split, variant, ratios))
@@ -181,9 +183,14 @@ Compiling = list[tuple[CompileTask, Pending[Compiled]]]
 
 
 def start_compiles(
-    session: Session, plan: Plan, lowered: Lowered, targets: Targets, verifier: Verifier | None
+    session: Session,
+    plan: BasePlan,
+    lowered: Lowered,
+    targets: Targets,
+    verifier: Verifier | ProbeVerifier | None,
 ) -> Compiling:
     """Start compiling a split for each chip."""
+    verifier = verifier.of(lowered.split) if isinstance(verifier, Verifier) else verifier
     tasks = [
         replace(CompileTask.of(plan, target, binary, lowered), verifier=verifier)
         for target in targets

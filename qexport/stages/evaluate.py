@@ -4,6 +4,7 @@ The float model's side is a separate task. It runs beside the quantization, and 
 finds it in the cache.
 """
 
+import math
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 
 _FILE = "evaluation.json"
 _REPORTED_TENSORS = 20
+_FEWEST_SCORED_ANSWERS = 8
+_CATEGORY_RISK = 0.05
 _MOST_KEPT_BYTES = 512 << 20  # of the float model's hidden states; more is computed each time
 
 
@@ -50,6 +53,8 @@ _MOST_KEPT_BYTES = 512 << 20  # of the float model's hidden states; more is comp
 class EvaluationResult:
     seconds: dict[str, float] = field(default_factory=dict)  # of CPU time, for each side
     answers: dict[str, list[str]] = field(default_factory=dict)  # of each side
+    float_ids: list[list[int]] = field(default_factory=list)  # of the float model's answers
+    on_answers: Quality | None = None
     quality: Quality | None = None
     full_context: Quality | None = None
     assistant: Quality | None = None
@@ -114,8 +119,10 @@ class _Side(Task[Result]):
             open_on_device(self.files, self.spec, self.device, meter.warn, self.adapter)
         )
 
-    def _answers(self, model: "Streamed", side: str, meter: Meter, name: str = "") -> list[str]:
-        """Answer the task. The answers so far are kept under `name`, to resume from."""
+    def _answers(
+        self, model: "Streamed", side: str, meter: Meter, name: str = ""
+    ) -> tuple[list[str], list[list[int]]]:
+        """Answer the task, in texts and in ids. Those so far are kept under `name`, to resume."""
         from tokenizers import Tokenizer
 
         from qexport.evaluate.answers import answer_all
@@ -130,7 +137,7 @@ class _Side(Task[Result]):
 
         texts = Texts.load(self.texts.path)
         if not texts.prompts:
-            return []
+            return [], []
         assert self.entry
         journal = replace(self.entry, item=f"answers-{name[:32]}")
         finished = read_json_object(journal.path / _FILE)["answers"] if journal.is_whole() else []
@@ -153,10 +160,10 @@ class _Side(Task[Result]):
             finished=finished,
             on_batch=keep,
         )
-        answers = zip(asked, said, strict=True)
         # The device stops where its context ends.
-        decoded = tokenizer.decode_batch([a[: self.context - len(q)] for q, a in answers], False)
-        return [text.removeprefix(" " * texts.adds_space) for text in decoded]
+        said = [a[: self.context - len(q)] for q, a in zip(asked, said, strict=True)]
+        decoded = tokenizer.decode_batch(said, False)
+        return [text.removeprefix(" " * texts.adds_space) for text in decoded], said
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +191,8 @@ class FloatTask(_Side[Entry]):
             step = meter.progress("float model", len(self.spec.layers))
             run_float(model, texts.windows_to_run, folder, step)
         seconds = {"float": time.process_time() - started}
-        EvaluationResult(seconds, {"float": self._answers(model, "float", meter)}).save(folder)
+        answers, ids = self._answers(model, "float", meter)
+        EvaluationResult(seconds, {"float": answers}, ids).save(folder)
 
     def result(self, entry: Entry) -> Entry:
         return entry
@@ -232,8 +240,29 @@ class EvaluateTask(_Side[EvaluationResult]):
                 self._score(found, original, quantized, texts, Path(scratch), meter)
         self.model.blocks[-1].wait()
         digest = self.model.whole_digest
-        found.answers["quantized"] = self._answers(quantized, "quantized", meter, digest)
+        found.answers["quantized"] = self._answers(quantized, "quantized", meter, digest)[0]
+        if texts.evaluation and texts.prompts:
+            found.on_answers = self._score_answers((original, quantized), found, texts, folder)
         found.save(folder)
+
+    def _score_answers(
+        self,
+        sides: tuple["FloatModel", "SimulatedModel"],
+        found: EvaluationResult,
+        texts: Texts,
+        folder: Path,
+    ) -> Quality:
+        """Score evenly spaced prompts, with about as many tokens as the held-out text has."""
+        from qexport.evaluate import scores
+
+        asked = [question.ids for question in texts.prompts]
+        share = sum(map(len, asked + found.float_ids)) / sum(map(len, texts.evaluation))
+        step = min(math.ceil(share), max(len(asked) // _FEWEST_SCORED_ANSWERS, 1))
+        if tiles := read_tiles(self.texts.path, asked[::step]):
+            for side in sides:
+                side.encode_images(tiles)
+        rotation = self.model.rotation(sides[0].checkpoint)
+        return scores.on_answers(sides, rotation, asked[::step], found.float_ids[::step], folder)
 
     def _score(
         self,
@@ -357,9 +386,8 @@ def report_scores(
     def scores(found: EvaluationResult) -> Scores:
         both = found.answers["float"], found.answers["quantized"]
         answers = task.mark(texts, *both, settings.match)
-        return Scores(
-            found.quality, found.full_context, found.assistant, task.score(answers), answers
-        )
+        on_text = found.quality, found.full_context, found.assistant
+        return Scores(*on_text, task.score(answers), answers, found.on_answers)
 
     vars(report).update(vars(scores(base)))
     report.pictures = evaluations.pictures
@@ -379,6 +407,7 @@ def report_scores(
         report.scored_on["prompts"] = compare.task_digest(asked, settings.match)
         report.max_lost, report.min_correct = settings.max_lost, settings.min_correct
         report.max_fall = compare.TASK_SHARE if settings.max_lost is None else None
+        report.category_risk = _CATEGORY_RISK
 
 
 def _start_pictures(

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from qexport.bundle.contents import Content, lay_out
+from qexport.bundle.contents import Content, identities, lay_out
 from qexport.cache.store import Entry
 from qexport.evaluate import gates
 from qexport.execution.events import Meter
@@ -93,11 +93,7 @@ class ReplayTask(Task[list[TurnResult]]):
     conversation: Entry
 
     def depends_on(self, digest: FileDigest) -> object:
-        files = self.files.items()
-        contents = {
-            name: file.hex() if isinstance(file, bytes) else file.checksum for name, file in files
-        }
-        return [contents, self.conversation.digest()]
+        return [identities(self.files), self.conversation.digest()]
 
     def items(self) -> dict[str, int]:
         return {"verify": 1}

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -53,7 +53,7 @@ from qexport.text.tools import TOOLS_FILE, read_tools
 # More data than this is known by its files' identity, since only its start is ever read. That can
 # cost a second tokenizing, but not a calibration, whose key has the tokens themselves.
 _HASHED_DATA_BYTES = 64 << 20
-_READS_THE_TASK = {"match", "prompt_column", "expected_column", "ignore_columns"}
+_READS_THE_TASK = {"match", "prompt_column", "expected_column", "ignore_columns", "prompt_template"}
 _WITH_IMAGES = ("calibration", "evaluation")
 WEIGHT_SOURCES = ("weights", "adapter", "adapters")  # the keys of `Loaded.sources` for the model
 
@@ -113,21 +113,10 @@ class LoadTask(Task[Entry]):
         return [*self._text_files().values(), *data]
 
     def depends_on(self, digest: FileDigest) -> object:
-        def content(key: str, data: Data) -> object:
-            found = data_files(data.data, key, data.split)
-            small = _is_small(found)
-            settings = data.model_dump(include={*Data.model_fields, "tokens"} - {"data"})
-            if data.data in self.revisions:
-                return [settings, data.data, self.revisions[data.data] or uuid.uuid4().hex]
-            return [
-                settings,
-                [(f.suffixes[-2:], digest(f) if small else identity(f)) for f in found],
-            ]
-
-        config = self.config
+        config, sources = self.config, self.config.data_sources().items()
         return [
             {name: digest(file) for name, file in self._text_files().items()},
-            {key: content(key, data) for key, data in config.data_sources().items()},
+            {key: data_identity(key, data, self.revisions, digest) for key, data in sources},
             config.evaluation.tokens and config.target.context_lengths[-1],
             [digest(file) for file in data_files(BUILTIN, "evaluation.data")],  # fills the context
             config.target.stop_sequences,
@@ -219,6 +208,18 @@ class LoadTask(Task[Entry]):
 
     def result(self, entry: Entry) -> Entry:
         return entry
+
+
+def data_identity(
+    key: str, data: Data, revisions: Mapping[str, str | None], digest: FileDigest
+) -> object:
+    """Identify a source of text and how it is read, for a task's key."""
+    settings = data.model_dump(include={*Data.model_fields, "tokens"} - {"data"})
+    if data.data in revisions:
+        return [settings, data.data, revisions[data.data] or uuid.uuid4().hex]
+    found = data_files(data.data, key, data.split)
+    identify = digest if _is_small(found) else identity
+    return [settings, [(file.suffixes[-2:], identify(file)) for file in found]]
 
 
 def open_chat_format(files: TextFiles, vocab_size: int, chat: schema.ChatSection) -> ChatFormat:

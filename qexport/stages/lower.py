@@ -12,7 +12,7 @@ from qexport.execution.session import Pending, Session
 from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
-from qexport.model.network import BlockSpec
+from qexport.model.network import BlockSpec, Network
 from qexport.model.spec import HEAD, ModelSpec
 from qexport.plan.estimates import MIB, VERIFIED_HEAD_ROWS
 from qexport.plan.planner import Plan
@@ -24,7 +24,7 @@ INTERFACE_FILE = "graphs.json"
 
 @dataclass(frozen=True)
 class Lowered:
-    spec: ModelSpec
+    spec: Network
     split: Split
     folder: Path
     digest: str
@@ -41,7 +41,7 @@ class Lowered:
 class LowerTask(Task[Lowered]):
     packages = ("onnx",)
 
-    spec: ModelSpec  # a head is cut down to its vocabulary
+    spec: Network  # a decoder's head is cut down to its vocabulary
     network: QuantizedNetwork
     split: Split
     variants: tuple[Variant, ...]
@@ -49,9 +49,8 @@ class LowerTask(Task[Lowered]):
 
     @classmethod
     def of(
-        cls, spec: ModelSpec, model: Quantized, split: Split, variants: tuple[Variant, ...]
+        cls, spec: Network, network: QuantizedNetwork, split: Split, variants: tuple[Variant, ...]
     ) -> "LowerTask":
-        network = model.networks[split.network]
         folders = (network.folders[block.index] for block in split.blocks)
         largest = max(file.stat().st_size for folder in folders for file in folder.iterdir())
         memory = 200 * MIB + 3 * largest  # one block's weights are lowered at a time
@@ -68,7 +67,11 @@ class LowerTask(Task[Lowered]):
 
     def depends_on(self, digest: FileDigest) -> object:
         blocks = self.network.digest_of(block.index for block in self.split.blocks)
-        return [blocks, asdict(self.split), list(map(asdict, self.variants)), self.spec.vocab_size]
+        return [blocks, asdict(self.split), list(map(asdict, self.variants)), self._head_rows]
+
+    @property
+    def _head_rows(self) -> int | None:
+        return self.spec.vocab_size if isinstance(self.spec, ModelSpec) else None
 
     def items(self) -> dict[str, int]:
         return {} if self.measured_for else {self.stage: len(self.variants)}
@@ -80,7 +83,7 @@ class LowerTask(Task[Lowered]):
         def blocks(index: int) -> QuantizedBlock:
             block = self.network.open().block(index)
             is_head = f"{HEAD}.weight" in block.weights
-            return block.head_rows(slice(self.spec.vocab_size)) if is_head else block
+            return block.head_rows(slice(self._head_rows)) if is_head else block
 
         interfaces = lower_split(blocks, self.spec, self.split, self.variants, folder)
         write_json(folder / INTERFACE_FILE, interfaces)
@@ -105,7 +108,8 @@ def start_lowering_alone(
 def start_lowering(
     session: Session, plan: Plan, model: Quantized, split: Split
 ) -> Pending[Lowered]:
-    return session.start(LowerTask.of(plan.spec, model, split, plan.graphs[split]))
+    network = model.networks[split.network]
+    return session.start(LowerTask.of(plan.spec, network, split, plan.graphs[split]))
 
 
 def by_split(session: Session, *lowered: Lowered) -> dict[Split, Lowered]:

@@ -1,6 +1,5 @@
 """Score the quantized model on the float model's answers about held-out pictures."""
 
-import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -37,7 +36,7 @@ class PicturesTask(Task[Quality]):
     def build(self, folder: Path, meter: Meter) -> None:
         import torch
 
-        from qexport.evaluate import divergence, scores
+        from qexport.evaluate import scores
         from qexport.evaluate.answers import answer_all
         from qexport.quantize.device import open_on_device
         from qexport.runtime.models import FloatModel, SimulatedModel
@@ -45,19 +44,17 @@ class PicturesTask(Task[Quality]):
         checkpoint = open_on_device(self.model.files, self.model.spec, self.device, meter.warn)
         sides = FloatModel(checkpoint), SimulatedModel(self.model.open(), checkpoint)
         step = meter.progress("score pictures", 4)
-        with torch.no_grad(), tempfile.TemporaryDirectory(dir=folder) as name:
+        with torch.no_grad():
             for side in sides:
                 side.encode_images(read_tiles(self.texts.path, self.prompts))
                 step()
             limits = _ANSWER_TOKENS, self.stop_tokens, self.spare_bytes
             answers = answer_all(sides[0], self.prompts, *limits)
             step()
-            windows = [[*a, *b] for a, b in zip(self.prompts, answers, strict=True)]
-            scratch, rotation = Path(name), self.model.rotation(checkpoint)
-            divergence.run_float(sides[0], windows, scratch, lambda: None)
-            compared = divergence.compare(*sides, rotation, windows, scratch, scratch, lambda: None)
+            rotation = self.model.rotation(checkpoint)
+            quality = scores.on_answers(sides, rotation, self.prompts, answers, folder)
             step()
-        write_json(folder / _FILE, asdict(scores.answers(compared, self.prompts, windows)))
+        write_json(folder / _FILE, asdict(quality))
 
     def result(self, entry: Entry) -> Quality:
         return Quality(**read_json_object(entry.path / _FILE))

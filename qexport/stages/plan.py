@@ -4,19 +4,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qexport.cache.store import Entry
+from qexport.checkpoint.source import Repository, fetch_text
 from qexport.config.schema import Config
+from qexport.data.prepared import Texts
 from qexport.errors import InputError
 from qexport.execution.events import Meter
 from qexport.execution.session import Session
 from qexport.execution.task import FileDigest, Task
 from qexport.plan.checks import host_faults
+from qexport.plan.contexts import has_added_context, without_unused_context
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings
-from qexport.plan.planner import ChipPlan, Plan, make_plan
+from qexport.plan.planner import BasePlan, ChipPlan, Plan, make_plan
 from qexport.plan.speed import speeds
 from qexport.qnn.backends import BACKENDS
 from qexport.qnn.socs import Soc
 from qexport.report.results import Bundle, Report
 from qexport.stages.genie_check import check_genie_config
+from qexport.stages.load import LoadTask
 from qexport.stages.quantize import Quantized
 from qexport.stages.targets import Targets
 
@@ -39,17 +43,37 @@ class ProbeTask(Task[None]):
         pass
 
 
-def plan(session: Session, config: Config) -> tuple[Plan, Targets]:
+def refuse_faults(planned: BasePlan) -> None:
+    """Stop for a fault of the config, or for faults of all its chips."""
+    if planned.faults or all(target.faults for target in planned.targets):
+        raise InputError("\n".join(planned.all_faults))
+
+
+def plan(
+    session: Session, config: Config, repository: Repository | None = None
+) -> tuple[Plan, Targets]:
     with session.meter.stage("plan"):
         publishing = not session.stops_before("package")
-        planned = make_plan(config, session.options.memory, publishing, session.watch)
-        if planned.faults or all(target.faults for target in planned.targets):
-            raise InputError("\n".join(planned.all_faults))
-        for warning in (*planned.warnings, *disk_warnings(planned, session.cache.root)):
-            session.warn(warning)
+        planned = make_plan(config, session.options.memory, publishing, session.watch, repository)
+        refuse_faults(planned)
+    if fitted := _fitted_to_task(session, config, planned):
+        planned = make_plan(fitted, session.options.memory, publishing, None, planned.repository)
+        refuse_faults(planned)
+    for warning in (*planned.warnings, *disk_warnings(planned, session.cache.root)):
+        session.warn(warning)
     targets = probe(session, planned)
     targets.stop_if_none_left()
     return planned, targets
+
+
+def _fitted_to_task(session: Session, config: Config, plan: Plan) -> Config | None:
+    """Tokenize the task early, if its prompts may make a context length useless."""
+    is_open = config.evaluation.prompts and has_added_context(config, plan.context_lengths)
+    if not is_open or session.stops_before("load"):
+        return None
+    fetch_text(plan.repository)
+    task = Texts.load(session.ensure(LoadTask.of(plan)).path).prompts
+    return without_unused_context(config, plan.context_lengths, task)
 
 
 def plan_without_compiler(session: Session, config: Config) -> Plan:
@@ -63,14 +87,24 @@ def plan_without_compiler(session: Session, config: Config) -> Plan:
 
 def _begin_report(session: Session, plan: Plan) -> None:
     session.report.until = session.options.until
-    session.report.bundles = [_bundle(plan, target) for target in plan.targets]
+    session.report.bundles = [
+        replace(new_bundle(target, bundle_bytes(plan, target)), runs_in_genie=plan.runs_in_genie)
+        for target in plan.targets
+    ]
     _describe(session.report, plan)
 
 
 def probe(session: Session, plan: Plan) -> Targets:
+    _begin_report(session, plan)
+    targets = probe_chips(session, plan)
+    check_genie_config(session, plan)
+    return targets
+
+
+def probe_chips(session: Session, plan: BasePlan) -> Targets:
+    """See that the compiler answers for each of the report's bundles."""
     report, backend = session.report, plan.config.target.backend
     report.qairt = plan.qairt
-    _begin_report(session, plan)
     targets = Targets(plan.targets, report.bundles)
     for target in plan.targets:
         if target.faults:
@@ -83,7 +117,6 @@ def probe(session: Session, plan: Plan) -> Targets:
     for target, pending in zip(targets, started, strict=True):
         with targets.guard(target):
             pending.result()
-    check_genie_config(session, plan)
     return targets
 
 
@@ -118,13 +151,7 @@ def _describe(report: Report, plan: Plan) -> None:
         bundle.device_memory_bytes = device_memory(plan, target)
 
 
-def _bundle(plan: Plan, target: ChipPlan) -> Bundle:
-    soc, size = target.soc, bundle_bytes(plan, target)
+def new_bundle(target: ChipPlan, size: int) -> Bundle:
+    soc, runtimes = target.soc, list(target.runtimes)
     place = (soc.id, soc.htp_arch, soc.vtcm_mb, str(target.output))
-    return Bundle(
-        *place,
-        platform=soc.platform,
-        estimated_bytes=size,
-        runtimes=list(target.runtimes),
-        runs_in_genie=plan.runs_in_genie,
-    )
+    return Bundle(*place, platform=soc.platform, estimated_bytes=size, runtimes=runtimes)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qexport.cache.digests import digest_of
-from qexport.cache.store import CHECKSUMS_FILE, Entry
+from qexport.cache.store import Entry
 from qexport.checkpoint.source import ModelFiles
 from qexport.config.presets import preset_with
 from qexport.config.recipe import KvCache, Recipe, Rule
@@ -76,11 +76,8 @@ class Quantized(QuantizedNetwork):
         return digest_of([network.digest for network in self.networks.values()])
 
     @property
-    def checksum(self) -> str:
-        """Identify the model by its graphs, integers and encodings alone, for the manifest."""
-        folders = [folder for network in self.networks.values() for folder in network.folders]
-        listed = [json.loads((folder / CHECKSUMS_FILE).read_text()) for folder in folders]
-        return digest_of([files | {ERRORS_FILE: None} for files in listed])
+    def all_folders(self) -> list[Path]:
+        return [folder for network in self.networks.values() for folder in network.folders]
 
     def up_to(self, block: BlockSpec) -> "Quantized":
         """Give the decoder's blocks as far as this one, and no other network."""
@@ -150,7 +147,8 @@ class QuantizeTask(BlockwiseTask[Quantized | None]):
 
     def depends_on(self, digest: FileDigest) -> object:
         recipe = self.recipe.model_dump(exclude={"preset"})
-        return [*self.model_and_text(digest), recipe, self.recipe.embedding_by_row]
+        blocks = len(self.blocks)  # an embedding model has no LM head
+        return [*self.model_and_text(digest), recipe, self.recipe.embedding_by_row, blocks]
 
     def items(self) -> dict[str, int]:
         distinct = len(set(self.spec.layer_kinds)) + len(self.spec.blocks) - len(self.spec.layers)

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from qexport.cache.code import code_digest
 from qexport.cache.store import Entry
 from qexport.config.rules import linear_modules
 from qexport.execution.events import Meter
@@ -19,9 +20,11 @@ from qexport.execution.task import FileDigest, Task
 from qexport.files import write_json
 from qexport.genie.interface import Split, Variant
 from qexport.model.network import BlockSpec
+from qexport.model.spec import ModelSpec
 from qexport.plan.estimates import evaluate_memory
 from qexport.plan.planner import Plan
 from qexport.plan.speculation import forecast_levels
+from qexport.stages.blockwise import QuantizedNetwork
 from qexport.stages.load import Loaded
 from qexport.stages.lower import Lowered
 from qexport.stages.quantize import Quantized
@@ -86,6 +89,26 @@ class ReferenceTask(Task[Entry]):
 
 
 @dataclass(frozen=True)
+class ProbeVerifier:
+    """Measures a network's graph on the one input that was simulated with its last block."""
+
+    network: QuantizedNetwork
+
+    def key(self, split: Split) -> list[str]:
+        return [self.network.digest, code_digest(__name__, None)]
+
+    def measure(self, session: Any, lowered: Lowered, variant: Variant) -> dict[str, float]:
+        from safetensors.numpy import load_file
+
+        from qexport.qnn.emulator import check_step, probe_values
+
+        assert self.network.probe
+        graph = lowered.interface(variant.graph_name(lowered.split)), lowered.spec, lowered.split
+        values = partial(probe_values, load_file(self.network.probe))
+        return check_step(session, *graph, variant, values)
+
+
+@dataclass(frozen=True)
 class Verifier:
     reference: ReferenceTask
     simulation: Entry
@@ -99,31 +122,26 @@ class Verifier:
         indices = json.loads((self.simulation.path / _REPRESENTATIVES_FILE).read_text())
         return [self.model.spec.blocks[index] for index in indices]
 
+    def of(self, split: Split) -> "Verifier | ProbeVerifier":
+        network = self.model.networks[split.network]
+        return ProbeVerifier(network) if network.probe else self
+
     def key(self, split: Split) -> list[str]:
         """Identify what a split is measured against. The blocks after it make no difference."""
-        network = self.model.networks[split.network]
-        if network.probe:
-            return [self.simulation.group, network.digest]
         earlier = replace(self.reference, model=self.model.up_to(split.blocks[-1]))
         return [earlier.key(lambda _: None)]
 
     def measure(
         self, session: Any, lowered: Lowered, variant: Variant, free_steps: int = 0
     ) -> dict[str, float]:
-        """Measure each output's lowest SQNR, in dB. `session` runs the graph.
-
-        A network with a probe is run once on that. The decoder is run on each simulated step.
-        """
-        from safetensors.numpy import load_file
-
-        from qexport.qnn.emulator import check_step, probe_values, step_values
+        """Measure each output's lowest SQNR over the simulated steps. `session` runs the graph."""
+        from qexport.qnn.emulator import check_step, step_values
         from qexport.qnn.reference import Reference, steps
 
         spec, split, folder = lowered.spec, lowered.split, self.simulation.path
         interface = lowered.interface(variant.graph_name(split))
         check = partial(check_step, session, interface, spec, split, variant, free_steps=free_steps)
-        if probe := self.model.networks[split.network].probe:
-            return check(partial(probe_values, load_file(probe)))
+        assert isinstance(spec, ModelSpec)
         prompt = json.loads((folder / _PROMPT_FILE).read_text())
         measured = [
             check(partial(step_values, spec, variant, step, Reference.load(folder, step)))

@@ -48,7 +48,7 @@ def fields_of(file):
         ({"instruction": Q, "input": float("nan"), "output": A}, [ASKED, ANSWERED]),
         (
             {"instruction": "When?", "context": "A table", "response": A},
-            [{"role": "user", "content": "When?\n\nA table"}, ANSWERED],
+            [{"role": "user", "content": "A table\n\nWhen?"}, ANSWERED],
         ),
         ({"instruction": Q, "output": A, "history": [[Q, A]]}, [ASKED, ANSWERED] * 2),
         ({"system": "Be brief.", "prompt": Q}, [SYSTEM, ASKED]),

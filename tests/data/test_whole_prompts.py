@@ -151,7 +151,7 @@ def test_labels_and_explanations_may_go_unread(jsonl):
 
 def test_a_context_keeps_its_keys_and_numbers(jsonl):
     (prompt,), _ = read(jsonl([RECORD | {"context": {"depth": 12}}]))
-    assert prompt.last_question.endswith('{"depth": 12}')
+    assert prompt.last_question.startswith('{"depth": 12}')
 
 
 def test_a_part_of_a_turn_that_is_no_text_stops_the_run(prepare, jsonl):

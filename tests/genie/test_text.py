@@ -15,7 +15,8 @@ from tests.support.settings import FAMILY_OF
 pytestmark = pytest.mark.shares_exports
 
 CONFIGS = Path(__file__).parent.parent.parent / "configs"
-TEXT_CONFIGS = sorted({*CONFIGS.glob("*.yaml")} - {CONFIGS / "smolvlm.yaml"})  # see test_vision.py
+# test_vision.py and test_embedders.py have the others.
+TEXT_CONFIGS = sorted(f for f in CONFIGS.glob("*.yaml") if f.stem not in ("smolvlm", "minilm"))
 QUICK = ["target.weight_sharing=false", "target.verify=false", "evaluation.tokens=0"]
 
 

@@ -1,4 +1,4 @@
-// Holds a conversation with a qexport bundle, through Qualcomm's Genie runtime. It needs .NET 8.
+// Chats with a qexport bundle, or embeds texts with one, through Qualcomm's Genie runtime. It needs .NET 8.
 #nullable enable
 using System;
 using System.IO;
@@ -111,6 +111,45 @@ public sealed class GenieChat : IDisposable
     }
 }
 
+public enum TextKind { Text, Query, Passage }
+
+/// <summary>For an embedding model's bundle. Genie cuts the end of a text that is too long.</summary>
+public sealed class GenieEmbedder : IDisposable
+{
+    readonly string bundle;
+    IntPtr embedder;
+
+    public GenieEmbedder(string bundle)
+    {
+        this.bundle = bundle;
+        Genie.Check(Genie.GenieEmbeddingConfig_createFromJson(Genie.Config(bundle), out var config), "read the config");
+        int status = Genie.GenieEmbedding_create(config, out embedder);
+        Genie.GenieEmbeddingConfig_free(config);
+        Genie.Check(status, "load the model. Check the chip and the QAIRT version in README.md");
+    }
+
+    public float[] Embed(string text, TextKind kind = TextKind.Text)
+    {
+        ObjectDisposedException.ThrowIf(embedder == IntPtr.Zero, this);
+        if (text.Trim() == "" || text.Contains('\0')) throw new ArgumentException("The text is empty or has a NUL character.");
+        string prefix = File.ReadAllText(Path.Combine(bundle, $"{kind.ToString().ToLowerInvariant()}_prefix.txt"));
+        float[] vector = [];
+        Genie.OnVector onVector = (sizes, rank, values, user) =>
+        {
+            vector = new float[Marshal.ReadInt32(sizes, 4 * (rank - 1))];
+            Marshal.Copy(values, vector, 0, vector.Length);
+        };
+        Genie.Check(Genie.GenieEmbedding_generate(embedder, Genie.Utf8(prefix + text), onVector, IntPtr.Zero), "embed");
+        return vector;
+    }
+
+    public void Dispose()
+    {
+        if (embedder != IntPtr.Zero) Genie.GenieEmbedding_free(embedder);
+        embedder = IntPtr.Zero;
+    }
+}
+
 /// <summary>All that an app needs of Genie. A negative status is an error, and a positive one a warning.</summary>
 static class Genie
 {
@@ -134,6 +173,7 @@ static class Genie
     }
 
     public delegate void OnText(IntPtr piece, int part, IntPtr user);
+    public delegate void OnVector(IntPtr sizes, int rank, IntPtr values, IntPtr user);
     public delegate void Allocate(nuint size, out IntPtr memory);
 
     [DllImport("Genie")] public static extern int GenieDialogConfig_createFromJson(byte[] json, out IntPtr config);
@@ -146,4 +186,9 @@ static class Genie
     [DllImport("Genie")] public static extern int GenieTokenizer_encode(IntPtr tokenizer, byte[] text, Allocate allocate, out IntPtr ids, out int count);
     [DllImport("Genie")] public static extern int GenieDialog_reset(IntPtr dialog);
     [DllImport("Genie")] public static extern int GenieDialog_free(IntPtr dialog);
+    [DllImport("Genie")] public static extern int GenieEmbeddingConfig_createFromJson(byte[] json, out IntPtr config);
+    [DllImport("Genie")] public static extern int GenieEmbeddingConfig_free(IntPtr config);
+    [DllImport("Genie")] public static extern int GenieEmbedding_create(IntPtr config, out IntPtr embedder);
+    [DllImport("Genie")] public static extern int GenieEmbedding_generate(IntPtr embedder, byte[] text, OnVector onVector, IntPtr user);
+    [DllImport("Genie")] public static extern int GenieEmbedding_free(IntPtr embedder);
 }

@@ -1,4 +1,4 @@
-// Holds a conversation with a qexport bundle, through Qualcomm's Genie runtime and genie_jni.c.
+// Chats with a qexport bundle, or embeds texts with one, through Qualcomm's Genie runtime and genie_jni.c.
 package qexport
 
 import java.io.File
@@ -71,6 +71,27 @@ class GenieChat(bundle: File) : AutoCloseable {
     }
 }
 
+enum class TextKind { TEXT, QUERY, PASSAGE }
+
+/** For an embedding model's bundle. Genie cuts the end of a text that is too long. */
+class GenieEmbedder(private val bundle: File) : AutoCloseable {
+    private var embedder = Genie.openEmbedder(Genie.config(bundle))
+
+    @Synchronized
+    fun embed(text: String, kind: TextKind = TextKind.TEXT): FloatArray {
+        check(embedder != 0L) { "The embedder is closed." }
+        require(text.isNotBlank() && '\u0000' !in text) { "The text is empty or has a NUL character." }
+        val prefix = File(bundle, "${kind.name.lowercase()}_prefix.txt").readText()
+        return Genie.embed(embedder, (prefix + text).toByteArray())
+    }
+
+    @Synchronized
+    override fun close() {
+        if (embedder != 0L) Genie.closeEmbedder(embedder)
+        embedder = 0
+    }
+}
+
 /** The functions of genie_jni.c. Texts cross as UTF-8, which JNI's strings are not. */
 object Genie {
     init {
@@ -98,4 +119,7 @@ object Genie {
     @JvmStatic external fun query(dialog: Long, prompt: ByteArray, onPiece: OnPiece): Int
     @JvmStatic external fun reset(dialog: Long)
     @JvmStatic external fun closeDialog(dialog: Long)
+    @JvmStatic external fun openEmbedder(config: ByteArray): Long
+    @JvmStatic external fun embed(embedder: Long, text: ByteArray): FloatArray
+    @JvmStatic external fun closeEmbedder(embedder: Long)
 }

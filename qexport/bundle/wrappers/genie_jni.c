@@ -19,10 +19,17 @@ int GenieDialog_getTokenizer(Handle dialog, Handle *tokenizer);
 int GenieTokenizer_encode(Handle tokenizer, const char *text, Allocate, void **ids, uint32_t *count);
 int GenieDialog_reset(Handle dialog);
 int GenieDialog_free(Handle dialog);
+typedef void (*OnVector)(const uint32_t *sizes, uint32_t rank, const float *values, const void *user);
+int GenieEmbeddingConfig_createFromJson(const char *json, Handle *config);
+int GenieEmbeddingConfig_free(Handle config);
+int GenieEmbedding_create(Handle config, Handle *embedder);
+int GenieEmbedding_generate(Handle embedder, const char *text, OnVector on_vector, const void *user);
+int GenieEmbedding_free(Handle embedder);
 enum { WHOLE_PROMPT = 0, OCCUPANCY = 0, ABORT = 1 };
 
 #define NATIVE(type, name, ...) \
     JNIEXPORT type JNICALL Java_qexport_Genie_##name(JNIEnv *env, jclass owner, __VA_ARGS__)
+#define CANNOT_LOAD "Genie cannot load the model. Check the chip and the QAIRT version in README.md"
 #define HANDLE(number) ((Handle)(intptr_t)(number))
 
 static int succeeds(JNIEnv *env, int status, const char *failure) {
@@ -49,8 +56,7 @@ NATIVE(jlong, openDialog, jbyteArray settings) {
     char *json = terminated(env, settings);
     Handle config, dialog = NULL;
     if (succeeds(env, GenieDialogConfig_createFromJson(json, &config), "Genie refuses the config")) {
-        succeeds(env, GenieDialog_create(config, &dialog),
-                 "Genie cannot load the model. Check the chip and the QAIRT version in README.md");
+        succeeds(env, GenieDialog_create(config, &dialog), CANNOT_LOAD);
         GenieDialogConfig_free(config);
     }
     free(json);
@@ -109,3 +115,36 @@ NATIVE(void, reset, jlong dialog) {
 }
 
 NATIVE(void, closeDialog, jlong dialog) { GenieDialog_free(HANDLE(dialog)); }
+
+NATIVE(jlong, openEmbedder, jbyteArray settings) {
+    char *json = terminated(env, settings);
+    Handle config, embedder = NULL;
+    if (succeeds(env, GenieEmbeddingConfig_createFromJson(json, &config), "Genie refuses the config")) {
+        succeeds(env, GenieEmbedding_create(config, &embedder), CANNOT_LOAD);
+        GenieEmbeddingConfig_free(config);
+    }
+    free(json);
+    return (jlong)(intptr_t)embedder;
+}
+
+typedef struct {
+    JNIEnv *env;
+    jfloatArray values;
+} Vector;
+
+static void on_vector(const uint32_t *sizes, uint32_t rank, const float *values, const void *user) {
+    Vector *vector = (Vector *)user;
+    JNIEnv *env = vector->env;
+    vector->values = (*env)->NewFloatArray(env, (jsize)sizes[rank - 1]);
+    if (vector->values) (*env)->SetFloatArrayRegion(env, vector->values, 0, (jsize)sizes[rank - 1], values);
+}
+
+NATIVE(jfloatArray, embed, jlong embedder, jbyteArray bytes) {
+    char *text = terminated(env, bytes);
+    Vector vector = {env, NULL};
+    succeeds(env, GenieEmbedding_generate(HANDLE(embedder), text, on_vector, &vector), "Genie cannot embed");
+    free(text);
+    return vector.values;
+}
+
+NATIVE(void, closeEmbedder, jlong embedder) { GenieEmbedding_free(HANDLE(embedder)); }

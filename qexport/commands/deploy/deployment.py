@@ -86,6 +86,11 @@ def _memory_bytes(bundle: Path) -> int:
 
 def _bundle_files(bundle: Path, manifest: dict[str, Any], digest: Digest) -> dict[str, Path]:
     """List the files to push. A text file that the user edited goes as it is."""
+    if "embedder" in manifest:
+        raise InputError(
+            f"{bundle} holds an embedding model, and `deploy` tests models that generate text. Its "
+            "README.md has its acceptance test."
+        )
     refuse_incomplete(bundle, manifest)
     if ANSWER_FILE not in manifest["files"]:
         raise InputError(f"{bundle} is from a release with no acceptance test. Export it again.")

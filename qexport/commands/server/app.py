@@ -12,7 +12,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,18 +28,23 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from qexport import errors
-from qexport.commands.server.chat_completions import complete_chat
-from qexport.commands.server.chat_request import ChatRequest
-from qexport.commands.server.replies import Exchange, Json
-from qexport.commands.server.requests import ApiError, CompletionRequest, Request
-from qexport.commands.server.text_completions import complete_text
+from qexport.commands.server.replies import Json
+from qexport.commands.server.requests import ApiError, RequestObject
 from qexport.errors import InputError
-from qexport.runtime.interface import Runtime
 
-MAX_BODY_BYTES, _WITH_PICTURES_BYTES = 2 << 20, 48 << 20
+MAX_BODY_BYTES = 2 << 20
 _MAX_WAITING = 256
 
-Handler = Callable[[Any, Exchange], None]
+# Takes a request, a function that sends a reply or a chunk, and one that raises after a hang-up.
+Handler = Callable[[Any, Callable[[Json], None], Callable[[], None]], None]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    path: str
+    request: type[RequestObject]
+    handler: Handler
+    most_bytes: int = MAX_BODY_BYTES
 
 
 class _HungUp(BaseException):
@@ -49,7 +54,7 @@ class _HungUp(BaseException):
 @dataclass
 class _Job:
     handler: Handler
-    request: Request
+    request: RequestObject
     loop: asyncio.AbstractEventLoop
     replies: asyncio.Queue[Json | ApiError | None] = field(default_factory=asyncio.Queue)
     abandoned: bool = False
@@ -74,14 +79,9 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    def __init__(
-        self, runtime: Runtime, model: str, gives_logprobs: bool, listener: socket.socket
-    ) -> None:
-        self._exchange = partial(Exchange, runtime, model, gives_logprobs)
-        self._listener, self._jobs = listener, queue.Queue[_Job](_MAX_WAITING)
-        self._most_bytes = (
-            _WITH_PICTURES_BYTES if runtime.image_processor.tiling else MAX_BODY_BYTES
-        )
+    def __init__(self, model: str, endpoints: Sequence[Endpoint], listener: socket.socket) -> None:
+        self._endpoints, self._listener = endpoints, listener
+        self._jobs = queue.Queue[_Job](_MAX_WAITING)
         self._is_local = _is_loopback(listener.getsockname()[0])
         self._card = {
             "id": model,
@@ -95,8 +95,7 @@ class Server:
         routes = [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
-            Route("/v1/completions", self._text, methods=["POST"]),
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            *(Route(e.path, partial(self._answer, e), methods=["POST"]) for e in self._endpoints),
         ]
         handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _error_response)
         app = Starlette(routes=routes, exception_handlers=handlers)
@@ -108,7 +107,7 @@ class Server:
     def _work(self, job: _Job) -> None:
         try:
             job.check()
-            job.handler(job.request, self._exchange(job.send, job.check))
+            job.handler(job.request, job.send, job.check)
         except _HungUp:
             pass
         except ApiError as error:
@@ -125,17 +124,10 @@ class Server:
             raise ApiError(f"Only {self._card['id']} is served.", "model", "model_not_found", 404)
         return _json(self._card if name else {"object": "list", "data": [self._card]})
 
-    async def _text(self, http: Http) -> Response:
-        return await self._answer(http, CompletionRequest, complete_text)
-
-    async def _chat(self, http: Http) -> Response:
-        return await self._answer(http, ChatRequest, complete_chat)
-
-    async def _answer(self, http: Http, kind: type[Request], handler: Handler) -> Response:
+    async def _answer(self, endpoint: Endpoint, http: Http) -> Response:
         self._refuse_web_pages(http)
-        job = _Job(
-            handler, _parse(await _body(http, self._most_bytes), kind), asyncio.get_running_loop()
-        )
+        request = _parse(await _body(http, endpoint.most_bytes), endpoint.request)
+        job = _Job(endpoint.handler, request, asyncio.get_running_loop())
         try:
             self._jobs.put_nowait(job)
         except queue.Full:
@@ -149,7 +141,7 @@ class Server:
             raise ClientDisconnect
         if isinstance(first := reply.result(), ApiError):
             raise first
-        if job.request.stream:
+        if getattr(job.request, "stream", False):
             return StreamingResponse(_events(job, first), media_type="text/event-stream")
         return _json(first)
 
@@ -183,7 +175,7 @@ async def _body(http: Http, most: int) -> bytes:
     return bytes(body)
 
 
-def _parse(body: bytes, kind: type[Request]) -> Request:
+def _parse(body: bytes, kind: type[RequestObject]) -> RequestObject:
     try:
         request = kind.model_validate_json(body)
     except ValidationError as error:

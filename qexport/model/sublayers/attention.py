@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from qexport.model.sublayers.declarations import Axis, Carry, Sublayer, TensorSpec
+from qexport.model.sublayers.declarations import MASK_ENCODING, Axis, Carry, Sublayer, TensorSpec
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -16,10 +16,7 @@ if TYPE_CHECKING:
     from qexport.model.sublayers.modules import Weights
 
 GATE = "q_gate_proj"
-# Fixed encodings, as (scale, zero point), of the mask and of RoPE's tables. A mask only selects
-# tokens, so its range of [-128, 0] need not match the scores. Its scale is a power of two, so a
-# runtime that truncates still maps 0 to the zero point.
-_MASK, _TABLE = (1 / 512, 65535), (1 / 32767, 32768)
+_TABLE = (1 / 32767, 32768)  # the scale and zero point of RoPE's tables
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +115,9 @@ class Attention(Sublayer):
                 yield TensorSpec(*fields, output=side, kv_source_layer=self.kv_source_layer)
 
         return (
-            TensorSpec("mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}", "", _MASK),
+            TensorSpec(
+                "mask", (1, 1, Axis.TOKENS, Axis.COLUMNS), Carry.STEP, "{mask}", "", MASK_ENCODING
+            ),
             TensorSpec("cos", table, Carry.STEP, "position_ids_cos", "", _TABLE),
             TensorSpec("sin", table, Carry.STEP, "position_ids_sin", "", _TABLE),
             *cache("past", Carry.APPEND, Axis.PAST, "{layer}"),

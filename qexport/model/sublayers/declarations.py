@@ -31,6 +31,10 @@ class Axis(StrEnum):
 
 
 TOKEN_INPUT = "token_input"  # the input that holds a layer's slice of the per-layer embeddings
+# The scale and zero point of a mask. It only selects tokens, so its range of [-128, 0] need not
+# match the scores. Its scale is a power of two, so a runtime that truncates still maps 0 to the
+# zero point.
+MASK_ENCODING = (1 / 512, 65535)
 FRACTION = (1 / 65535, 0)  # the scale and zero point of values from 0 to 1
 
 
@@ -126,6 +130,8 @@ class Sublayer(ABC):
     has_norm: bool
     has_out_norm: bool
     layer_norms: bool = False  # its norms are LayerNorms rather than RMSNorms
+    # The residual branches off after its norm, through its `residual_gain`, as in BERT.
+    is_post_norm: bool = False
     biases: tuple[str, ...] = ()  # the linears that have one
 
     @property
@@ -193,6 +199,10 @@ class Sublayer(ABC):
     @property
     def out_norm(self) -> str:
         return f"{self.name}_out_norm"
+
+    @property
+    def residual_gain(self) -> str:
+        return f"{self.name}_residual_gain"
 
     @property
     def stream_gain(self) -> str:

@@ -1,10 +1,10 @@
-"""Declares an encoder's attention: bidirectional, over a fixed number of tokens, with no cache."""
+"""Declares an encoder's attention: bidirectional, and with no cache."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.declarations import MASK_ENCODING, Axis, Carry, Sublayer, TensorSpec
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -19,13 +19,19 @@ class EncoderAttention(Sublayer):
     first_token_weights = (1.0, 1.0)
 
     heads: int
-    tokens: int
-    has_rope: bool  # with constant tables, since every token's position is known
-    mask_rows: int  # of its constant mask: 0 for none, 1 if all queries share it, or `tokens`
+    takes_mask: bool = False  # as an input, since texts differ in length. The rest are for images.
+    tokens: int = 0
+    has_rope: bool = False  # with constant tables, since every token's position is known
+    mask_rows: int = 0  # of its constant mask: 0 for none, 1 if all queries share it, or `tokens`
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
         return dict.fromkeys((*QKV, "o_proj"), (self.hidden_size, self.hidden_size))
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        shape = (1, 1, Axis.TOKENS, Axis.TOKENS)
+        return (TensorSpec("mask", shape, Carry.STEP, "", "", MASK_ENCODING),) * self.takes_mask
 
     @property
     def ops(self) -> int:
@@ -42,4 +48,5 @@ class EncoderAttention(Sublayer):
     def inner(
         self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
     ) -> tuple["Tensor", ...]:
-        return (block.get_submodule("heads")(*(block.get_submodule(name)(x) for name in QKV)),)
+        projected = (block.get_submodule(name)(x) for name in QKV)
+        return (block.get_submodule("heads")(*projected, tensors.get("mask")),)

@@ -273,11 +273,12 @@ class AttentionByHead(nn.Module):
                 nn.Parameter(torch.empty(1, tokens, 1, size // 2)) for _ in range(2)
             )
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The three inputs and the result are [1, 1, T, heads x D]."""
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """The first three inputs and the result are [1, 1, T, heads x D]."""
+        mask = self.mask if mask is None else mask
         by_head = (x.split(self.sizes, -1) for x in (self._rope(query), self._rope(key), value))
         attended = [
-            self._softmax(q @ k.permute(0, 1, 3, 2)) @ v for q, k, v in zip(*by_head, strict=True)
+            _softmax(q @ k.permute(0, 1, 3, 2), mask) @ v for q, k, v in zip(*by_head, strict=True)
         ]
         return torch.cat(attended, -1)
 
@@ -288,10 +289,9 @@ class AttentionByHead(nn.Module):
         rotated: Tensor = self.rotary(heads, self.cos, self.sin)
         return rotated.reshape(x.shape)
 
-    def _softmax(self, scores: Tensor) -> Tensor:
-        if self.mask is None:
-            return scores.softmax(-1)
-        return _exportable_masked_softmax(scores, self.mask)
+
+def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores.softmax(-1) if mask is None else _exportable_masked_softmax(scores, mask)
 
 
 def _heads(x: Tensor) -> tuple[Tensor, ...]:

@@ -1,7 +1,7 @@
 """Export and prepare a block once; then copy, fill and convert it for every layer."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -15,8 +15,9 @@ from qexport.config.recipe import Recipe
 from qexport.ir.block import Encoding, QuantizedBlock, Weight
 from qexport.ir.flatten import flatten
 from qexport.model.decoder import Block, Embedding, Head, with_weights
-from qexport.model.network import LayerKind
+from qexport.model.network import LayerKind, Network
 from qexport.model.spec import ModelSpec
+from qexport.model.sublayers.declarations import TensorSpec
 from qexport.model.sublayers.modules import Weights
 from qexport.quantize.pt2e.observers import BlockScales, ChannelScales
 from qexport.quantize.pt2e.quantizer import DECLARED, SUBLAYERS, HtpQuantizer
@@ -40,16 +41,20 @@ def export_head(spec: ModelSpec, scaled: bool = False) -> GraphModule:
 
 
 def export_block(
-    spec: ModelSpec, kind: LayerKind, mix_keys: bool, scaled: bool = False
+    spec: Network, kind: LayerKind, mix_keys: bool = False, scaled: bool = False
 ) -> GraphModule:
     with torch.device("meta"):
-        inputs = [torch.empty(1, 1, _TOKENS, spec.hidden_size)]
-        inputs += [torch.empty(tensor.input_shape(_TOKENS, _PAST)) for tensor in kind.tensors]
-        exported = export(Block(spec, kind, mix_keys, scaled), inputs)
+        exported = export_declared(Block(spec, kind, mix_keys, scaled), spec, kind.tensors)
+    exported.graph.find_nodes(op="placeholder")[0].meta[SUBLAYERS] = kind.sublayers
+    return exported
+
+
+def export_declared(module: nn.Module, spec: Network, tensors: Sequence[TensorSpec]) -> GraphModule:
+    """Export a module that takes a hidden state and these tensors."""
+    shapes = [(1, 1, _TOKENS, spec.hidden_size), *(t.input_shape(_TOKENS, _PAST) for t in tensors)]
+    exported = export(module, [torch.empty(shape, device="meta") for shape in shapes])
     # The quantizer and the lowering find a block's inputs by their declared names.
-    hidden, *others = exported.graph.find_nodes(op="placeholder")
-    hidden.meta[SUBLAYERS] = kind.sublayers
-    for node, tensor in zip(others, kind.tensors, strict=True):
+    for node, tensor in zip(exported.graph.find_nodes(op="placeholder")[1:], tensors, strict=True):
         node.name = node.target = tensor.name
         node.meta[DECLARED] = tensor
     exported.graph.set_codegen(CodeGen())

@@ -1,4 +1,4 @@
-"""The torchao Quantizer for a vision encoder's blocks."""
+"""The torchao Quantizer for a vision or text encoder's blocks, and for an embedder's pooler."""
 
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import (
@@ -13,7 +13,7 @@ from qexport.ir.flatten import op_name
 from qexport.quantize.pt2e.quantizer import VISION_HEADROOM, HtpQuantizer, computed_by
 
 
-class VisionHtpQuantizer(HtpQuantizer):
+class EncoderHtpQuantizer(HtpQuantizer):
     @property
     def headroom(self) -> float:
         return super().headroom * VISION_HEADROOM / Activations().headroom
@@ -23,6 +23,9 @@ class VisionHtpQuantizer(HtpQuantizer):
         for node in model.graph.nodes:
             if op_name(node) in ("softmax", "masked_softmax"):
                 self._annotate_head(node)
+            elif node.name == "shares":  # what they multiply must be symmetric
+                (pooling,) = node.users
+                annotate_output_qspec(pooling.all_input_nodes[1], self.observed(symmetric=True))
             elif op_name(node) == "cat":
                 first, *others = node.all_input_nodes
                 for head in others:
