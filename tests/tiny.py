@@ -214,11 +214,30 @@ FAMILIES = {
         },
     ),
 }
+_MULTIPLIERS = FAMILIES["granite"][1]
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# These are apart, since a test of a mixture must allow for near ties between its experts.
+MIXTURES = {
+    "granitemoeshared": (
+        "granitemoeshared",
+        _MULTIPLIERS
+        | {"num_local_experts": 6, "intermediate_size": 64, "shared_intermediate_size": 32},
+    ),
+    "granitemoe": ("granitemoe", _MULTIPLIERS | {"num_local_experts": 6, "intermediate_size": 64}),
+    "olmoe": ("olmoe", {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 64}),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _EXPERTS
+        | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+        | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+}
 
 
 def make_model(family="llama", seed=0, **changes):
     """Weights are large enough that attention is sharp and the next token is seldom a tie."""
-    model_type, family_settings = FAMILIES[family]
+    model_type, family_settings = (FAMILIES | MIXTURES)[family]
     settings = json.loads(json.dumps(_SHAPE | family_settings | changes))
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **settings)
@@ -229,6 +248,8 @@ def make_model(family="llama", seed=0, **changes):
             parameter.add_(0.25 * torch.randn_like(parameter) + 0.5 * ("self_attn" in name))
         elif name.endswith("A_log"):  # from a memory of hundreds of tokens to one of a few
             parameter.copy_(torch.linspace(-6, 0, len(parameter)))
+        elif ".experts." in name:
+            parameter.normal_(0, parameter.shape[2] ** -0.5)
         elif name.endswith("bias") or parameter.dim() == 3:  # a convolution's taps
             parameter.normal_(0, 0.3)
         elif "embed_tokens" in name or "lm_head" in name:
@@ -236,6 +257,9 @@ def make_model(family="llama", seed=0, **changes):
         else:
             gain = 1.6 if "self_attn" in name else 1
             parameter.normal_(0, gain * parameter.shape[1] ** -0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("expert_bias"):
+            buffer.normal_(0, 0.2)
     for layer in model.model.layers if model_type == "gemma4_text" else ():
         layer.layer_scalar.uniform_(0.5, 1)
         layer.self_attn.q_norm.weight *= 0.1  # nothing else scales its scores

@@ -128,6 +128,8 @@ TEXTS = {
 TEXTS["gemma2"] = TEXTS["gemma4"] = TEXTS["gemma3"]
 TEXTS["ministral3"] = replace(TEXTS["mistral"], kind="split", home="chat_template.jinja")
 TEXTS["olmo3"] = TEXTS["lfm2"] = TEXTS["qwen3_5"] = TEXTS["qwen2"]
+TEXTS["granitemoe"] = TEXTS["granitemoeshared"] = TEXTS["granite"]
+TEXTS["olmoe"] = TEXTS["qwen3_moe"] = TEXTS["lfm2_moe"] = TEXTS["qwen2"]
 TEXTS["granite4"] = replace(TEXTS["granite"], kind="split", home="chat_template.jinja")
 
 

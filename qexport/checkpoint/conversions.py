@@ -15,6 +15,12 @@ Rows = tuple[str, range]  # a module of transformers' model, and some of its out
 _MLX_SHIFTED_NORMS = {
     "qwen3_5_text": re.compile(r"model\.(norm|layers\..*(_layernorm|\.[qk]_norm))\.weight"),
 }
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,5})\.((?:gate|up|down)_proj|w[123])\.weight")
+_GRANITE_EXPERTS = {
+    "input_linear.weight": "experts.gate_up_proj",
+    "output_linear.weight": "experts.down_proj",
+    "router.layer.weight": "router.weight",
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +60,25 @@ def regrouped(
         if len(widths := {tensor.shape[1:] for tensor, _ in parts}) == 1:
             height = sum(rows.stop - rows.start for _, rows in parts)
             result[name] = _converted(parts, (height, *widths.pop()))
+    return result
+
+
+def stacked_experts(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Give the experts as transformers holds them: [experts, outputs, inputs], gate before up."""
+    result, pieces = {}, defaultdict[str, dict[tuple[int, bool], StoredTensor]](dict)
+    for name, tensor in tensors.items():
+        if match := _ONE_EXPERT.fullmatch(name):
+            stack = "down_proj" if match[3] in ("down_proj", "w2") else "gate_up_proj"
+            pieces[f"{match[1]}.{stack}"][int(match[2]), match[3] in ("up_proj", "w3")] = tensor
+        else:
+            module, found, rest = name.partition(".block_sparse_moe.")
+            result[module + found + _GRANITE_EXPERTS.get(rest, rest)] = tensor
+    for name, own in pieces.items():
+        count, halves = max(own)[0] + 1, 1 + name.endswith("up_proj")
+        shapes = {tensor.shape for tensor in own.values()}
+        if len(own) == count * halves and len(shapes) == 1 and len(shape := shapes.pop()) == 2:
+            parts = [(own[place], slice(None)) for place in sorted(own)]
+            result[name] = _converted(parts, (count, halves * shape[0], shape[1]))
     return result
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from qexport.checkpoint.conversions import Rows, from_mlx, regrouped
+from qexport.checkpoint.conversions import Rows, from_mlx, regrouped, stacked_experts
 from qexport.checkpoint.folder import CONFIG
 from qexport.checkpoint.names import (
     is_auxiliary,
@@ -79,10 +79,11 @@ def layer_places(spec: ModelSpec, layer: int) -> Iterator[tuple[str, Place]]:
     kind = spec.layer_kinds[layer]
     shapes = kind.linears
     for linear in shapes:
+        if linear in (owner := kind.owner(linear)).stacked:
+            continue
         module, parts = stored_module(spec, layer, linear)
         heights = [shapes[part][0] for part in parts]
         start = sum(heights[: parts.index(linear)])
-        owner = kind.owner(linear)
         rows = owner.interleaved_rows(linear) or slice(start, start + shapes[linear][0])
         yield f"{linear}.weight", Place(f"{module}.weight", (sum(heights), shapes[linear][1]), rows)
         if linear in owner.biases and f"{linear}.bias" not in owner.constants:
@@ -107,6 +108,7 @@ def other_modules(spec: ModelSpec) -> dict[str, list[Rows]]:
             for name, place in layer_places(spec, layer)
             if (linear := name.removesuffix(".weight")) in kind.linears
             and isinstance(place.rows, slice)
+            and len(place.shape) == 2
         }
         if delta_net := kind.find(DeltaNet):
             bounds = pairwise(accumulate(delta_net.widths, initial=0))
@@ -176,6 +178,7 @@ def read_tensors(spec: ModelSpec, files: Sequence[Path]) -> dict[str, StoredTens
         tensors, read_json_object(files[0].with_name(CONFIG)), expected_shapes(spec)
     )
     tensors = regrouped(tensors, other_modules(spec))
+    tensors = stacked_experts(tensors) if spec.experts else tensors
     tensors = from_mlx(tensors, expected_shapes(spec), spec.model_type)
     table = tensors.get(EMBEDDING_TENSOR) or tensors.get(HEAD_TENSOR)
     if spec.tie_word_embeddings and table:

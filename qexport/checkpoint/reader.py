@@ -117,8 +117,9 @@ class Checkpoint:
                 weights[f"{norm}.weight"] += spec.family.gain_offset
             sublayer.fold_constants(weights)
             if spec.residual_multiplier != 1:
-                for name in by_output(weights, sublayer.output_projection):
-                    weights[name] *= spec.residual_multiplier
+                for projection in sublayer.output_projections:
+                    for name in by_output(weights, projection):
+                        weights[name] *= spec.residual_multiplier
         return weights
 
     def norm_gain(self, layer: int, norm: str) -> Tensor:
@@ -188,7 +189,7 @@ class Checkpoint:
     ) -> Tensor:
         if isinstance(source, Converted):
             whole = torch.cat([self._load(part, taken) for part, taken in source.parts])
-            whole = whole.movedim(-1, 1) if source.channels_last else whole
+            whole = whole.movedim(-1, 1) if source.channels_last else whole.view(source.shape)
             return whole[..., columns][rows].contiguous().add_(source.offset)
         if source.scaling:
             stored = dequantize(source, rows, _read)[..., columns]

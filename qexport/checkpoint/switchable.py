@@ -43,7 +43,7 @@ def with_room_for(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> ModelSpec
     kinds = []
     for layer, kind in enumerate(spec.layer_kinds if adapters else ()):
         places, ranks = dict(layer_places(spec, layer)), []
-        for linear in kind.linears:
+        for linear in (name for name in kind.linears if name not in kind.owner(name).stacked):
             place = places[f"{linear}.weight"]
             updates = (adapter.updates.get(place.tensor, ()) for adapter in adapters.values())
             if rank := max(

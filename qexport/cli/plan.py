@@ -11,19 +11,21 @@ from qexport.cli import embedder
 from qexport.cli.output import print_json, print_line, print_note, print_table
 from qexport.commands.survey import cached_stages, check_texts
 from qexport.config.loader import load_config
+from qexport.config.schema import Config
 from qexport.data.prepared import Question
 from qexport.errors import InputError
 from qexport.execution.session import Options
 from qexport.genie.interface import Split
 from qexport.model.network import BlockKind
 from qexport.pipeline import session_for
+from qexport.plan import experts
 from qexport.plan.contexts import without_unused_context
 from qexport.plan.durations import stage_seconds, ways_to_shorten
 from qexport.plan.needs import bundle_bytes, device_memory, disk_warnings, needs, peak_memory
 from qexport.plan.planner import Plan, locate_model, make_plan
 from qexport.plan.runtimes import why_not_geniex
 from qexport.plan.speculation import obstacles
-from qexport.plan.speed import speeds
+from qexport.plan.speed import bytes_per_token, speeds
 from qexport.qairt import FIXES_RESET
 from qexport.report.tables import speed_lines
 from qexport.stages.plan import probe
@@ -45,6 +47,7 @@ def plan(file: Path, overrides: Sequence[str], options: Options, as_json: bool) 
     if fitted := without_unused_context(config, made.context_lengths, task):
         made = make_plan(fitted, options.memory, repository=repository)
     described = _describe(made, options, task)
+    described["experts"] = made.spec.experts and _expert_forms(config, made, options)
     described["violations"] += faults
     described["warnings"] += warnings
     if as_json:
@@ -120,6 +123,20 @@ def _describe(made: Plan, options: Options, task: Sequence[Question]) -> dict[st
     }
 
 
+def _expert_forms(config: Config, made: Plan, options: Options) -> dict[str, Any]:
+    """Say which form a mixture's decode graphs have, and what each possible one costs."""
+    sizes = {}
+    for form in ("dense", "switched")[: 2 - any(experts.obstacles(made.config, made.spec))]:
+        asked = config.model_copy(deep=True)
+        asked.target.experts = "dense" if form == "dense" else "switched"
+        other = make_plan(asked, options.memory, repository=made.repository)
+        sizes[form] = {
+            "bundle_bytes": bundle_bytes(other, other.targets[0]),
+            "bytes_per_token": bytes_per_token(other),
+        }
+    return {"why_dense": experts.why_dense(made.config, made.spec), "forms": sizes}
+
+
 def _print(plan: dict[str, Any], speed: Iterable[str]) -> None:
     def contents(split: dict[str, Any]) -> str:
         layers = split["layers"] and f"layers {split['layers'][0]}-{split['layers'][-1]}"
@@ -155,6 +172,15 @@ def _print(plan: dict[str, Any], speed: Iterable[str]) -> None:
         print_line(
             "These figures are for an 8-bit KV cache. Calibration may find that it needs 16."
         )
+    if mixture := plan["experts"]:
+        reasons = ", and ".join(mixture["why_dense"])
+        form = f"every expert, since {reasons}" if reasons else "only the experts that it chooses"
+        print_line(f"A decode step reads {form}. Prefill computes every expert.")
+        for form, cost in mixture["forms"].items():
+            bundle, token = size(cost["bundle_bytes"]), size(cost["bytes_per_token"])
+            print_line(
+                f"  target.experts: {form} has a bundle of {bundle}, and reads {token} a token."
+            )
     if plan["runtime_left_out"]:
         print_line(f"The bundle will not run in GenieX: {'; '.join(plan['runtime_left_out'])}.")
     for line in speed:

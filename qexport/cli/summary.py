@@ -117,9 +117,8 @@ def _outcome(report: Report, console: Console) -> Section:
     section, written = [], [bundle for bundle in report.bundles if bundle.written]
     if len(report.bundles) > 1:
         section += _table(_chips(report, console.width), console, _MAX_CHIPS, numbers=False)
-    section += map(
-        _line, ["", *tables.speculation_lines(report), *tables.embedder_lines(report.embedder)]
-    )
+    section += map(_line, ["", *tables.routing_lines(report), *tables.speculation_lines(report)])
+    section += map(_line, tables.embedder_lines(report.embedder))
     work = [stage for stage in report.stages if stage.name not in ("plan", "package")]
     if work and not report.error and all(stage.cached for stage in work):
         section.append(_line("Nothing was recomputed: every result came from the cache."))

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 
 from qexport.checkpoint.layout import stored_module
@@ -11,6 +11,7 @@ from qexport.config.presets import preset_with
 from qexport.config.recipe import Recipe
 from qexport.model.embedder import EmbedderSpec, EncoderSpec
 from qexport.model.spec import HEAD, ModelSpec
+from qexport.model.sublayers.experts import ROUTER
 
 # A glob without one of these words leaves the vision encoder alone.
 _VISION_WORDS = re.compile("vision|visual|connector|projector")
@@ -48,6 +49,11 @@ def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     modules = [
         module(names, shape, fine if names[0].rpartition(".")[2] in delicate else decoder)
         for shape, names in _decoder_linears(spec)
+    ]
+    # A coarser router would send tokens to other experts, and saves nothing.
+    modules = [
+        replace(m, format=Format(8)) if m.name.endswith(ROUTER) and m.format.bits < 8 else m
+        for m in modules
     ]
     head = Format(recipe.head.bits, recipe.weights.block_size)
     modules.append(module((HEAD,), (spec.vocab_size, spec.hidden_size), head))

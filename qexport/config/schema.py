@@ -311,6 +311,10 @@ class Target(Section):
     """How many parts the model is compiled in."""
     weight_sharing: bool = True
     """One binary for a split's graphs; false gives one for each, which an x86 host can load."""
+    experts: Annotated[
+        Literal["auto", "dense", "switched"], one_of("auto", "dense", "switched")
+    ] = "auto"
+    """In a mixture, a switched decode step reads only the chosen experts, from a second copy."""
     vtcm_mb: Vtcm | None = None
     """Overrides the chip's tightly coupled memory."""
     backend: Annotated[str, one_of(*BACKENDS), Field(json_schema_extra={"enum": [*BACKENDS]})] = (

@@ -11,10 +11,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qexport.kernels.parallel import map_windows
 from qexport.kernels.softmax import SlicedSoftmax
+from qexport.model.sublayers.experts import Experts
+from qexport.model.sublayers.routing import recorded_choices
 from qexport.quantize.weights.rotation import Rotation
 from qexport.runtime.activation_store import ActivationStore, write_windows
 from qexport.runtime.blocks import Windows, forward_sequence, run_blocks
@@ -28,6 +31,7 @@ _PROBE_TOKENS = 128  # each layer's error is measured on this many leading token
 _FEWEST_LOGIT_ROWS, _CHANNELS_A_ROW = 128, 4
 # The float model's final hidden states, and the leading tokens of each layer's input and output.
 _HIDDEN_FILE, _PROBES_FILE = "hidden.f32", "probes.f32"
+_CHOICES_FILE = "experts.safetensors"  # those that each layer chose for the leading tokens
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Comparison:
     choices: Tensor  # [2, tokens]: the most likely next token
     layer_errors: list[float]  # each layer's noise-to-signal ratio on the float model's input
     running_errors: list[float]  # the same ratio, accumulated over all layers so far
+    other_experts: dict[int, float]  # by layer, the share of tokens whose experts differ
     head_seconds: float  # the CPU time in both models' LM heads
 
 
@@ -48,13 +53,26 @@ def run_float(
     """Run the float model, leaving in `folder` what `compare` needs. `step` follows each layer."""
     probes = [_probe(model.embed(windows[:1]))]
 
-    def keep_probe(_: BlockFunction, layer: int, outputs: Windows) -> None:
+    choices: dict[str, Tensor] = {}
+
+    def keep_probe(block: BlockFunction, layer: int, outputs: Windows) -> None:
+        if model.spec.layer_kinds[layer].find(Experts):
+            choices[str(layer)] = _chosen_experts(model, block, layer, probes[-1], windows[0])
         probes.append(_probe(outputs))
         step()
 
     hidden = _run_layers(model, windows, folder, keep_probe)
     write_windows(folder / _HIDDEN_FILE, hidden)
     write_windows(folder / _PROBES_FILE, probes)
+    save_file(choices, folder / _CHOICES_FILE)
+
+
+def _chosen_experts(
+    model: Streamed, block: BlockFunction, layer: int, probe: Tensor, ids: Sequence[int]
+) -> Tensor:
+    with recorded_choices() as found:
+        forward_sequence(block, layer, probe, ForwardContext(model, ids[:_PROBE_TOKENS]))
+    return found[0].cpu()
 
 
 def compare(
@@ -80,7 +98,14 @@ def compare(
     layer_errors, running_errors = [], []
     probe_context = ForwardContext(quantized, windows[0][:_PROBE_TOKENS])
 
+    choices, other_experts = load_file(float_folder / _CHOICES_FILE), {}
+    entering = [_probe(quantized.embed(windows[:1]))]
+
     def measure_layer(block: BlockFunction, layer: int, outputs: Windows) -> None:
+        if str(layer) in choices:
+            chosen = _chosen_experts(quantized, block, layer, entering[0], windows[0])
+            other_experts[layer] = float((chosen != choices[str(layer)]).any(-1).double().mean())
+        entering[0] = _probe(outputs)
         alone = forward_sequence(block, layer, probes[layer], probe_context)
         layer_errors.append(_relative_error(alone, probes[layer + 1]))
         running_errors.append(_relative_error(_probe(outputs), probes[layer + 1]))
@@ -97,7 +122,8 @@ def compare(
     for heads in zip(original.head_slices(), quantized.head_slices(), strict=True):
         first_id += _score_slice(score, first_id, heads, float_hidden, hidden)
         step()
-    return Comparison(*score.finish(), layer_errors, running_errors, time.process_time() - started)
+    by_layer = layer_errors, running_errors, other_experts
+    return Comparison(*score.finish(), *by_layer, time.process_time() - started)
 
 
 def _score_slice(

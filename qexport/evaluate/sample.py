@@ -1,6 +1,7 @@
 """Simulates the inference steps on which the compiled graphs are verified."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -12,14 +13,17 @@ from qexport.ir.simulate import Simulation
 from qexport.model.network import BlockKind
 from qexport.model.spec import LORA_STRENGTH, ModelSpec
 from qexport.model.sublayers.declarations import Carry
+from qexport.model.sublayers.experts import Experts
 from qexport.model.sublayers.modules import MASKED
-from qexport.qnn.reference import Reference, Step
+from qexport.qnn.reference import TIE_ERROR, Reference, Step
 from qexport.runtime.blocks import run_blocks
 from qexport.runtime.context import ForwardContext
 from qexport.runtime.inputs import empty_past, layer_inputs, side_inputs, updated
 from qexport.runtime.models import SimulatedModel, logits
 
 _PROMPT_TOKENS = 48
+# In standard deviations of a token's scores: about twice what an SQNR of 35 dB moves a gap by.
+_NEAR_TIE = 0.05
 
 
 def usable_prompt(model: SimulatedModel, ids: Sequence[int]) -> list[int]:
@@ -88,7 +92,11 @@ def _trace_layer(block: Simulation, layer: int, hidden: Tensor, trace: _StepTrac
 
     given = trace.context.inputs(layer)
     given["real"] = torch.from_numpy(step.real)[None, None, :, None]
-    output, *updates = block(hidden, *_step_inputs(spec, layer, step, after_prompt, hidden, given))
+    inputs = hidden, *_step_inputs(spec, layer, step, after_prompt, hidden, given)
+    output, *updates = block(*inputs)
+    if spec.layer_kinds[layer].find(Experts):
+        other = Simulation(_with_ties_reversed(stored), hidden.device)(*inputs)[0]
+        given[TIE_ERROR] = ((other - output).square().sum(-1) / output.square().sum(-1))[0, 0]
     trace.context.keep(layer, updates)
     trace.hidden.append(output)
 
@@ -100,6 +108,13 @@ def _trace_layer(block: Simulation, layer: int, hidden: Tensor, trace: _StepTrac
         )
     trace.tensors |= {f"{layer}.{name}": values.cpu().numpy() for name, values in given.items()}
     return output
+
+
+def _with_ties_reversed(block: QuantizedBlock) -> QuantizedBlock:
+    ops = (
+        replace(op, args=(*op.args, _NEAR_TIE)) if op.target == "route" else op for op in block.ops
+    )
+    return replace(block, ops=tuple(ops))
 
 
 def _step_inputs(

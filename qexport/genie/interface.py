@@ -72,6 +72,7 @@ class Variant:
     # themselves, and take pictures as its drivers give them.
     for_geniex: bool = False
     short_caches: tuple[int, ...] = ()  # there, the layers whose KV cache is a window long
+    switches_experts: bool = False  # its one token reads only the experts that it chooses
 
     def graph_name(self, split: Split) -> str:
         if self.role is Role.TILE:

@@ -17,6 +17,7 @@ from torch import Tensor
 from qexport.ir import integer_linear
 from qexport.ir.block import MOVES, REQUANTIZE, Encoding, Op, QuantizedBlock, Weight
 from qexport.kernels.matmul import bf16_operand, differentiable_linear, linear, matmul
+from qexport.model.sublayers import routing
 from qexport.model.sublayers.delta_rule import delta_rule
 from qexport.model.sublayers.modules import attend_in_chunks, masked_softmax
 from qexport.model.vision_blocks import patch_linear
@@ -30,6 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "masked_softmax": masked_softmax,
     "delta_rule": delta_rule,
     "patch_linear": patch_linear,
+    **routing.FUNCTIONS,
 }
 # Overrides for simulation: fast matmuls without gradients, and a state that is rounded to float16.
 _SIMULATED: dict[str, Callable[..., Any]] = {
@@ -152,6 +154,22 @@ class _Program:
         return self.run(*inputs)[0]
 
 
+class _Experts:
+    """Keeps the experts as integers, and converts only those that a step uses."""
+
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weight
+
+    def __call__(self, x: Tensor, shares: Tensor, chosen: int) -> Tensor:
+        height, inputs = self._weight.shape[0] // shares.shape[-1], self._weight.shape[1]
+
+        def apply(expert: int, rows: Tensor) -> Tensor:
+            own = self._weight.rows(slice(expert * height, (expert + 1) * height))
+            return linear(rows, dequantize(own, None, x.device))
+
+        return routing.routed(apply, inputs, x, shares, chosen)
+
+
 def _step(op: Op, block: QuantizedBlock, device: torch.device) -> _Step:
     encoding = None if op.target in MOVES else block.encodings[op.outputs[0]]
     if op.target == "linear" and integer_linear.can_use_int8(
@@ -159,6 +177,9 @@ def _step(op: Op, block: QuantizedBlock, device: torch.device) -> _Step:
     ):
         function = integer_linear.IntegerLinear(weight, block.encodings[op.args[0]])
         return Op(op.target, op.args[:1], op.outputs), function, encoding
+    if op.target == "expert_linear":
+        rest = op.args[0], *op.args[2:]
+        return Op(op.target, rest, op.outputs), _Experts(block.weights[op.args[1]]), encoding
     return op, _SIMULATED.get(op.target) or plain_function(op), encoding
 
 

@@ -128,10 +128,11 @@ class GraphBuilder:
         inputs: Sequence[str],
         outputs: Sequence[str],
         domain: str | None = None,
+        label: str | None = None,
         **fields: Any,
     ) -> None:
         node = self._graph.node.add(op_type=op, input=inputs, output=outputs, domain=domain)
-        node.name = f"n{len(self._graph.node)}"
+        node.name = label or f"n{len(self._graph.node)}"
         node.attribute.extend(helper.make_attribute(key, value) for key, value in fields.items())
 
     def temporary(self) -> str:

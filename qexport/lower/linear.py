@@ -60,6 +60,16 @@ def lower_linear(graph: GraphBuilder, out: Sequence[Value], x: Value, matrix: Ma
         graph.op("Reshape", [product, graph.integers([1, 1, -1, rows])], out)
 
 
+def lower_convolution(
+    graph: GraphBuilder, out: Value, x: Value, matrix: Matrix, label: str
+) -> None:
+    """Multiply `x`, [1, inputs, 1, 1], as a convolution, whose weight the NPU can switch."""
+    scales, shape = matrix.weight.scales, (*matrix.weight.shape, 1, 1)
+    assert scales is not None and scales.shape[1] == 1, "QNN switches no block weights"
+    kernel = _kernel(graph, matrix, scales[:, 0], transpose=False, shape=shape, axis=0)
+    graph.op("Conv", [x, kernel], [out], kernel_shape=[1, 1], label=label)
+
+
 def lower_patch_linear(
     graph: GraphBuilder, out: Sequence[Value], pixels: Value, matrix: Matrix, patch: int, blank: int
 ) -> None:
@@ -93,7 +103,12 @@ def _repeated(graph: GraphBuilder, x: Value, matrix: Matrix) -> tuple[Value, Mat
 
 
 def _kernel(
-    graph: GraphBuilder, matrix: Matrix, scales: Array, transpose: bool, **fields: Any
+    graph: GraphBuilder,
+    matrix: Matrix,
+    scales: Array,
+    transpose: bool,
+    shape: Sequence[int] = (),
+    **fields: Any,
 ) -> str:
     """Add the dequantized weights, [outputs, inputs] or transposed."""
     name, weight = matrix.name, matrix.weight
@@ -102,7 +117,9 @@ def _kernel(
     zeros = np.zeros((scales.size * weight.bits + 7) // 8, np.uint8)
     data = (lambda: _transposed(weight)) if transpose else weight.data
     parts = [
-        graph.stored(name, data, kind, weight.shape[::-1] if transpose else weight.shape),
+        graph.stored(
+            name, data, kind, shape or (weight.shape[::-1] if transpose else weight.shape)
+        ),
         graph.stored(f"{name}.scales", scales, TensorProto.FLOAT, scales.shape),
         graph.stored(f"zeros.{kind}.{scales.shape}", zeros, kind, scales.shape),
     ]

@@ -7,8 +7,10 @@ from qexport.ir.block import MASK_MARGIN, REQUANTIZE, Encoding, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value, element_type
 from qexport.lower.cache import SCATTER, WINDOW, lower_scatter, lower_window
 from qexport.lower.delta_rule import lower_delta_rule
+from qexport.lower.experts import lower_route
 from qexport.lower.geniex import SLIDING_MASK, lower_sliding_mask
 from qexport.lower.linear import Matrix, lower_linear, lower_patch_linear
+from qexport.lower.switched_experts import SWITCHED, lower_switched
 
 Rule = Callable[..., None]  # (graph, outputs, *ATen's arguments)
 
@@ -46,6 +48,7 @@ RULES: dict[str, Rule] = {
     REQUANTIZE: lambda graph, out, x: graph.quantize(graph.dequantized(x), out[0]),
     SCATTER: lower_scatter,
     SLIDING_MASK: lower_sliding_mask,
+    SWITCHED: lower_switched,
     WINDOW: lower_window,
     "add": _same("Add"),
     "cat": lambda graph, out, parts, axis=0: graph.op("Concat", parts, out, axis=axis),
@@ -65,6 +68,7 @@ RULES: dict[str, Rule] = {
     "rms_norm": lambda graph, out, x, _, gain, eps: graph.op(
         "RMSNormalization", [x, gain], out, axis=-1, epsilon=eps
     ),
+    "route": lower_route,
     "sigmoid": _same("Sigmoid"),
     "slice": lambda graph, out, x, axis, start, stop: graph.op(
         "Slice", [x, *(graph.integers([n]) for n in (start, stop, axis))], out

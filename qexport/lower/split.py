@@ -13,13 +13,16 @@ from qexport.lower import embedder, geniex
 from qexport.lower.attention import regroup_attention, split_constant_mask
 from qexport.lower.builder import WEIGHTS_FILE, GraphBuilder, Value, WeightFile
 from qexport.lower.cache import scatter_cache
+from qexport.lower.experts import with_every_expert
 from qexport.lower.ops import lower_block
+from qexport.lower.switched_experts import with_switched_experts
 from qexport.model.embedder import EmbedderSpec
 from qexport.model.network import ADDED_FEATURES, BlockSpec, Network
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Sublayer
 from qexport.model.sublayers.encoder_attention import EncoderAttention
+from qexport.model.sublayers.experts import Experts
 
 
 def lower_split(
@@ -69,6 +72,15 @@ def _rewrite_encoder_attention(
     attention: EncoderAttention, block: QuantizedBlock, *_: object
 ) -> QuantizedBlock:
     return split_constant_mask(block, attention.tokens) if attention.mask_rows > 1 else block
+
+
+@rewrite_sublayer.register
+def _rewrite_experts(
+    experts: Experts, block: QuantizedBlock, spec: Network, variant: Variant, layer: int
+) -> QuantizedBlock:
+    if variant.switches_experts:
+        return with_switched_experts(block, experts, layer)
+    return with_every_expert(block, experts)
 
 
 class _Graph:

@@ -52,7 +52,10 @@ class Block(nn.Module):
             for name, shape in sublayer.linears.items():
                 bias, side = name in sublayer.biases, name in kind.side_linears
                 parts[name] = Linear(shape[0], shape[1], bias, ranks.get(name, 0), side)
-            for name, module in (parts | sublayer.modules(mix_keys)).items():
+            parts |= sublayer.modules(mix_keys)
+            if sublayer.output_projection in kind.side_linears:
+                parts |= sublayer.side_modules()
+            for name, module in parts.items():
                 self.add_module(name, module)
         if kind.has_compander:
             self.add_module(COMPANDER, Compander(spec.hidden_size))
@@ -65,12 +68,10 @@ class Block(nn.Module):
         outputs = []
         for sublayer in self.kind.sublayers:
             normed = self.get_submodule(sublayer.norm)(hidden)
-            inner, *carried = sublayer.inner(self, normed, self._named(tensors))
+            written, *carried = sublayer.branch(self, normed, self._named(tensors))
             if sublayer.is_post_norm:
                 hidden = self.get_submodule(sublayer.residual_gain)(normed)
-            hidden = self.added(
-                sublayer, hidden, self.get_submodule(sublayer.output_projection)(inner)
-            )
+            hidden = self.added(sublayer, hidden, written)
             outputs += carried
         return hidden + tensors[-1] if self.kind.added_features else hidden, *outputs
 

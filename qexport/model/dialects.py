@@ -41,6 +41,10 @@ def qwen3_5(config: Config) -> Config:
     return {"layer_types": config.get("layer_types") or kinds}
 
 
+def qwen3_moe(config: Config) -> Config:
+    return {} if config["use_sliding_window"] else {"sliding_window": None}
+
+
 def gemma4(config: Config) -> Config:
     if config["attention_k_eq_v"] or not config["hidden_size_per_layer_input"]:
         raise InputError(

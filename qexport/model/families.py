@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
 
-from qexport.model import dialects
+from qexport.model import dialects, mixtures
 from qexport.model.dialects import Config
 from qexport.model.sublayers import short_conv
 from qexport.model.sublayers.attention import GATE
 from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.delta_net import DeltaNet
+from qexport.model.sublayers.experts import ROUTER, Experts
 
 SIZE_KEYS = (
     "vocab_size",
@@ -39,6 +40,11 @@ _QK_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
 _QKV = ("q_proj", "k_proj", "v_proj")
 _FUSED_QKV = dict.fromkeys(_QKV, "self_attn.qkv_proj")
 _FUSED_MLP = dict.fromkeys(("gate_proj", "up_proj"), "mlp.gate_up_proj")
+_GRANITE_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_GRANITE_MODULES = dict.fromkeys(_FUSED_MLP, "shared_mlp.input_linear") | {
+    "down_proj": "shared_mlp.output_linear",
+    ROUTER: "block_sparse_moe.router",
+}
 
 
 class SlidingLayers(Enum):
@@ -65,6 +71,9 @@ class Family:
     # The sublayers that replace attention, by a layer's entry in `layer_types`. Each function
     # builds one from config.json.
     mixers: Mapping[str, Callable[[Config], Sublayer]] = field(default_factory=dict)
+
+    # Builds a layer's mixture of experts from config.json, or gives None for a gated MLP.
+    experts: Callable[[Config, int], Experts | None] | None = None
 
     # Tensors
     # linears that map to the same module are stacked in it
@@ -300,17 +309,17 @@ FAMILIES = {
     "granite": Family(
         (32000, 4096, 11008, 32, 32), {"attention_multiplier": 1.0}, multipliers=True
     ),
-    # Granite 4. Only its dense models are supported, and by default it is a hybrid with experts.
+    # Granite 4. By default it is a hybrid with Mamba, which is not supported.
     "granitemoehybrid": Family(
         (32000, 4096, 11008, 32, 32),
         {
             "attention_multiplier": 1.0,
             "layer_types": ["mamba"],
-            "num_local_experts": 8,
+            **_GRANITE_EXPERTS,
             "shared_intermediate_size": 1024,
         },
-        modules=dict.fromkeys(_FUSED_MLP, "shared_mlp.input_linear")
-        | {"down_proj": "shared_mlp.output_linear"},
+        experts=mixtures.granite_shared,
+        modules=_GRANITE_MODULES,
         inner_size_key="shared_intermediate_size",
         multipliers=True,
         rope_switch_key="position_embedding_type",
@@ -411,6 +420,42 @@ FAMILIES = {
         full_head_dim_key="global_head_dim",
     ),
 }
+FAMILIES["granitemoe"] = replace(
+    FAMILIES["granite"],
+    defaults={"attention_multiplier": 1.0, **_GRANITE_EXPERTS},
+    experts=mixtures.granite,
+    modules=_GRANITE_MODULES,
+)
+FAMILIES["granitemoeshared"] = replace(FAMILIES["granitemoe"], experts=mixtures.granite_shared)
+FAMILIES["olmoe"] = replace(
+    _OLMO,
+    sizes=(50304, 2048, 2048, 16, 16),
+    defaults={**_OLMO.defaults, "max_position_embeddings": 4096, "num_experts_per_tok": 8},
+    experts=mixtures.olmoe,
+    modules={ROUTER: "mlp.gate"},
+    norms=_PRE_NORMS | _QK_NORMS,
+)
+FAMILIES["qwen3_moe"] = replace(
+    _QWEN3,
+    sizes=(151936, 2048, 6144, 24, 32),
+    defaults={**_QWEN, "num_key_value_heads": 4, "num_experts_per_tok": 8},
+    dialect=dialects.qwen3_moe,
+    experts=mixtures.qwen3,
+    modules={ROUTER: "mlp.gate"},
+    windows=SlidingLayers.ALL,
+)
+FAMILIES["lfm2_moe"] = replace(
+    FAMILIES["lfm2"],
+    sizes=(65536, 2048, 7168, 32, 32),
+    defaults={
+        **FAMILIES["lfm2"].defaults,
+        "block_auto_adjust_ff_dim": False,
+        "intermediate_size": 7168,
+        "num_experts_per_tok": 4,
+    },
+    experts=mixtures.lfm2,
+    modules={**FAMILIES["lfm2"].modules, ROUTER: "feed_forward.gate"},
+)
 
 # Defaults for what a multimodal config may omit: its text model's family, and whether the embedding
 # and the head are tied.

@@ -44,6 +44,16 @@ class LayerKind:
     def parameters(self) -> int:
         return sum(rows * columns for rows, columns in self.linears.values())
 
+    @property
+    def used_shares(self) -> dict[str, float]:
+        """Give the share of each linear that one token uses."""
+        return {n: each.stacked.get(n, 1) for each in self.sublayers for n in each.linears}
+
+    @property
+    def active_parameters(self) -> int:
+        shares = self.used_shares
+        return round(sum(shares[n] * rows * columns for n, (rows, columns) in self.linears.items()))
+
     @cached_property
     def tensors(self) -> tuple[TensorSpec, ...]:
         """List the layer's inputs after the hidden state."""

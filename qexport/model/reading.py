@@ -15,6 +15,7 @@ from qexport.model.families import (
     Family,
     SlidingLayers,
 )
+from qexport.model.mixtures import COUNT_KEYS
 from qexport.model.network import LayerKind
 from qexport.model.rope import Rope, read_rope
 from qexport.model.spec import ModelSpec
@@ -23,7 +24,6 @@ from qexport.model.sublayers.declarations import Sublayer
 from qexport.model.sublayers.gated_mlp import ACTIVATIONS, GatedMlp
 from qexport.model.sublayers.token_gate import TokenGate
 
-_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SOFTCAP_KEYS = ("attn_logit_softcapping", "final_logit_softcapping")
 _MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
 _WIDTH_KEYS = (
@@ -100,10 +100,11 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:
     kind = config["model_type"]
-    if any((config.get(key) or 0) > 1 for key in _EXPERT_KEYS):
+    mixtures = [name for name, family in FAMILIES.items() if family.experts]
+    if kind not in mixtures and any((config.get(key) or 0) > 1 for key in COUNT_KEYS):
         raise InputError(
-            f"{kind} is a mixture of experts, which a static graph cannot express. "
-            "Point model.id at a dense model."
+            f"This {kind} is a mixture of experts, and those are supported for "
+            f"{', '.join(mixtures)}. Point model.id at one of those, or at a dense model."
         )
     if kind not in FAMILIES:
         raise InputError(
@@ -247,17 +248,18 @@ def _layer_kinds(
         if token_size
         else []
     )
-    kinds = [
-        LayerKind((mixer, mlp if kv_source_layer is None else wide, *closing))
-        for mixer, kv_source_layer in zip(mixers, kv_source_layers, strict=True)
+    mlps = [
+        (family.experts and family.experts(config, layer)) or (mlp if source is None else wide)
+        for layer, source in enumerate(kv_source_layers)
     ]
+    kinds = [LayerKind((*pair, *closing)) for pair in zip(mixers, mlps, strict=True)]
     if not any(isinstance(mixer, Attention) for mixer in mixers):
         raise InputError(
             "This model has no layer of attention, and Genie loads none without a KV cache. "
             "Point model.id at another."
         )
-    widest = wide if any(source is not None for source in kv_source_layers) else mlp
-    return kinds, widest.inner_size, token_size
+    widest = max(each.inner_size * getattr(each, "chosen", 1) for each in mlps)
+    return kinds, widest, token_size
 
 
 def _kv_source_layers(config: Mapping[str, Any], sliding: list[bool]) -> list[int | None]:

@@ -9,6 +9,7 @@ from qexport.model.families import FAMILIES, Family
 from qexport.model.network import DECODER, BlockKind, BlockSpec, LayerKind, Network
 from qexport.model.rope import Rope
 from qexport.model.sublayers.attention import Attention
+from qexport.model.sublayers.experts import Experts
 from qexport.model.tiling import Tiling
 from qexport.model.vision import VisionSpec
 
@@ -25,7 +26,7 @@ class ModelSpec(Network):
     model_type: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int  # of the widest MLP
+    intermediate_size: int  # of the widest MLP, or of a token's experts together
     num_hidden_layers: int
     num_attention_heads: int  # the most that a layer has
     num_key_value_heads: int
@@ -113,7 +114,12 @@ class ModelSpec(Network):
         """Say what the NPU computes in float16, if anything."""
         if self.has_float16_state:
             return f"a {self.model_type} model keeps its recurrent states"
-        return None
+        return f"a {self.model_type} model chooses its experts" if self.experts else None
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """Give the mixture of experts, which is the same in all layers that have one."""
+        return next(filter(None, (kind.find(Experts) for kind in self.layer_kinds)), None)
 
     @property
     def context_limits(self) -> dict[str, int]:

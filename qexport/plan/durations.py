@@ -30,14 +30,15 @@ def stage_seconds(
     config, threads = plan.config, host.threads()
     weights = sum(size.parameters for size in plan.sizes.values())
     decoder = sum(plan.sizes[block].parameters for block in plan.spec.layers)
+    active = sum(kind.active_parameters for kind in plan.spec.layer_kinds)
     head = plan.sizes[plan.spec.blocks[-1]].parameters
     per_token = 2 * (1 + len(plan.switchable)) / (_FLOPS_A_CORE * threads)
 
-    calibrate = _READ_S * weights + per_token * decoder * config.calibration.tokens
+    calibrate = _READ_S * weights + per_token * active * config.calibration.tokens
     if config.quantizer.rounding == "gptq":
         paired_share = 1 / EFFORTS[config.quantizer.effort].paired_every
         calibrate = _GPTQ_PASSES * (1 + paired_share) * calibrate + _ROUND_GPTQ_S * decoder
-    calibrate += per_token * decoder * _SCAN_TOKENS
+    calibrate += per_token * active * _SCAN_TOKENS
     scored = _evaluated_tokens(plan, task)
     trained = _SPECULATION_TOKENS * config.target.speculation_prompts
     seconds = {
@@ -45,9 +46,8 @@ def stage_seconds(
         "export": _START_S,
         "calibrate": calibrate,
         "convert": _READ_S * weights,
-        "evaluate": scored and 2 * (_START_S + per_token * (decoder + head) * scored),
-        "speculate": config.target.speculation
-        * (_START_S + per_token * (decoder + head) * trained),
+        "evaluate": scored and 2 * (_START_S + per_token * (active + head) * scored),
+        "speculate": config.target.speculation * (_START_S + per_token * (active + head) * trained),
         "lower": 2 + _READ_S * weights / 4,
     }
     for name, encoder in plan.encoders.items():

@@ -38,7 +38,7 @@ _FOR_GENERATORS = (
     *("quantizer.average_bits", "quantizer.head", "calibration.images", "evaluation.images"),
     *(f"evaluation.{key}" for key in ("expected_column", "match", "min_correct", "max_lost")),
     *("evaluation.answer_tokens", "evaluation.prompt_template"),
-    *("target.speculation", "target.embedding", "target.genie"),
+    *("target.speculation", "target.embedding", "target.experts", "target.genie"),
 )
 
 

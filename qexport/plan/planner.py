@@ -42,6 +42,7 @@ from qexport.plan import checks, estimates, runtimes
 from qexport.plan.contexts import DROPPED, context_lengths_to_compile, needs_newer_runtime
 from qexport.plan.encoders import Encoder, plan_encoders
 from qexport.plan.estimates import Sizes
+from qexport.plan.experts import expert_faults, why_dense
 from qexport.plan.speculation import candidate_trees, speculation_faults
 from qexport.plan.splits import Splitter
 from qexport.plan.stored_grid import grid_warnings, keeps, with_stored_grid
@@ -148,6 +149,10 @@ class Plan(BasePlan):
         return decoder | {each.split: (each.variant,) for each in self.encoders.values()}
 
     @property
+    def switches_experts(self) -> bool:
+        return self.variants[-1].switches_experts
+
+    @property
     def has_table(self) -> bool:
         """Tell whether the embedding ships as a file that Genie looks up."""
         return self.config.target.embedding == "table"
@@ -249,6 +254,8 @@ def make_plan(
     target.runtime = runtimes.chosen(config, spec)
     config.place_embedding("graph" if table_warnings else target.embedding)
 
+    if switches := bool(spec.experts) and not why_dense(config, spec):
+        target.weight_sharing = False
     sizes = estimates.block_sizes(spec, config)
     # The shorter graphs are a bonus, so a run that fits only without them goes ahead without them.
     all_share = target.weight_sharing and all(soc.has_genie for soc in chips)
@@ -262,6 +269,7 @@ def make_plan(
             break
     if runtimes.is_for_geniex_alone(target, spec):
         variants = with_short_caches(spec, variants, splits)
+    variants = tuple(replace(v, switches_experts=switches and v.tokens == 1) for v in variants)
     quantize_memory = estimates.quantize_memory(spec, config)
     training_memory = estimates.speculation_memory(spec, config)[0] * target.speculation
 
@@ -295,6 +303,7 @@ def make_plan(
         *checks.genie_faults(config),
         *checks.state_faults(config, spec),
         *speculation_faults(config, spec, compiler),
+        *expert_faults(config, spec),
         *table_faults,
         *vision_faults(config, spec),
         *checks.encoder_faults(encoders.values(), memory),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from qexport.genie.interface import layer_cache
 from qexport.model.network import BlockKind
 from qexport.plan import estimates
+from qexport.plan.experts import unchosen_bytes
 from qexport.plan.needs import device_memory
 from qexport.plan.planner import ChipPlan, Plan
 from qexport.qnn.throughput import (
@@ -21,11 +22,12 @@ _USUAL_PROMPT = 1024
 
 def _weight_bytes(plan: Plan) -> int:
     blocks = (size for size in plan.sizes.values() if size.kind is not BlockKind.EMBEDDING)
-    return sum(size.bytes for size in blocks) + 2 * estimates.lora_values(plan.spec)
+    unread = unchosen_bytes(plan.spec, plan.config.quantizer) if plan.switches_experts else 0
+    return sum(size.bytes for size in blocks) - unread + 2 * estimates.lora_values(plan.spec)
 
 
 def bytes_per_token(plan: Plan) -> int:
-    """Count what decoding one token reads: every linear, and at worst a full KV cache."""
+    """Count what decoding a token reads: its linears, and at worst a full KV cache."""
     return _weight_bytes(plan) + estimates.kv_cache_bytes(plan.spec, plan.config, plan.variants[-1])
 
 

@@ -10,18 +10,24 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
 import onnxruntime_qnn
+from onnx import helper
 from onnxruntime import InferenceSession
 
 from qexport.errors import CompilerError
+from qexport.lower.switched_experts import JOIN
 from qexport.qnn import interposer
 from qexport.qnn.socs import Soc
+from qexport.qnn.switching import switched_weights
 
 _M_PERTURB = -6
+_LOADER = "QNN"  # a provider of most other names loads no binary
 
 
 def compile_binary(
@@ -34,14 +40,15 @@ def compile_binary(
     """
     onnxruntime.disable_telemetry_events()
     binary, graphs = binary.absolute(), [graph.absolute() for graph in graphs]
-    sessions = {}
+    sessions, first = {}, onnx.load(graphs[0], load_external_data=False).graph
     # The binary's bytes depend on the ONNX path as given, so give a bare name.
     with (
         tempfile.TemporaryDirectory(dir=binary.parent) as scratch,
         contextlib.chdir(graphs[0].parent),
-        _zeroed_allocations() if _has_padded_weights(graphs[0]) else contextlib.nullcontext(),
+        _zeroed_allocations() if _has_padded_weights(first) else contextlib.nullcontext(),
         interposer.plain_graph_names([graph.stem for graph in graphs]),
         contextlib.nullcontext() if share_weights else interposer.unshared_weights(),
+        as_lowered(first),
     ):
         for graph in graphs:
             options = session_options(graph.stem, target.soc_model, target.vtcm_mb, Path(scratch))
@@ -58,7 +65,60 @@ def compile_binary(
         (written,) = Path(scratch).glob("*.bin")
         _raise_if_full(written)
         shutil.move(written, binary)
+    if _switches(first):  # until it is loaded anew, such a graph returns zeros
+        sessions.clear()
+        return {
+            graphs[0].stem: load_binary(
+                binary, first.name, first.input, first.output, target.soc_model
+            )
+        }
     return sessions
+
+
+def _switches(graph: onnx.GraphProto) -> bool:
+    return any(node.name.startswith(JOIN) for node in graph.node)
+
+
+def as_lowered(graph: onnx.GraphProto) -> contextlib.AbstractContextManager[None]:
+    """Give the context in which the provider must be given this graph."""
+    return switched_weights() if _switches(graph) else contextlib.nullcontext()
+
+
+@cache
+def _loading_devices() -> list[Any]:
+    onnxruntime.register_execution_provider_library(_LOADER, onnxruntime_qnn.get_library_path())
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _LOADER]
+
+
+def load_binary(
+    binary: Path,
+    name: str,
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
+    soc_model: int,
+) -> InferenceSession:
+    """Open a binary that has one graph on the emulator."""
+    ports = ([port.name for port in side] for side in (inputs, outputs))
+    settings: dict[str, Any] = {
+        "ep_cache_context": "context.bin",
+        "embed_mode": 0,
+        "source": _LOADER,
+    }
+    node = helper.make_node(
+        "EPContext", next(ports), next(ports), name, domain="com.microsoft", **settings
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(
+        helper.make_graph([node], name, inputs, outputs), opset_imports=opsets, ir_version=10
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    provider = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "soc_model": str(soc_model)}
+    options.add_provider_for_devices(_loading_devices(), provider)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "context.bin").symlink_to(Path(binary).absolute())
+        onnx.save(model, file := Path(folder, "context.onnx"))
+        return InferenceSession(file, options, enable_fallback=False)
 
 
 def _raise_if_full(file: Path) -> None:
@@ -69,9 +129,8 @@ def _raise_if_full(file: Path) -> None:
     os.truncate(file, size)
 
 
-def _has_padded_weights(file: Path) -> bool:
+def _has_padded_weights(graph: onnx.GraphProto) -> bool:
     """Tell whether a graph has 4-bit weights, or a float16 state and so float16 constants."""
-    graph = onnx.load(file, load_external_data=False).graph
     kinds = {tensor.data_type for tensor in graph.initializer}
     kinds |= {port.type.tensor_type.elem_type for port in graph.input}
     return bool(kinds & {onnx.TensorProto.INT4, onnx.TensorProto.FLOAT16})

@@ -10,10 +10,11 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 import onnxruntime
 
 from qexport.errors import CompilerError
-from qexport.qnn.compiler import session_options
+from qexport.qnn.compiler import as_lowered, session_options
 from qexport.qnn.socs import SIMULATED_SOC_MODELS
 
 _TIME = "Simulated (Accelerator exec time us)"
@@ -43,7 +44,8 @@ def simulate_step(graph: Path, soc_model: int, vtcm_mb: int | None = 8) -> Simul
             profiling_file_path=str(report),
         )
         try:
-            onnxruntime.InferenceSession(str(graph), options, enable_fallback=False)
+            with as_lowered(onnx.load(graph, load_external_data=False).graph):
+                onnxruntime.InferenceSession(str(graph), options, enable_fallback=False)
         except Exception as error:  # onnxruntime's errors share no base class
             raise CompilerError(f"{graph.stem}: {error}") from error
         lines = report.read_text().splitlines() if report.exists() else []

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,13 @@ def check_step(
     variant: Variant,
     simulated: Callable[[Port, BlockSpec], Array],
     free_steps: int = 0,
+    excused: Callable[[Sequence[BlockSpec]], Array] | None = None,
 ) -> dict[str, float]:
     """Measure each output's SQNR against the simulation, in dB.
 
     The split gets the simulation's inputs and KV cache, so only its own errors are measured. The
-    first `free_steps` quantization steps of each value's error do not count.
+    first `free_steps` quantization steps of each value's error do not count. Nor does the relative
+    squared error that `excused` gives for each token, after some blocks.
     """
     ports = [(port, b) for b in split.blocks for port in block_ports(spec, split, variant, b)]
     feed = {}
@@ -55,7 +57,9 @@ def check_step(
             got, wanted = (array.swapaxes(port.tensor.axis, -2) for array in (got, wanted))
         step = fields["scale"] if fields else _FLOAT16_STEP
         got = got - np.clip(got - wanted, -free_steps * step, free_steps * step)
-        ratios[port.name] = decibels_by_token(got, wanted, step)
+        # A layer's caches and states come before its experts.
+        earlier = split.blocks[: split.blocks.index(block) + (not port.tensor)]
+        ratios[port.name] = decibels_by_token(got, wanted, step, excused and excused(earlier))
     return ratios
 
 
@@ -138,7 +142,9 @@ def step_values(
     return values[port.role]()
 
 
-def decibels_by_token(got: Array, wanted: Array, step: float) -> float:
+def decibels_by_token(
+    got: Array, wanted: Array, step: float, excused: Array | None = None
+) -> float:
     """Measure the SQNR per token, so that a token with large activations does not mask the rest.
 
     Both arrays are [..., tokens, channels], and `step` is the quantization step of `got`. The
@@ -148,5 +154,8 @@ def decibels_by_token(got: Array, wanted: Array, step: float) -> float:
     noise, signal = np.square(got - wanted).sum(others), np.square(wanted).sum(others)
     # A token of zeros has no signal to measure against. It is right if it is within one step.
     noise[(signal == 0) & (np.abs(got).max(others) < 1.5 * step)] = 0
-    error = np.nan_to_num(np.mean(noise / (signal + 1e-30)), nan=1e10, posinf=1e10)
+    errors = noise / (signal + 1e-30)
+    if excused is not None and excused.any():  # a state's rows end with the step's tokens
+        errors[-len(excused) :] = (errors[-len(excused) :] - excused).clip(0)
+    error = np.nan_to_num(np.mean(errors), nan=1e10, posinf=1e10)
     return round(float(-10 * np.log10(error + 1e-10)), 1)

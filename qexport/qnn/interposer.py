@@ -32,7 +32,7 @@ def plain_graph_names(names: Sequence[str]) -> Iterator[None]:
         )
         return original(context, plain, config, graph)
 
-    with _wrapped(_GRAPH_CREATE, _GraphCreate, create):
+    with wrapped(_GRAPH_CREATE, _GraphCreate, create):
         yield
 
 
@@ -43,15 +43,20 @@ def unshared_weights() -> Iterator[None]:
     def create(original: Any, backend: int, device: int, config: int, context: int) -> Any:
         return original(backend, device, None, context)
 
-    with _wrapped(_CONTEXT_CREATE, _ContextCreate, create):
+    with wrapped(_CONTEXT_CREATE, _ContextCreate, create):
         yield
 
 
-@contextlib.contextmanager
-def _wrapped(slot: int, signature: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+def table_entry(slot: int) -> c_void_p:
     providers, count = POINTER(c_void_p)(), c_uint32()
     library("QnnHtp").QnnInterface_getProviders(byref(providers), byref(count))
-    entry = c_void_p.from_address(providers[0] + _TABLE_OFFSET + slot * ctypes.sizeof(c_void_p))
+    return c_void_p.from_address(providers[0] + _TABLE_OFFSET + slot * ctypes.sizeof(c_void_p))
+
+
+@contextlib.contextmanager
+def wrapped(slot: int, signature: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have the provider call `wrapper`, with the original function and then its arguments."""
+    entry = table_entry(slot)
     before = entry.value
     _wrappers.append(signature(lambda *arguments: wrapper(signature(before), *arguments)))
     entry.value = ctypes.cast(_wrappers[-1], c_void_p).value

@@ -5,6 +5,7 @@ long KV cache by real prefill would cost as much as an evaluation. So the sample
 at the positions just before the step's, and each of its tokens fills a range of cache slots.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,11 +14,15 @@ from safetensors.numpy import load_file
 
 from qexport.genie.interface import Variant
 from qexport.ir.block import Array, save_arrays
+from qexport.model.network import BlockSpec
 from qexport.model.spec import ModelSpec
 
 # The sequence that a column of the mask belongs to: none, the one at the start of the context, or
 # the one at its end.
 _NO_SEQUENCE, _EARLY, _LATE = 0, 1, 2
+# For each token, the relative squared error of a layer whose near ties of experts go the other way.
+TIE_ERROR = "tie_error"
+_TIE_GROWTH = 4  # in the layers after it
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,11 @@ class Reference:
     # Keyed by LAYER.NAME: the KV caches and states after the prompt, the step's updates to them,
     # the inputs that differ between layers, and the applied adapter's parameters.
     by_layer: dict[str, Array]
+
+    def tie_errors(self, blocks: Sequence[BlockSpec]) -> Array:
+        """Give each token's relative squared error, [T], that near ties in these blocks explain."""
+        errors = (self.by_layer.get(f"{block.layer}.{TIE_ERROR}", 0) for block in blocks)
+        return _TIE_GROWTH * sum(errors, np.zeros(len(self.ids)))
 
     def save(self, folder: Path, step: Step) -> None:
         arrays = {name: array for name, array in vars(self).items() if name != "by_layer"}

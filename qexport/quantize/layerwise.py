@@ -28,6 +28,7 @@ from qexport.model.decoder import float_head
 from qexport.model.network import ADDED_FEATURES, BlockKind, BlockSpec, LayerKind
 from qexport.model.spec import HEAD, ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT
+from qexport.model.sublayers.experts import SIDE, Experts
 from qexport.model.sublayers.modules import Weights
 from qexport.model.vision_blocks import with_features
 from qexport.quantize.adapters import no_adapter, take_adapters
@@ -50,6 +51,7 @@ _SHARED_KV = "shared_kv.safetensors"  # the keys and values that later layers re
 # With GPTQ, how much of the quantized stream the observers see: the start of a window that opens
 # with the chat template, and of one that does not.
 _OBSERVED_WINDOWS, _OBSERVED_TOKENS = 2, 256
+_PASSED_ON_TOKENS = 64
 # The head can be a fifth of a model's work, all to learn one range, so it sees a sample of tokens.
 _LOGIT_TOKENS = 1024
 
@@ -200,6 +202,7 @@ class LayerwiseQuantizer(NetworkQuantizer):
             self._load_forward_contexts(before)
             calibrate = self._round_with_gptq if self.gptq else self._round_to_nearest
             grids = calibrate(layer, weights, observed, before, after)
+            self._observe_every_expert(layer, weights, observed, before)
             # The ranges must cover every switchable adapter too.
             for adapter, file in zip(adapters, self._adapted, strict=True):
                 observed.load(adapter, {})
@@ -259,6 +262,21 @@ class LayerwiseQuantizer(NetworkQuantizer):
             with FastLinears(bf16_linear):
                 observed(start, *sides(number * every, start))
         return fit.grids
+
+    def _observe_every_expert(
+        self, layer: int, weights: Weights, observed: ObservedBlock, before: Path
+    ) -> None:
+        """Shift a few tokens' routing from expert to expert, so that the ranges cover them all."""
+        if not (experts := self._kinds[layer].find(Experts)):
+            return
+        start = next(iter(self._quantized(before)))[:, :, :_PASSED_ON_TOKENS]
+        stream = _FLOAT if self.gptq else _QUANTIZED
+        sides = self._side_inputs(layer, self._forward_contexts[stream], 0, start)
+        router = {name: weights[name] for name in experts.router_tensors}
+        for shift in range(experts.chosen, experts.count, experts.chosen):
+            observed.load({name: x.roll(shift, 0) for name, x in router.items()}, {})
+            observed(start, *sides)
+        observed.load(router, {})
 
     def _observe(
         self, layer: int, observed: ObservedBlock, before: Path, after: Path, file: str
@@ -411,6 +429,6 @@ def _round_small_linears(weights: Weights, formats: Mapping[str, Format]) -> dic
     small = {f"{name}.side": Format(max(form.bits, 8)) for name, form in formats.items()}
     return {
         name: round_nearest_(weights[f"{name}.weight"], form)
-        for name, form in (small | {"mix": Format(8)}).items()
+        for name, form in (small | dict.fromkeys(("mix", *SIDE), Format(8))).items()
         if f"{name}.weight" in weights
     }

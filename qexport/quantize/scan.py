@@ -22,7 +22,9 @@ from qexport.model.decoder import Block, float_block, float_head
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.experts import Experts
 from qexport.model.sublayers.modules import Weights
+from qexport.model.sublayers.routing import by_expert
 from qexport.quantize.pt2e.observers import CacheObserver
 from qexport.quantize.weights import balance, sink
 from qexport.quantize.weights.compander import LayerOutput, choose_compander
@@ -77,8 +79,16 @@ def scan(
                 scan_sublayer(sublayer, spec, layer, weights, hidden, found)
         kernel, samples = bf16_kernel(), [exact, rounded] * measures_cache_kl + [sample]
 
+        expanded: list[Tensor] = []
+
         def advance(each: _Sample) -> FastLinears:
             block = float_block(spec, layer, weights)
+            if each is sample and (experts := spec.layer_kinds[layer].find(Experts)):
+                block.get_submodule(experts.output_projection).register_forward_pre_hook(
+                    lambda _, inputs: expanded.append(
+                        by_expert(inputs[0], inputs[1], experts.chosen)
+                    )
+                )
             for sublayer in sublayers if each is rounded else ():
                 round_cache(sublayer, block)
             record = FastLinears(kernel, {name: weights[f"{name}.weight"] for name in neurons})
@@ -87,8 +97,9 @@ def scan(
             return record
 
         *_, record = map_parts(advance, samples, checkpoint.device)
-        for name in neurons if recipe.rotate else ():
-            if (gains := sink.dominant_neuron_gains(record.inputs[name][0, 0])) is not None:
+        expanded += [record.inputs[name][0, 0] for name in neurons]
+        for values in expanded if recipe.rotate else ():
+            if (gains := sink.dominant_neuron_gains(values)) is not None:
                 found.neuron_gains[layer] = gains
         sinks.append(sink.sink_states(sample.hidden[0, 0]))
         outputs.append(LayerOutput.of(sample.hidden[0, 0]))

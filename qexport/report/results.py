@@ -330,6 +330,8 @@ class Report:
     on_answers: Quality | None = None  # over the float model's answers to the task
     pictures: Quality | None = None  # over the answers about held-out pictures
     max_kl: float | None = None
+    # In an average layer of a mixture, the share of tokens whose experts are not all float's.
+    other_experts: float | None = None
     embedder: EmbedderSummary | None = None  # for an embedding model, as is the next
     retrieval: Retrieval | None = None
     task: TaskScore | None = None

@@ -219,6 +219,11 @@ def chip_speed_lines(report: Report) -> list[str]:
     return [*speculation_lines(report), *lines]
 
 
+def routing_lines(report: Report) -> Iterator[str]:
+    if (share := report.other_experts) is not None:
+        yield f"In an average layer, {share:.1%} of the tokens get another expert than in float."
+
+
 def speculation_lines(report: Report) -> Iterator[str]:
     if (found := report.speculation) and found.used:
         yield (

@@ -17,6 +17,7 @@ from qexport.model.decoder import float_block, float_head
 from qexport.model.network import LayerKind
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.declarations import TOKEN_INPUT
+from qexport.model.sublayers.experts import Experts
 from qexport.model.tiling import Tiles
 from qexport.model.vision_blocks import Features, with_features
 from qexport.runtime.inputs import BlockFunction
@@ -89,12 +90,14 @@ class SimulatedModel:
         self._slices, self.adapters = checkpoint.vocabulary_slices(), len(checkpoint.switchable)
         self.features: Features = {}
         is_narrow = self._can_use_onnx(self.spec.layer_kinds) or has_int8_matmul(self.device)
-        self.weight_bytes = 1 if is_narrow else 4
+        self.weight_bytes = 1 if is_narrow else 2 if self.spec.experts else 4
 
     def _can_use_onnx(self, kinds: Iterable[LayerKind]) -> bool:
-        """A float16 state is lowered for a fixed number of tokens, so torch simulates it."""
-        tensors = (tensor for kind in kinds for tensor in kind.tensors)
-        return self.device.type == "cpu" and not any(tensor.float16 for tensor in tensors)
+        """torch simulates a float16 state, whose ops are for a fixed number of tokens, and
+        experts, of which ONNX Runtime would run all."""
+        return self.device.type == "cpu" and not any(
+            kind.find(Experts) or any(tensor.float16 for tensor in kind.tensors) for kind in kinds
+        )
 
     @cached_property
     def _table(self) -> QuantizedBlock:

@@ -299,6 +299,8 @@ class EvaluateTask(_Side[EvaluationResult]):
         found.assistant = scores.assistant(compared, texts)
         errors = enumerate(zip(compared.layer_errors, compared.running_errors, strict=True))
         found.layers = [{"layer": n, "error": a, "running_error": b} for n, (a, b) in errors]
+        for layer, share in compared.other_experts.items():
+            found.layers[layer]["other_experts"] = share
         tokenizer = Tokenizer.from_file(str(self.texts.path / TOKENIZER_FILE))
         for *ids, kl in scores.predictions(compared, texts):
             words = tokenizer.decode_batch([[token] for token in ids], skip_special_tokens=False)
@@ -395,6 +397,8 @@ def report_scores(
     if base.quality:
         report.max_kl, report.layers = settings.max_kl, base.layers
         report.modules, report.predictions = model.rounding_errors(), base.predictions
+        if shares := [row["other_experts"] for row in base.layers if "other_experts" in row]:
+            report.other_experts = sum(shares) / len(shares)
         report.evaluation_seconds = base.seconds
         report.scored_on["evaluation"] = digest_of(texts.evaluation)[:16]
     report.scored_on["weights"] = digest_of([loaded.sources[part] for part in WEIGHT_SOURCES])[:16]

@@ -143,10 +143,11 @@ class Verifier:
         check = partial(check_step, session, interface, spec, split, variant, free_steps=free_steps)
         assert isinstance(spec, ModelSpec)
         prompt = json.loads((folder / _PROMPT_FILE).read_text())
-        measured = [
-            check(partial(step_values, spec, variant, step, Reference.load(folder, step)))
-            for step in steps(variant, len(prompt), self.reference.full)
-        ]
+        measured = []
+        for step in steps(variant, len(prompt), self.reference.full):
+            simulated = Reference.load(folder, step)
+            values = partial(step_values, spec, variant, step, simulated)
+            measured.append(check(values, excused=simulated.tie_errors))
         return {name: min(ratios[name] for ratios in measured) for name in measured[0]}
 
 

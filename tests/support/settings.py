@@ -13,6 +13,7 @@ FAMILY_OF = {
     "Qwen3-": "qwen3",
     "gemma-3": "gemma3",
     "granite-4": "granite4",
+    "a400m": "granitemoe",
     "Ministral-3": "ministral3",
     "Olmo-3": "olmo3",
     "LFM2": "lfm2",

@@ -13,6 +13,7 @@ from qexport.config.presets import PRESETS
 from qexport.config.recipe import Rule
 from qexport.config.rules import Format, linear_modules
 from qexport.model.spec import HEAD
+from qexport.model.sublayers.experts import ROUTER
 from qexport.plan import estimates
 from qexport.plan.planner import Plan
 from qexport.qnn.socs import BLOCK_WEIGHTS_ARCH
@@ -50,7 +51,7 @@ def four_bit_formats(plan: Plan) -> dict[str, list[Format]]:
         ]
         if plan.keeps_grid and module.format.bits == 4 and not module.rules:
             formats[name] = [module.format]  # any other format would quantize it a second time
-        elif not module.rules and not inputs % 2:
+        elif not (module.rules or inputs % 2 or name.endswith(ROUTER)):
             formats[name] = [*(Format(4, size) for size in sizes[:1]), _CHANNELS]
     return formats
 

@@ -102,7 +102,7 @@ class Sublayer(ABC):
         hidden + out_norm(output_projection(inner(norm(hidden))))
 
     Only its `input_projections` read the normalized residual stream, and only its
-    `output_projection` writes to it. Rotation and GPTQ need to know nothing more. The names of its
+    `output_projections` write to it. Rotation and GPTQ need to know nothing more. The names of its
     modules must be unique within a layer.
 
     Hooks that belong to later stages are `functools.singledispatch` functions there, which do
@@ -140,8 +140,20 @@ class Sublayer(ABC):
         """Give the [outputs, inputs] of each linear."""
 
     @property
+    def output_projections(self) -> tuple[str, ...]:
+        return (self.output_projection,)
+
+    @property
     def input_projections(self) -> tuple[str, ...]:
-        return tuple(name for name in self.linears if name != self.output_projection)
+        return tuple(name for name in self.linears if name not in self.output_projections)
+
+    @property
+    def stacked(self) -> dict[str, float]:
+        """Give the linears that stack several experts, with the share of each that a token uses.
+
+        `fold_constants` makes their weights.
+        """
+        return {}
 
     @property
     @abstractmethod
@@ -157,6 +169,13 @@ class Sublayer(ABC):
         `x` is the normed stream, [1, 1, T, C]. `block` has the layer's linears, norms and `modules`
         under their names.
         """
+
+    def branch(
+        self, block: "nn.Module", x: "Tensor", tensors: Mapping[str, "Tensor"]
+    ) -> tuple["Tensor", ...]:
+        """Do as `inner` does, and apply the output projection."""
+        inner, *carried = self.inner(block, x, tensors)
+        return block.get_submodule(self.output_projection)(inner), *carried
 
     @property
     def inner_norms(self) -> dict[str, int]:
@@ -183,6 +202,10 @@ class Sublayer(ABC):
 
     def modules(self, mix_keys: bool) -> dict[str, Any]:
         """Build the torch modules that `inner` needs besides its linears and norms."""
+        return {}
+
+    def side_modules(self) -> dict[str, Any]:
+        """Build any others that it needs if its output projection has a side linear."""
         return {}
 
     def interleaved_rows(self, linear: str) -> list[int] | None:

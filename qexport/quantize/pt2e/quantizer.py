@@ -90,7 +90,7 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
                 return _spec(FixedObserver, scale=1 / 65535, zero_point=0)
             if ".lora_" in str(node.target):  # a product's second operand must be symmetric
                 return _spec(MinMaxObserver, symmetric=True, below=_SMALLEST_LORA_RANGE)
-            if consumer in ("linear", "patch_linear") or (
+            if consumer in ("linear", "patch_linear", "expert_linear") or (
                 consumer == "embedding" and self.recipe.embedding_by_row
             ):
                 return QuantizationSpec(torch.int8, ChannelScales.with_args())
@@ -118,8 +118,10 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             return self.observed(headroom=_MORE_FOR_LOGITS * self.headroom)
         if any(".lora_" in constant for constant in constants):
             return self.observed(below=_SMALLEST_LORA_RANGE)
-        if name in ("masked_softmax", "softmax", "sigmoid"):
+        if name in ("masked_softmax", "softmax", "sigmoid", "route"):
             return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
+        if name == "sum_slots":  # so that the NPU's partial sums are exact
+            return SharedQuantizationSpec(node.all_input_nodes[0])
         return None if name in MOVES or name in ("getitem", "output") else self.observed()
 
     def observed(

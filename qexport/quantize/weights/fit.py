@@ -20,6 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from qexport.config.rules import Format
@@ -34,7 +35,9 @@ from qexport.kernels.parallel import map_parts, map_windows
 from qexport.model.decoder import Block, float_block
 from qexport.model.network import Network
 from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.experts import Experts
 from qexport.model.sublayers.modules import Linear, Weights
+from qexport.quantize.weights.experts import round_experts_
 from qexport.quantize.weights.gptq import Hessian, round_gptq
 from qexport.quantize.weights.heads import head_sensitivities, round_heads
 from qexport.quantize.weights.moments import Moments
@@ -168,8 +171,11 @@ class LayerFit:
         self.grids: dict[str, QuantParams] = {}
         self._block = float_block(spec, layer, weights)
         self._sensitivities: dict[str, Tensor] = {}
+        self._experts = self._block.kind.find(Experts)  # which end their layer
         self._branches = [
-            _Branch(self._block, sublayer, scratch) for sublayer in self._block.kind.sublayers
+            _Branch(self._block, sublayer, scratch)
+            for sublayer in self._block.kind.sublayers
+            if sublayer is not self._experts
         ]
 
     def run(
@@ -183,7 +189,7 @@ class LayerFit:
         `block` runs the float stream. It must share its tensors with `weights`, and may have
         observers.
         """
-        self._run_float(block, float_inputs)  # first, since the weights change from here on
+        last = self._run_float(block, float_inputs)  # first, since the weights change from here on
         self._sensitivities = self._probe_heads(inputs)
         while self._branches:
             branch = self._branches.pop(0)
@@ -196,21 +202,43 @@ class LayerFit:
                 branch.float_outputs,
                 self._store(map(branch.output, inputs, branch.products(inner))),
             )
+        if self._experts:
+            return last, self._round_experts(self._experts, float_inputs, inputs)
         return float_inputs, inputs
 
-    def _run_float(self, block: Callable[..., Sequence[Tensor]], inputs: ActivationStore) -> None:
-        """Run all float windows, and record each sublayer's outputs and statistics."""
+    def _round_experts(
+        self, experts: Experts, float_inputs: ActivationStore, inputs: ActivationStore
+    ) -> ActivationStore:
+        """Round them on the float stream, and take the quantized stream through them."""
+        block, norm = self._block, self._block.get_submodule(experts.norm)
+        x = torch.cat([norm(window)[0, 0] for window in float_inputs])
+        self.grids |= round_experts_(experts, block, self.weights, self.formats, x)
+
+        def run(_: int, hidden: Tensor) -> Tensor:
+            return block.added(experts, hidden, experts.branch(block, norm(hidden), {})[0])
+
+        return self._store(map_windows(run, inputs))
+
+    def _run_float(
+        self, block: Callable[..., Sequence[Tensor]], inputs: ActivationStore
+    ) -> ActivationStore:
+        """Run all float windows, and record each sublayer's outputs and statistics.
+
+        Return the outputs of a layer that ends with experts.
+        """
+        outputs = self._store(())
         output_projections = {
             branch.sublayer.output_projection: branch.weight for branch in self._branches
         }
         kernel = bf16_kernel()
 
-        def run(number: int, hidden: Tensor) -> tuple[Tensor, FastLinears]:
+        def run(number: int, hidden: Tensor) -> tuple[Tensor, Tensor, FastLinears]:
             with (record := FastLinears(kernel, output_projections)):
-                block(hidden, *self.side_inputs(number, hidden))
-            return hidden, record
+                return hidden, block(hidden, *self.side_inputs(number, hidden))[0], record
 
-        for number, (hidden, record) in enumerate(map_windows(run, inputs)):
+        for number, (hidden, output, record) in enumerate(map_windows(run, inputs)):
+            if self._experts:
+                outputs.append(output)
             for branch in self._branches:
                 inner = record.inputs[branch.sublayer.output_projection]
                 product = branch.output_projection.with_side(
@@ -223,6 +251,7 @@ class LayerFit:
                     branch.moments.add(inner, token_weights)
                 else:
                     branch.float_products.append(product)
+        return outputs
 
     def _probe_heads(self, inputs: ActivationStore) -> dict[str, Tensor]:
         """Measure the sensitivities, [heads, D, D], of the 4-bit query and key projections.

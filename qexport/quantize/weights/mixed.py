@@ -143,12 +143,14 @@ class _Probe:
         self.row_information = torch.zeros_like(self.weight[:, 0])
         linear.register_forward_hook(self._watch)
 
-    def _watch(self, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        x = inputs[0].detach()[0, 0]
+    def _watch(self, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        """Treat each slot of a mixture as a token, and all its experts as alike."""
+        experts = inputs[1].shape[-1] if len(inputs) > 1 else 1
+        x = inputs[0].detach().reshape(-1, self.weight.shape[1])
 
         def record(gradient: Tensor) -> None:
-            squares = gradient[0, 0].square()
+            squares = gradient.square().reshape(len(x), -1, len(self.weight) // experts).sum(1)
             self.inputs.append(x * squares.sum(1, keepdim=True).sqrt())
-            self.row_information += x.square().sum(1) @ squares
+            self.row_information += (x.square().sum(1) @ squares).repeat(experts) / experts
 
         output.register_hook(record)

@@ -35,9 +35,9 @@ class Outliers:
             replace(
                 kind,
                 side_linears=tuple(
-                    sublayer.neurons.down
+                    sublayer.output_projection
                     for sublayer in kind.sublayers
-                    if sublayer.neurons and layer in self.neuron_gains
+                    if (sublayer.neurons or sublayer.stacked) and layer in self.neuron_gains
                 ),
                 has_compander=layer in ends,
             )

@@ -25,13 +25,14 @@ from qexport.kernels.matmul import Kernel, bf16_linear, linear
 from qexport.kernels.parallel import map_parts
 from qexport.model.spec import ModelSpec
 from qexport.model.sublayers.attention import Attention
-from qexport.model.sublayers.declarations import Sublayer
+from qexport.model.sublayers.declarations import Neurons, Sublayer
+from qexport.model.sublayers.experts import DOWN, GATE, UP, Experts
 from qexport.model.sublayers.modules import Weights, by_input, by_output
 from qexport.quantize.weights.balance import balance_keys, balance_values
 from qexport.quantize.weights.channels import channel_scales, shrink_channels
 from qexport.quantize.weights.neurons import balance_neurons
 from qexport.quantize.weights.outliers import Outliers
-from qexport.quantize.weights.sink import householder_to_uniform, shrink_neurons
+from qexport.quantize.weights.sink import householder_to_uniform, set_neurons_aside, shrink_neurons
 
 _MIN_GAIN = 1 / 8
 _PART_WEIGHTS = 1 << 20  # that are rotated at a time, and so stay in the processor's cache
@@ -216,8 +217,10 @@ class Rotation:
                 self._fold(weights, sublayer.norm, sublayer.input_projections)
                 if self.bands is not None:
                     _equalize_columns(weights, sublayer.norm, sublayer.input_projections)
-                for name in by_output(weights, sublayer.output_projection):
-                    weights[name] = self._outputs(weights[name])
+                for projection in sublayer.output_projections:
+                    for name in by_output(weights, projection):
+                        parts = list(map(self._outputs, weights[name].split(self.spec.hidden_size)))
+                        weights[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
             transform_sublayer(sublayer, self, layer, weights)
         if compander := self.outliers.compander:
             weights |= compander.weights(layer, weights[f"{kind.sublayers[0].norm}.weight"])
@@ -247,6 +250,16 @@ def _transform_attention(
         rotate_values(attention, weights)
     if rotation.keys:
         equalize_kv_cache(attention, layer, weights, rotation.outliers)
+
+
+@transform_sublayer.register
+def _transform_experts(experts: Experts, rotation: Rotation, layer: int, weights: Weights) -> None:
+    if layer in rotation.outliers.neuron_gains:
+        set_neurons_aside(weights, experts, rotation.outliers.neuron_gains[layer])
+    names = [f"{name}.weight" for name in (UP, DOWN)]
+    for own in zip(*(weights[name].chunk(experts.count) for name in names), strict=True):
+        if rotation.neurons:
+            balance_neurons(dict(zip(names, own, strict=True)), Neurons(GATE, UP, DOWN))
 
 
 def _equalize_columns(weights: Weights, norm: str, input_projections: tuple[str, ...]) -> None:

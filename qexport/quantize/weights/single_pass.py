@@ -50,7 +50,8 @@ def round_layer_(
         for name in sublayer.input_projections
     }
     input_projections = input_projections & eight_bit if is_rotated else set()
-    record = FastLinears(bf16_linear, matrices)
+    used = spec.layer_kinds[layer].used_shares  # a stack of experts has no one input
+    record = FastLinears(bf16_linear, {n: matrix for n, matrix in matrices.items() if used[n] == 1})
     if eight_bit:
         start = next(iter(inputs))[:, :, :_SAMPLE_TOKENS]
         with record:
@@ -63,7 +64,7 @@ def round_layer_(
             rounded, params = round_gptq(matrix, hessian, form)
             matrix.copy_(rounded)
             return params
-        if name in eight_bit:
+        if name in eight_bit and name in record.inputs:
             return round_unbiased_(matrix, form, constant_inputs(record.inputs[name][0, 0]))
         return round_nearest_(matrix, form)
 

@@ -8,16 +8,17 @@ produce it, along one direction that later layers preserve. Two transforms use t
 - That direction is reflected onto (1, 1, ..., 1), which minimizes the largest channel and leaves no
   channel negative. The residual stream's range falls to a third or less.
 - Those neurons are scaled down, and a narrow linear parallel to down_proj (the "side linear") adds
-  the remainder of their contribution.
+  the remainder of their contribution. In a mixture of experts, they get a small MLP of their own.
 """
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot, pad
 
 from qexport.model.sublayers.declarations import Neurons
+from qexport.model.sublayers.experts import DOWN, GATE, SIDE, UP, Experts
 from qexport.model.sublayers.modules import SIDE_NEURONS, Weights, by_input, by_output
 
 SINK_SIZE = 20.0  # a token is a sink if its norm exceeds the median token's by this factor
@@ -98,3 +99,21 @@ def shrink_neurons(weights: Weights, neurons: Neurons, gains: Tensor) -> None:
     weights[f"{neurons.down}.side.weight"] = weights[f"{neurons.down}.weight"][:, side] * (
         gains[side] - 1
     )
+
+
+def set_neurons_aside(weights: Weights, experts: Experts, gains: Tensor) -> None:
+    """Move the dominant neurons, whose `gains` exceed 1, out of their experts, in place."""
+    (neurons,) = (gains > 1).nonzero(as_tuple=True)
+    owners, columns = neurons // experts.inner_size, neurons % experts.inner_size
+    gate, up, down = (weights[f"{name}.weight"] for name in (GATE, UP, DOWN))
+    down = down.view(experts.count, -1, experts.inner_size)
+    taken = (
+        gate[neurons],
+        up[neurons],
+        one_hot(owners, experts.count).to(up),
+        down[owners, :, columns],
+    )
+    *inputs, output = (pad(rows, (0, 0, 0, SIDE_NEURONS - len(neurons))) for rows in taken)
+    weights |= {f"{name}.weight": rows for name, rows in zip(SIDE, inputs, strict=True)}
+    weights[f"{DOWN}.side.weight"] = output.T.contiguous()
+    gate[neurons] = up[neurons] = down[owners, :, columns] = 0
