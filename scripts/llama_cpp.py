@@ -33,6 +33,7 @@ _ROLES = {
     "o_proj": "attn_output",
     "gate_proj": "ffn_gate",
     "up_proj": "ffn_up",
+    "gate_up_proj": "ffn_up",
     "input_linear": "ffn_up",
     "down_proj": "ffn_down",
     "output_linear": "ffn_down",
@@ -46,9 +47,10 @@ def matrices(model: torch.nn.Module) -> dict[str, Tensor]:
     """Give the model's matrices by their names in a GGUF file."""
     found = {}
     for name, weight in model.named_parameters():
-        if weight.dim() > 1:
+        if weight.dim() > 1 and "router" not in name:  # llama.cpp leaves a router in float
             block = "".join(f"blk.{layer}." for layer in re.findall(r"layers\.(\d+)", name))
-            found[f"{block}{_ROLES[name.split('.')[-2]]}.weight"] = weight
+            role = _ROLES[name.removesuffix(".weight").rpartition(".")[2]]
+            found[f"{block}{role}.weight"] = weight.flatten(0, -2)
     return found
 
 

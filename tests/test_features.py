@@ -1,7 +1,8 @@
 """Every command and major config key, with every kind of model.
 
 Each pair works, or `plan` refuses it by the key's name. A new feature adds one row: a kind of model
-to KINDS, a command to COMMANDS, or a key to KEYS.
+to KINDS, a command to COMMANDS, or a key to KEYS. Embedding models, which generate nothing,
+go through their commands in genie/test_embedders.py.
 """
 
 import io
@@ -53,6 +54,7 @@ KINDS = {
         "id": str(save_vision_model("smolvlm", folder / "m")),
         "max_tiles": 1,
     },
+    "experts": lambda folder, tiny: {"id": str(tiny("granitemoeshared"))},
     "AWQ": lambda folder, tiny: {"id": awq(folder / "m")},
     "merged LoRA": lambda folder, tiny: {"id": str(tiny()), "adapter": lora(folder, tiny())},
     "switchable adapters": lambda folder, tiny: {

@@ -43,6 +43,7 @@ _WRAPPED = re.compile(
     r"|\.modules_to_save(\.(?P<adapter>[^.]+))?(?=\.)"
 )
 _MLX_FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_a|lora_b|m)")
+_IN_EXPERTS = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
 _TABLES = (EMBEDDING_TENSOR, HEAD_TENSOR)
 
 
@@ -114,6 +115,8 @@ def _text_tensors(file: Path, spec: ModelSpec) -> Tensors:
                 "Check that model.id is the adapter's base. If it is, merge the adapter with the "
                 "tool that trained it, and point model.id at the result."
             )
+        if _IN_EXPERTS.search(name):
+            raise cannot_merge(f"it changes a mixture's experts ({tensor.name})")
         if tensor.dtype not in FLOAT_BYTES:
             raise cannot_merge(f"{tensor.name} is {tensor.dtype}, not fp32, fp16 or bf16")
         if match := _FACTOR.fullmatch(name) or _WRAPPED.search(name):

@@ -29,7 +29,8 @@ class Widths:
         }
 
     def mlp(self, layer: int) -> int | None:
-        return self._share(layer, "gate_proj")
+        has_one = "gate_proj" in self._spec.layer_kinds[layer].linears
+        return self._share(layer, "gate_proj") if has_one else None
 
     def queries(self, layer: int) -> int | None:
         """Count the channels of all query heads."""

@@ -190,7 +190,7 @@ def _print(plan: dict[str, Any], speed: Iterable[str]) -> None:
             "The run measures what speculative decoding adds to that speed, and may then choose "
             "shorter decode graphs than those above."
         )
-    elif plan["speculation"]["possible"]:
+    elif plan["speculation"]["possible"] and not plan["experts"]:
         print_line(
             f"With target.speculation: true, Genie {FIXES_RESET} may decode the same text about "
             "1.4 times as fast."

@@ -39,15 +39,13 @@ def linear_modules(spec: ModelSpec, recipe: Recipe) -> dict[str, Module]:
     """List every linear by its Hugging Face name, the head last."""
     module = partial(_module, recipe, _match(spec, recipe).last_match)
     decoder = Format(recipe.weights.bits, recipe.weights.block_size)
-    delicate = {
-        name
-        for kind in spec.layer_kinds
-        for sublayer in kind.sublayers
-        for name in sublayer.delicate
-    }
-    fine = Format(max(decoder.bits, 8))
+    defaults: dict[str, Format] = {}
+    for sublayer in (each for kind in spec.layer_kinds for each in kind.sublayers):
+        defaults |= dict.fromkeys(sublayer.delicate, Format(max(decoder.bits, 8)))
+        # With blocks, a step would have to read every expert.
+        defaults |= dict.fromkeys(sublayer.stacked, Format(decoder.bits))
     modules = [
-        module(names, shape, fine if names[0].rpartition(".")[2] in delicate else decoder)
+        module(names, shape, defaults.get(names[0].rpartition(".")[2], decoder))
         for shape, names in _decoder_linears(spec)
     ]
     # A coarser router would send tokens to other experts, and saves nothing.

@@ -70,6 +70,7 @@ target:
   # runtime: null           # genie, geniex or both; by default all that the model allows
   # splits: auto            # parts that are compiled apart; each must be under 2 GiB
   # weight_sharing: true    # false gives a binary for each graph, which an x86 host can load too
+  # experts: auto           # for a mixture: switched decodes faster, and dense is half the size
   # backend: local          # or aihub
   # verify: true            # check the graphs on the emulator; use full for a release
   # verify_in_genie: false  # also hold two turns with the bundle in Genie

@@ -46,7 +46,7 @@ def obstacles(config: Config, spec: ModelSpec) -> Iterator[str]:
     if target.speculation:
         yield "a step of target.speculation has several tokens"
     if any(m.format.block_size or m.format.bits == 16 for m in _stacks(spec, config.quantizer)):
-        yield "the experts need the weights of quantizer.preset w4a16 or w8a16"
+        yield "the experts must have 4 or 8 bits, and no block_size"
 
 
 def why_dense(config: Config, spec: ModelSpec) -> list[str]:

@@ -144,7 +144,7 @@ class Reference:
     def tie_errors(self, blocks: Sequence[BlockSpec]) -> Array:
         """Give each token's relative squared error, [T], that near ties in these blocks explain."""
         errors = (self.by_layer.get(f"{block.layer}.{TIE_ERROR}", 0) for block in blocks)
-        return _TIE_GROWTH * sum(errors, np.zeros(len(self.ids)))
+        return np.asarray(_TIE_GROWTH * sum(errors, np.zeros(len(self.ids))))
 
     def save(self, folder: Path, step: Step) -> None:
         arrays = {name: array for name, array in vars(self).items() if name != "by_layer"}

@@ -94,7 +94,7 @@ def test_a_text_config_leaves_out_what_transformers_defaults(family):
     ("config", "named"),
     [
         ({"model_type": "granitemoehybrid", "num_local_experts": 0}, "hybrid, with mamba layers"),
-        ({"model_type": "granitemoehybrid", "layer_types": ["attention"]}, "mixture of experts"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
         ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}}, "'gemma'"),
     ],
 )

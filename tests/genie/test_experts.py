@@ -1,6 +1,7 @@
 """Mixtures of experts, from the checkpoint to Genie, against transformers."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -22,8 +23,10 @@ from tests.helpers import (
     forced_logits,
     random_ids,
     reference_model,
+    rename_tensors,
     simulated_logits,
 )
+from tests.support.lora import save_lora
 from tests.support.settings import RIGHT_DB, UNSHARED, WRONG_DB
 
 WIDE_CACHE = "quantizer.kv_cache.bits=16"
@@ -80,7 +83,7 @@ def test_genie_gives_transformers_logits(project, checkpoint, family, form):
 
 def test_a_switched_step_reads_less_and_has_each_expert_once(project, checkpoint, capsys):
     folder = checkpoint("granitemoe", num_local_experts=16, intermediate_size=256)
-    settings = [f"model.id={folder}", "evaluation.tokens=0", "quantizer.preset=w4a16"]
+    settings = [f"model.id={folder}", "evaluation.tokens=0", "quantizer.preset=w4a16-block"]
     report = project.run(*settings, "quantizer.rounding=nearest")
     assert all(check.passed for check in report.verification)
     prefill, decode = (len(binary) for _, binary in sorted(project.binaries().items()))
@@ -100,7 +103,9 @@ def test_the_plan_counts_what_a_token_reads(project, checkpoint):
 
     unchosen = 2 * 3 * (3 * 64 * 96 + 8 * (64 + 64 + 96))  # with 8 bytes for each row's scale
     assert bytes_per_token(planned("target.experts=dense")) - bytes_per_token(planned()) == unchosen
-    for setting in ("quantizer.preset=w4a16-block", "target.backend=aihub"):
+    assert planned("quantizer.preset=w4a16-block").switches_experts
+    blocks = "quantizer.rules=[{match: '*expert*', weights: {block_size: 32}}]"
+    for setting in (blocks, "target.backend=aihub"):
         assert not planned(setting).switches_experts
         assert any(
             "target.experts" in f for f in planned(setting, "target.experts=switched").faults
@@ -165,3 +170,21 @@ def test_a_sinks_neurons_leave_their_expert(project, tmp_path):
     wanted = reference_model(folder)(torch.tensor([ids])).logits[0]
     found = simulated_logits(project.cache, folder, ids)
     assert decibels(found[:1], wanted[:1]) > 30 and median_decibels(found, wanted) > 30
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_is_merged_into_attention_and_refused_in_the_experts(project, checkpoint):
+    folder, adapter = checkpoint("olmoe"), project.folder / "lora"
+    merged = save_lora(reference_model(folder), adapter).merge_and_unload()
+    assert_same_logits(folder, merged, adapter)
+    save_lora(reference_model(folder), adapter, target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(InputError, match="changes a mixture's experts"):
+        project.run(f"model.id={folder}", f"model.adapter={adapter}", until="plan")
+
+
+@pytest.mark.parametrize("missing", ["experts.2.up_proj", "experts.5."])
+def test_a_checkpoint_that_lacks_an_expert_is_refused(project, checkpoint, missing):
+    folder = shutil.copytree(checkpoint("olmoe"), project.folder / "m")
+    rename_tensors(folder / "model.safetensors", lambda name: None if missing in name else name)
+    with pytest.raises(InputError, match=r"experts\.gate_up_proj|experts\.0\."):
+        project.run(f"model.id={folder}", until="load")

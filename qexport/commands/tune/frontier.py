@@ -49,11 +49,16 @@ def four_bit_formats(plan: Plan) -> dict[str, list[Format]]:
         sizes = [
             size for size in _BLOCK_SIZES if has_blocks and size < inputs and not inputs % size
         ]
+        sizes = [] if _is_stack(plan, name) else sizes
         if plan.keeps_grid and module.format.bits == 4 and not module.rules:
             formats[name] = [module.format]  # any other format would quantize it a second time
         elif not (module.rules or inputs % 2 or name.endswith(ROUTER)):
             formats[name] = [*(Format(4, size) for size in sizes[:1]), _CHANNELS]
     return formats
+
+
+def _is_stack(plan: Plan, module: str) -> bool:
+    return bool(plan.spec.experts and module.rpartition(".")[2] in plan.spec.experts.stacked)
 
 
 def recipe_for(plan: Plan, formats: Mapping[str, Format], cache_bits: int | str) -> dict[str, Any]:
@@ -138,10 +143,11 @@ def _kl_per_byte(change: _Change) -> float:
 def _module_changes(plan: Plan, sensitivities: Sensitivities) -> Iterator[_Change]:
     modules = linear_modules(plan.spec, plan.config.quantizer)
     for name, costs in sensitivities.items():
-        points = {
-            form: (estimates.stored_bytes(replace(modules[name], format=form), form.bits), kl)
-            for form, kl in ({_WIDE: 0.0} | costs).items()
-        }
+        experts = plan.spec.experts if plan.switches_experts and _is_stack(plan, name) else None
+        read, points = experts.chosen / experts.count if experts else 1, {}
+        for form, kl in ({_WIDE: 0.0} | costs).items():
+            stored = estimates.stored_bytes(replace(modules[name], format=form), form.bits)
+            points[form] = round(read * stored), kl
         size, kl = points[_WIDE]
         # Along the convex hull, so that a module's changes sort in order.
         while steps := [

@@ -62,19 +62,23 @@ def expert_linear(x: Tensor, weight: Tensor, shares: Tensor, chosen: int) -> Ten
     return routed(lambda n, rows: linear(rows, parts[n]), weight.shape[1], x, shares, chosen)
 
 
+def _apart(slots: Tensor, chosen: int) -> Tensor:
+    return slots.reshape(*slots.shape[:-1], chosen, -1)
+
+
 def times_shares(slots: Tensor, shares: Tensor, chosen: int) -> Tensor:
-    return (slots.unflatten(-1, (chosen, -1)) * shares.topk(chosen).values[..., None]).flatten(-2)
+    return (_apart(slots, chosen) * shares.topk(chosen).values[..., None]).flatten(-2)
 
 
 def by_expert(slots: Tensor, shares: Tensor, chosen: int) -> Tensor:
     """Put each slot's values in its expert's place: [T, experts x width]."""
-    values, experts = slots[0, 0].unflatten(1, (chosen, -1)), shares[0, 0].topk(chosen).indices
+    values, experts = _apart(slots, chosen)[0, 0], shares[0, 0].topk(chosen).indices
     placed = values.new_zeros(len(values), shares.shape[-1], values.shape[-1])
     return placed.scatter_(1, experts[..., None].expand_as(values), values).flatten(1)
 
 
 def sum_slots(slots: Tensor, chosen: int) -> Tensor:
-    return slots.unflatten(-1, (chosen, -1)).sum(-2)
+    return _apart(slots, chosen).sum(-2)
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
