@@ -1,6 +1,10 @@
 """Lowers a mixture of experts in its dense form, which computes every expert for every token.
 
 An expert that a token did not choose has a share of 0, so it adds nothing even if it clips.
+
+The NPU rounds a linear's accumulator down to a multiple of 256. An expert's weighted neurons are
+small integers, so with 4-bit weights that bias is large, and all experts' and layers' add up. So
+every other expert is given its share negated and is subtracted, which makes the biases cancel.
 """
 
 from collections.abc import Sequence
@@ -13,6 +17,7 @@ from qexport.ir.block import Encoding, Op, QuantizedBlock, Weight
 from qexport.lower.builder import GraphBuilder, Value
 from qexport.model.sublayers.experts import Experts
 
+SIGNED_SHARE = Encoding(16, 1 / 32767, 32768)
 _GROUP_NEURONS = 4096  # of the experts that run as one wide MLP; more spill from VTCM
 
 
@@ -97,9 +102,11 @@ def with_every_expert(block: QuantizedBlock, experts: Experts) -> QuantizedBlock
             else:
                 add(op.target, [f"{name}.{first}" for name in op.args], op.outputs[0], first)
         # A linear of zeros and ones spreads the shares six times as fast as broadcasting does.
-        ones = 127 * np.eye(experts.count, dtype=np.int8)[group].repeat(width, 0)
+        signs = np.resize(np.array([127, -127], np.int8), experts.count)
+        ones = np.diag(signs)[group].repeat(width, 0)
         weights[f"spread.{first}"] = Weight(ones, 8, np.full((len(ones), 1), 1 / 127, np.float32))
         spread = add("linear", [route.outputs[0], f"spread.{first}"], route.outputs[0], first)
+        encodings[spread[0]] = SIGNED_SHARE
         inner = add("mul", [f"{weigh.args[0]}.{first}", *spread], weigh.outputs[0], f"from{first}")
         if len(group) > 1:
             inner = add(
@@ -108,7 +115,7 @@ def with_every_expert(block: QuantizedBlock, experts: Experts) -> QuantizedBlock
         for expert, x in zip(group, inner, strict=True):
             own = part(down.args[1], range(expert, expert + 1))
             results += add("linear", [x, own], down.outputs[0], expert)
-    for expert in range(1, experts.count - 1):
-        results[:2] = add("add", results[:2], total.outputs[0], expert)
-    ops.append(Op("add", tuple(results), total.outputs))
+    for expert in range(1, experts.count):
+        results[:2] = add("sub" if expert % 2 else "add", results[:2], total.outputs[0], expert)
+    ops[-1] = replace(ops[-1], outputs=total.outputs)
     return replace(block, ops=(*ops, *after), encodings=encodings, weights=weights)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from qexport.ir.block import Encoding, Op, QuantizedBlock
 from qexport.lower.builder import GraphBuilder, Value
-from qexport.lower.experts import choose, expert_ops, scatter
+from qexport.lower.experts import SIGNED_SHARE, choose, expert_ops, scatter
 from qexport.lower.linear import Matrix, lower_convolution
 from qexport.model.sublayers.experts import Experts
 
@@ -70,7 +70,8 @@ class _Slots:
         for own in (range(experts.chosen), range(experts.chosen, experts.count)):
             sums.append(results[own.start])
             for n in own[1:]:
-                graph.op("Add", [sums.pop(), results[n]], [added := self._value(total, n)])
+                op = "Sub" if n % 2 else "Add"
+                graph.op(op, [sums.pop(), results[n]], [added := self._value(total, n)])
                 sums.append(added)
         graph.op("Add", sums, [joined := self._value(total, JOIN)], label=f"{JOIN}.{self._layer}")
         graph.op("Reshape", [joined, graph.integers([1, 1, 1, -1])], out[:1])
@@ -92,6 +93,9 @@ class _Slots:
             bounds = graph.integers([slot]), graph.integers([slot + 1])
             graph.node("Slice", [flat, *bounds], [index := f"{flat}.{slot}"])
             graph.op("Gather", [listed, index], [share], label=f"{SLOT}.{self._layer}.{slot}")
+            if slot % 2:  # lower/experts.py says why
+                found[slot] = Value(f"{share.name}.negated", SIGNED_SHARE)
+                graph.op("Mul", [share, graph.constant(-1, SIGNED_SHARE)], [found[slot]])
         return found
 
     def _expert(

@@ -84,13 +84,15 @@ def test_genie_gives_transformers_logits(project, checkpoint, family, form):
 def test_a_switched_step_reads_less_and_has_each_expert_once(project, checkpoint, capsys):
     folder = checkpoint("granitemoe", num_local_experts=16, intermediate_size=256)
     settings = [f"model.id={folder}", "evaluation.tokens=0", "quantizer.preset=w4a16-block"]
-    report = project.run(*settings, "quantizer.rounding=nearest")
+    # In a real model, outliers leave the neurons so few steps that the NPU's rounding down shows.
+    settings += ["quantizer.rounding=nearest", "quantizer.activations.headroom=16"]
+    report = project.run(*settings)
     assert all(check.passed for check in report.verification)
     prefill, decode = (len(binary) for _, binary in sorted(project.binaries().items()))
     assert decode < 1.2 * prefill
 
     def profiled(form):
-        options = [f"--set={each}" for each in (*settings, "quantizer.rounding=nearest", form)]
+        options = [f"--set={each}" for each in (*settings, form)]
         app(["profile", str(project.file), "--simulate", "--json", *options], standalone_mode=False)
         return json.loads(capsys.readouterr().out)[-1]["ddr_bytes"]
 

@@ -29,6 +29,7 @@ from qexport.model.network import ADDED_FEATURES
 from qexport.model.spec import HEAD, LORA_STRENGTH
 from qexport.model.sublayers.attention import Attention
 from qexport.model.sublayers.declarations import TOKEN_INPUT, Carry, Sublayer
+from qexport.model.sublayers.experts import Experts
 from qexport.quantize.pt2e.observers import (
     ACTIVATION_OBSERVERS,
     CacheObserver,
@@ -120,8 +121,6 @@ class HtpQuantizer(Quantizer):  # type: ignore[misc]
             return self.observed(below=_SMALLEST_LORA_RANGE)
         if name in ("masked_softmax", "softmax", "sigmoid", "route"):
             return _spec(FixedObserver, scale=1 / 65536, zero_point=0)
-        if name == "sum_slots":  # so that the NPU's partial sums are exact
-            return SharedQuantizationSpec(node.all_input_nodes[0])
         return None if name in MOVES or name in ("getitem", "output") else self.observed()
 
     def observed(
@@ -180,6 +179,16 @@ def _annotate_attention(attention: Attention, quantizer: HtpQuantizer, model: Gr
     first, *others = _ops_in(model, "attention", "cat")[-1].all_input_nodes
     for group in others:
         annotate_output_qspec(group, SharedQuantizationSpec(first))
+
+
+@annotate_sublayer.register
+def _annotate_experts(experts: Experts, quantizer: HtpQuantizer, model: GraphModule) -> None:
+    """Lowering negates some slots, and a slot of zeros must stay zero (see lower/experts.py)."""
+    (total,) = (node for node in model.graph.nodes if op_name(node) == "sum_slots")
+    down = total.all_input_nodes[0]
+    for node in (down.all_input_nodes[0], down):
+        annotate_output_qspec(node, quantizer.observed(symmetric=True))
+    annotate_output_qspec(total, SharedQuantizationSpec(down))  # so partial sums are exact
 
 
 def _as_16_bits(encoding: Encoding) -> Encoding:
