@@ -140,6 +140,7 @@ def _graph_for(session: Session, config: Config) -> tuple[Graph, Targets]:
     """Plan the export, and list the steps that its kind of model takes."""
     with session.meter.stage("plan"):
         repository = locate_model(config)
+        session.watch.add([repository.folder / "config.json"])
     if is_embedder(repository):
         pipeline = open_pipeline(session, config, repository)
         return pipeline.graph, pipeline.targets

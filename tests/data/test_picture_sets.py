@@ -77,7 +77,7 @@ def test_vlmevalkit(tmp_path, pictures):
     options = f"\n\nA. North\nB. South{ASK}"
     assert read(tmp_path / "set.tsv") == [
         (f"{MARK}Which?{options}", pictures[:1], ["A"]),
-        (f"{MARK}Which?\n\nIt is red.{options}", pictures[:1], ["A"]),
+        (f"{MARK}It is red.\n\nWhich?{options}", pictures[:1], ["A"]),
         (f"{MARK * 2}Which?{options}", pictures[:2], ["A"]),
     ]
 

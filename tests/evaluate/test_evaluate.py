@@ -121,13 +121,13 @@ def test_rules_decide_each_modules_format(project):
 
 def test_a_failed_gate_names_the_worst_tensor_and_a_fix_and_keeps_the_bundle(project):
     project.run("target.verify=false")
-    before = {file.name: file.read_bytes() for file in project.output.iterdir()}
+    before = {file: file.read_bytes() for file in project.output.rglob("*.*")}
     rule = 'quantizer.rules=[{match: "model.layers.1.*", weights: {bits: 4}}]'
     with pytest.raises(QualityError) as failure:
         project.run(rule, "quantizer.rounding=nearest", "evaluation.max_kl=0.01")
     assert "Worst tensor: model.layers.1." in str(failure.value)
     assert "quantizer.rounding: gptq" in str(failure.value)
-    assert {file.name: file.read_bytes() for file in project.output.iterdir()} == before
+    assert {file: file.read_bytes() for file in project.output.rglob("*.*")} == before
     written = json.loads((project.output.with_name("tiny.failed") / "report.json").read_text())
     assert written["quality"]["kl"] > 0.01
     assert (written["exit_code"], written["stages"][-1]["name"]) == (3, "evaluate")

@@ -66,7 +66,7 @@ def test_every_kind_of_bundle_holds_two_turns_in_genie(project, checkpoint, fami
 def test_a_wrong_config_or_turn_fails_in_genie_and_writes_no_bundle(project, monkeypatch):
     real = runtime_files.dialog_config
     faults = {
-        "its logits are at": {"engine": {"model": {"positional-encoding": {"rope-theta": 3e5}}}},
+        "its outputs are at": {"engine": {"model": {"positional-encoding": {"rope-theta": 3e5}}}},
         "not at the stop token": {"context": {"eos-token": [5]}},
     }
     for fault, change in faults.items():

@@ -115,6 +115,7 @@ def steps_apart(simulated, lowered, inputs, folder):
 
 def test_every_rule_has_a_case():
     on_the_emulator = {SCATTER, WINDOW, "delta_rule", "patch_linear"}  # in tests of their own
+    on_the_emulator |= {"route", "switched_experts", "sliding_mask"}
     assert {target for target, _, _ in CASES.values()} == set(RULES) - on_the_emulator
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from qexport.errors import QualityError
 from qexport.lower.builder import GraphBuilder
-from qexport.model.sublayers.attention import _MASK
+from qexport.model.sublayers.declarations import MASK_ENCODING
 from qexport.stages import verify
 from tests.helpers import reference_model
 from tests.qnn.roundings import WorstOfAllRoundings
@@ -55,7 +55,7 @@ def test_a_graph_that_tests_its_mask_for_zero_would_be_caught(
         project.run("evaluation.tokens=0")
 
 
-@pytest.mark.parametrize(("scale", "is_exact"), [(_MASK[0], True), (100 / 65535, False)])
+@pytest.mark.parametrize(("scale", "is_exact"), [(MASK_ENCODING[0], True), (100 / 65535, False)])
 def test_a_visible_token_truncates_to_the_zero_point_in_any_order(scale, is_exact):
     """GenieX computes top * (0 - lowest) / range, in whichever order its compiler prefers."""
     span = 65535 * float(np.float32(scale))
