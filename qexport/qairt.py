@@ -19,7 +19,8 @@ FIXES_RESET = "2.51"
 # From this release on, the compiler gets the prefill of some gated delta rules wrong.
 BREAKS_DELTA_RULE = "2.53"
 # The releases with which a decode step has been seen to switch its experts' weights rightly.
-SWITCHES_EXPERTS = ("2.50", "2.51", "2.53")
+# With 2.53 the compile crashes, although its Genie runs the binaries of 2.50.
+SWITCHES_EXPERTS = ("2.50", "2.51")
 
 VERSION = re.compile(r"v?(\d+)\.(\d+)(?:\.\d+)*", re.ASCII)
 

@@ -27,8 +27,9 @@ from tests.helpers import (
     simulated_logits,
 )
 from tests.support.lora import save_lora
-from tests.support.settings import RIGHT_DB, UNSHARED, WRONG_DB
+from tests.support.settings import IS_MENDED, RIGHT_DB, UNSHARED, WRONG_DB
 
+switches = pytest.mark.skipif(IS_MENDED, reason="This compiler does not switch experts.")
 WIDE_CACHE = "quantizer.kv_cache.bits=16"
 
 
@@ -81,6 +82,7 @@ def test_genie_gives_transformers_logits(project, checkpoint, family, form):
     assert right > RIGHT_DB > WRONG_DB > wrong
 
 
+@switches
 def test_a_switched_step_reads_less_and_has_each_expert_once(project, checkpoint, capsys):
     folder = checkpoint("granitemoe", num_local_experts=16, intermediate_size=256)
     settings = [f"model.id={folder}", "evaluation.tokens=0", "quantizer.preset=w4a16-block"]
@@ -99,6 +101,7 @@ def test_a_switched_step_reads_less_and_has_each_expert_once(project, checkpoint
     assert profiled("target.experts=switched") < profiled("target.experts=dense") / 2
 
 
+@switches
 def test_the_plan_counts_what_a_token_reads(project, checkpoint):
     def planned(*settings):
         return make_plan(project.config(f"model.id={checkpoint('olmoe')}", *settings), 1 << 33)

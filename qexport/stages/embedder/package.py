@@ -51,8 +51,11 @@ def runtime_files(
 
 def embed_in_genie(bundle: Path, texts: Sequence[str]) -> list[list[float]]:
     """Call this in a child process only."""
+    from qexport.qnn.emulator import on_one_core
+
     with contextlib.chdir(bundle):
         embedder = Embedder(read_json_object(Path(GENIE_CONFIG)))
+    with on_one_core():
         return [embedder.embed(text) for text in texts]
 
 
